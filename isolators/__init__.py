@@ -1,0 +1,1 @@
+"""What a container may see and use. Isolators describe; a runtime acts."""

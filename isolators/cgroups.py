@@ -1,0 +1,232 @@
+"""Where a task's cgroups go, and how they are read and removed. The OCI runtime writes the limits.
+
+Left alone, a runtime puts a container at the top of each hierarchy, outside the Mesos container or
+whatever else holds the caller. So it is shown a /sys/fs/cgroup whose top is where the task belongs.
+"""
+
+import errno
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from msgspec import Struct
+
+from isolators import linux
+from isolators.child import wait_readable
+from isolators.edits import Device
+from isolators.errors import Failure
+from isolators.filesystem import is_within
+
+TOP = "/sys/fs/cgroup"
+UNIFIED = ""
+_V2_LEAF = "task"
+_RETRY_SECONDS = 0.005
+
+
+def own_cgroups() -> dict[str, str]:
+    """Maps each hierarchy, named by its controllers, to this process's cgroup in it."""
+    with open("/proc/self/cgroup") as file:
+        return {name: path for _, name, path in (line.rstrip("\n").split(":", 2) for line in file)}
+
+
+def is_v2() -> bool:
+    return os.path.exists(f"{TOP}/cgroup.controllers")
+
+
+def can_open(device_path: str) -> bool:
+    """access(2) consults the devices cgroup, v1 or v2, without waking a GPU as open(2) would."""
+    return os.access(device_path, os.R_OK | os.W_OK)
+
+
+def is_forbidden(device_path: str) -> bool:
+    return os.path.exists(device_path) and not can_open(device_path)
+
+
+def _namespace() -> int:
+    return os.stat("/proc/self/ns/cgroup").st_ino
+
+
+def _v2_path(cgroup: str) -> str | None:
+    """The mount may show only a part of the hierarchy, as it does inside a Mesos container."""
+    with open("/proc/self/mountinfo", errors="replace") as file:
+        roots = [fields[3] for fields in map(str.split, file) if fields[4] == TOP]
+    if not roots or not is_within(cgroup, roots[-1]):
+        return None
+    return os.path.normpath(os.path.join(TOP, os.path.relpath(cgroup, roots[-1])))
+
+
+@contextmanager
+def opened(hierarchy: str, cgroup: str) -> Iterator[str]:
+    """Yields a path to the cgroup, even if its v1 hierarchy is not mounted where this process can see."""
+    if hierarchy == UNIFIED:
+        if (path := _v2_path(cgroup)) is None:
+            raise OSError(errno.EXDEV, f"Not visible under {TOP}", cgroup)
+        yield path
+        return
+    fd = linux.mount_detached("cgroup", hierarchy.split(","))
+    try:
+        yield f"/proc/self/fd/{fd}{cgroup}"
+    finally:
+        os.close(fd)
+
+
+def mount_v1(hierarchy: str) -> str:
+    """Mounts it under the names that a booted host gives it."""
+    os.mkdir(top := f"{TOP}/{hierarchy.removeprefix('name=')}")
+    linux.mount("cgroup", top, "cgroup", options=hierarchy)
+    for controller in hierarchy.split(",") if "," in hierarchy else ():
+        os.symlink(hierarchy, f"{TOP}/{controller}")
+    return top
+
+
+def _read(path: str) -> str:
+    with suppress(FileNotFoundError), open(path) as file:
+        return file.read()
+    return ""
+
+
+def enable_controllers(path: str, controllers: Collection[str]) -> None:
+    """Makes v2 controllers available to the children of `path`."""
+    if missing := set(controllers) - set(_read(f"{path}/cgroup.subtree_control").split()):
+        if path != TOP:
+            enable_controllers(os.path.dirname(path), missing)
+        with open(f"{path}/cgroup.subtree_control", "w") as file:
+            file.write(" ".join(f"+{name}" for name in sorted(missing)))
+
+
+def _kill_members(path: str, deadline: float) -> None:
+    pidfds = {}
+    for pid in _read(f"{path}/cgroup.procs").split():
+        with suppress(OSError):
+            pidfds[pid] = os.pidfd_open(int(pid))
+    # Read again, because a number may have passed to another process before its pidfd was opened.
+    members = [pidfds[pid] for pid in _read(f"{path}/cgroup.procs").split() if pid in pidfds]
+    for pidfd in members:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    for pidfd in members:
+        wait_readable(pidfd, deadline - time.monotonic())
+    for pidfd in pidfds.values():
+        os.close(pidfd)
+
+
+def destroy(path: str, deadline: float) -> bool:
+    """Kills what is in the cgroup and removes it. The kernel refuses to remove one that has a process,
+    so True proves that they are all gone, whichever PID namespace they were in."""
+    while True:
+        try:
+            for folder, _, _ in os.walk(path, topdown=False):
+                _kill_members(folder, deadline)
+                os.rmdir(folder)
+            return True
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.ENOENT, errno.ENODEV):
+                raise
+            if time.monotonic() > deadline:
+                return False
+            # The kernel gives no notice when a dead process has finally left a v1 cgroup.
+            time.sleep(_RETRY_SECONDS)
+
+
+class TaskCgroups(Struct, frozen=True):
+    name: str
+    parents: dict[str, str]
+    namespace: int
+    controllers: tuple[str, ...]
+    """Those that can limit the task."""
+
+    @classmethod
+    def plan(cls, name: str, limited: Collection[str], *, confined: bool) -> "TaskCgroups":
+        """`limited` names the controllers that have a limit. A `confined` task never leaves the
+        caller's cgroup, whose own limits then stand in for any that cannot be set beneath it."""
+        own = own_cgroups()
+        if is_v2():
+            if confined or not limited:
+                return cls(name, {UNIFIED: own[UNIFIED]}, _namespace(), ())
+            # A v2 cgroup that has processes cannot have limited children, so the task goes beside it.
+            return cls(name, {UNIFIED: os.path.dirname(own[UNIFIED])}, _namespace(), tuple(limited))
+        wanted = {"devices", "memory", *limited}
+        parents = {key: path for key, path in own.items() if wanted & set(key.split(","))}
+        present = {controller for key in parents for controller in key.split(",")}
+        if missing := {"devices", *(() if confined else limited)} - present:
+            raise Failure(
+                f"this host has no {' or '.join(sorted(missing))} cgroup controller",
+                f"Mount cgroup v2, or that v1 controller, under {TOP}.",
+            )
+        return cls(name, parents, _namespace(), tuple(sorted(present)))
+
+    @property
+    def runtime_path(self) -> str:
+        """The OCI cgroupsPath, for a runtime that runs after `expose`."""
+        return f"/{_V2_LEAF if UNIFIED in self.parents else self.name}"
+
+    def expose(self) -> dict[str, str]:
+        """Replaces /sys/fs/cgroup in a private mount namespace. Returns where the task should see each
+        of its cgroups, and where that is here."""
+        if UNIFIED in self.parents:
+            with opened(UNIFIED, self.parents[UNIFIED]) as parent:
+                try:
+                    enable_controllers(parent, self.controllers)
+                except OSError as error:
+                    raise Failure(
+                        f"cannot enable the {' and '.join(self.controllers)} controller in {parent}: "
+                        f"{error.strerror}",
+                        "Run gpuexec in a cgroup whose parent has it and no processes, or drop the limit.",
+                    ) from error
+                os.makedirs(f"{parent}/{self.name}/{_V2_LEAF}")
+                linux.bind(f"{parent}/{self.name}", TOP)
+            return {TOP: f"{TOP}/{_V2_LEAF}"}
+        linux.unshare(linux.CLONE_NEWCGROUP)
+        while os.path.ismount(TOP):
+            linux.detach(TOP)
+        linux.mount("tmpfs", TOP, "tmpfs", options="mode=755")
+        visible: dict[str, str] = {}
+        for hierarchy in self.parents:
+            os.mkdir(own := f"{mount_v1(hierarchy)}/{self.name}")
+            visible |= {f"{TOP}/{controller}": own for controller in hierarchy.split(",")}
+        return visible
+
+    def read(self, controller: str, v1_file: str, v2_file: str | None = None) -> str:
+        for hierarchy, parent in self.parents.items():
+            name = v2_file and f"{_V2_LEAF}/{v2_file}" if hierarchy == UNIFIED else v1_file
+            if name and (hierarchy == UNIFIED or controller in hierarchy.split(",")):
+                with opened(hierarchy, parent) as path:
+                    return _read(f"{path}/{self.name}/{name}")
+        return ""
+
+    def accounts_swap(self) -> bool:
+        """Asked after `expose`."""
+        names = f"{TOP}/memory/memory.memsw.limit_in_bytes", f"{TOP}/memory.swap.max"
+        return any(map(os.path.exists, names))
+
+    def was_oom_killed(self) -> bool:
+        lines = self.read("memory", "memory.oom_control", "memory.events").splitlines()
+        return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in lines)
+
+    def peak_memory(self) -> int | None:
+        return int(self.read("memory", "memory.max_usage_in_bytes", "memory.peak") or 0) or None
+
+    def denied(self, devices: Collection[Device]) -> list[Device]:
+        """Only v1 lists its rules."""
+        rules = [line.split() for line in self.read("devices", "devices.list").splitlines()]
+        allowed = {numbers for kind, numbers, access in rules if kind in "ac" and "rw" in access}
+        return [
+            device
+            for device in (devices if rules else ())
+            if not allowed & {"*:*", f"{device.major}:*", f"{device.major}:{device.minor}"}
+        ]
+
+    def remove(self, seconds: float) -> bool:
+        """Returns whether every process of the task is known to be gone."""
+        if self.namespace != _namespace():
+            return False
+        deadline = time.monotonic() + seconds
+        for hierarchy, parent in self.parents.items():
+            if hierarchy == UNIFIED and _v2_path(parent) is None:
+                return False
+            with opened(hierarchy, parent) as path:
+                if not destroy(f"{path}/{self.name}", deadline):
+                    return False
+        return True

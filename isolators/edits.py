@@ -1,0 +1,94 @@
+"""What isolators ask for, and the one merge of their answers."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from isolators.errors import Invalid
+
+
+class Mount(Struct, frozen=True):
+    container_path: str
+    host_path: str | None = None
+    """None makes a tmpfs."""
+    read_only: bool = False
+    options: tuple[str, ...] = ()
+
+
+class Device(Struct, frozen=True):
+    """A character device: the node in the container, and the cgroup rule that lets it be opened."""
+
+    path: str
+    major: int
+    minor: int
+
+
+class Limits(Struct, frozen=True):
+    cpus: float | None = None
+    memory: int | None = None
+
+
+class User(Struct, frozen=True):
+    uid: int = 0
+    gid: int = 0
+    groups: tuple[int, ...] = ()
+    home: str = "/"
+
+
+class Privileges(Struct, frozen=True):
+    capabilities: tuple[str, ...]
+    no_new_privileges: bool
+    seccomp: Literal["default", "unconfined"]
+    masked_paths: tuple[str, ...]
+    read_only_paths: tuple[str, ...]
+
+
+class Edits(Struct):
+    mounts: list[Mount] = []
+    devices: list[Device] = []
+    files: dict[str, bytes] = {}
+    """Files that the task sees in place of the image's, and may change."""
+    env: dict[str, str] = {}
+    """These win over the image's and the job's variables."""
+    search_paths: dict[str, list[str]] = {}
+    """Folders to put at the front of variables such as PATH."""
+    limits: Limits | None = None
+    privileges: Privileges | None = None
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        env = {**base, **self.env}
+        for name, folders in self.search_paths.items():
+            theirs = env[name].split(":") if env.get(name) else []
+            env[name] = ":".join(folders + [folder for folder in theirs if folder not in folders])
+        return env
+
+
+def merge(by_isolator: Mapping[str, Edits]) -> Edits:
+    """Two isolators may ask for the same thing, but not for different things in one place."""
+    claims: dict[str, tuple[str, Any]] = {}
+
+    def is_new(place: str, isolator: str, value: Any) -> bool:
+        if place not in claims:
+            claims[place] = isolator, value
+            return True
+        first, claimed = claims[place]
+        if claimed != value:
+            who = f"the {first} and {isolator} isolators" if first != isolator else "two entries"
+            raise Invalid(f"{who} ask for different things at {place}", "Remove or move one of them.")
+        return False
+
+    merged = Edits()
+    for name, edits in by_isolator.items():
+        merged.mounts += [mount for mount in edits.mounts if is_new(mount.container_path, name, mount)]
+        merged.devices += [device for device in edits.devices if is_new(device.path, name, device)]
+        merged.files |= {path: data for path, data in edits.files.items() if is_new(path, name, data)}
+        merged.env |= {key: value for key, value in edits.env.items() if is_new(f"${key}", name, value)}
+        for key, folders in edits.search_paths.items():
+            merged.search_paths[key] = list(dict.fromkeys(merged.search_paths.get(key, []) + folders))
+        if edits.limits and is_new("the limits", name, edits.limits):
+            merged.limits = edits.limits
+        if edits.privileges and is_new("the privileges", name, edits.privileges):
+            merged.privileges = edits.privileges
+    merged.mounts.sort(key=lambda mount: mount.container_path.count("/"))
+    return merged

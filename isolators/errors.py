@@ -1,0 +1,78 @@
+"""The one kind of error that users see: what went wrong, whose fault it was, and what to do."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+EXIT_USAGE = 2
+EXIT_LAUNCH_FAILED = 125
+EXIT_NOT_EXECUTABLE = 126
+EXIT_NOT_FOUND = 127
+
+ASK_DOCTOR = "`gpuexec doctor` checks this host."
+
+
+class Cause(StrEnum):
+    TASK = "task"
+    KILLED = "killed"
+    OOM = "oom"
+    GPU_FAULT = "gpu_fault"
+    HOST = "host"
+    INVALID = "invalid"
+
+
+class Failure(Exception):
+    def __init__(
+        self, problem: str, remedy: str, cause: Cause = Cause.HOST, exit_code: int = EXIT_LAUNCH_FAILED
+    ) -> None:
+        super().__init__(f"{problem.rstrip('. ')}. {remedy}".strip())
+        self.problem = problem
+        self.remedy = remedy
+        self.cause = cause
+        self.exit_code = exit_code
+
+
+class Invalid(Failure):
+    """The request is at fault, so it would fail on any host."""
+
+    def __init__(self, problem: str, remedy: str, exit_code: int = EXIT_LAUNCH_FAILED) -> None:
+        super().__init__(problem, remedy, Cause.INVALID, exit_code)
+
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or set GPUEXEC_STATE_DIR to a folder on a larger disk.",
+    errno.EDQUOT: "Raise the quota, or set GPUEXEC_STATE_DIR to a folder on another disk.",
+    errno.EROFS: "Use a writable filesystem.",
+    errno.EACCES: "Check the permissions, or run as root.",
+    errno.EPERM: "Run as root; inside a container, that container must be privileged.",
+    errno.ENOENT: "Check the path.",
+}
+
+
+def describe_os_error(error: OSError) -> str:
+    where = f" ({error.filename})" if isinstance(error.filename, str) else ""
+    return f"{error.strerror or error}{where}"
+
+
+def as_failure(error: Exception, doing: str) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError):
+        remedy = _REMEDIES.get(error.errno or 0, ASK_DOCTOR)
+        return Failure(f"cannot {doing}: {describe_os_error(error)}", remedy)
+    return Failure(f"cannot {doing}: {error!r}", "This is a bug in gpuexec; please report it.")
+
+
+@contextmanager
+def step(doing: str) -> Iterator[None]:
+    """Names the step in any system error that it meets."""
+    try:
+        yield
+    except OSError as error:
+        raise as_failure(error, doing) from error
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that text from a job or an image cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Which GPUs a task gets, and the driver that goes with them."""

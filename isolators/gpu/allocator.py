@@ -1,0 +1,119 @@
+"""Decides which GPUs a request may have, and which of them it gets. No I/O."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations
+from math import comb
+from typing import Literal, NamedTuple
+
+from isolators.errors import Cause, Failure, Invalid
+from isolators.gpu.model import Gpu, Link
+from isolators.gpu.request import GpuRequest
+
+_PCIE_SCORES = {"SYS": 10, "NODE": 20, "PHB": 30, "PXB": 40, "PIX": 50, "BOARD": 60}
+_NVLINK_SCORE = 100
+_MAX_SETS_TRIED = 15_000
+
+Unmet = Callable[[Gpu], Failure | None]
+
+
+class Pool(NamedTuple):
+    gpus: list[Gpu]
+    needed: int
+
+
+def _plural(count: int) -> str:
+    return f"{count} GPU{'' if count == 1 else 's'}"
+
+
+def objection(gpu: Gpu, unmet: Unmet) -> Failure | None:
+    if gpu.fault:
+        return Failure(
+            f"{gpu} has a hardware fault: {gpu.fault}",
+            f"Once it is reset or replaced, run `gpuexec gpus clear {gpu.uuid or gpu.label}` or reboot.",
+            Cause.GPU_FAULT,
+        )
+    if gpu.mig_enabled:
+        return Failure(
+            f"{gpu} is in MIG mode, so it cannot be used whole",
+            f"Ask `gpuexec run` for an instance, as in --gpus device={gpu.index}:0, or turn MIG off.",
+        )
+    if not gpu.fabric_ready:
+        return Failure(
+            f"{gpu} has not joined its NVLink fabric, so CUDA would fail with error 802",
+            "Start the fabric manager: `systemctl start nvidia-fabricmanager`.",
+        )
+    return unmet(gpu)
+
+
+def check_fit(gpus: Iterable[Gpu], unmet: Unmet) -> None:
+    for gpu in gpus:
+        if failure := objection(gpu, unmet):
+            raise failure
+
+
+def _named(ids: Iterable[str], gpus: Sequence[Gpu], leasable: Sequence[Gpu]) -> list[Gpu]:
+    found = []
+    for name in ids:
+        if (gpu := next((gpu for gpu in gpus if gpu.is_called(name)), None)) is None:
+            raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists their indices and UUIDs.")
+        if gpu not in leasable:
+            raise Failure(f"{gpu} is not in the config's gpu.leasable", "Ask for another GPU, or add it.")
+        found.append(gpu)
+    return list(dict.fromkeys(found))
+
+
+def leasable_gpus(gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str]) -> list[Gpu]:
+    if allowed == "all":
+        return list(gpus)
+    boards = {gpu.uuid for gpu in gpus if any(map(gpu.is_called, allowed))}
+    return [gpu for gpu in gpus if gpu.uuid in boards or gpu.board_uuid in boards]
+
+
+def eligible(
+    request: GpuRequest, gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str], unmet: Unmet
+) -> Pool:
+    """Returns the GPUs that would do, held or not. Raises if waiting could never help."""
+    leasable = leasable_gpus(gpus, allowed)
+    if request.ids:
+        check_fit(named := _named(request.ids, gpus, leasable), unmet)
+        return Pool(named, len(named))
+    # A CUDA process sees one MIG instance at most, and a slice is no stand-in for a whole GPU.
+    pool = [gpu for gpu in leasable if not gpu.mig and not gpu.mig_enabled]
+    if not pool and request.count in (1, None):
+        pool = [gpu for gpu in leasable if gpu.mig]
+    least = request.count or 1
+    if len(pool) < least:
+        where = "this host has" if allowed == "all" else "the config's gpu.leasable allows"
+        aside = " outside MIG mode" if any(gpu.mig_enabled for gpu in leasable) else ""
+        raise Failure(
+            f"the task needs {_plural(least)}, but {where} {len(pool)}{aside}",
+            "Ask for fewer; `gpuexec gpus` lists them.",
+        )
+    fit = [gpu for gpu in pool if objection(gpu, unmet) is None]
+    if len(fit) < least:
+        check_fit(pool, unmet)
+    return Pool(fit, request.count or len(fit))
+
+
+def best_connected(free: Sequence[Gpu], count: int, links: Iterable[Link]) -> list[Gpu]:
+    """Of equally good sets, the one with the lowest indices."""
+    scores = {}
+    for link in links:
+        score = _PCIE_SCORES[link.pcie] + _NVLINK_SCORE * link.nvlinks
+        scores[link.first, link.second] = scores[link.second, link.first] = score
+
+    def total(gpus: Sequence[Gpu]) -> int:
+        return sum(scores.get((a.uuid, b.uuid), 0) for a, b in combinations(gpus, 2))
+
+    def grown_from(seed: Gpu) -> list[Gpu]:
+        chosen = [seed]
+        while len(chosen) < count:
+            others = (gpu for gpu in free if gpu not in chosen)
+            chosen.append(max(others, key=lambda g: sum(scores.get((g.uuid, c.uuid), 0) for c in chosen)))
+        return sorted(chosen, key=free.index)
+
+    if not scores:
+        return list(free[:count])
+    if comb(len(free), count) <= _MAX_SETS_TRIED:
+        return list(max(combinations(free, count), key=total))
+    return max(map(grown_from, free), key=total)

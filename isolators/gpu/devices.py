@@ -1,0 +1,160 @@
+"""The device nodes that go with a grant. Majors are read from the running kernel at each launch."""
+
+import logging
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Sequence
+
+from isolators import programs
+from isolators.cgroups import can_open, is_forbidden
+from isolators.edits import Device
+from isolators.errors import Failure, Invalid
+from isolators.gpu import kernel
+from isolators.gpu.capabilities import COMPUTE, GRAPHICS
+from isolators.gpu.driver_files import Scanner
+from isolators.gpu.host_driver import driver_roots
+from isolators.gpu.model import Gpu
+from isolators.gpu.settings import GpuSettings
+from isolators.rootfs import Root
+
+log = logging.getLogger("gpuexec")
+
+CONTROL = "/dev/nvidiactl"
+UVM = "/dev/nvidia-uvm"
+# The module's name in /proc/devices changed with driver 550.40.
+_MAIN = ("nvidia", "nvidia-frontend")
+_CONTROL_MINOR, _MODESET_MINOR = 255, 254
+
+
+def gpu_node(minor: int) -> str:
+    return f"/dev/nvidia{minor}"
+
+
+def openable_minors() -> set[int]:
+    matches = filter(None, (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev")))
+    return {int(match[1]) for match in matches if can_open(f"/dev/{match[0]}")}
+
+
+def node_major(path: str) -> int | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return os.major(found.st_rdev) if stat.S_ISCHR(found.st_mode) else None
+
+
+class Nodes:
+    def __init__(self, settings: GpuSettings) -> None:
+        self._settings = settings
+        self._majors = kernel.character_majors()
+
+    def _live_major(self, path: str, modules: Sequence[str]) -> int | None:
+        if not any(name in self._majors for name in _MAIN):
+            # A sandboxed kernel does not list the driver, and then the node is all there is to go by.
+            return node_major(path)
+        return next((self._majors[name] for name in modules if name in self._majors), None)
+
+    def _modprobe(self) -> str | None:
+        for path in driver_roots(self._settings):
+            with Root(path) as root:
+                folders = [os.path.join(path, name.lstrip("/")) for name in Scanner(root).binary_folders()]
+            if found := programs.find_program("nvidia-modprobe", folders):
+                return found
+        return programs.find_program("nvidia-modprobe")
+
+    def _require(self, path: str, modules: Sequence[str], minor: int, *create: str) -> Device:
+        """`create` holds the arguments with which nvidia-modprobe loads the module and makes the node."""
+        major, outcome = self._live_major(path, modules), "nvidia-modprobe is not installed"
+        if create and (major is None or node_major(path) is None) and (modprobe := self._modprobe()):
+            result = programs.run([modprobe, *create], self._settings.modprobe_timeout)
+            log.info("%s", outcome := str(result))
+            result.check(f"create {path}", "Run that command as root, and look in `dmesg` for the cause.")
+            self._majors = kernel.character_majors()
+            major = self._live_major(path, modules)
+        if major is None:
+            raise Failure(
+                f"{path} is missing, and the kernel has no {modules[0]} device"
+                + (f" ({outcome})" if create else ""),
+                f"Install nvidia-modprobe, or load the module with `modprobe {modules[0]}`.",
+            )
+        if (stale := node_major(path)) not in (None, major):
+            log.warning(
+                "%s has major %s, but the kernel now uses %s, which the task gets", path, stale, major
+            )
+        elif is_forbidden(path):
+            raise Failure(
+                f"the cgroup that gpuexec runs in does not allow {path}",
+                "Have the scheduler allow it; a Mesos agent takes --allowed_devices.",
+            )
+        return Device(path, major, minor)
+
+    def control(self) -> Device:
+        return self._require(CONTROL, _MAIN, _CONTROL_MINOR, "-c", str(_CONTROL_MINOR))
+
+    def create_gpu_nodes(self) -> None:
+        """NVML skips a GPU whose node is missing, so this comes before the inventory."""
+        self.control()
+        for gpu in kernel.gpus():
+            if not os.path.exists(gpu_node(gpu.minor)):
+                try:
+                    self._gpu(gpu.minor)
+                except Failure as failure:
+                    log.warning("%s", failure)
+
+    def _gpu(self, minor: int) -> Device:
+        return self._require(gpu_node(minor), _MAIN, minor, "-c", str(minor))
+
+    def _mig(self, gpu: Gpu) -> Iterator[Device]:
+        assert gpu.mig
+        minors = kernel.mig_minors()
+        instance = f"gi{gpu.mig.gpu_instance}"
+        for below in (f"{instance}/access", f"{instance}/ci{gpu.mig.compute_instance}/access"):
+            if (minor := minors.get(f"gpu{gpu.minor}/{below}")) is None:
+                raise Failure(
+                    f"the kernel lists no capability gpu{gpu.minor}/{below} for {gpu}",
+                    "Check /proc/driver/nvidia-caps/mig-minors; MIG needs driver 450.80.02 or later.",
+                )
+            source = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{below}"
+            yield self._require(f"/dev/nvidia-caps/nvidia-cap{minor}", ["nvidia-caps"], minor, "-f", source)
+
+    def _graphics(self, gpus: Sequence[Gpu], requested: Collection[str]) -> Iterator[Device]:
+        """Headless rendering works without these, so a host that lacks them fails nothing."""
+        if "display" in requested:
+            try:
+                yield self._require("/dev/nvidia-modeset", _MAIN, _MODESET_MINOR, "-m")
+            except Failure as failure:
+                log.warning("the task gets no display: %s", failure)
+        for folder in (f"{kernel.PCI_DEVICES}/{gpu.pci}/drm" for gpu in gpus if gpu.pci and not gpu.mig):
+            for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+                major, _, minor = kernel.read_text(f"{folder}/{name}/dev").strip().partition(":")
+                if minor and can_open(f"/dev/dri/{name}"):
+                    yield Device(f"/dev/dri/{name}", int(major), int(minor))
+
+    def _fabric(self, imex_channels: Collection[int]) -> Iterator[Device]:
+        if self._settings.nvswitch and (count := kernel.nvswitch_count()):
+            for name, minor in (("ctl", _CONTROL_MINOR), *((str(n), n) for n in range(count))):
+                path = f"/dev/nvidia-nvswitch{name}"
+                yield self._require(path, ["nvidia-nvswitch"], minor, "-s", "-c", str(minor))
+        for channel in imex_channels:
+            if channel not in self._settings.imex_channels:
+                raise Invalid(
+                    f"IMEX channel {channel} is not open to jobs on this host",
+                    "The operator lists channels in gpu.imex_channels.",
+                )
+            name = "nvidia-caps-imex-channels"
+            yield self._require(f"/dev/{name}/channel{channel}", [name], channel, "-i", f"{channel}:1")
+
+    def for_task(
+        self, gpus: Sequence[Gpu], requested: Collection[str], imex_channels: Collection[int]
+    ) -> list[Device]:
+        devices = [self.control(), *(self._gpu(gpu.minor) for gpu in gpus if gpu.minor is not None)]
+        devices += [device for gpu in gpus if gpu.mig for device in self._mig(gpu)]
+        if any(name in requested for name in COMPUTE):
+            uvm = self._require(UVM, ["nvidia-uvm"], 0, "-u", "-c", "0")
+            devices.append(uvm)
+            if can_open(f"{UVM}-tools"):
+                devices.append(Device(f"{UVM}-tools", uvm.major, 1))
+        if any(name in requested for name in GRAPHICS):
+            devices += self._graphics(gpus, requested)
+        return list(dict.fromkeys([*devices, *self._fabric(imex_channels)]))

@@ -1,0 +1,190 @@
+"""Finds one version's driver files under a root, wherever the distribution has put them."""
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from isolators import elf, ldcache
+from isolators.gpu import capabilities
+from isolators.gpu.capabilities import COMPUTE, GRAPHICS
+from isolators.gpu.kernel import read_text
+from isolators.rootfs import Root
+
+ESSENTIAL = ("libcuda.so", "libnvidia-ml.so")
+
+_GKE = "/home/kubernetes/bin/nvidia"
+_BINARIES = {
+    ("utility",): "nvidia-smi nvidia-debugdump nvidia-persistenced nv-fabricmanager nvidia-imex "
+    "nvidia-imex-ctl",
+    ("compute",): "nvidia-cuda-mps-control nvidia-cuda-mps-server",
+    GRAPHICS: "nvidia-xconfig",
+}
+_EGL_PLATFORMS = "09_nvidia_wayland2 10_nvidia_wayland 15_nvidia_gbm 20_nvidia_xcb 20_nvidia_xlib"
+# Where the loaders in an image look, and what brings each file.
+_DATA = {
+    "/etc/OpenCL/vendors/nvidia.icd": COMPUTE,
+    "/etc/vulkan/icd.d/nvidia_icd.json": GRAPHICS,
+    "/etc/vulkan/icd.d/nvidia_layers.json": GRAPHICS,
+    "/etc/vulkan/implicit_layer.d/nvidia_layers.json": GRAPHICS,
+    "/usr/share/glvnd/egl_vendor.d/10_nvidia.json": GRAPHICS,
+    "/usr/share/nvidia/nvoptix.bin": GRAPHICS,
+    **{f"/usr/share/egl/egl_external_platform.d/{name}.json": GRAPHICS for name in _EGL_PLATFORMS.split()},
+}
+_DATA_FOLDERS = ("/etc", "/usr/share", "/usr/local/share", _GKE, "/run/opengl-driver/share")
+# These ship with the driver but are numbered apart from it.
+_UNVERSIONED = re.compile(r"libnvidia-(nvvm70\.so\.[0-9.]+|egl-[a-z0-9]+\.so\.[0-9]+\.[0-9.]+)")
+# Old drivers gave the vendor-neutral loaders their own version. The image's copies must be the ones used.
+_NEUTRAL = re.compile(r"lib(GL|EGL|GLX|GLdispatch|OpenGL|OpenCL|GLESv1_CM|GLESv2|glx|nvidia-wfb)\.so")
+_EXTRA_LINKS = {"libGLX_nvidia": "libGLX_indirect.so.0", "libnvidia-allocator": "gbm/nvidia-drm_gbm.so"}
+
+
+class DriverFile(Struct, frozen=True):
+    kind: Literal["library", "binary", "data"]
+    source: str
+    path: str
+    """Its place in a volume. Data files sit under data/, at the path that a task sees them at."""
+    capabilities: tuple[str, ...]
+    links: tuple[str, ...] = ()
+
+    def wanted_by(self, requested: Collection[str]) -> bool:
+        if self.path.startswith("lib/") and "compat32" not in requested:
+            return False
+        return not self.capabilities or any(name in requested for name in self.capabilities)
+
+
+def has_essentials(files: Iterable[DriverFile], version: str) -> bool:
+    return {f"lib64/{name}.{version}" for name in ESSENTIAL} <= {file.path for file in files}
+
+
+class Scanner:
+    """`consulted` ends up holding every path whose change could change the answer."""
+
+    def __init__(self, root: Root, machine: str | None = None) -> None:
+        self._root = root
+        self._machine = machine or os.uname().machine
+        self._listings: dict[str, list[str]] = {}
+        self.consulted = {ldcache.PATH}
+
+    def driver(self, version: str) -> list[DriverFile]:
+        libraries = self.libraries(version, self.library_folders())
+        if not has_essentials(libraries, version):
+            # Whatever else is here belongs to another version.
+            return []
+        homes = [os.path.dirname(file.source) for file in libraries if file.path.startswith("lib64/libcuda.")]
+        return [*libraries, *self.binaries(self.binary_folders(homes[0])), *self._data(version)]
+
+    def versions(self, folders: Iterable[str] | None = None) -> list[str]:
+        """Every version whose libcuda or libnvidia-ml is here."""
+        pattern = re.compile(r"lib(?:cuda|nvidia-ml)\.so\.([0-9]{3,}(?:\.[0-9]+){1,2})")
+        names = (name for folder in folders or self.library_folders() for name in self._names(folder))
+        return sorted({match[1] for match in map(pattern.fullmatch, names) if match})
+
+    def library_folders(self) -> list[str]:
+        multiarch = f"/usr/lib/{self._machine}-linux-gnu", "/usr/lib/i386-linux-gnu"
+        folders = [
+            f"{base}{below}"
+            for base in (*multiarch, "/usr/lib64", "/usr/lib", "/usr/lib32", "/lib64", "/usr/local/lib")
+            for below in ("", "/nvidia/current", "/nvidia", "/vdpau", "/tls")
+        ]
+        folders += [
+            f"{base}/{name}"
+            for base in ("/usr/lib", "/usr/lib32")
+            for name in self._names(base)
+            if name.startswith("nvidia-")
+        ]
+        folders += [f"{_GKE}/lib64", "/run/opengl-driver/lib", "/run/opengl-driver-32/lib"]
+        return folders + self._folders_in_cache()
+
+    def binary_folders(self, library_folder: str = "/usr/lib") -> list[str]:
+        # Those beside the libraries come first, because they are sure to be of the same version.
+        beside = f"{library_folder}/bin", f"/usr/lib/nvidia/{os.path.basename(library_folder)}"
+        prefix = f"{os.path.dirname(library_folder)}/bin"
+        usual = "/usr/bin", "/usr/sbin", "/usr/local/bin", "/bin", "/sbin", "/opt/bin"
+        return [*beside, prefix, *usual, f"{_GKE}/bin", "/run/current-system/sw/bin"]
+
+    def libraries(self, version: str, folders: Iterable[str]) -> list[DriverFile]:
+        found: dict[str, DriverFile] = {}
+        suffix = f".so.{version}"
+        for folder in dict.fromkeys(folders):
+            for name in sorted(
+                name for name in self._names(folder) if "libnvidia-" in name or suffix in name
+            ):
+                if (name.endswith(suffix) and not _NEUTRAL.match(name)) or _UNVERSIONED.fullmatch(name):
+                    library = self._library(f"{folder}/{name}")
+                    if library:
+                        found.setdefault(library.path, library)
+        return list(found.values())
+
+    def binaries(self, folders: Collection[str]) -> Iterator[DriverFile]:
+        for wanted_by, names in _BINARIES.items():
+            for name in names.split():
+                if source := self._first_file(f"{folder}/{name}" for folder in folders):
+                    yield DriverFile("binary", source, f"bin/{name}", wanted_by)
+
+    def _library(self, path: str) -> DriverFile | None:
+        if (source := self._first_file([path])) is None:
+            return None
+        try:
+            with self._root.open(path) as fd:
+                facts = elf.read_elf(fd)
+        except elf.ElfError:
+            return None
+        if (facts.bits, facts.machine) == (64, elf.MACHINES.get(self._machine)):
+            folder = "lib64"
+        elif (facts.bits, facts.machine, self._machine) == (32, elf.I386, "x86_64"):
+            folder = "lib"
+        else:
+            return None
+        name = os.path.basename(path)
+        stem = name.partition(".so")[0]
+        soname = facts.soname if facts.soname and re.fullmatch(r"lib[\w.+-]+", facts.soname) else name
+        links = {soname, f"{stem}.so", _EXTRA_LINKS.get(stem, name)} - {name}
+        paths = tuple(f"{folder}/{link}" for link in sorted(links))
+        return DriverFile("library", source, f"{folder}/{name}", capabilities.of_library(name), paths)
+
+    def _data(self, version: str) -> Iterator[DriverFile]:
+        for target, wanted_by in _DATA.items():
+            relative = target.removeprefix("/etc").removeprefix("/usr/share")
+            names = relative, relative.replace(".json", f".{self._machine}.json")
+            folders = *_DATA_FOLDERS, "/run/opengl-driver/etc"
+            if source := self._first_file(folder + name for folder in folders for name in names):
+                yield DriverFile("data", source, f"data{target}", wanted_by)
+        release = os.uname().release
+        custom = read_text("/sys/module/firmware_class/parameters/path").split()
+        usual = (f"/lib/firmware{below}" for below in (f"/updates/{release}", "/updates", f"/{release}", ""))
+        folders_of_version = [f"{base}/nvidia/{version}" for base in (*custom, *usual, f"{_GKE}/firmware")]
+        for name in sorted({name for folder in folders_of_version for name in self._names(folder)}):
+            if re.fullmatch(r"gsp\w*\.bin", name) and (
+                source := self._first_file(f"{folder}/{name}" for folder in folders_of_version)
+            ):
+                yield DriverFile("data", source, f"data/lib/firmware/nvidia/{version}/{name}", ())
+
+    def _folders_in_cache(self) -> list[str]:
+        """The cache knows of a `.run` installer's own prefix, but may be absent, stale or damaged."""
+        try:
+            entries = ldcache.parse(self._root.read(ldcache.PATH) or b"").entries
+        except ldcache.CacheError:
+            return []
+        paths = (os.fsdecode(e.path) for e in entries if e.name.startswith((b"libcuda.", b"libnvidia-")))
+        folders = [os.path.dirname(found[0]) for found in map(self._root.find, paths) if found]
+        # A compat folder holds a libcuda with a driver's version that is not this host's.
+        return [
+            f"{folder}{below}" for folder in folders if "/compat" not in folder for below in ("", "/vdpau")
+        ]
+
+    def _names(self, folder: str) -> list[str]:
+        if folder not in self._listings:
+            self.consulted.add(folder)
+            self._listings[folder] = self._root.names(folder)
+        return self._listings[folder]
+
+    def _first_file(self, paths: Iterable[str]) -> str | None:
+        for path in paths:
+            self.consulted.add(os.path.dirname(path))
+            if (found := self._root.find(path)) and stat.S_ISREG(found[1].st_mode):
+                return os.path.join(self._root.path, found[0].lstrip("/"))
+        return None

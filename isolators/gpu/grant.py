@@ -1,0 +1,119 @@
+"""Gets a task its GPUs: those that its Mesos agent granted, or free ones under a lease."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+
+from isolators import linux, storage
+from isolators.cgroups import is_forbidden
+from isolators.child import wait_readable
+from isolators.errors import Cause, Failure
+from isolators.gpu import allocator, devices, inventory
+from isolators.gpu.leases import Busy, Leases
+from isolators.gpu.locate import Driver
+from isolators.gpu.model import Gpu, Inventory
+from isolators.gpu.quarantine import Quarantine
+from isolators.gpu.request import GpuRequest
+from isolators.gpu.settings import GpuSettings
+
+log = logging.getLogger("gpuexec")
+
+# A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
+_SWEEP_SECONDS = 10.0
+
+
+class Claim(Struct, frozen=True, kw_only=True):
+    task_id: str
+    holder: str
+    request: GpuRequest
+    unmet: allocator.Unmet
+
+
+def survey(settings: GpuSettings, state_dir: str, driver: Driver) -> Inventory:
+    """The GPUs that this process can open, with their health."""
+    devices.Nodes(settings).create_gpu_nodes()
+    quarantine = Quarantine(state_dir)
+    known = quarantine.faults()
+    hung = {uuid: fault for uuid, fault in known.items() if fault.startswith(inventory.HUNG)}
+    found = inventory.read_inventory(driver.nvml, settings.nvml_timeout, hung)
+    for gpu in found.gpus:
+        # Otherwise every later launch would wait for this GPU again.
+        is_new = gpu.uuid and gpu.uuid not in known and settings.health.quarantine
+        if is_new and gpu.fault and gpu.fault.startswith(inventory.HUNG):
+            quarantine.add(gpu.uuid, gpu.fault)
+    found.gpus = [
+        gpu
+        for gpu in quarantine.applied_to(found.gpus)
+        if gpu.minor is None or not is_forbidden(devices.gpu_node(gpu.minor))
+    ]
+    return found
+
+
+def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_dir: str) -> list[Gpu]:
+    """Mesos never says which GPUs it granted; they are the ones that its cgroup lets us open."""
+    minors = devices.openable_minors()
+    if len(minors) != container_gpus:
+        raise Failure(
+            f"the agent granted {container_gpus} GPUs, but the executor can open {len(minors)}",
+            "Start the agent with --isolation=filesystem/linux,cgroups/devices,gpu/nvidia.",
+        )
+    granted = [gpu for gpu in gpus if gpu.minor in minors and not gpu.mig]
+    if silent := minors - {gpu.minor for gpu in granted}:
+        fault = next((gpu.fault for gpu in gpus if gpu.minor is None), "NVML does not list it")
+        raise Failure(
+            f"the granted GPU {devices.gpu_node(min(silent))} has a hardware fault: {fault}",
+            "Look for Xid errors in `dmesg` on the agent, and reset or replace the GPU.",
+            Cause.GPU_FAULT,
+        )
+    granted = granted[: claim.request.count]
+    allocator.check_fit(granted, claim.unmet)
+    return Leases(state_dir).take(claim.task_id, claim.holder, granted, len(granted), granted=True)
+
+
+def lease_free(
+    claim: Claim,
+    gpus: list[Gpu],
+    *,
+    settings: GpuSettings,
+    state_dir: str,
+    driver: Driver,
+    wait: float,
+    sweep: Callable[[], object],
+) -> list[Gpu]:
+    """`sweep` frees the leases of tasks that have crashed."""
+    leases, deadline = Leases(state_dir), time.monotonic() + wait
+    pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet)
+    links = []
+    if 1 < pool.needed < len(pool.gpus):
+        links = inventory.read_links(driver.nvml, settings.nvml_timeout, pool.gpus)
+    changes = linux.watch_folder(storage.make_folder(leases.folder)) if wait else -1
+    announced = False
+    while True:
+        choose = partial(allocator.best_connected, count=pool.needed, links=links)
+        try:
+            chosen = leases.take(claim.task_id, claim.holder, *pool, choose, queue=bool(wait))
+            break
+        except Busy as busy:
+            if not wait:
+                raise
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Busy(f"after waiting {wait:g} s, {busy.problem}", "Try a longer --wait.") from busy
+            if not announced:
+                log.warning("waiting up to %g s: %s", wait, busy.problem)
+                announced = True
+        if wait_readable(changes, min(left, _SWEEP_SECONDS)):
+            os.read(changes, 1 << 16)
+        else:
+            sweep()
+        # The task that just ended may have left its GPU in quarantine.
+        gpus = Quarantine(state_dir).applied_to(gpus)
+        pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet)
+    if claim.request.count is None:
+        for gpu in allocator.leasable_gpus(gpus, settings.leasable):
+            if gpu not in chosen and not gpu.mig_enabled and (why := allocator.objection(gpu, claim.unmet)):
+                log.warning("%s is left out: %s", gpu, why.problem)
+    return chosen

@@ -1,0 +1,76 @@
+"""The host's driver files, scanned again only when a folder that they could be in has changed."""
+
+import os
+import time
+import zlib
+from contextlib import suppress
+
+from isolators import storage
+from isolators.errors import Failure
+from isolators.gpu.driver_files import DriverFile, Scanner
+from isolators.gpu.settings import GpuSettings
+from isolators.rootfs import Root
+
+# The second is where NVIDIA's GPU operator mounts its driver container.
+_USUAL_ROOTS = ("/", "/run/nvidia/driver")
+# A folder can change twice within one tick of the filesystem's clock.
+_SETTLE_NS = 50_000_000
+
+
+class _Scan(storage.Record):
+    stamps: dict[str, tuple[int, int] | None]
+    files: list[DriverFile]
+
+
+def driver_roots(settings: GpuSettings) -> list[str]:
+    if settings.driver_root is None:
+        return [root for root in _USUAL_ROOTS if os.path.isdir(root)]
+    if not os.path.isdir(settings.driver_root):
+        raise Failure(
+            f"gpu.driver_root is {settings.driver_root}, which is not a folder",
+            "Correct the config, or start the driver's container first.",
+        )
+    return [settings.driver_root]
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns
+
+
+def _scan(root_path: str, version: str, cache_folder: str) -> list[DriverFile]:
+    cache = f"{cache_folder}/scan-{version}-{zlib.crc32(os.fsencode(root_path)):08x}.json"
+    with suppress(PermissionError):
+        scan = storage.read_record(cache, _Scan)
+        if scan and all(_stamp(path) == stamp for path, stamp in scan.stamps.items()):
+            return scan.files
+    started = time.time_ns()
+    with Root(root_path) as root:
+        scanner = Scanner(root)
+        files = scanner.driver(version)
+        # Under another root an absolute link means something else to stat, so its target is stamped too.
+        inside = scanner.consulted | {found[0] for found in map(root.find, scanner.consulted) if found}
+    paths = {os.path.join(root_path, path.lstrip("/")) for path in inside} | {file.source for file in files}
+    stamps = {path: _stamp(path) for path in sorted(paths)}
+    if files and all(stamp is None or stamp[1] < started - _SETTLE_NS for stamp in stamps.values()):
+        with suppress(OSError):
+            storage.make_folder(cache_folder)
+            storage.write_record(cache, _Scan(stamps=stamps, files=files))
+    return files
+
+
+def host_files(settings: GpuSettings, version: str, state_dir: str) -> list[DriverFile]:
+    """Empty where the host's files are out of reach, or of another version."""
+    scans = (_scan(root, version, f"{state_dir}/cache") for root in driver_roots(settings))
+    return next(filter(None, scans), [])
+
+
+def installed_versions(settings: GpuSettings) -> list[str]:
+    versions = set()
+    for path in driver_roots(settings):
+        with Root(path) as root:
+            versions.update(Scanner(root).versions())
+    return sorted(versions)

@@ -1,0 +1,88 @@
+"""Which task holds which GPU, shared by every gpuexec on the host through the state folder.
+
+A lease is one file for each task. It is removed only by that task's clean-up, which first proves that
+the task's processes are gone. A task that waits has a lease too, as its place in the queue.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from isolators import storage
+from isolators.errors import Failure
+from isolators.gpu.model import Gpu
+
+
+class Lease(storage.Record):
+    task_id: str
+    holder: str
+    since: float
+    held: list[str] = []  # noqa: RUF012
+    awaited: list[str] = []  # noqa: RUF012
+
+
+class Busy(Failure):
+    pass
+
+
+class Leases:
+    def __init__(self, state_dir: str) -> None:
+        self.folder = f"{state_dir}/leases"
+
+    def _path(self, task_id: str) -> str:
+        return f"{self.folder}/{task_id}.json"
+
+    def all(self) -> list[Lease]:
+        paths = (f"{self.folder}/{name}" for name in storage.list_folder(self.folder))
+        return [lease for lease in (storage.read_record(path, Lease) for path in paths) if lease]
+
+    def holders(self) -> dict[str, str]:
+        return {uuid: lease.holder for lease in self.all() for uuid in lease.held}
+
+    def _obstacles(self, task_id: str, since: float) -> Mapping[str, str]:
+        """Earlier waiters go first, or a stream of small tasks would starve a large one."""
+        others = [lease for lease in self.all() if lease.task_id != task_id]
+        earlier = (lease for lease in others if lease.since < since)
+        return {
+            **{uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited},
+            **{uuid: f"held by {lease.holder}" for lease in others for uuid in lease.held},
+        }
+
+    def take(
+        self,
+        task_id: str,
+        holder: str,
+        pool: Sequence[Gpu],
+        count: int,
+        choose: Callable[[Sequence[Gpu]], list[Gpu]] = list,
+        *,
+        queue: bool = False,
+        granted: bool = False,
+    ) -> list[Gpu]:
+        """Leases `count` GPUs of the pool, or raises Busy, having joined the queue if `queue` is set.
+        GPUs that a scheduler has `granted` are not subject to the queue."""
+        with storage.locked(self.folder):
+            mine = storage.read_record(self._path(task_id), Lease)
+            lease = Lease(task_id=task_id, holder=holder, since=mine.since if mine else time.time())
+            obstacles = self._obstacles(task_id, 0 if granted else lease.since)
+            free = [gpu for gpu in pool if gpu.uuid not in obstacles]
+            if len(free) >= count:
+                chosen = choose(free)[:count]
+                lease.held = [gpu.uuid for gpu in chosen]
+                storage.write_record(self._path(task_id), lease)
+                return chosen
+            lease.awaited = [gpu.uuid for gpu in pool]
+            if queue and lease != mine:
+                storage.write_record(self._path(task_id), lease)
+        taken = "; ".join(f"GPU {gpu.label} is {obstacles[gpu.uuid]}" for gpu in pool if gpu not in free)
+        if granted:
+            raise Busy(
+                f"the agent granted a GPU that is in use: {taken}",
+                "Keep the agent's GPUs out of gpu.leasable in the config, so that `gpuexec run` leaves them.",
+            )
+        raise Busy(
+            f"the task needs {count} of this host's GPUs and {len(free)} are free: {taken}",
+            "Queue for them with --wait DURATION.",
+        )
+
+    def release(self, task_id: str) -> None:
+        storage.remove_file(self._path(task_id))

@@ -1,0 +1,175 @@
+"""Chooses the driver volume for a launch. docs/driver.md states the rule."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from isolators.errors import Failure
+from isolators.gpu import host_driver, inventory, kernel
+from isolators.gpu.driver_files import ESSENTIAL, DriverFile, Scanner, has_essentials
+from isolators.gpu.settings import GpuSettings
+from isolators.gpu.volume import Volume, VolumeStore
+from isolators.rootfs import Root
+
+log = logging.getLogger("gpuexec")
+
+MOUNT_POINT = "/usr/local/nvidia"
+
+_MESOS_VOLUME = "/var/run/mesos/isolators/gpu/nvidia_{}"
+_NVIDIA_DOCKER_VOLUME = "/var/lib/nvidia-docker/volumes/nvidia_driver/{}"
+_NVML = "lib64/libnvidia-ml.so.1"
+# What a Mesos 1.11 volume omits, by the first driver series to have it.
+_NEWER_LIBRARIES = {"libnvidia-nvvm": 515, "libnvidia-gpucomp": 545}
+
+
+class Driver(Struct, frozen=True):
+    version: str
+    path: str
+    origin: str
+    files: list[DriverFile]
+    """What the task gets. A data file's source may lie outside `path`."""
+    nvml: str
+    missing: list[str]
+    own_volume: str | None = None
+
+
+class _Candidate(Struct, frozen=True):
+    origin: str
+    path: str
+    files: list[DriverFile]
+    volume: Volume | None = None
+
+
+def loaded_version(settings: GpuSettings) -> str:
+    kernel.refuse_unsupported_platform()
+    if version := kernel.loaded_version():
+        return version
+    folders = filter(None, (settings.driver_volume, MOUNT_POINT))
+    libraries = [path for path in (f"{folder}/{_NVML}" for folder in folders) if os.path.exists(path)]
+    problem = ""
+    for library in (*libraries, os.path.basename(_NVML)):
+        try:
+            return inventory.driver_version(library, settings.nvml_timeout)
+        except Failure as failure:
+            problem = problem or failure.problem
+    raise kernel.no_driver(problem)
+
+
+def _with_real_links(root: Root, file: DriverFile) -> DriverFile:
+    def target(path: str) -> str | None:
+        return found[0] if (found := root.find(path)) else None
+
+    return replace(file, links=tuple(link for link in file.links if target(link) == target(file.path)))
+
+
+def _foreign(origin: str, path: str, version: str) -> Iterator[_Candidate]:
+    """Someone else's volume may be empty, half built or of another version, whatever its name says."""
+    if not os.path.isdir(path):
+        return
+    with Root(path) as root:
+        scanner = Scanner(root)
+        found = scanner.libraries(version, ["/lib64", "/lib"])
+        libraries = [_with_real_links(root, file) for file in found if root.is_file(file.path)]
+        files = [*libraries, *scanner.binaries(["/bin"])]
+    links = {link for file in libraries for link in file.links}
+    if has_essentials(files, version) and all(f"lib64/{name}.1" in links for name in ESSENTIAL):
+        yield _Candidate(origin, path, files)
+    else:
+        level = logging.WARNING if origin == "operator" else logging.INFO
+        log.log(level, "passing over %s: it has no whole libcuda and libnvidia-ml %s", path, version)
+
+
+def _usable(
+    settings: GpuSettings, store: VolumeStore, version: str, requested: frozenset[str]
+) -> Iterator[_Candidate]:
+    if settings.driver_volume:
+        if not os.path.isdir(settings.driver_volume):
+            log.warning("passing over gpu.driver_volume: %s is not a folder", settings.driver_volume)
+        yield from _foreign("operator", settings.driver_volume, version)
+    yield from _foreign("inherited", MOUNT_POINT, version)
+    for volume in store.volumes(version):
+        if problems := volume.damage(requested):
+            log.info("passing over a damaged volume: %s", problems[0])
+        else:
+            yield _Candidate("gpuexec", volume.whole, volume.files, volume)
+    yield from _foreign("mesos", _MESOS_VOLUME.format(version), version)
+    yield from _foreign("nvidia-docker", _NVIDIA_DOCKER_VOLUME.format(version), version)
+
+
+def _lacking(candidate: _Candidate, wanted: list[DriverFile]) -> list[str]:
+    # Data files are mounted one by one, so beside someone else's volume the host's own will do.
+    present = {file.path for file in candidate.files}
+    return [f.path for f in wanted if f.path not in present and (candidate.volume or f.kind != "data")]
+
+
+def _driver(
+    candidate: _Candidate, version: str, wanted: list[DriverFile], requested: frozenset[str]
+) -> Driver:
+    nvml, missing = f"{candidate.path}/{_NVML}", _lacking(candidate, wanted)
+    if volume := candidate.volume:
+        files = [
+            replace(file, source=f"{volume.whole}/{file.path}")
+            for file in candidate.files
+            if file.wanted_by(requested)
+        ]
+        return Driver(version, volume.view(requested), candidate.origin, files, nvml, missing, volume.folder)
+    if not wanted:
+        stems = {os.path.basename(file.path).partition(".so")[0] for file in candidate.files}
+        series = int(version.partition(".")[0])
+        missing = [name for name, since in _NEWER_LIBRARIES.items() if series >= since and name not in stems]
+    files = candidate.files + [file for file in wanted if file.kind == "data"]
+    return Driver(version, candidate.path, candidate.origin, files, nvml, missing)
+
+
+def no_files(settings: GpuSettings, version: str) -> Failure:
+    if others := [other for other in host_driver.installed_versions(settings) if other != version]:
+        return Failure(
+            f"the loaded kernel module is {version}, but the installed libraries are {', '.join(others)}, "
+            f"and no volume holds {version}",
+            "The driver was upgraded while the old module stayed loaded: reboot, or reload the module.",
+        )
+    return Failure(
+        f"the loaded driver is {version}, but its libcuda and libnvidia-ml are not under "
+        f"{' or '.join(host_driver.driver_roots(settings))} or in any volume",
+        "Install the driver's libraries, or set gpu.driver_root or gpu.driver_volume in the config.",
+    )
+
+
+def locate(settings: GpuSettings, state_dir: str, requested: frozenset[str]) -> Driver:
+    version = loaded_version(settings)
+    store = VolumeStore(state_dir)
+    on_host = host_driver.host_files(settings, version, state_dir)
+    # Where the host's files are out of reach, our own copy of them says what a complete volume holds.
+    known = on_host or next((own.files for own in store.volumes(version)), [])
+    wanted = [file for file in known if file.wanted_by(requested) and (on_host or file.kind != "data")]
+    chosen = fallback = None
+    for candidate in _usable(settings, store, version, requested):
+        if not (missing := _lacking(candidate, wanted)):
+            chosen = candidate
+            break
+        log.info("%s is usable, but lacks %s", candidate.path, ", ".join(missing))
+        fallback = fallback or candidate
+    if chosen is None and on_host:
+        try:
+            volume = store.build(version, on_host)
+            chosen = _Candidate("gpuexec", volume.whole, volume.files, volume)
+        except Failure as failure:
+            if fallback is None:
+                raise
+            log.warning("%s", failure)
+    if (chosen := chosen or fallback) is None:
+        raise no_files(settings, version)
+    driver = _driver(chosen, version, wanted, requested)
+    quality = "usable" if driver.missing else "complete"
+    log.info("driver %s: %s (%s), the first %s volume", version, driver.path, driver.origin, quality)
+    if driver.missing:
+        log.warning(
+            "the driver volume %s lacks %s, so some CUDA programs will fail. Run `gpuexec driver build` on "
+            "the host, with the state folder shared, or set gpu.driver_root.",
+            driver.path,
+            ", ".join(map(os.path.basename, driver.missing)),
+        )
+    return driver

@@ -1,0 +1,58 @@
+"""A GPU as gpuexec knows it."""
+
+from msgspec import Struct
+
+
+class MigInstance(Struct, frozen=True):
+    parent_uuid: str
+    index: int
+    gpu_instance: int
+    compute_instance: int
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """A whole GPU or one MIG instance. Its identity is its UUID; the index is only a label."""
+
+    index: int
+    uuid: str = ""
+    minor: int | None = None
+    model: str = ""
+    pci: str = ""
+    memory: int = 0
+    compute_capability: str = "0"
+    brand: str = "unknown"
+    numa_node: int | None = None
+    mig_enabled: bool = False
+    mig: MigInstance | None = None
+    fabric_ready: bool = True
+    fault: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.index}:{self.mig.index}" if self.mig else str(self.index)
+
+    @property
+    def board_uuid(self) -> str:
+        return self.mig.parent_uuid if self.mig else self.uuid
+
+    def is_called(self, name: str) -> bool:
+        return name.lower() in (self.label, self.uuid.lower())
+
+    def __str__(self) -> str:
+        return f"GPU {self.label} ({self.uuid})" if self.uuid else f"GPU {self.label}"
+
+
+class Link(Struct, frozen=True):
+    """How two GPUs reach each other."""
+
+    first: str
+    second: str
+    pcie: str
+    """In the words of `nvidia-smi topo`: PIX, PXB, PHB, NODE or SYS; BOARD for one board."""
+    nvlinks: int
+
+
+class Inventory(Struct):
+    cuda_version: str
+    gpus: list[Gpu] = []
+    links: list[Link] = []

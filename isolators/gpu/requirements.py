@@ -1,0 +1,131 @@
+"""What an image (NVIDIA_REQUIRE_*) and a job need of the driver and of each GPU. No I/O."""
+
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from isolators.container import Settings
+from isolators.errors import Failure, Invalid
+from isolators.gpu.capabilities import is_legacy_image
+from isolators.gpu.model import Gpu
+from isolators.units import Size, version_key
+
+DISABLE = "NVIDIA_DISABLE_REQUIRE"
+_OVERRIDE = f"set {DISABLE}=1 in the job's environment to skip the image's check"
+_MAX_LENGTH = 1 << 16
+_SHOWN = 120
+_COMPARE = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+class Needs(Settings, frozen=True, omit_defaults=True):
+    """A job's `requires` table. Each is a least value, but `model`, which is a part of the GPU's name."""
+
+    driver: str | None = None
+    cuda: str | None = None
+    compute_capability: str | None = None
+    gpu_memory: Size | None = None
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        for version in (self.driver, self.cuda, self.compute_capability):
+            if version is not None:
+                version_key(version)
+
+
+class Condition(NamedTuple):
+    key: str
+    comparison: str
+    value: str
+
+    def holds(self, facts: Mapping[str, str]) -> bool:
+        compare = _COMPARE[self.comparison]
+        if self.key == "brand":
+            return bool(compare(facts["brand"], self.value))
+        return bool(compare(version_key(facts[self.key]), version_key(self.value)))
+
+
+def _condition(text: str) -> Condition:
+    match = re.fullmatch(r"(cuda|driver|arch|brand)(!=|<=|>=|=|<|>)([\w.]+)", text.lower())
+    if not match:
+        raise ValueError(f"{text[:_SHOWN]!r} is not a condition on cuda, driver, arch or brand")
+    condition = Condition(*match.groups())
+    if condition.key != "brand":
+        version_key(condition.value)
+    elif condition.comparison not in ("=", "!="):
+        raise ValueError("a brand takes only = and !=")
+    return condition
+
+
+def parse_expression(text: str) -> list[list[Condition]]:
+    """A space is OR and a comma is AND, which binds tighter."""
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
+    choices = ([_condition(part) for part in choice.split(",") if part] for choice in text.split())
+    return [choice for choice in choices if choice]
+
+
+def _expressions(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    if env.get(DISABLE, "").lower() not in ("", "0", "f", "false", "no", "off"):
+        return
+    for name, text in env.items():
+        if name.startswith("NVIDIA_REQUIRE_") and not name.startswith("NVIDIA_REQUIRE_JETPACK"):
+            yield name, text
+    if is_legacy_image(env) and (match := re.match(r"[0-9]{1,3}(\.[0-9]{1,3})?", env["CUDA_VERSION"])):
+        yield "CUDA_VERSION", f"cuda>={match[0]}"
+
+
+class Host(Struct, frozen=True):
+    driver: str
+    cuda: str
+    compat_cuda: str | None = None
+    """The CUDA version of the image's forward-compatible driver, where that would be used."""
+
+
+class Requirements:
+    def __init__(self, needs: Needs, env: Mapping[str, str]) -> None:
+        self._needs = needs
+        self._expressions = []
+        for name, text in _expressions(env):
+            try:
+                self._expressions.append((name, text, parse_expression(text)))
+            except ValueError as error:
+                raise Invalid(f"{name} is malformed: {error}", f"Correct it, or {_OVERRIDE}.") from error
+
+    def unmet(self, host: Host, gpu: Gpu) -> Failure | None:
+        """Says why the task cannot use this GPU."""
+        facts = {"driver": host.driver, "cuda": host.cuda, "arch": gpu.compute_capability, "brand": gpu.brand}
+        for name, text, choices in self._expressions:
+            if choices and not any(all(condition.holds(facts) for condition in c) for c in choices):
+                shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+                return Failure(
+                    f"the image needs {name}={shown!r}, but this host has driver {host.driver}, CUDA "
+                    f"{host.cuda}, brand {gpu.brand} and compute capability {gpu.compute_capability}",
+                    f"Upgrade the driver, use an older image, or {_OVERRIDE}.",
+                )
+        if shortfall := next(self._shortfalls(host, gpu), None):
+            return Failure(f"the job needs {shortfall}", "Use another host, or change the job's `requires`.")
+        return None
+
+    def _shortfalls(self, host: Host, gpu: Gpu) -> Iterator[str]:
+        needs = self._needs
+        for what, least, owner, actual in (
+            ("driver", needs.driver, "this host", host.driver),
+            ("CUDA", needs.cuda, "this host", host.compat_cuda or host.cuda),
+            ("compute capability", needs.compute_capability, gpu, gpu.compute_capability),
+        ):
+            if least and version_key(actual) < version_key(least):
+                yield f"{what} {least} or later, but {owner} has {actual}"
+        if needs.gpu_memory and gpu.memory < needs.gpu_memory:
+            yield f"{needs.gpu_memory} of GPU memory, but {gpu} has {gpu.memory >> 20} MiB"
+        if needs.model and needs.model.lower() not in gpu.model.lower():
+            yield f"the model {needs.model!r}, but {gpu} is {gpu.model!r}"

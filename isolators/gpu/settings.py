@@ -1,0 +1,37 @@
+"""The [gpu] table of the operator's config."""
+
+from typing import Literal
+
+from isolators.container import Settings
+from isolators.units import Duration
+
+
+class HealthSettings(Settings, frozen=True):
+    # Faults of the board, its memory or its firmware. Others, such as 13, 31 and 94, are an application's.
+    fatal_xids: tuple[int, ...] = (48, 62, 64, 74, 79, 95, 119, 120, 123, 140)
+    double_bit_ecc: Literal["fail", "note"] = "fail"
+    quarantine: bool = True
+    sample_interval: Duration = Duration(5)
+
+    def __post_init__(self) -> None:
+        if self.sample_interval < 0.01:
+            raise ValueError("sample_interval must be at least 10ms")
+
+
+class GpuSettings(Settings, frozen=True):
+    leasable: Literal["all"] | tuple[str, ...] = "all"
+    driver_volume: str | None = None
+    driver_root: str | None = None
+    forward_compatibility: bool = True
+    nvswitch: bool = False
+    imex_channels: tuple[int, ...] = ()
+    nvml_timeout: Duration = Duration(30)
+    modprobe_timeout: Duration = Duration(30)
+    health: HealthSettings = HealthSettings()
+
+    def __post_init__(self) -> None:
+        for key, path in (("driver_volume", self.driver_volume), ("driver_root", self.driver_root)):
+            if path is not None and not path.startswith("/"):
+                raise ValueError(f"{key} must be an absolute path")
+        if not (self.nvml_timeout and self.modprobe_timeout):
+            raise ValueError("nvml_timeout and modprobe_timeout must be more than zero")

@@ -1,0 +1,118 @@
+"""The system calls that Python 3.11 does not wrap."""
+
+import ctypes
+import os
+import signal
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_REMOUNT = 32
+MS_BIND = 4096
+MS_REC = 16384
+MS_SLAVE = 1 << 19
+
+_MNT_DETACH = 2
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_IN_MOVED_TO = 0x80
+_IN_DELETE = 0x200
+# Calls added since Linux 5.1 have one number on every architecture.
+_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT = 430, 431, 432
+_FS_CLOEXEC = 1
+_FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, subject: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), subject)
+    return result
+
+
+def _syscall(subject: str, *arguments: int | bytes | None) -> int:
+    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
+    return _checked(_libc.syscall(*words), subject)
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags), "unshare")
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    words = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags)
+    _checked(_libc.mount(*words, os.fsencode(options)), f"mount on {target}")
+
+
+def bind(source: str, target: str) -> None:
+    mount(source, target, flags=MS_BIND | MS_REC)
+
+
+def detach(target: str) -> None:
+    _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
+
+
+def enter_private_mounts() -> None:
+    """Later mounts stay in this process and its children, and end with them."""
+    unshare(CLONE_NEWNS)
+    mount("", "/", flags=MS_REC | MS_SLAVE)
+
+
+def mount_detached(kind: str, flags: list[str]) -> int:
+    """Returns a descriptor on a filesystem that appears in no mount table."""
+    context = _syscall(kind, _SYS_FSOPEN, kind.encode(), _FS_CLOEXEC)
+    try:
+        for flag in flags:
+            key, _, value = flag.encode().partition(b"=")
+            action = _FSCONFIG_SET_STRING if value else _FSCONFIG_SET_FLAG
+            _syscall(flag, _SYS_FSCONFIG, context, action, key, value or None, 0)
+        _syscall(kind, _SYS_FSCONFIG, context, _FSCONFIG_CMD_CREATE, None, None, 0)
+        return _syscall(kind, _SYS_FSMOUNT, context, _FS_CLOEXEC, 0)
+    finally:
+        os.close(context)
+
+
+def _prctl(option: int, value: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
+
+
+def become_subreaper() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def sync_filesystem(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _checked(_libc.syncfs(fd), path)
+    finally:
+        os.close(fd)
+
+
+def watch_folder(path: str) -> int:
+    """Returns a descriptor that turns readable when a file is renamed into, or deleted from, the folder."""
+    fd = _checked(_libc.inotify_init1(os.O_CLOEXEC), "inotify")
+    _checked(_libc.inotify_add_watch(fd, os.fsencode(path), _IN_MOVED_TO | _IN_DELETE), path)
+    return fd
+
+
+def kernel_at_least(major: int, minor: int) -> bool:
+    first, second = os.uname().release.replace("-", ".").split(".")[:2]
+    return (int(first), int(second)) >= (major, minor)
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()

@@ -1,0 +1,57 @@
+"""What a task may ask of the kernel."""
+
+from typing import Literal
+
+from isolators.container import ContainerConfig, Settings
+from isolators.edits import Edits, Privileges
+
+# In the order of linux/capability.h.
+CAPABILITIES = """
+    CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
+    NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO SYS_CHROOT
+    SYS_PTRACE SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE
+    AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ
+    PERFMON BPF CHECKPOINT_RESTORE
+""".split()  # noqa: SIM905
+
+# Enough to install packages and drop privileges. NET_RAW is left out because the network is the host's.
+_DEFAULT_CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+)
+_MASKED = (
+    *(f"/proc/{name}" for name in ("acpi", "asound", "kcore", "keys", "latency_stats", "sched_debug")),
+    *("/proc/scsi", "/proc/timer_list", "/sys/devices/virtual/powercap", "/sys/firmware"),
+)
+_READ_ONLY = tuple(f"/proc/{name}" for name in ("bus", "driver", "fs", "irq", "sys", "sysrq-trigger"))
+
+
+def _plain(capability: str) -> str:
+    return capability.upper().removeprefix("CAP_")
+
+
+class SecuritySettings(Settings, frozen=True):
+    capabilities: tuple[str, ...] = _DEFAULT_CAPABILITIES
+    no_new_privileges: bool = True
+    seccomp: Literal["default", "unconfined"] = "default"
+
+    def __post_init__(self) -> None:
+        for name in self.capabilities:
+            if _plain(name) not in CAPABILITIES:
+                raise ValueError(f"{name!r} is not a Linux capability; capabilities(7) lists them")
+
+
+class SecurityIsolator:
+    name = "security"
+
+    def __init__(self, settings: SecuritySettings) -> None:
+        self._settings = settings
+
+    def prepare(self, container: ContainerConfig) -> Edits:
+        settings = self._settings
+        capabilities = tuple(f"CAP_{_plain(name)}" for name in settings.capabilities)
+        return Edits(
+            privileges=Privileges(
+                capabilities, settings.no_new_privileges, settings.seccomp, _MASKED, _READ_ONLY
+            )
+        )

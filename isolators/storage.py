@@ -1,0 +1,111 @@
+"""How processes with no daemon share the state folder: locks, atomic renames and versioned records."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import msgspec
+
+from isolators.errors import Failure
+
+FORMAT = 1
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """Anything stored. Readers ignore keys they do not know, so adding one needs no new format."""
+
+    format: int = FORMAT
+
+
+R = TypeVar("R", bound=Record)
+
+
+def random_name() -> str:
+    return os.urandom(6).hex()
+
+
+def make_folder(path: str) -> str:
+    """The folder is private: layers hold setuid programs that no local user should reach."""
+    os.makedirs(path, 0o700, exist_ok=True)
+    return path
+
+
+def list_folder(path: str) -> list[str]:
+    """Lists what is finished: work in progress has a name that starts with a dot."""
+    try:
+        return sorted(name for name in os.listdir(path) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@contextmanager
+def locked(folder: str, *, shared: bool = False) -> Iterator[None]:
+    fd = os.open(make_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+def write_atomically(path: str, content: bytes) -> None:
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name}.{random_name()}")
+    try:
+        with open(temporary, "xb") as file:
+            file.write(content)
+        os.rename(temporary, path)
+    finally:
+        remove_file(temporary)
+
+
+def write_record(path: str, record: Record) -> None:
+    write_atomically(path, msgspec.json.encode(record))
+
+
+def read_record(path: str, kind: type[R]) -> R | None:
+    """Returns None if the record is absent, or torn, as a power cut can leave it."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read()
+        if (stored := msgspec.json.decode(content, type=Record).format) > FORMAT:
+            raise Failure(
+                f"{path} has format {stored}, and this gpuexec reads formats up to {FORMAT}",
+                "Upgrade gpuexec, or give this one its own GPUEXEC_STATE_DIR.",
+            )
+        return msgspec.json.decode(content, type=kind)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        return None
+
+
+def remove_file(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Safe to repeat, and to run in two processes at once."""
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+    except RecursionError:
+        # A task can nest folders deeper than Python recurses.
+        with suppress(OSError):
+            os.waitpid(os.posix_spawnp("rm", ["rm", "-rf", "--one-file-system", "--", path], {}), 0)
+
+
+@contextmanager
+def building(final: str) -> Iterator[str]:
+    """Yields a folder that becomes `final` only if the block succeeds. The caller holds a lock that
+    excludes other builders in the same parent, so the one staging name also clears a killed build."""
+    staging = os.path.join(os.path.dirname(final), ".building")
+    remove_tree(staging)
+    os.mkdir(staging)
+    os.chmod(staging, 0o755)
+    try:
+        yield staging
+        os.rename(staging, final)
+    finally:
+        remove_tree(staging)

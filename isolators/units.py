@@ -1,0 +1,63 @@
+"""Sizes, durations and versions as people write them."""
+
+import re
+
+_NUMBER = r"([0-9]{1,20}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?|\.[0-9]+)"
+_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "ns": 1e-9,
+        "us": 1e-6,
+        "ms": 1e-3,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+        "w week weeks": 604800,
+    }.items()
+    for name in names.split()
+}
+
+
+class Size(int):
+    """Bytes. As in Docker and Mesos, every unit is a power of 1024, however it is spelt."""
+
+    @classmethod
+    def parse(cls, value: object) -> "Size":
+        match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
+        size = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ") if match else -1
+        if not 0 <= size < 1 << 62:
+            raise ValueError(f"{value!r} is not a size; write one like 512m or 4GiB")
+        return cls(size)
+
+    def __str__(self) -> str:
+        power = min(max(self.bit_length() - 1, 0) // 10, 4)
+        return f"{round(self / 1024**power, 1):g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+class Duration(float):
+    """Seconds."""
+
+    @classmethod
+    def parse(cls, value: object) -> "Duration":
+        text = str(value).strip().lower()
+        if re.fullmatch(_NUMBER, text):
+            return cls(text)
+        part = rf"{_NUMBER}\s*([a-z]+)\s*"
+        parts = re.findall(part, text) if len(text) < 100 and re.fullmatch(f"(?:{part})+", text) else []
+        if not parts or any(unit not in _SECONDS for _, unit in parts):
+            raise ValueError(f"{value!r} is not a duration; write one like 30s, 5m or 1h30m")
+        return cls(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+    def __str__(self) -> str:
+        return f"{self:g} s"
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    """Orders versions part by part, so that 12.10 > 12.9 and 12.0 == 12."""
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){0,5}", version):
+        raise ValueError(f"{version!r} is not a version; write one like 535.104.05 or 12.2")
+    parts = [int(part) for part in version.split(".")]
+    while parts and parts[-1] == 0:
+        parts.pop()
+    return tuple(parts)
