@@ -1,0 +1,43 @@
+"""`gpuexec bundle`: packs the executor for agents."""
+
+import argparse
+import os
+import re
+import sys
+
+from executor.bundle import ENVIRONMENT, executor_tree
+from executor.cli.main import add_verb
+from executor.config import load_config
+from executor.images.writer import write_image
+from isolators.errors import EXIT_USAGE, Invalid, printable, step
+from isolators.units import Size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    image = add_verb(verbs, "image", "write the executor's own image, with no Docker and no network")
+    image.add_argument("-o", "--output", required=True, metavar="FILE")
+    image.add_argument(
+        "--name", metavar="NAME[:TAG]", help="by default the file's name, as a Mesos agent expects"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    stem = os.path.basename(args.output).removesuffix(".tar")
+    is_name = re.compile(r"[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]*)?").fullmatch
+    if not is_name(name := args.name or (stem if is_name(stem) else "gpuexec")):
+        raise Invalid(f"{name!r} is not an image name", "Write one like gpuexec:1.", EXIT_USAGE)
+    if not os.path.isdir(os.path.dirname(args.output) or ".") or (
+        os.path.exists(args.output) and not os.path.isfile(args.output)
+    ):
+        raise Invalid(
+            f"cannot write {args.output}", "Name a regular file in a folder that exists.", EXIT_USAGE
+        )
+    tree = executor_tree(load_config(args.config).runtime)
+    with step(f"write {args.output}"):
+        write_image(args.output, name, tree, {"Env": ENVIRONMENT, "Cmd": ["gpuexec-executor"]})
+    print(
+        printable(f"gpuexec: wrote {args.output}: image {name}, {Size(os.path.getsize(args.output))}"),
+        file=sys.stderr,
+    )
+    return 0

@@ -1,0 +1,43 @@
+"""`gpuexec doctor`: says what is wrong with this host. Exits 1 on a fault."""
+
+import argparse
+import logging
+import os
+
+from executor.cli.tables import add_json_flag, print_json
+from executor.config import Config, load_config, state_folder
+from executor.doctor import Doctor, attempt, fault
+from executor.image_doctor import examine_image
+from isolators.errors import Failure, printable
+
+_INDENT = " " * 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--image", metavar="REF", help="also check what this image needs")
+    add_json_flag(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if not args.verbose:
+        # The findings say the same.
+        logging.getLogger("gpuexec").setLevel(logging.ERROR)
+    findings, config, state_dir = [], Config(), state_folder()
+    try:
+        config = load_config(args.config)
+    except Failure as failure:
+        findings.append(fault("config", failure))
+    doctor = Doctor(config, state_dir)
+    findings += doctor.examine()
+    if args.image and os.geteuid() == 0:
+        findings += attempt(
+            "image", lambda: examine_image(args.image, config, state_dir, doctor.driver, doctor.inventory)
+        )
+    healthy = all(finding.status != "fault" for finding in findings)
+    if args.json:
+        print_json({"ok": healthy, "findings": findings})
+    else:
+        for finding in findings:
+            remedy = f"\n{_INDENT}{finding.remedy}" if finding.remedy else ""
+            print(printable(f"{finding.status:<9}{finding.check:<11}{finding.detail}{remedy}"))
+    return 0 if healthy else 1

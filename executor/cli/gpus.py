@@ -1,0 +1,109 @@
+"""`gpuexec gpus`: this host's GPUs, with their holders, health and topology."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from executor.cli.main import add_verb
+from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.config import load_config, state_folder
+from executor.supervisor import records
+from isolators.errors import EXIT_USAGE, Invalid, step
+from isolators.gpu import allocator, capabilities, grant, inventory
+from isolators.gpu.leases import Leases
+from isolators.gpu.locate import locate
+from isolators.gpu.model import Gpu, Link
+from isolators.gpu.quarantine import Quarantine
+from isolators.units import Size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_json_flag(parser)
+    clear = add_verb(parser.add_subparsers(dest="verb"), "clear", "return quarantined GPUs to use")
+    clear.add_argument("gpus", nargs="*", metavar="GPU", help="an index or a UUID; by default all")
+
+
+def _connection(link: Link) -> str:
+    return f"NV{link.nvlinks}" if link.nvlinks else link.pcie
+
+
+def _entry(gpu: Gpu, holder: str | None, leasable: bool, links: Sequence[Link]) -> dict[str, Any]:
+    objection = None if gpu.mig_enabled and not gpu.fault else allocator.objection(gpu, lambda _: None)
+    ends = ((link, {link.first, link.second}) for link in links)
+    return {
+        "id": gpu.label,
+        **{
+            key: getattr(gpu, key)
+            for key in ("uuid", "minor", "model", "pci", "memory", "compute_capability")
+        },
+        **{key: getattr(gpu, key) for key in ("brand", "numa_node", "mig_enabled")},
+        "mig_parent": gpu.mig.parent_uuid if gpu.mig else None,
+        "leasable": leasable,
+        "holder": holder,
+        "fault": gpu.fault or (objection.problem if objection else None),
+        "links": {(pair - {gpu.uuid}).pop(): _connection(link) for link, pair in ends if gpu.uuid in pair},
+    }
+
+
+def _print(entries: list[dict[str, Any]]) -> None:
+    def use(entry: dict[str, Any]) -> str:
+        return entry["holder"] or (
+            "MIG" if entry["mig_enabled"] else "free" if entry["leasable"] else "not leasable"
+        )
+
+    print_table(
+        ("GPU", "UUID", "MODEL", "MEMORY", "NUMA", "HOLDER", "HEALTH"),
+        [
+            (e["id"], e["uuid"], e["model"], Size(e["memory"]), e["numa_node"], use(e), e["fault"] or "ok")
+            for e in entries
+        ],
+    )
+    if linked := [entry for entry in entries if entry["links"]]:
+        print()
+        rows = [(a["id"], *(a["links"].get(b["uuid"]) for b in linked)) for a in linked]
+        print_table(("LINKS", *(entry["id"] for entry in linked)), rows)
+
+
+def _clear(names: list[str], quarantine: Quarantine, gpus: Sequence[Gpu]) -> None:
+    faults = quarantine.faults()
+    uuids = set() if names else set(faults)
+    for name in names:
+        named = {uuid for uuid in faults if uuid.lower() == name.lower()}
+        named |= {gpu.uuid for gpu in gpus if gpu.is_called(name)}
+        if not named:
+            raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists them.", EXIT_USAGE)
+        uuids |= named | {gpu.uuid for gpu in gpus if gpu.board_uuid in named}
+    for uuid in sorted(uuids & set(faults)):
+        with step("clear the quarantine"):
+            quarantine.clear(uuid)
+        print(f"gpuexec: cleared {uuid}", file=sys.stderr)
+    if not uuids & set(faults):
+        print("gpuexec: nothing to clear", file=sys.stderr)
+
+
+def main(args: argparse.Namespace) -> int:
+    settings, state_dir = load_config(args.config).gpu, state_folder()
+    quarantine = Quarantine(state_dir)
+    if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
+        _clear(args.gpus, quarantine, [])
+        return 0
+    if os.geteuid() == 0:
+        records.sweep(state_dir)
+    else:
+        print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
+    driver = locate(settings, state_dir, capabilities.DEFAULT)
+    found = grant.survey(settings, state_dir, driver)
+    if args.verb == "clear":
+        _clear(args.gpus, quarantine, found.gpus)
+        return 0
+    links = inventory.read_links(driver.nvml, settings.nvml_timeout, found.gpus)
+    holders, leasable = Leases(state_dir).holders(), allocator.leasable_gpus(found.gpus, settings.leasable)
+    entries = [_entry(gpu, holders.get(gpu.uuid), gpu in leasable, links) for gpu in found.gpus]
+    if args.json:
+        print_json({"driver": driver.version, "cuda": found.cuda_version, "gpus": entries})
+    else:
+        print(f"Driver {driver.version}, CUDA {found.cuda_version}")
+        _print(entries)
+    return 0

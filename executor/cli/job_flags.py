@@ -1,0 +1,84 @@
+"""The flags that describe a job, shared by `run` and `submit`."""
+
+import argparse
+import os
+from typing import Any
+
+from msgspec.structs import replace
+
+from executor import documents
+from executor.job import Job, is_local_image
+from isolators.errors import EXIT_USAGE, Invalid
+from isolators.units import Duration
+
+_PLAIN_FLAGS = ("image", "name", "gpus", "cpus", "memory", "user", "workdir", "entrypoint", "kill_grace")
+
+
+def duration(text: str) -> Duration:
+    try:
+        return Duration.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] [JOB] [-- COMMAND...]"
+    add = parser.add_argument
+    add("job", nargs="*", metavar="JOB", help="a TOML, YAML or JSON file; flags override it")
+    add("--image", metavar="REF", help="an archive, an OCI layout or a rootfs folder")
+    add("--gpus", metavar="N|all|device=ID,...", help="the GPUs to grant; by default none")
+    add("--cpus", metavar="X", help="how many CPUs")
+    add("-m", "--memory", metavar="SIZE", help="how much memory, such as 4g")
+    add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes on your own value")
+    add("-v", "--volume", action="append", default=[], metavar="HOST:PATH[:ro]")
+    add("-u", "--user", metavar="USER[:GROUP]")
+    add("-w", "--workdir", metavar="FOLDER")
+    add("--entrypoint", metavar="PROGRAM", help="replaces the image's; empty for none")
+    add("--name", help="names the task in messages")
+    add("--kill-grace", metavar="DURATION", help="how long a stopped task has before SIGKILL")
+
+
+def _anchored(job: Job, folder: str) -> Job:
+    def anchor(path: str) -> str:
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+    image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
+    return replace(job, image=image, volumes=tuple(v.at(anchor(v.host_path)) for v in job.volumes))
+
+
+def _from_file(words: list[str]) -> Job:
+    if not words:
+        return Job()
+    if len(words) > 1 or (documents.syntax_of(words[0]) is None and not os.path.isfile(words[0])):
+        raise Invalid(
+            f"{' '.join(words)!r} is not a job file",
+            "Put the command after --, and name an image with --image.",
+            EXIT_USAGE,
+        )
+    return _anchored(documents.convert(documents.read(words[0]), Job, words[0]), os.path.dirname(words[0]))
+
+
+def _variables(entries: list[str]) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in entries)
+    return {
+        name: value if equals else os.environ[name]
+        for name, equals, value in pairs
+        if equals or name in os.environ
+    }
+
+
+def job_from(args: argparse.Namespace) -> Job:
+    """A relative path starts at the job file's folder, or for a flag at the current one."""
+    job = _from_file(args.job)
+    given: dict[str, Any] = {
+        key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key) is not None
+    }
+    given |= {"command": args.command} if args.command else {}
+    given |= {"env": _variables(args.env), "volumes": args.volume}
+    flags = _anchored(documents.convert(given, Job, "the command line"), ".")
+    replaced = {volume.container_path for volume in flags.volumes}
+    volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
+    return replace(
+        job,
+        **({key: getattr(flags, key) for key in given} | {"env": job.env | flags.env, "volumes": volumes}),
+    )

@@ -1,0 +1,88 @@
+"""Picks the command, and turns every error into one message and an exit code."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from executor import __version__, messages
+from isolators.errors import EXIT_USAGE, Invalid, as_failure
+
+log = logging.getLogger("gpuexec")
+
+# Each is a module here with `configure(parser)` and `main(args)`, imported only when it is called.
+_COMMANDS = {
+    "run": "run a task on this host",
+    "submit": "run a task on a Mesos cluster",
+    "gpus": "list this host's GPUs, or clear a quarantine",
+    "driver": "show, build, verify or remove driver volumes",
+    "doctor": "check this host, and say what is wrong",
+    "bundle": "pack the executor for agents",
+    "simulate": "run a command on a simulated GPU host",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Invalid(message, f"See `{self.prog} --help`.", EXIT_USAGE)
+
+
+def _common_options() -> argparse.ArgumentParser:
+    # They may come before or after a command's name, so none has a default that could undo the other.
+    common = Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    common.add_argument("--config", metavar="FILE", help="the operator's config")
+    common.add_argument("--verbose", action="store_true", help="log each decision")
+    return common
+
+
+def add_verb(
+    verbs: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, text: str
+) -> argparse.ArgumentParser:
+    return verbs.add_parser(
+        name, help=text, description=text, parents=[_common_options()], allow_abbrev=False
+    )
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # Everything after -- is the task's own, whatever it looks like.
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    ours, command = arguments[:split], arguments[split + 1 :]
+    parser: argparse.ArgumentParser = Parser(
+        prog="gpuexec",
+        description="Runs a task in a container with exactly its GPUs and the host's NVIDIA driver.",
+        parents=[_common_options()],
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"gpuexec {__version__}")
+    verbs = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, text in _COMMANDS.items():
+        subparser = add_verb(verbs, name, text)
+        if name in ours:
+            importlib.import_module(f"executor.cli.{name}").configure(subparser)
+    args = parser.parse_args(ours, argparse.Namespace(config=None, verbose=False, command=command))
+    messages.set_up(verbose=args.verbose)
+    code = int(importlib.import_module(f"executor.cli.{args.subcommand}").main(args))
+    if sys.stdout:
+        sys.stdout.flush()
+    return code
+
+
+def main() -> int:
+    messages.set_up()
+    try:
+        return _dispatch(sys.argv[1:])
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python would complain again while flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        failure = as_failure(error, "finish the command")
+        if failure is not error:
+            log.debug("the command failed", exc_info=True)
+        log.error("%s", failure)
+        return failure.exit_code

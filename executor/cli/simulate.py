@@ -1,0 +1,33 @@
+"""`gpuexec simulate`: a command on a simulated GPU host."""
+
+import argparse
+import sys
+
+from executor import documents
+from executor.simulator.machine import simulate
+from executor.simulator.scenario import Scenario
+from isolators.errors import EXIT_USAGE, Invalid
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND..."
+    add = parser.add_argument
+    add("--gpus", metavar="N", help="how many GPUs; by default 2")
+    add("--driver", metavar="VERSION", help=f"by default {Scenario().driver}")
+    add("--layout", help="whose packaging of the driver; by default ubuntu")
+    add("--scenario", metavar="FILE", help="describes the host in full; flags override it")
+    add("--private-network", action="store_true", help="give the host only a loopback of its own")
+    add("--cgroup-v1", action="store_true", help="on a cgroup v2 machine, give it v1, as Mesos 1.11 needs")
+
+
+def main(args: argparse.Namespace) -> int:
+    if not args.command:
+        raise Invalid("there is no command to run", "Give one after --, such as `-- nvidia-smi`.", EXIT_USAGE)
+    document = documents.read(args.scenario) if args.scenario else {}
+    document |= {key: value for key in ("gpus", "driver", "layout") if (value := getattr(args, key))}
+    scenario = documents.convert(document, Scenario, args.scenario or "the command line")
+    count = len(scenario.boards)
+    print(
+        f"gpuexec: simulated host: {count} GPU{'s' * (count != 1)}, driver {scenario.driver}", file=sys.stderr
+    )
+    return simulate(scenario, args.command, private_network=args.private_network, force_v1=args.cgroup_v1)

@@ -1,0 +1,165 @@
+"""Checks a host, and an image's needs of it. Each finding comes with its remedy."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from executor.config import Config
+from executor.job import Job
+from executor.local_run import LocalRun
+from executor.request import TaskRequest
+from executor.runtimes.oci import find_init, find_runtime
+from isolators import cgroups, programs
+from isolators.errors import ASK_DOCTOR, Failure, as_failure
+from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
+from isolators.gpu.model import Inventory
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    status: Literal["ok", "warning", "fault"]
+    detail: str
+    remedy: str = ""
+
+
+def fault(check: str, failure: Failure) -> Finding:
+    return Finding(check, "fault", failure.problem, failure.remedy)
+
+
+def attempt(check: str, findings: Callable[[], Iterator[Finding]]) -> list[Finding]:
+    """One check's failure does not keep the others from running."""
+    found: list[Finding] = []
+    try:
+        found.extend(findings())
+    except (Failure, OSError) as error:
+        found.append(fault(check, as_failure(error, f"check the {check}")))
+    return found
+
+
+def _is_running(program: str) -> bool:
+    # The kernel keeps 15 characters of a name.
+    names = (kernel.read_text(f"/proc/{pid}/comm") for pid in os.listdir("/proc") if pid.isdecimal())
+    return f"{program[:15]}\n" in names
+
+
+class Doctor:
+    def __init__(self, config: Config, state_dir: str) -> None:
+        self._config, self._state_dir = config, state_dir
+        self._version: str | None = None
+        self.driver: locate.Driver | None = None
+        self.inventory: Inventory | None = None
+
+    def examine(self) -> list[Finding]:
+        findings = attempt("module", self._module)
+        if self._version:
+            findings += attempt("nodes", self._nodes) + attempt("libraries", self._libraries)
+            findings += attempt("volume", self._volume)
+        if self.driver:
+            findings += attempt("gpus", self._gpus) + attempt("fabric", self._fabric)
+        containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
+        if all(finding.status != "fault" for finding in containers):
+            containers += attempt("launch", self._launch)
+        return findings + containers
+
+    def _module(self) -> Iterator[Finding]:
+        self._version = locate.loaded_version(self._config.gpu)
+        yield Finding("module", "ok", f"driver {self._version} is loaded")
+
+    def _nodes(self) -> Iterator[Finding]:
+        needed = [devices.CONTROL, devices.UVM, *(devices.gpu_node(gpu.minor) for gpu in kernel.gpus())]
+        missing = [path for path in needed if devices.node_major(path) is None]
+        nodes = devices.Nodes(self._config.gpu)
+        live = nodes.for_task([], capabilities.DEFAULT, ())
+        nodes.create_gpu_nodes()
+        stale = [
+            device.path for device in live if devices.node_major(device.path) not in (None, device.major)
+        ]
+        for path in missing:
+            now = "has now been made" if os.path.exists(path) else "is made in each container instead"
+            yield Finding(
+                "nodes",
+                "warning",
+                f"{path} was missing, as is usual after a boot, and {now}",
+                "Run `nvidia-modprobe -u -c 0` at boot: a Mesos agent needs the nodes when it starts.",
+            )
+        for path in stale:
+            remedy = (
+                "Tasks get the right number. For other programs, remove it and run `nvidia-modprobe -u -c 0`."
+            )
+            yield Finding("nodes", "warning", f"{path} has a major that the kernel no longer uses", remedy)
+        if not missing and not stale:
+            yield Finding("nodes", "ok", f"{', '.join(needed)} are present")
+
+    def _libraries(self) -> Iterator[Finding]:
+        installed = host_driver.installed_versions(self._config.gpu)
+        if self._version in installed:
+            yield Finding("libraries", "ok", f"the installed libraries are {self._version}")
+        elif installed:
+            yield Finding(
+                "libraries",
+                "warning",
+                f"version mismatch: the loaded module is {self._version}, the installed libraries are "
+                f"{', '.join(installed)}",
+                "The driver was upgraded. Tasks need a volume of the old version until you reboot.",
+            )
+
+    def _volume(self) -> Iterator[Finding]:
+        self.driver = driver = locate.locate(self._config.gpu, self._state_dir, capabilities.DEFAULT)
+        if driver.missing:
+            remedy = "Run `gpuexec driver build` where the host's driver files are, or set gpu.driver_root."
+            yield Finding("volume", "warning", f"{driver.path} lacks {', '.join(driver.missing)}", remedy)
+        else:
+            yield Finding("volume", "ok", f"{driver.path} ({driver.origin}) is complete")
+
+    def _gpus(self) -> Iterator[Finding]:
+        assert self.driver
+        settings = self._config.gpu
+        self.inventory = found = grant.survey(settings, self._state_dir, self.driver)
+        if not found.gpus:
+            raise Failure(
+                "NVML lists no GPU that this process may open", "Look in `dmesg`, and at the devices cgroup."
+            )
+        for gpu in found.gpus:
+            if gpu.fault and (failure := allocator.objection(gpu, lambda _: None)):
+                yield fault("gpus", failure)
+        for name in () if settings.leasable == "all" else settings.leasable:
+            if not any(gpu.is_called(name) for gpu in found.gpus):
+                yield Finding(
+                    "gpus", "warning", f"gpu.leasable names {name}, which is not here", "Correct the config."
+                )
+        if healthy := [gpu for gpu in found.gpus if not gpu.fault and not gpu.mig]:
+            models = ", ".join(sorted({gpu.model for gpu in healthy}))
+            yield Finding("gpus", "ok", f"{len(healthy)} healthy ({models}), CUDA {found.cuda_version}")
+
+    def _fabric(self) -> Iterator[Finding]:
+        waiting = self.inventory and any(not gpu.fabric_ready for gpu in self.inventory.gpus)
+        if waiting or (kernel.nvswitch_count() and not _is_running("nv-fabricmanager")):
+            raise Failure(
+                "this host has NVSwitches and the fabric manager is not running or not ready, so CUDA fails "
+                "with error 802",
+                f"Install nvidia-fabricmanager {self._version}, and `systemctl start nvidia-fabricmanager`.",
+            )
+        if kernel.nvswitch_count():
+            yield Finding("fabric", "ok", "the fabric manager is running")
+
+    def _cgroups(self) -> Iterator[Finding]:
+        cgroups.TaskCgroups.plan("doctor", (), confined=False)
+        yield Finding("cgroups", "ok", "v2" if cgroups.is_v2() else "v1, with the devices controller")
+
+    def _runtime(self) -> Iterator[Finding]:
+        program = find_runtime(self._config.runtime)
+        (result := programs.run([program, "--version"], 10)).check(f"run {program}", "Install it again.")
+        version = re.sub(r"\s.*", "", result.output.partition("version ")[2], flags=re.DOTALL)
+        yield Finding(
+            "runtime", "ok", f"{program} {version}, with the init {find_init(self._config.runtime)}"
+        )
+
+    def _launch(self) -> Iterator[Finding]:
+        job = Job(command=("/bin/sh", "-c", ":"), workdir="/")
+        request = TaskRequest(job=job, holder="`gpuexec doctor`", state_dir=self._state_dir)
+        if (outcome := LocalRun(request, self._config).run()).exit_code:
+            raise Failure(outcome.summary, outcome.remedy.replace(ASK_DOCTOR, "Look in `dmesg`."))
+        yield Finding("launch", "ok", "a container starts")

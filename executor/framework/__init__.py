@@ -1,0 +1,1 @@
+"""The scheduler side: takes an offer and launches the executor."""

@@ -1,0 +1,1 @@
+"""Turns an image reference into read-only layers."""

@@ -1,0 +1,58 @@
+"""An image, ready to be mounted."""
+
+import signal
+from contextlib import suppress
+
+from msgspec import Struct
+
+from isolators.errors import Invalid
+
+MAX_LAYERS = 128
+MAX_METADATA_BYTES = 8 << 20
+
+
+class ImageError(Invalid):
+    def __init__(self, problem: str, remedy: str = "Save or push the image again.") -> None:
+        super().__init__(problem, remedy)
+
+
+class ImageConfig(Struct, frozen=True, rename="pascal"):
+    """The `config` object of an OCI or Docker image."""
+
+    env: list[str] | None = None
+    entrypoint: list[str] | None = None
+    cmd: list[str] | None = None
+    user: str | None = None
+    working_dir: str | None = None
+    stop_signal: str | None = None
+
+    def __post_init__(self) -> None:
+        texts = (*(self.env or ()), *(self.entrypoint or ()), *(self.cmd or ()), self.user, self.working_dir)
+        if any("\0" in text for text in texts if text):
+            raise ValueError("it holds a NUL character")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        pairs = (entry.partition("=") for entry in self.env or ())
+        return {name: value for name, equals, value in pairs if name and equals}
+
+    @property
+    def stop_signal_number(self) -> int | None:
+        if not self.stop_signal:
+            return None
+        name, _, offset = self.stop_signal.upper().removeprefix("SIG").partition("+")
+        with suppress(KeyError, ValueError):
+            number = (int(name) if name.isdecimal() else signal.Signals[f"SIG{name}"]) + int(offset or 0)
+            if 0 < number <= signal.SIGRTMAX:
+                return int(number)
+        raise ImageError(f"the image's STOPSIGNAL {self.stop_signal[:40]!r} is not a signal", "Correct it.")
+
+
+class Image(Struct, frozen=True, kw_only=True):
+    layers: list[str]
+    """Folders, from the lowest up."""
+    config: ImageConfig = ImageConfig()
+    id: str | None = None
+    """None for a rootfs folder, whose files can change."""
+    stored: list[str] = []
+    """What the image keeps from garbage collection."""

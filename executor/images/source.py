@@ -1,0 +1,46 @@
+"""What the store needs of any place that an image comes from."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from executor.images import manifest
+from executor.images.model import ImageConfig, ImageError
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class LayerSource(NamedTuple):
+    diff_id: str
+    """The digest of the uncompressed tar, which names the layer in the store."""
+    size: int
+    open: Callable[[], Readable]
+    """Called in the child that unpacks the layer."""
+    blob_digest: str | None = None
+
+
+class ImageSource(NamedTuple):
+    id: str
+    config: ImageConfig
+    layers: list[LayerSource]
+
+
+class Blob(NamedTuple):
+    size: int
+    open: Callable[[], Readable]
+    digest: str | None = None
+
+
+def image_source(config_data: bytes, blobs: list[Blob], diff_ids: list[str] | None = None) -> ImageSource:
+    """`diff_ids` is for a layout whose config does not list them."""
+    config = manifest.decode(config_data, manifest.ConfigFile, "the image's config")
+    if not config.is_ours:
+        raise ImageError(f"the image is for {config}", f"Use one for linux/{manifest.architecture()}.")
+    identity = manifest.digest_of(config_data + "".join(diff_ids or ()).encode())
+    diff_ids = diff_ids or config.rootfs.diff_ids or []
+    manifest.check_layer_count(len(blobs))
+    if len(diff_ids) != len(blobs) or not blobs:
+        raise ImageError(f"the image has {len(blobs)} layers, and its config lists {len(diff_ids)}")
+    layers = [LayerSource(diff_id, *blob) for diff_id, blob in zip(diff_ids, blobs, strict=True)]
+    return ImageSource(identity.removeprefix("sha256:"), config.config or ImageConfig(), layers)

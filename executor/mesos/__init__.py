@@ -1,0 +1,1 @@
+"""The executor side of the Mesos v1 HTTP API."""

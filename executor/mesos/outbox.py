@@ -1,0 +1,45 @@
+"""What the agent has yet to acknowledge. No I/O."""
+
+from typing import Any
+
+from msgspec import Raw
+
+from executor.mesos.wire import Acknowledged, TaskStatus
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._tasks: dict[str, Raw] = {}
+        self._updates: dict[bytes, TaskStatus] = {}
+        self._delivered: set[bytes] = set()
+
+    def add_task(self, task_id: str, task: Raw) -> None:
+        self._tasks[task_id] = task
+
+    def add_update(self, status: TaskStatus) -> None:
+        assert status.uuid
+        self._updates[status.uuid] = status
+
+    def next_to_send(self) -> TaskStatus | None:
+        return next((status for uuid, status in self._updates.items() if uuid not in self._delivered), None)
+
+    def delivered(self, status: TaskStatus) -> None:
+        """The agent has taken the call. That is no acknowledgement: it may yet die before storing it."""
+        if status.uuid in self._updates:
+            self._delivered.add(status.uuid)
+
+    def acknowledge(self, acknowledged: Acknowledged) -> None:
+        self._updates.pop(acknowledged.uuid, None)
+        self._delivered.discard(acknowledged.uuid)
+        self._tasks.pop(acknowledged.task_id.value, None)
+
+    def resubscription(self) -> dict[str, Any]:
+        """Everything goes out again, in the subscription and then one by one; the agent drops repeats."""
+        self._delivered.clear()
+        return {
+            "unacknowledged_tasks": list(self._tasks.values()),
+            "unacknowledged_updates": [{"status": status} for status in self._updates.values()],
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._updates)

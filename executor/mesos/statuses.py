@@ -1,0 +1,68 @@
+"""Words a task's states as Mesos status updates."""
+
+import os
+import time
+from collections.abc import Mapping
+
+import msgspec
+
+from executor.launch_messages import Created
+from executor.mesos.wire import Id, Labels, TaskStatus
+from executor.request import Outcome
+from isolators.errors import Cause, printable
+
+_MAX_MESSAGE = 4096
+
+
+def status(
+    task_id: Id,
+    state: str,
+    message: str | None = None,
+    reason: str | None = None,
+    labels: Mapping[str, object] | None = None,
+) -> TaskStatus:
+    # Mesos reads a UUID's version, and refuses one that has none.
+    uuid = bytearray(os.urandom(16))
+    uuid[6], uuid[8] = uuid[6] & 0x0F | 0x40, uuid[8] & 0x3F | 0x80
+    return TaskStatus(
+        task_id=task_id,
+        state=state,
+        source="SOURCE_EXECUTOR",
+        uuid=bytes(uuid),
+        timestamp=time.time(),
+        message=message and printable(message[:_MAX_MESSAGE]),
+        reason=reason,
+        labels=Labels.of(labels) if labels else None,
+    )
+
+
+def starting(task_id: Id) -> TaskStatus:
+    # The agent's launcher has already written to both files, and a client will want to skip that.
+    offsets = {f"{name}_offset": os.fstat(fd).st_size for name, fd in (("stdout", 1), ("stderr", 2))}
+    return status(task_id, "TASK_STARTING", labels=offsets)
+
+
+def running(task_id: Id, container: Created) -> TaskStatus:
+    labels = {
+        "gpus": ",".join(gpu.uuid for gpu in container.gpus),
+        "driver": container.driver_version,
+        "driver_volume": container.driver_volume,
+    }
+    return status(task_id, "TASK_RUNNING", labels=labels if container.gpus else None)
+
+
+def terminal(task_id: Id, outcome: Outcome, *, had_started: bool) -> TaskStatus:
+    state, reason = "TASK_FAILED", None
+    if outcome.cause is Cause.KILLED:
+        state, reason = "TASK_KILLED", None if had_started else "REASON_TASK_KILLED_DURING_LAUNCH"
+    elif outcome.cause is Cause.TASK:
+        state = "TASK_FAILED" if outcome.exit_code else "TASK_FINISHED"
+    elif outcome.cause is Cause.OOM:
+        reason = "REASON_CONTAINER_LIMITATION_MEMORY"
+    elif not had_started:
+        reason = "REASON_TASK_INVALID" if outcome.cause is Cause.INVALID else "REASON_CONTAINER_LAUNCH_FAILED"
+    labels: dict[str, object] = {"cause": outcome.cause, "exit_code": outcome.exit_code}
+    if outcome.gpu_usage:
+        labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
+    notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""
+    return status(task_id, state, outcome.message + notes, reason, labels)

@@ -1,0 +1,75 @@
+"""The root filesystem of a task with no image: the executor's own, shared and writable.
+
+The OCI runtime still makes the container, so such a task has the same GPUs, limits and end as any.
+"""
+
+import os
+from collections.abc import Collection
+
+from executor.runtimes.overlay import KERNEL_FOLDERS, is_inside_a_mount
+from isolators import linux
+from isolators.edits import Edits, Mount
+from isolators.errors import Invalid
+from isolators.rootfs import Root
+
+# Folders that tasks do not add entries to, so that a read-only stand-in for one costs them nothing.
+_STATIC_FOLDERS = ("/", "/mnt", "/opt", "/usr", "/usr/local")
+
+
+def shadow(folder: str, leave_out: Collection[str] = ()) -> None:
+    """Covers a folder with a tmpfs that holds the same entries, so that one can be added unseen by the
+    host. Writes inside the old entries still reach it."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        linux.mount("tmpfs", folder, "tmpfs", options="mode=755")
+        for name in set(os.listdir(fd)) - set(leave_out):
+            source, target = f"/proc/self/fd/{fd}/{name}", f"{folder}/{name}"
+            if os.path.islink(source):
+                os.symlink(os.readlink(source), target)
+            else:
+                (os.mkdir if os.path.isdir(source) else os.mknod)(target)
+                linux.bind(source, target)
+    finally:
+        os.close(fd)
+
+
+def _existing_part(path: str) -> str:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def prepare(edits: Edits, workdir: str, scratch: str) -> str:
+    """Returns the root for the runtime. The edits' files become mounts, since the host's stay as they are."""
+    for index, (path, content) in enumerate(edits.files.items()):
+        with Root(scratch) as files:
+            files.write(f"files/{index}", content)
+        edits.mounts.append(Mount(path, f"{scratch}/files/{index}"))
+    if not os.path.isdir(workdir) and not any(workdir.startswith(m.container_path) for m in edits.mounts):
+        raise Invalid(f"the working folder {workdir} does not exist", "Create it, or use an image.")
+    os.mkdir(root := f"{scratch}/rootfs")
+    linux.bind("/", root)
+    for folder in KERNEL_FOLDERS:
+        while os.path.ismount(root + folder):
+            linux.detach(root + folder)
+    absent = {
+        os.path.realpath(mount.container_path): mount
+        for mount in edits.mounts
+        if not os.path.exists(mount.container_path) and not is_inside_a_mount(mount.container_path, edits)
+    }
+    for path in absent:
+        if _existing_part(path) not in _STATIC_FOLDERS:
+            raise Invalid(
+                f"a task with no image cannot have a mount at {path}, which this host lacks",
+                "Create that path, or use an image.",
+            )
+    shadowed = [os.path.normpath(root + folder) for folder in sorted(set(map(_existing_part, absent)))]
+    for folder in shadowed:
+        shadow(folder)
+    with Root(root) as tree:
+        for path, mount in absent.items():
+            (tree.make_folder if os.path.isdir(mount.host_path or "/") else tree.make_file)(path)
+    for folder in shadowed:
+        # A new entry here would vanish with the task; it is better refused.
+        linux.mount("", folder, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY)
+    return root

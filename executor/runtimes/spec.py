@@ -1,0 +1,132 @@
+"""Writes Edits as an OCI runtime spec."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from executor.runtimes.seccomp import default_profile
+from isolators.edits import Edits, Limits, Mount, User
+
+INIT_PATH = "/dev/init"
+
+_CPU_PERIOD_US = 100_000
+_HARDENED = ["nosuid", "noexec", "nodev"]
+_KERNEL_MOUNTS = (
+    ("/proc", "proc", _HARDENED),
+    ("/dev", "tmpfs", ["nosuid", "strictatime", "mode=755", "size=65536k"]),
+    ("/dev/pts", "devpts", ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]),
+    ("/dev/mqueue", "mqueue", _HARDENED),
+    ("/sys", "sysfs", [*_HARDENED, "ro"]),
+)
+
+
+class Process(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    user: User
+
+
+class HostFeatures(NamedTuple):
+    init: str
+    cgroups_path: str
+    cgroup_mounts: Mapping[str, str]
+    swap_accounting: bool
+    recursive_read_only: bool
+
+
+def _mount(mount: Mount, recursive_read_only: bool) -> dict[str, Any]:
+    options = [*mount.options, "ro" if mount.read_only else "rw"]
+    if mount.host_path is None:
+        return {"destination": mount.container_path, "type": "tmpfs", "source": "tmpfs", "options": options}
+    options += ["rbind", "rprivate"]
+    # Otherwise what is mounted below it stays writable. crun refuses this option on a file.
+    if mount.read_only and recursive_read_only and os.path.isdir(mount.host_path):
+        options.append("rro")
+    return {
+        "destination": mount.container_path,
+        "type": "bind",
+        "source": mount.host_path,
+        "options": options,
+    }
+
+
+def _own_mounts(host: HostFeatures) -> list[Mount]:
+    mounts = [Mount(INIT_PATH, host.init, read_only=True)]
+    if "/sys/fs/cgroup" not in host.cgroup_mounts:
+        mounts.append(Mount("/sys/fs/cgroup", options=(*_HARDENED, "mode=755", "size=64k")))
+    # Programs size their thread pools and heaps from these.
+    return mounts + [
+        Mount(path, source, True, tuple(_HARDENED)) for path, source in host.cgroup_mounts.items()
+    ]
+
+
+def _resources(edits: Edits, host: HostFeatures) -> dict[str, Any]:
+    limits = edits.limits or Limits()
+    rules = [
+        {"allow": True, "type": "c", "major": d.major, "minor": d.minor, "access": "rw"}
+        for d in edits.devices
+    ]
+    resources: dict[str, Any] = {"devices": [{"allow": False, "access": "rwm"}, *rules]}
+    if limits.memory:
+        resources["memory"] = {"limit": int(limits.memory)}
+        if host.swap_accounting:
+            resources["memory"]["swap"] = int(limits.memory)
+    if limits.cpus:
+        resources["cpu"] = {"quota": round(limits.cpus * _CPU_PERIOD_US), "period": _CPU_PERIOD_US}
+    return resources
+
+
+def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
+    assert edits.privileges
+    granted = list(edits.privileges.capabilities)
+    held = granted if process.user.uid == 0 else []
+    return {
+        "args": process.argv,
+        "env": [f"{name}={value}" for name, value in process.env.items()],
+        "cwd": process.cwd,
+        "user": {"uid": process.user.uid, "gid": process.user.gid, "additionalGids": process.user.groups},
+        "capabilities": {"bounding": granted, "effective": held, "permitted": held},
+        "noNewPrivileges": edits.privileges.no_new_privileges,
+    }
+
+
+def container_spec(root: str, process: Process, edits: Edits, host: HostFeatures) -> dict[str, Any]:
+    privileges = edits.privileges
+    assert privileges
+    linux: dict[str, Any] = {
+        "namespaces": [{"type": kind} for kind in ("mount", "pid", "ipc", "uts", "cgroup")],
+        "devices": [
+            {
+                "path": d.path,
+                "type": "c",
+                "major": d.major,
+                "minor": d.minor,
+                "fileMode": 0o666,
+                "uid": 0,
+                "gid": 0,
+            }
+            for d in edits.devices
+        ],
+        "cgroupsPath": host.cgroups_path,
+        "resources": _resources(edits, host),
+        "maskedPaths": privileges.masked_paths,
+        "readonlyPaths": privileges.read_only_paths,
+    }
+    if privileges.seccomp == "default":
+        linux["seccomp"] = default_profile(privileges.capabilities)
+    kernel_mounts = [
+        {"destination": path, "type": kind, "source": kind, "options": options}
+        for path, kind, options in _KERNEL_MOUNTS
+    ]
+    mounts = [_mount(mount, False) for mount in _own_mounts(host)]
+    mounts += [_mount(mount, host.recursive_read_only) for mount in edits.mounts]
+    # With -g the init passes signals to the command's whole group, as a terminal would.
+    under_init = process._replace(argv=[INIT_PATH, "-g", "--", *process.argv])
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": root},
+        "process": process_spec(under_init, edits),
+        "mounts": kernel_mounts + mounts,
+        "linux": linux,
+    }

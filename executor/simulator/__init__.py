@@ -1,0 +1,1 @@
+"""A throwaway GPU host. Nothing else in gpuexec knows that it exists."""

@@ -1,0 +1,64 @@
+"""A cgroup subtree that the simulation sees as the whole of /sys/fs/cgroup."""
+
+import os
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from isolators import cgroups, linux, storage
+from isolators.cgroups import TOP, UNIFIED
+
+# These two can be mounted as v1 beside cgroup v2, and are all that a Mesos 1.11 agent needs for GPUs.
+_V1_BESIDE_V2 = ("devices", "freezer")
+_DELEGATED = {"cpu", "cpuset", "memory", "pids"}
+
+
+class CgroupTree:
+    def __init__(self, stack: ExitStack, force_v1: bool) -> None:
+        """Makes the subtree, and has `stack` remove it."""
+        own, name = cgroups.own_cgroups(), f"gpuexec-simulator-{storage.random_name()}"
+        self._is_v2 = cgroups.is_v2() and not force_v1
+        if self._is_v2:
+            own = {UNIFIED: os.path.dirname(own[UNIFIED])}
+        elif cgroups.is_v2():
+            own = {hierarchy: own.get(hierarchy, "/") for hierarchy in _V1_BESIDE_V2}
+        self._paths: dict[str, Path] = {}
+        for hierarchy, cgroup in own.items():
+            if hierarchy != UNIFIED or self._is_v2:
+                parent = Path(stack.enter_context(cgroups.opened(hierarchy, cgroup)))
+            elif not (parent := Path(f"{TOP}/unified{cgroup}")).is_dir():
+                continue
+            if self._is_v2:
+                with suppress(OSError):
+                    cgroups.enable_controllers(str(parent), _available(parent))
+            self._paths[hierarchy] = path = parent / name
+            path.mkdir()
+            stack.callback(lambda path=path: cgroups.destroy(str(path), time.monotonic() + 10))  # type: ignore[misc]
+            for file in ("cpuset.cpus", "cpuset.mems") if "cpuset" in hierarchy.split(",") else ():
+                (path / file).write_text((parent / file).read_text())
+
+    def enter(self) -> None:
+        """The caller is in a private mount namespace."""
+        for path in self._paths.values():
+            (path / "cgroup.procs").write_text("0")
+        linux.unshare(linux.CLONE_NEWCGROUP)
+        while os.path.ismount(TOP):
+            linux.detach(TOP)
+        if self._is_v2:
+            linux.mount("cgroup2", TOP, "cgroup2")
+            # Like a booted host, the top holds no process, so that its children can have limits.
+            Path(TOP, "init").mkdir()
+            Path(TOP, "init/cgroup.procs").write_text("0")
+            cgroups.enable_controllers(TOP, _available(Path(TOP)))
+            return
+        linux.mount("tmpfs", TOP, "tmpfs", options="mode=755")
+        for hierarchy in self._paths:
+            if hierarchy == UNIFIED:
+                os.mkdir(f"{TOP}/unified")
+                linux.mount("cgroup2", f"{TOP}/unified", "cgroup2")
+            else:
+                cgroups.mount_v1(hierarchy)
+
+
+def _available(path: Path) -> set[str]:
+    return _DELEGATED & set((path / "cgroup.controllers").read_text().split())

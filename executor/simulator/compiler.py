@@ -1,0 +1,64 @@
+"""Builds the stand-in libraries and nvidia-smi from the C files beside this one."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from executor.simulator.kernel import state_text
+from executor.simulator.scenario import Scenario, cuda_of
+from isolators import programs
+from isolators.errors import Failure
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c11", "-w", "-fno-stack-protector", "-U_FORTIFY_SOURCE")
+_REMEDY = "The simulator needs a C compiler and a static libc: `apt-get install gcc libc6-dev`."
+_SONAME_SLOT, _VERSION_SLOT = b"S" * 64, b"V" * 32
+
+
+def _compile(output: Path, *arguments: str) -> bytes:
+    if (compiler := programs.find_program("cc") or programs.find_program("gcc")) is None:
+        raise Failure("no C compiler was found", _REMEDY)
+    programs.run([compiler, *_FLAGS, "-o", str(output), *arguments], 120).check(
+        f"build {output.name}", _REMEDY
+    )
+    return output.read_bytes()
+
+
+def build_programs(scenario: Scenario, version: str) -> dict[str, bytes]:
+    """Returns libnvidia-ml, libcuda and nvidia-smi of one version."""
+    # The built-in state is for containers, which see a GPU's faults only through the control folder.
+    healthy = tuple(replace(gpu, health="healthy") for gpu in scenario.boards)
+    state = state_text(replace(scenario, gpus=healthy, driver=version))
+    defines = (
+        f'-DVERSION="{version}"',
+        f"-DCUDA_VERSION={cuda_of(version)}",
+        f"-DHOST_STATE={json.dumps(state)}",
+    )
+    with tempfile.TemporaryDirectory(dir="/run") as name:
+        folder, built = Path(name), {}
+        for library, source in (("libnvidia-ml", "nvml.c"), ("libcuda", "cuda.c")):
+            shared = "-shared", "-fPIC", f"-Wl,-soname,{library}.so.1,-Bsymbolic"
+            built[library] = _compile(folder / library, *defines, *shared, str(_SOURCES / source))
+        smi = *defines, str(_SOURCES / "smi.c")
+        _compile(folder / "dynamic", *smi, "-nostartfiles", str(folder / "libnvidia-ml"))
+        built["nvidia-smi"] = _compile(folder / "smi", *smi, "-static", f'-DDYNAMIC_BUILD="{folder}/dynamic"')
+    return built
+
+
+class Markers:
+    """Libraries that do nothing but say their version. One build serves them all."""
+
+    def __init__(self, bits: int = 64) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            source = Path(name, "marker.c")
+            source.write_text(f'const char *simulated_version(void) {{ return "{_VERSION_SLOT.decode()}"; }}')
+            flags = ["-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{_SONAME_SLOT.decode()}"]
+            flags += ["-m32"] if bits == 32 and os.uname().machine == "x86_64" else []
+            self._template = _compile(Path(name, "marker"), *flags, str(source))
+
+    def library(self, soname: str, version: str) -> bytes:
+        named = self._template.replace(_SONAME_SLOT, soname.encode().ljust(len(_SONAME_SLOT), b"\0"))
+        return named.replace(_VERSION_SLOT, version.encode().ljust(len(_VERSION_SLOT), b"\0"))

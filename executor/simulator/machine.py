@@ -1,0 +1,172 @@
+"""Boots a simulated host in namespaces of its own, runs a command in it, and leaves the machine as it was."""
+
+import fcntl
+import logging
+import os
+import signal
+import socket
+import stat
+import struct
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from executor.config import STATE_FOLDER
+from executor.runtimes.host import shadow
+from executor.simulator import control, kernel, packages
+from executor.simulator.cgroup_tree import CgroupTree
+from executor.simulator.scenario import Scenario
+from isolators import linux, programs, storage
+from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Failure, Invalid, as_failure, step
+
+log = logging.getLogger("gpuexec")
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_KEPT_NODES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "kmsg", "fuse", "net/tun")
+_KEPT_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_SI_KERNEL = 0x80
+
+
+def _tmpfs(path: str, mode: str = "755") -> None:
+    linux.mount("tmpfs", path, "tmpfs", options=f"mode={mode}")
+
+
+def _replace_dev() -> None:
+    nodes = {name: os.stat(f"/dev/{name}") for name in _KEPT_NODES if os.path.exists(f"/dev/{name}")}
+    old = os.open("/dev", os.O_PATH)
+    _tmpfs("/dev")
+    for name, found in nodes.items():
+        if stat.S_ISCHR(found.st_mode):
+            kernel.make_node(name, os.major(found.st_rdev), os.minor(found.st_rdev))
+    for name in ("pts", "shm"):
+        os.mkdir(f"/dev/{name}")
+        with suppress(FileNotFoundError):
+            linux.bind(f"/proc/self/fd/{old}/{name}", f"/dev/{name}")
+    os.close(old)
+    for name, below in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
+        os.symlink(f"/proc/self/fd{below}", f"/dev/{name}")
+
+
+def _cover_system_folders() -> None:
+    # These are often mounts, or links into /run, and would be lost below.
+    kept = {path: Path(path).read_bytes() for path in _KEPT_FILES if os.path.isfile(path)}
+    _tmpfs("/run")
+    for name in ("usr", "etc"):
+        for part in ("upper", "work"):
+            (kernel.CONTROL / name / part).mkdir(parents=True)
+        options = (
+            f"lowerdir=/{name},upperdir={kernel.CONTROL}/{name}/upper,workdir={kernel.CONTROL}/{name}/work"
+        )
+        linux.mount("simulator", f"/{name}", "overlay", options=options)
+    for path, content in kept.items():
+        kernel.write(path, content)
+
+
+def _cover_kernel_files() -> None:
+    linux.mount("proc", "/proc", "proc")
+    for path in ("/proc/driver", "/sys/bus/pci/devices", "/sys/module/nvidia"):
+        if os.path.isdir(path):
+            _tmpfs(path)
+    kernel.write(kernel.REAL_PROC_DEVICES, Path("/proc/devices").read_bytes())
+    kernel.write(kernel.PROC_DEVICES, "")
+    linux.bind(str(kernel.PROC_DEVICES), "/proc/devices")
+
+
+def _give_own_state(scenario: Scenario, state: str) -> None:
+    shadow("/var/lib", leave_out=("gpuexec", "nvidia-docker"))
+    os.mkdir(STATE_FOLDER)
+    with open("/proc/self/mountinfo", errors="replace") as file:
+        device = os.stat(state).st_dev
+        on_overlay = any(f" {os.major(device)}:{os.minor(device)} " in m and " - overlay " in m for m in file)
+    # An overlay cannot hold the upper folder of a task's own.
+    if on_overlay:
+        _tmpfs(STATE_FOLDER, "700")
+    else:
+        linux.bind(state, STATE_FOLDER)
+    if scenario.layout == "gke":
+        shadow("/home", leave_out=["kubernetes"])
+
+
+def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: bool) -> None:
+    workdir, umask = os.getcwd(), os.umask(0o022)
+    linux.enter_private_mounts()
+    tree.enter()
+    if private_network:
+        linux.unshare(linux.CLONE_NEWNET)
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    _cover_system_folders()
+    _replace_dev()
+    _cover_kernel_files()
+    _give_own_state(scenario, state)
+    packages.hide_real_driver()
+    kernel.boot(scenario)
+    packages.install(scenario, scenario.driver)
+    control.save(scenario)
+    control.install_commands(scenario)
+    with suppress(OSError):
+        os.chdir(workdir)
+    os.umask(umask)
+
+
+def _wait_for(pid: int) -> int:
+    """Passes signals on and reaps orphans until the child ends. The caller has blocked those signals."""
+    while True:
+        received = signal.sigwaitinfo([signal.SIGCHLD, *_FORWARDED])
+        if received.si_signo != signal.SIGCHLD:
+            # What the terminal sends has reached the whole group already.
+            if received.si_code != _SI_KERNEL:
+                os.kill(pid, received.si_signo)
+            continue
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == pid:
+                code = os.waitstatus_to_exitcode(ended[1])
+                return code if code >= 0 else 128 - code
+
+
+def _start_fabric_manager() -> None:
+    kernel.write("/run/nvidia-fabricmanager/socket", "")
+    os.symlink(programs.find_program("sleep") or "/bin/sleep", program := kernel.CONTROL / "nv-fabricmanager")
+    os.posix_spawn(program, ["sleep", "infinity"], {})
+
+
+def _start(command: Sequence[str]) -> int:
+    # So that `gpuexec` is found when this one was started by its path, as under sudo.
+    path = f"{os.environ.get('PATH', os.defpath)}:{sysconfig.get_path('scripts')}"
+    os.environ.update(PATH=path, GPUEXEC_SIMULATED="1")
+    try:
+        return os.posix_spawnp(
+            command[0], list(command), os.environ, setsigmask=(), setsigdef=[signal.SIGPIPE]
+        )
+    except OSError as error:
+        code = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_NOT_EXECUTABLE
+        raise Invalid(f"cannot run {command[0]!r}: {error.strerror}", "Check the command.", code) from error
+
+
+def simulate(scenario: Scenario, command: Sequence[str], *, private_network: bool, force_v1: bool) -> int:
+    if os.geteuid() != 0:
+        raise Failure("the simulator needs root to make its namespaces and device nodes", "Use sudo.")
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_FORWARDED])
+    with ExitStack() as stack, step("make the simulated host"):
+        state = tempfile.mkdtemp(prefix="gpuexec-simulator-", dir="/var/tmp")
+        stack.callback(storage.remove_tree, state)
+        tree = CgroupTree(stack, force_v1)
+        linux.unshare(linux.CLONE_NEWPID)
+        if init := os.fork():
+            return _wait_for(init)
+        try:
+            # Seen from the new PID namespace, the parent has the number 0.
+            linux.die_with_parent(0)
+            _boot(scenario, tree, state, private_network)
+            if scenario.nvswitches and scenario.fabric_manager:
+                _start_fabric_manager()
+            code = _wait_for(_start(command))
+        except Exception as error:
+            failure = as_failure(error, "make the simulated host")
+            log.debug("the simulator failed", exc_info=True)
+            log.error("%s", failure)
+            code = failure.exit_code
+        os._exit(code)

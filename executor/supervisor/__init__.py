@@ -1,0 +1,1 @@
+"""What watches a running task, and cleans up after it."""

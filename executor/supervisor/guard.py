@@ -1,0 +1,42 @@
+"""Ends a task whose supervisor is killed outright.
+
+The guard is a shell that reads a pipe which only the supervisor holds. It costs a fraction of a MiB,
+and starts Python only when the pipe closes.
+"""
+
+import os
+import sys
+
+from isolators.child import end_process
+from isolators.errors import step
+
+_SCRIPT = 'cd /; trap "" HUP INT TERM; read _; exec "$@"'
+_PASSED_ON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME", "LD_LIBRARY_PATH")
+
+
+class Guard:
+    def __init__(self, state_dir: str, task_id: str) -> None:
+        reader, self._writer = os.pipe()
+        with step("start the task's guard"):
+            self._pid = os.posix_spawn(
+                "/bin/sh",
+                ["sh", "-c", _SCRIPT, "gpuexec-guard", sys.executable, "-Pm", __name__, state_dir, task_id],
+                {name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, reader, 0),
+                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                    (os.POSIX_SPAWN_DUP2, 1, 2),
+                ],
+                setsid=True,
+            )
+        os.close(reader)
+
+    def dismiss(self) -> None:
+        end_process(self._pid)
+        os.close(self._writer)
+
+
+if __name__ == "__main__":
+    from executor.supervisor.records import clean_up_after
+
+    clean_up_after(*sys.argv[1:])

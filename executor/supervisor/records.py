@@ -1,0 +1,167 @@
+"""The state folder's record of each task, and the clean-up that any process can do from it.
+
+A supervisor holds a lock on tasks/ID for as long as it lives, so a folder that can be locked is a
+crashed task's. Nothing here relies on a PID, because processes in other PID namespaces read it too.
+"""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from executor.policy import PRIVATE_FOLDER
+from executor.request import TaskRequest
+from isolators import linux, storage
+from isolators.cgroups import TaskCgroups
+from isolators.errors import Failure
+from isolators.gpu.leases import Leases
+
+log = logging.getLogger("gpuexec")
+
+_OWN_PATIENCE = 10.0
+_SWEEP_PATIENCE = 1.0
+
+_locks: dict[str, int] = {}
+
+
+class TaskRecord(storage.Record):
+    id: str
+    holder: str
+    created: float
+    boot_id: str
+    cgroups: TaskCgroups
+    scratch: str
+    """Holds the overlay's upper folder and the runtime's files."""
+    scratch_on_host: str
+
+
+class _Uses(storage.Record):
+    paths: list[str]
+
+
+def _tasks(state_dir: str) -> str:
+    return f"{state_dir}/tasks"
+
+
+def folder_of(state_dir: str, task_id: str) -> str:
+    return f"{_tasks(state_dir)}/{task_id}"
+
+
+def lock_of(task_id: str) -> int:
+    return _locks[task_id]
+
+
+def create(request: TaskRequest) -> TaskRecord:
+    task_id, job, agent = storage.random_name(), request.job, request.agent
+    folder = scratch = scratch_on_host = folder_of(request.state_dir, task_id)
+    if agent:
+        # In the sandbox, what the task writes to its root counts towards its disk.
+        below = f"{PRIVATE_FOLDER}/{task_id}"
+        scratch, scratch_on_host = f"{agent.sandbox}/{below}", f"{agent.sandbox_on_host}/{below}"
+    limited = [name for name, limit in (("cpu", job.cpus), ("memory", job.memory)) if limit]
+    record = TaskRecord(
+        id=task_id,
+        holder=request.holder,
+        created=time.time(),
+        boot_id=linux.boot_id(),
+        cgroups=TaskCgroups.plan(f"gpuexec-{task_id}", limited, confined=agent is not None),
+        scratch=scratch,
+        scratch_on_host=scratch_on_host,
+    )
+    storage.make_folder(request.state_dir)
+    # This keeps a sweep from finding the folder between its making and its locking.
+    with storage.locked(_tasks(request.state_dir), shared=True):
+        _locks[task_id] = os.open(storage.make_folder(folder), os.O_RDONLY)
+        fcntl.flock(_locks[task_id], fcntl.LOCK_EX)
+    storage.write_record(f"{folder}/record.json", record)
+    storage.make_folder(scratch)
+    return record
+
+
+@contextmanager
+def using(state_dir: str, task_id: str) -> Iterator[list[str]]:
+    """Keeps `gc` out during the block, and afterwards off the stored folders added to the list."""
+    path, added = f"{folder_of(state_dir, task_id)}/uses.json", list[str]()
+    with storage.locked(state_dir, shared=True):
+        yield added
+        earlier = storage.read_record(path, _Uses)
+        relative = [os.path.relpath(folder, state_dir) for folder in added]
+        storage.write_record(path, _Uses(paths=(earlier.paths if earlier else []) + relative))
+
+
+@contextmanager
+def collecting(state_dir: str) -> Iterator[set[str]]:
+    """Keeps launches from taking anything up, and yields the stored folders that are in use."""
+    with storage.locked(state_dir):
+        yield in_use(state_dir)
+
+
+def in_use(state_dir: str) -> set[str]:
+    paths = (f"{folder_of(state_dir, name)}/uses.json" for name in storage.list_folder(_tasks(state_dir)))
+    uses = filter(None, (storage.read_record(path, _Uses) for path in paths))
+    return {f"{state_dir}/{path}" for one in uses for path in one.paths}
+
+
+def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE) -> bool:
+    """Kills what is left of the task and frees its GPUs. False means that a process may remain."""
+    if record.boot_id == linux.boot_id() and not record.cgroups.remove(patience):
+        return False
+    Leases(state_dir).release(record.id)
+    return True
+
+
+def remove(state_dir: str, record: TaskRecord, patience: float = 0.0) -> None:
+    if release(state_dir, record, patience):
+        for folder in dict.fromkeys(
+            (record.scratch, record.scratch_on_host, folder_of(state_dir, record.id))
+        ):
+            # A damaged record must not aim the removal at anything else.
+            if os.path.basename(folder) == record.id:
+                storage.remove_tree(folder)
+
+
+def _clean_up(state_dir: str, task_id: str, patience: float) -> None:
+    folder = folder_of(state_dir, task_id)
+    if record := storage.read_record(f"{folder}/record.json", TaskRecord):
+        log.info("cleaning up after %s", record.holder)
+        remove(state_dir, record, patience)
+    else:
+        # The record comes before anything else, so only a power cut can leave a lease with none.
+        Leases(state_dir).release(task_id)
+        storage.remove_tree(folder)
+
+
+def _supervisor_is_gone(folder: str, *, wait: bool) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError):
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+        finally:
+            os.close(fd)
+    return False
+
+
+def clean_up_after(state_dir: str, task_id: str) -> None:
+    if _supervisor_is_gone(folder_of(state_dir, task_id), wait=True):
+        _clean_up(state_dir, task_id, _OWN_PATIENCE)
+
+
+def sweep(state_dir: str) -> None:
+    """Cleans up after every crashed task. Each step can be repeated, so sweeps need not take turns."""
+    leases = Leases(state_dir)
+    if not storage.list_folder(_tasks(state_dir)) and not storage.list_folder(leases.folder):
+        return
+    with storage.locked(_tasks(state_dir)):
+        names = storage.list_folder(_tasks(state_dir))
+        crashed = [name for name in names if _supervisor_is_gone(folder_of(state_dir, name), wait=False)]
+        # A lease outlives its task's folder only where an operator has removed that.
+        for name in {name.removesuffix(".json") for name in storage.list_folder(leases.folder)} - set(names):
+            leases.release(name)
+    for task_id in crashed:
+        try:
+            _clean_up(state_dir, task_id, _SWEEP_PATIENCE)
+        except (OSError, Failure) as error:
+            log.warning("cannot clean up %s: %s", folder_of(state_dir, task_id), error)
