@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import re
 import signal
 import socket
 import sysconfig
@@ -30,6 +31,7 @@ _TICK_SECONDS = 0.2
 _SETTLE_SECONDS = 2.0
 _DECLINE_SECONDS = 1.0
 _RESUBSCRIBE_SECONDS = 1.0
+_LAUNCH_RETRIES = 30
 
 
 def _is_this_machine(offer: wire.Offer) -> bool:
@@ -46,6 +48,7 @@ class Submission:
         self._output: SandboxOutput | None = None
         self._began = time.monotonic()
         self._explained = False
+        self._launch_retries = _LAUNCH_RETRIES
         self._stop_signal: int | None = None
         self._exit_code: int | None = None
 
@@ -202,6 +205,11 @@ class Submission:
                 self._deployment, host_folders=tuple(f for f in folders if f not in absent)
             )
             return True
+        if re.search(r"Requested \d+ gpus but only \d+ available", status.message or ""):
+            # After a teardown the master offers GPUs again before the agent has them back.
+            self._launch_retries -= 1
+            time.sleep(_DECLINE_SECONDS)
+            return self._launch_retries > 0
         return status.reason == "REASON_INVALID_OFFERS"
 
     def _tick(self) -> bool:

@@ -1,0 +1,74 @@
+# Sourced by the other scripts: installs what they need on Debian or Ubuntu, saying what it installs.
+# Python packages go in .venv, and Mesos and other Pythons in .lab.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+export PATH="$PWD/.venv/bin:$PATH:$PWD/.lab/mesos/bin:/usr/sbin:/sbin"
+
+say() { echo "==> $*" >&2; }
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo --preserve-env env PATH="$PATH" PYTHONDONTWRITEBYTECODE=1 "$@"; fi
+}
+
+system_packages() {
+  local missing=() name
+  for name; do
+    dpkg-query -W -f '${Status}' "$name" 2>/dev/null | grep -q 'ok installed' || missing+=("$name")
+  done
+  [ ${#missing[@]} = 0 ] && return
+  say "installing system packages: ${missing[*]}"
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Prints the path of a Python of exactly this version that can make a virtual environment, if there is one.
+find_python() {
+  local python
+  for python in ".lab/python$1/bin/python" $(type -aP "python$1") "${PYENV_ROOT:-$HOME/.pyenv}"/versions/"$1".*/bin/python; do
+    "$python" -c 'import ensurepip, sys; print(sys._base_executable)' 2>/dev/null && return
+  done
+  return 0
+}
+
+python_environment() { # EXTRAS
+  if [ ! -x .venv/bin/pip ]; then
+    if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      system_packages python3 python3-venv
+      python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || system_packages python3.11 python3.11-venv
+    fi
+    say "making the virtual environment .venv"
+    local python=python3
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || python=python3.11
+    rm -rf .venv && hash -r && "$python" -m venv .venv
+  fi
+  local stamp=".venv/installed$1"
+  if ! cmp -s pyproject.toml "$stamp"; then
+    say "installing gpuexec$1 and its dependencies in .venv"
+    .venv/bin/pip -qq install -e ".$1"
+    cp pyproject.toml "$stamp"
+  fi
+}
+
+other_python() { # VERSION
+  [ -x ".lab/python$1/bin/python" ] && return
+  local python
+  python=$(find_python "$1")
+  mkdir -p .lab
+  if [ -n "$python" ]; then
+    "$python" -m venv --without-pip ".lab/python$1"
+  elif command -v micromamba >/dev/null; then
+    say "installing Python $1 from conda-forge in .lab"
+    micromamba create -qy -p "$PWD/.lab/python$1" -c conda-forge "python=$1"
+  else
+    say "installing Python $1 with uv in .lab"
+    UV_PYTHON_INSTALL_DIR="$PWD/.lab/uv" uv venv -q --python "$1" ".lab/python$1"
+  fi
+}
+
+mesos() {
+  command -v mesos-agent >/dev/null && command -v mesos-master >/dev/null && return
+  [ "$(uname -m)" = x86_64 ] || { say "no Mesos is on PATH, and the one that we can install is for x86-64"; return; }
+  system_packages g++ libsasl2-2 libsasl2-modules
+  say "installing Apache Mesos 1.11 in .lab/mesos"
+  .venv/bin/python scripts/mesos-lab/install .lab/mesos >/dev/null
+}
