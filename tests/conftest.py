@@ -1,0 +1,150 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import images, need
+from support.cluster import Cluster, Framework
+from support.host import BIN, Host
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+LAB = Path(__file__).parents[1] / ".lab/mesos/bin"
+os.environ["PATH"] += f":{LAB}:/usr/sbin:/sbin"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name != "unit":
+            item.add_marker("root")
+        if item.path.parent.name == "mesos":
+            item.add_marker("mesos")
+
+
+@pytest.fixture(scope="session")
+def workspace():
+    """On a real disk and open to every user, which pytest's own folder need not be."""
+    need(os.geteuid() == 0, "root")
+    with tempfile.TemporaryDirectory(prefix="gpuexec-tests-", dir="/var/tmp") as name:
+        os.chmod(name, 0o755)
+        yield Path(name)
+
+
+def _new_folder(workspace):
+    (folder := Path(tempfile.mkdtemp(dir=workspace))).chmod(0o755)
+    return folder
+
+
+@pytest.fixture
+def folder(workspace):
+    return _new_folder(workspace)
+
+
+@pytest.fixture(scope="session")
+def rootfs(workspace):
+    need(shutil.which("busybox") and shutil.which("gcc"), "busybox and gcc")
+    return images.make_rootfs(workspace / "rootfs")
+
+
+@pytest.fixture
+def own_rootfs(rootfs, folder):
+    """A copy that the test may change."""
+    return Path(shutil.copytree(rootfs, folder / "rootfs", symlinks=True))
+
+
+@pytest.fixture(scope="session")
+def base_layer(rootfs):
+    return images.tar_of_folder(rootfs)
+
+
+@pytest.fixture(scope="session")
+def markers():
+    from executor.simulator.compiler import Markers
+
+    return Markers()
+
+
+def _booter(workspace):
+    with ExitStack() as stack:
+
+        def boot(*flags, **scenario):
+            need(shutil.which("crun") and shutil.which("runc"), "crun and runc")
+            host = Host(_new_folder(workspace), *flags, **scenario)
+            stack.callback(host.close)
+            return host
+
+        yield boot
+
+
+@pytest.fixture
+def boot(workspace):
+    """Boots simulated hosts for one test; the keywords are a scenario's."""
+    yield from _booter(workspace)
+
+
+@pytest.fixture(scope="module")
+def boot_for_module(workspace):
+    yield from _booter(workspace)
+
+
+@pytest.fixture(scope="module")
+def _shared_host(boot_for_module):
+    return boot_for_module()
+
+
+@pytest.fixture
+def host(_shared_host):
+    """Two GPUs. It is shared within a file, so each test must leave it as it was."""
+    before = _shared_host.snapshot()
+    yield _shared_host
+    _shared_host.configure("")
+    _shared_host.wait_until_like(before)
+
+
+@pytest.fixture(params=["crun", "runc"])
+def runtime(request, host):
+    """Runs the test on each OCI runtime. Returns the config that chooses it."""
+    host.configure(config := f'runtime.program = "{request.param}"\n')
+    return config
+
+
+@pytest.fixture(scope="session")
+def agent_images(workspace, base_layer):
+    (registry := workspace / "agent-images").mkdir()
+    images.legacy_archive(registry / "driverless.tar", [base_layer])
+    subprocess.run([BIN / "gpuexec", "bundle", "image", "-o", registry / "gpuexec.tar"], check=True)
+    return registry
+
+
+def _start_cluster(boot, agent_images, **scenario):
+    need(shutil.which("mesos-agent"), "Mesos")
+    return Cluster(boot("--cgroup-v1", **scenario), agent_images)
+
+
+@pytest.fixture
+def new_cluster(boot, agent_images):
+    return lambda **scenario: _start_cluster(boot, agent_images, **scenario)
+
+
+@pytest.fixture(scope="module")
+def _shared_cluster(boot_for_module, agent_images):
+    # Indices and minors differ, as they do on real hosts.
+    return _start_cluster(boot_for_module, agent_images, gpus=[{"minor": 2}, {"minor": 0}, {"minor": 1}])
+
+
+@pytest.fixture
+def cluster(_shared_cluster):
+    yield _shared_cluster
+    _shared_cluster.host.configure("")
+    _shared_cluster.wait_until_idle()
+
+
+@pytest.fixture
+def framework(cluster):
+    yield (framework := Framework(cluster))
+    framework.close()

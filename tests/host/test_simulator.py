@@ -1,0 +1,60 @@
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from support import assert_refused, eventually
+from support.host import BIN
+
+SIMULATE = [BIN / "gpuexec", "simulate"]
+
+
+def traces():
+    folders = (folder for folder, _, _ in os.walk("/sys/fs/cgroup"))
+    return {path for path in (*folders, *map(str, Path("/var/tmp").iterdir())) if "gpuexec-simulator" in path}
+
+
+def test_it_says_that_it_is_simulated_and_leaves_the_machine_as_it_was(workspace):
+    before = traces(), Path("/proc/self/mountinfo").read_text(), os.listdir("/dev")
+    script = "nvidia-smi; touch /etc/simulated /usr/simulated; setsid sleep 1000 & exit 3"
+    result = subprocess.run(
+        [*SIMULATE, "--gpus=3", "--driver=535.54.03", "--", "sh", "-c", script],
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr) == (3, "gpuexec: simulated host: 3 GPUs, driver 535.54.03\n")
+    assert "(simulated)  Driver Version: 535.54.03" in result.stdout and "GPU 2:" in result.stdout
+    assert (traces(), Path("/proc/self/mountinfo").read_text(), os.listdir("/dev")) == before
+    assert not Path("/etc/simulated").exists() and not Path("/usr/simulated").exists()
+
+
+def test_a_signal_reaches_the_command(workspace):
+    script = "trap 'exit 7' TERM; echo ready; sleep 1000 & wait"
+    with subprocess.Popen([*SIMULATE, "--", "sh", "-c", script], stdout=subprocess.PIPE) as simulator:
+        eventually(simulator.stdout.readline)
+        simulator.send_signal(signal.SIGTERM)
+        assert simulator.wait() == 7
+
+
+def test_its_nvidia_smi_loads_nvml_as_the_real_one_does(host, rootfs):
+    result = host.run(rootfs, "rm /etc/ld.so.cache; env -i /usr/local/nvidia/bin/nvidia-smi", "--gpus", "1")
+    assert (result.returncode, "libnvidia-ml.so.1: cannot open" in result.stderr) == (127, True)
+
+
+def test_bad_flags(workspace):
+    for flags, phrase in (
+        ("--gpus 99", "0 to 64 GPUs"),
+        ("--driver new", "not a driver version"),
+        ("--layout x", "`layout`"),
+    ):
+        result = subprocess.run([*SIMULATE, *flags.split(), "--", "true"], capture_output=True, text=True)
+        assert_refused(result, phrase, code=2)
+
+
+def test_no_product_code_knows_of_it():
+    package = Path(__file__).parents[2]
+    sources = [*package.glob("isolators/**/*.py"), *package.glob("executor/**/*.py")]
+    knowing = {
+        path.name for path in sources if "simulator" not in path.parts and "simulator" in path.read_text()
+    }
+    assert knowing == {"simulate.py"}

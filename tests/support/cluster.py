@@ -1,0 +1,196 @@
+"""A real Mesos master and agent inside a simulated host, and a bare framework to drive them."""
+
+import base64
+import json
+import queue
+import subprocess
+import threading
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from executor.framework import placement, wire
+from executor.framework.client import Master, operator_call
+from executor.mesos.wire import TERMINAL_STATES
+from isolators.errors import Failure
+from support import eventually
+from support.host import BIN
+
+MASTER = "127.0.0.1:5050"
+
+
+class Cluster:
+    def __init__(self, host, images):
+        self.host, self.folder, self._images = host, host.folder, images
+        self.has_memory_cgroup = host.path("/sys/fs/cgroup/memory").exists()
+        self.master = self._daemon("master", "--allocation_interval=50ms")
+        self.start_agent()
+
+    def _daemon(self, role, *flags):
+        with open(self.folder / f"{role}.log", "a") as log:
+            common = f"--work_dir={self.folder}/{role}", "--hostname=localhost"
+            return self.host.spawn(f"mesos-{role}", *common, *flags, stdout=log, stderr=subprocess.STDOUT)
+
+    def start_agent(self):
+        limits = ",cgroups/cpu,cgroups/mem" if self.has_memory_cgroup else ""
+        self.agent = self._daemon(
+            "agent",
+            f"--master={MASTER}",
+            "--no-systemd_enable_support",
+            "--registration_backoff_factor=10ms",
+            "--resources=cpus:8;mem:8192;disk:10000",
+            f"--isolation=filesystem/linux,docker/runtime,cgroups/devices,gpu/nvidia{limits}",
+            "--image_providers=docker",
+            f"--docker_registry={self._images}",
+            f"--docker_store_dir={self.folder}/store",
+        )
+        eventually(self._agent_is_up, "the agent to register")
+
+    def _agent_is_up(self):
+        assert self.agent.poll() is None, (self.folder / "agent.log").read_text()[-3000:]
+        with suppress(Failure), self.host.network():
+            return operator_call(MASTER, {"type": "GET_AGENTS"}, wire.AgentsResponse).get_agents.agents
+
+    def submit(self, *argv, **options):
+        return self.host.gpuexec("submit", "--master", MASTER, *argv, **options)
+
+    def wait_until_idle(self):
+        def containers():
+            with self.host.network():
+                return operator_call("127.0.0.1:5051", {"type": "GET_CONTAINERS"}, dict).get(
+                    "get_containers", {}
+                )
+
+        eventually(lambda: not containers().get("containers"), "the agent's containers to end")
+
+
+def docker_image(name):
+    return {"type": "DOCKER", "docker": {"name": name}}
+
+
+class Launched:
+    def __init__(self, framework, task_id):
+        self._framework, self.id = framework, task_id
+        self.updates = []
+
+    @property
+    def states(self):
+        return [update.state for update in self.updates]
+
+    def until(self, *states):
+        """Returns the first update in one of these states, or else the terminal one."""
+        wanted = {*states, *TERMINAL_STATES}
+        found = eventually(
+            lambda: [u for u in self.updates if u.state in wanted], f"{states or 'the end'}", 60
+        )[0]
+        assert not states or found.state in states, f"{found.state}: {found.message}\n{self.read('stderr')}"
+        return found
+
+    @property
+    def sandbox(self):
+        pattern = f"agent/slaves/*/frameworks/*/executors/{self.id}/runs/latest"
+        return next(self._framework.cluster.folder.glob(pattern), Path("/nonexistent")).resolve()
+
+    def read(self, name):
+        return (self.sandbox / name).read_text() if (self.sandbox / name).exists() else ""
+
+    def wait_for_output(self, text):
+        eventually(lambda: text in self.read("stdout"), f"{text!r} on stdout")
+
+    def kill(self, grace=None):
+        policy = {} if grace is None else {"kill_policy": {"grace_period": {"nanoseconds": int(grace * 1e9)}}}
+        self._framework.call("KILL", {"task_id": {"value": self.id}, **policy})
+
+
+class Framework:
+    """Writes its TaskInfo by hand, as a third party would."""
+
+    def __init__(self, cluster, *, checkpoint=True, capabilities=("TASK_KILLING_STATE",)):
+        self.cluster = cluster
+        self._master, self._offers, self._tasks = Master(MASTER), queue.Queue(), {}
+        kinds = [{"type": name} for name in ("GPU_RESOURCES", *capabilities)]
+        info = {"user": "root", "name": "test", "checkpoint": checkpoint, "capabilities": kinds}
+        with cluster.host.network():
+            threading.Thread(target=self._listen, args=[info], daemon=True).start()
+        eventually(lambda: self._master.framework_id, "the subscription")
+
+    def _listen(self, info):
+        with suppress(Failure):
+            for event in self._master.events(info):
+                for offer in event.offers.offers if event.offers else ():
+                    self._offers.put(offer)
+                if event.update:
+                    status = event.update.status
+                    updates = self._tasks[status.task_id.value].updates
+                    if not status.uuid or all(status.uuid != earlier.uuid for earlier in updates):
+                        updates.append(status)
+                    if status.uuid:
+                        ids = {"agent_id": status.agent_id, "task_id": status.task_id, "uuid": status.uuid}
+                        self._master.call("ACKNOWLEDGE", ids)
+
+    def call(self, kind, body=None):
+        with self.cluster.host.network():
+            self._master.call(kind, body)
+
+    def close(self):
+        with suppress(Failure):
+            self.call("TEARDOWN")
+
+    def give_up_offers(self):
+        self.call("SUPPRESS")
+        with suppress(queue.Empty):
+            while offer := self._offers.get(timeout=0.3):
+                self.call("DECLINE", {"offer_ids": [offer.id]})
+
+    def _offer(self, needs):
+        while not placement.fits((offer := self._offers.get(timeout=60)).resources, needs):
+            self.call("DECLINE", {"offer_ids": [offer.id], "filters": {"refuse_seconds": 0}})
+        return offer
+
+    def launch(
+        self,
+        job,
+        *,
+        gpus=0,
+        mem=128,
+        taskfs=None,
+        own_rootfs=False,
+        volumes=(),
+        executor_command=None,
+        **fields,
+    ):
+        offer = self._offer({"gpus": gpus, "cpus": 1, "mem": mem + 128})
+        task_id = f"task-{uuid.uuid4().hex[:8]}"
+        task = self._tasks[task_id] = Launched(self, task_id)
+        container = {"type": "MESOS", "volumes": list(volumes)}
+        if taskfs:
+            container["volumes"].append(
+                {"container_path": "taskfs", "mode": "RO", "image": docker_image(taskfs)}
+            )
+        if own_rootfs:
+            container["mesos"] = {"image": docker_image("gpuexec")}
+        program = "gpuexec-executor" if own_rootfs else BIN / "gpuexec-executor"
+
+        def scalars(**amounts):
+            return [{"name": k, "type": "SCALAR", "scalar": {"value": v}} for k, v in amounts.items() if v]
+
+        info = {
+            "name": "test",
+            "task_id": {"value": task_id},
+            "agent_id": msgspec.to_builtins(offer.agent_id),
+            "resources": scalars(cpus=0.5, mem=mem, gpus=gpus),
+            "data": base64.b64encode(job if isinstance(job, bytes) else json.dumps(job).encode()).decode(),
+            "executor": {
+                "executor_id": {"value": task_id},
+                "command": {"value": executor_command or f"exec {program}"},
+                "resources": scalars(cpus=0.1, mem=128),
+                "container": container,
+            },
+        }
+        launch = {"type": "LAUNCH", "launch": {"task_infos": [info | fields]}}
+        self.call(
+            "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
+        )
+        return task
