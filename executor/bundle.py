@@ -4,6 +4,7 @@ import importlib.util
 import marshal
 import os
 import re
+import ssl
 import subprocess
 import sys
 import sysconfig
@@ -26,7 +27,10 @@ ENVIRONMENT = (f"PATH={programs.SYSTEM_PATH}", "NVIDIA_VISIBLE_DEVICES=all")
 _PREFIX = "/opt/gpuexec"
 _LIBRARIES = "/usr/lib/gpuexec"
 # The executor's dependencies; the others are the client's.
-_DISTRIBUTIONS = ("isal", "msgspec", "nvidia-ml-py", "PyYAML", "tenacity", "zstandard")
+_DISTRIBUTIONS = (
+    *("isal", "msgspec", "nvidia-ml-py", "PyYAML", "tenacity", "zstandard", "kazoo"),
+    *("docker", "requests", "urllib3", "idna", "certifi", "charset-normalizer"),
+)
 _LEFT_OUT = re.compile(
     r"__pycache__|site-packages|dist-packages|test|idlelib|tkinter|turtledemo|ensurepip|lib2to3|pydoc_data|config-.*"
     r"|sitecustomize.py|(_test|_tkinter|_curses|_dbm|_gdbm|_sqlite3|readline|nis|xx).*\.so"
@@ -34,6 +38,7 @@ _LEFT_OUT = re.compile(
 # NVML and name look-ups load these at run time, so ldd does not list them.
 _BESIDE_LIBC = ("libpthread.so.0", "libdl.so.2", "librt.so.1", "libm.so.6", "libgcc_s.so.1", "libresolv.so.2")
 _NAME_SERVICES = ("libnss_files.so.2", "libnss_dns.so.2")
+_CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _COMMANDS = {"gpuexec-executor": "executor.mesos.main", "gpuexec": "executor.cli.main"}
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
@@ -110,6 +115,8 @@ def executor_tree(runtime: RuntimeSettings) -> Tree:
     tree[f"/usr/local/bin/{'crun' if 'crun' in os.path.basename(program) else 'runc'}"] = Path(program)
     # The name only has to be one that the executor looks for.
     tree["/usr/local/bin/docker-init"] = Path(init)
+    if certificates := next(filter(os.path.isfile, _CA_BUNDLES), None):
+        tree[ssl.get_default_verify_paths().openssl_cafile] = Path(certificates)
     tree["/bin/sh"] = Path("/bin/sh")
     tree |= _shared_libraries([path for path in tree.values() if isinstance(path, Path) and _is_elf(path)])
     tree |= {

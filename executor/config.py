@@ -1,13 +1,17 @@
 """The operator's config, and where state is kept."""
 
 import os
+import re
+from typing import Any
 
 from executor import documents
+from executor.images.settings import ImageSettings
 from executor.job import VERSION, check_version
 from isolators.container import Settings
+from isolators.filesystem import FilesystemSettings
 from isolators.gpu.settings import GpuSettings
 from isolators.resources import ResourceSettings
-from isolators.security import SecuritySettings
+from isolators.security import SecuritySettings, check_capabilities
 
 CONFIG_FOLDER = "/etc/gpuexec"
 STATE_FOLDER = "/var/lib/gpuexec"
@@ -18,14 +22,37 @@ class RuntimeSettings(Settings, frozen=True):
     init: str | None = None
 
 
-class PolicySettings(Settings, frozen=True):
-    """Limits on a framework's jobs. Whoever can call `gpuexec run` is root already."""
+class IdRange:
+    def __init__(self, first: int, last: int) -> None:
+        self.first, self.last = first, last
 
+    @classmethod
+    def parse(cls, value: object) -> "IdRange":
+        if not (match := re.fullmatch(r"([0-9]{1,10})(?: *- *([0-9]{1,10}))?", str(value).strip())):
+            raise ValueError(f"{value!r} is not an id; write a number, or a range like 1000-59999")
+        return cls(int(match[1]), int(match[2] or match[1]))
+
+    def __contains__(self, number: int) -> bool:
+        return self.first <= number <= self.last
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}"
+
+
+class PolicySettings(Settings, frozen=True):
     host_paths: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()
+    users: tuple[IdRange, ...] | None = None
+    groups: tuple[IdRange, ...] | None = None
+    registries: tuple[str, ...] = ("*",)
+    host_credentials: tuple[str, ...] = ()
+    require_image: bool = False
 
     def __post_init__(self) -> None:
-        if not all(path.startswith("/") for path in self.host_paths):
-            raise ValueError("host_paths must be absolute")
+        check_capabilities(self.capabilities)
+        if not all(path.startswith("/") for path in (*self.host_paths, *self.devices)):
+            raise ValueError("host_paths and devices must be absolute")
 
 
 class SubmitSettings(Settings, frozen=True):
@@ -39,9 +66,12 @@ class Config(Settings, frozen=True):
     runtime: RuntimeSettings = RuntimeSettings()
     gpu: GpuSettings = GpuSettings()
     resources: ResourceSettings = ResourceSettings()
+    images: ImageSettings = ImageSettings()
+    filesystem: FilesystemSettings = FilesystemSettings()
     security: SecuritySettings = SecuritySettings()
     policy: PolicySettings = PolicySettings()
     submit: SubmitSettings = SubmitSettings()
+    isolators: dict[str, dict[str, Any]] = {}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         check_version(self.version)
@@ -52,11 +82,14 @@ def config_path(flag: str | None = None) -> str | None:
     return flag or os.environ.get("GPUEXEC_CONFIG") or (default if os.path.lexists(default) else None)
 
 
+def config_document(path: str) -> dict[str, Any]:
+    return documents.parse(documents.read_bytes(path), documents.syntax_of(path) or "toml", path)
+
+
 def load_config(flag: str | None = None) -> Config:
     if (path := config_path(flag)) is None:
         return Config()
-    document = documents.parse(documents.read_bytes(path), documents.syntax_of(path) or "toml", path)
-    return documents.convert(document, Config, path)
+    return documents.convert(config_document(path), Config, path)
 
 
 def state_folder() -> str:

@@ -14,8 +14,10 @@ from executor.request import TaskRequest
 from executor.runtimes.oci import find_init, find_runtime
 from isolators import cgroups, programs
 from isolators.errors import ASK_DOCTOR, Failure, as_failure
+from isolators.filesystem import INFINIBAND
 from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
 from isolators.gpu.model import Inventory
+from isolators.paths import is_within
 
 
 class Finding(Struct, frozen=True):
@@ -39,12 +41,6 @@ def attempt(check: str, findings: Callable[[], Iterator[Finding]]) -> list[Findi
     return found
 
 
-def _is_running(program: str) -> bool:
-    # The kernel keeps 15 characters of a name.
-    names = (kernel.read_text(f"/proc/{pid}/comm") for pid in os.listdir("/proc") if pid.isdecimal())
-    return f"{program[:15]}\n" in names
-
-
 class Doctor:
     def __init__(self, config: Config, state_dir: str) -> None:
         self._config, self._state_dir = config, state_dir
@@ -62,14 +58,18 @@ class Doctor:
         containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
         if all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
-        return findings + containers
+        return findings + containers + attempt("infiniband", self._infiniband)
 
     def _module(self) -> Iterator[Finding]:
         self._version = locate.loaded_version(self._config.gpu)
         yield Finding("module", "ok", f"driver {self._version} is loaded")
 
     def _nodes(self) -> Iterator[Finding]:
-        needed = [devices.CONTROL, devices.UVM, *(devices.gpu_node(gpu.minor) for gpu in kernel.gpus())]
+        needed = [
+            devices.CONTROL,
+            devices.UVM,
+            *(devices.gpu_node(gpu.minor) for gpu in kernel.gpus() if gpu.minor is not None),
+        ]
         missing = [path for path in needed if devices.node_major(path) is None]
         nodes = devices.Nodes(self._config.gpu)
         live = nodes.for_task([], capabilities.DEFAULT, ())
@@ -136,7 +136,7 @@ class Doctor:
 
     def _fabric(self) -> Iterator[Finding]:
         waiting = self.inventory and any(not gpu.fabric_ready for gpu in self.inventory.gpus)
-        if waiting or (kernel.nvswitch_count() and not _is_running("nv-fabricmanager")):
+        if waiting or (kernel.nvswitch_count() and not kernel.is_running(kernel.FABRIC_MANAGER)):
             raise Failure(
                 "this host has NVSwitches and the fabric manager is not running or not ready, so CUDA fails "
                 "with error 802",
@@ -144,6 +144,22 @@ class Doctor:
             )
         if kernel.nvswitch_count():
             yield Finding("fabric", "ok", "the fabric manager is running")
+
+    def _infiniband(self) -> Iterator[Finding]:
+        if not os.path.isdir(INFINIBAND):
+            return
+        if any(
+            is_within(INFINIBAND, path) or is_within(path, INFINIBAND)
+            for path in self._config.filesystem.devices
+        ):
+            yield Finding("infiniband", "ok", f"tasks get {INFINIBAND}")
+        else:
+            detail = (
+                f"this host has {INFINIBAND}, but tasks do not get it, so NCCL silently falls back to TCP"
+            )
+            yield Finding(
+                "infiniband", "warning", detail, f'Set filesystem.devices = ["{INFINIBAND}"] in the config.'
+            )
 
     def _cgroups(self) -> Iterator[Finding]:
         cgroups.TaskCgroups.plan("doctor", (), confined=False)

@@ -7,6 +7,7 @@ import re
 import types
 import typing
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -174,6 +175,9 @@ def _loosen(value: Any, kind: Any, where: str) -> Any:
         return value
     if str in options:
         return str(value).lower() if isinstance(value, bool) else str(value)
+    if float in options and isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
     if bool in options:
         return _WORDS.get(str(value).lower(), value)
     if tuple in by_origin and int not in options:

@@ -18,6 +18,7 @@ def _lines(edits: Edits) -> Iterator[str]:
     yield from (f"file    {path} ({len(content)} bytes)" for path, content in edits.files.items())
     yield from (f"env     {name}={value}" for name, value in edits.env.items())
     yield from (f"env     {name}={':'.join(first)}:${name}" for name, first in edits.search_paths.items())
+    yield from ["root    read-only"] * edits.read_only_root + ["network none"] * edits.no_network
     for kind, table in (("limit ", edits.limits), ("secure", edits.privileges)):
         for name, value in msgspec.structs.asdict(table).items() if table else ():
             if value not in (None, (), {}):

@@ -23,8 +23,10 @@ log = logging.getLogger("gpuexec")
 
 def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
     def unmet(gpu: Gpu) -> Failure | None:
-        compat_cuda = compat.cuda_version if compat and not compat.why_not(driver, [gpu]) else None
-        return requirements.unmet(Host(driver, cuda, compat_cuda), gpu)
+        refusal = compat.why_not(driver, [gpu]) if compat else None
+        return requirements.unmet(
+            Host(driver, cuda, compat.cuda_version if compat and not refusal else None, refusal), gpu
+        )
 
     return unmet
 
@@ -59,6 +61,12 @@ def acquire_gpus(
     if compat:
         log.info(
             "the image's compat driver %s is %s", compat.version, f"unused: {why_not}" if why_not else "used"
+        )
+    elif needed := requirements.newer_cuda_than(found.cuda_version):
+        log.warning(
+            "the image is for CUDA %s, but the driver has %s and no compat driver is used",
+            needed,
+            found.cuda_version,
         )
     devices = Nodes(settings).for_task(gpus, requested, job.imex_channels)
     return Grant(gpus, driver, requested, devices, bool(compat and not why_not), driver_roots(settings))

@@ -1,13 +1,12 @@
 """Checks what an image needs of this host, and what in it would get in the driver's way."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from executor.config import Config
 from executor.doctor import Finding, fault
 from executor.gpu_setup import judge_of
-from executor.images.resolve import resolve_image
-from executor.job import Job
-from executor.request import TaskRequest
+from executor.images.resolve import ImageRequest, resolve_image
 from executor.runtimes import overlay
 from executor.supervisor import records
 from isolators import elf, linux
@@ -65,12 +64,11 @@ def _examine(
 def examine_image(
     reference: str, config: Config, state_dir: str, driver: Driver | None, found: Inventory | None
 ) -> Iterator[Finding]:
-    record = records.create(TaskRequest(job=Job(), holder="`gpuexec doctor`", state_dir=state_dir))
-
-    def work(send: Send) -> None:
-        with records.using(state_dir, record.id) as in_use:
-            image = resolve_image(reference, state_dir)
-            in_use += image.stored
+    def work(record: records.TaskRecord, send: Send) -> None:
+        hold = records.holder(state_dir, record.id)
+        image = resolve_image(
+            ImageRequest(reference=reference, state_dir=state_dir, settings=config.images, hold=hold)
+        )
         if driver is None or found is None:
             raise Failure(
                 "the image opens, but with no driver its needs cannot be judged", "Mend the faults above."
@@ -80,8 +78,8 @@ def examine_image(
         for finding in _examine(rootfs, image.config.variables, config, driver, found):
             send(_Found(finding))
 
-    try:
-        with Child(work, "examine the image", _Found) as child:
-            yield from (message.finding for message in child.messages(None))
-    finally:
-        records.remove(state_dir, record)
+    with (
+        records.stand_in(state_dir, "`gpuexec doctor`") as record,
+        Child(partial(work, record), "examine the image", _Found) as child,
+    ):
+        yield from (message.finding for message in child.messages(None))

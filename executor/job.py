@@ -1,17 +1,20 @@
 """A job: what to run. Files, flags and TaskInfo.data all become one."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
+from executor.images.settings import PullPolicy, RegistryAuth
 from isolators.container import Settings
-from isolators.edits import Mount
+from isolators.filesystem import Network
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.requirements import Needs
+from isolators.resources import ResourceRequest, ResourceSettings, RlimitValue, check_rlimit_names
+from isolators.security import check_capabilities
 from isolators.units import Duration, Size
+from isolators.volumes import Tmpfs, Volume
 
 VERSION = 1
 _LEAST_MEMORY = Size(6 << 20)
@@ -35,32 +38,6 @@ def argv_of(command: Command) -> list[str]:
     return ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
 
 
-class Volume:
-    def __init__(self, host_path: str, container_path: str, read_only: bool) -> None:
-        self.host_path = host_path
-        self.container_path = container_path
-        self.read_only = read_only
-
-    @classmethod
-    def parse(cls, value: object) -> "Volume":
-        host, *rest = value.split(":") if isinstance(value, str) else [""]
-        if not host or not rest or [mode.lower() for mode in rest[1:]] not in ([], ["ro"], ["rw"]):
-            raise ValueError(f"{value!r} is not a volume; write HOST:PATH or HOST:PATH:ro")
-        path = os.path.normpath("/" + rest[0].lstrip("/"))
-        if not rest[0].startswith("/") or path == "/":
-            raise ValueError(f"the volume {value!r} needs an absolute path in the task, other than /")
-        return cls(host, path, rest[-1].lower() == "ro")
-
-    def at(self, host_path: str) -> "Volume":
-        return Volume(host_path, self.container_path, self.read_only)
-
-    def mount(self) -> Mount:
-        return Mount(self.container_path, self.host_path, self.read_only)
-
-    def __str__(self) -> str:
-        return f"{self.host_path}:{self.container_path}{':ro' if self.read_only else ''}"
-
-
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, Struct):
         value = [getattr(value, name) for name in value.__struct_fields__]
@@ -68,42 +45,60 @@ def _texts(value: Any) -> Iterator[str]:
         value = [f"{key}={item}" for key, item in value.items()]
     if isinstance(value, list | tuple):
         yield from (text for item in value for text in _texts(item))
-    elif isinstance(value, str | Volume):
+    elif isinstance(value, str | Volume | Tmpfs):
         yield str(value)
 
 
-def _check_text(text: str) -> None:
+def _check_text(text: str, key: str) -> None:
+    """The text is not shown, because it may be a secret."""
     try:
         size = len(text.encode())
     except UnicodeEncodeError as error:
-        raise ValueError(f"{text[:60]!a} is not UTF-8 text") from error
+        raise ValueError(f"`{key}` is not UTF-8 text") from error
     if "\0" in text:
-        raise ValueError(f"{text[:60]!r} holds a NUL character")
+        raise ValueError(f"`{key}` holds a NUL character")
     if size > _MAX_TEXT:
-        raise ValueError(f"{text[:60]!r}... is longer than the kernel's limit of 128 KiB")
+        raise ValueError(f"an entry of `{key}` is longer than the kernel's limit of 128 KiB")
 
 
 class Job(Settings, frozen=True, omit_defaults=True):
     version: int = VERSION
     name: str | None = None
     image: str | None = None
+    pull: PullPolicy | None = None
+    registry_auth: RegistryAuth | None = None
     command: Command | None = None
     entrypoint: Command | None = None
     env: dict[str, str] = {}  # noqa: RUF012
     user: str | None = None
     workdir: str | None = None
     volumes: tuple[Volume, ...] = ()
+    tmpfs: tuple[Tmpfs, ...] = ()
+    devices: tuple[str, ...] = ()
+    read_only: bool = False
+    network: Network = "host"
+    capabilities: tuple[str, ...] = ()
     gpus: GpuRequest = GpuRequest()
     cpus: float | None = None
     memory: Size | None = None
+    cpu_shares: int | None = None
+    swap: Size | None = None
+    pids: int | None = None
+    shm_size: Size | None = None
+    disk: Size | None = None
+    rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
+    near_gpus: bool = False
     requires: Needs = Needs()
     imex_channels: tuple[int, ...] = ()
     kill_grace: Duration | None = None
 
     def __post_init__(self) -> None:
         check_version(self.version)
-        for text in _texts(self):
-            _check_text(text)
+        check_capabilities(self.capabilities)
+        check_rlimit_names(self.rlimits)
+        for key in self.__struct_fields__:
+            for text in _texts(getattr(self, key)):
+                _check_text(text, key)
         if self.image is not None and not self.image.strip():
             raise ValueError("`image` is empty")
         if isinstance(self.command, str) and not self.command.strip():
@@ -117,3 +112,20 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError(f"`cpus` must be from {_LEAST_CPUS} to {_MOST_CPUS}, not {self.cpus}")
         if self.memory and self.memory < _LEAST_MEMORY:
             raise ValueError(f"`memory` is {self.memory}, under {_LEAST_MEMORY}; give a unit, as in 512m")
+        if not 2 <= (self.cpu_shares or 2) <= 262144 or not 0 <= (self.pids or 0) <= 1 << 22:
+            raise ValueError("`cpu_shares` must be from 2 to 262144, and `pids` from 0 to 4194304")
+        if not all(path.startswith("/dev/") for path in self.devices):
+            raise ValueError("each of `devices` must be a path under /dev")
+
+    def resources(self, defaults: ResourceSettings) -> ResourceRequest:
+        def own_or_default(key: str) -> Any:
+            return getattr(defaults if getattr(self, key) is None else self, key)
+
+        return ResourceRequest(
+            cpus=self.cpus,
+            cpu_shares=self.cpu_shares,
+            memory=self.memory,
+            rlimits=defaults.rlimits | self.rlimits,
+            near_gpus=bool(self.gpus) and (self.near_gpus or defaults.near_gpus),
+            **{key: own_or_default(key) for key in ("swap", "pids", "shm_size", "disk")},
+        )

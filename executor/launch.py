@@ -4,12 +4,15 @@ killed at any point, and change its own namespaces; what it imports is gone when
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from executor import policy
 from executor.config import CONFIG_FOLDER, Config
 from executor.gpu_setup import acquire_gpus
 from executor.images.model import Image
-from executor.job import argv_of
+from executor.job import argv_of, is_local_image
 from executor.launch_messages import Created, Started
+from executor.plugins import load_isolators
 from executor.request import TaskRequest
 from executor.runtimes import host, overlay
 from executor.runtimes.oci import OciRuntime
@@ -18,7 +21,7 @@ from executor.supervisor import records
 from isolators import linux, programs
 from isolators.child import Send
 from isolators.container import ContainerConfig, Isolator
-from isolators.edits import Limits, Mount, User, merge
+from isolators.edits import Mount, User, merge
 from isolators.errors import EXIT_USAGE, Invalid, step
 from isolators.filesystem import SANDBOX_PATH, FilesystemIsolator
 from isolators.gpu.isolator import GpuIsolator
@@ -28,28 +31,38 @@ from isolators.security import SecurityIsolator
 from isolators.users import resolve_user
 
 
-def _host_path(path: str, request: TaskRequest, config: Config) -> str:
+def _host_path(path: str, writable: bool, request: TaskRequest, config: Config, scratch: str) -> str:
     if request.agent:
-        return policy.allowed_host_path(path, request.agent, config.policy, request.state_dir)
+        return policy.pinned_host_path(path, writable, request.agent, config, request.state_dir, scratch)
     return os.path.realpath(path)
 
 
-def _image(request: TaskRequest, config: Config, task_id: str) -> Image | None:
-    image = None
-    if reference := request.job.image:
-        from executor.images.resolve import resolve_image
-
-        with records.using(request.state_dir, task_id) as in_use:
-            image = resolve_image(
-                reference, request.state_dir, lambda path: _host_path(path, request, config)
-            )
-            in_use += image.stored
-    elif request.agent and os.path.isdir(taskfs := f"{request.agent.sandbox}/taskfs"):
-        image = Image(layers=[taskfs])
-    if request.backend == ("host" if image else "oci"):
-        problem = "the host backend takes no image" if image else "the oci backend needs an image"
+def _image(request: TaskRequest, config: Config, record: records.TaskRecord) -> Image | None:
+    job, agent = request.job, request.agent
+    taskfs = f"{agent.sandbox}/taskfs" if agent and os.path.isdir(f"{agent.sandbox}/taskfs") else None
+    if agent:
+        policy.check_job(job, bool(job.image or taskfs), config)
+    if request.backend == ("host" if job.image or taskfs else "oci"):
+        problem = "the host backend takes no image" if job.image else "the oci backend needs an image"
         raise Invalid(problem, "Leave out --backend, and the right one is chosen.", EXIT_USAGE)
-    return image
+    if not job.image:
+        return Image(layers=[taskfs]) if taskfs else None
+    from executor.images.resolve import ImageRequest, resolve_image
+
+    is_pinned = agent and is_local_image(job.image)
+    return resolve_image(
+        ImageRequest(
+            reference=job.image,
+            state_dir=request.state_dir,
+            settings=config.images,
+            hold=records.holder(request.state_dir, record.id),
+            path=_host_path(job.image, False, request, config, record.scratch) if is_pinned else None,
+            pull=job.pull,
+            auth=job.registry_auth,
+            host_credentials=not agent or policy.matches(job.image, config.policy.host_credentials),
+            trusted=not agent,
+        )
+    )
 
 
 def _argv(request: TaskRequest, image: Image | None) -> list[str]:
@@ -66,16 +79,18 @@ def _argv(request: TaskRequest, image: Image | None) -> list[str]:
     return argv
 
 
-def _sandbox(request: TaskRequest, has_image: bool, user: User) -> Mount | None:
-    if request.agent is None:
+def _sandbox(request: TaskRequest, record: records.TaskRecord, has_image: bool, user: User) -> Mount | None:
+    if not request.agent and not has_image:
         return None
     with step("make the task's sandbox"):
-        if os.path.islink(path := request.agent.task_sandbox):
+        if os.path.islink(path := record.sandbox):
             raise Invalid(f"{path} is a link", "Remove it from what Mesos fetches into the sandbox.")
         os.makedirs(path, exist_ok=True)
         os.chown(path, user.uid, user.gid)
     # With no image it covers the Mesos sandbox itself, and so hides the executor's files.
-    return Mount(SANDBOX_PATH if has_image else os.path.realpath(request.agent.sandbox), path)
+    return Mount(
+        os.path.realpath(request.agent.sandbox) if request.agent and not has_image else SANDBOX_PATH, path
+    )
 
 
 def _container(
@@ -87,7 +102,7 @@ def _container(
     user: User,
 ) -> ContainerConfig:
     job = request.job
-    sandbox = _sandbox(request, image is not None, user)
+    sandbox = _sandbox(request, record, image is not None, user)
     env = {"PATH": programs.SYSTEM_PATH, "HOME": user.home}
     if image:
         env |= image.config.variables
@@ -96,26 +111,26 @@ def _container(
         env["PATH"] = os.environ.get("PATH") or programs.SYSTEM_PATH
     if sandbox:
         env["MESOS_SANDBOX"] = sandbox.container_path
-    enforced = record.cgroups.controllers
+    volumes = [
+        v.at(_host_path(v.host_path, not v.read_only, request, config, record.scratch)) for v in job.volumes
+    ]
     return ContainerConfig(
         rootfs=rootfs,
         has_image=image is not None,
         image_id=image.id if image else None,
         env=env | job.env,
         job_env=job.env,
-        volumes=[volume.at(_host_path(volume.host_path, request, config)).mount() for volume in job.volumes],
+        volumes=[*(volume.mount() for volume in volumes), *(tmpfs.mount() for tmpfs in job.tmpfs)],
         sandbox=sandbox,
         private_paths=[request.state_dir, CONFIG_FOLDER, *(request.agent.private if request.agent else ())],
-        limits=Limits(
-            cpus=job.cpus if "cpu" in enforced else None, memory=job.memory if "memory" in enforced else None
-        ),
+        user=user,
     )
 
 
 def _workdir(request: TaskRequest, image: Image | None, container: ContainerConfig) -> str:
     if chosen := request.job.workdir or (image and image.config.working_dir):
         return os.path.join("/", chosen)
-    if container.sandbox:
+    if request.agent and container.sandbox:
         return container.sandbox.container_path
     return "/" if image else os.getcwd()
 
@@ -125,21 +140,28 @@ def launch(
 ) -> None:
     job = request.job
     runtime = OciRuntime.find(config.runtime, record.scratch, record.id)
-    image = _image(request, config, record.id)
-    argv = _argv(request, image)
+    plugins = load_isolators(config.isolators)
     with step("make a mount namespace"):
         linux.enter_private_mounts()
+    image = _image(request, config, record)
+    argv = _argv(request, image)
     rootfs = Root(overlay.mount(image.layers, record.scratch) if image else "/")
-    user = resolve_user(rootfs, job.user or (image.config.user if image else None) or "0")
+    user = resolve_user(
+        rootfs, job.user or (image.config.user if image else None) or config.security.user or "0"
+    )
+    if request.agent:
+        policy.check_user(user, config)
     container = _container(request, config, record, image, rootfs, user)
     grant = None
     if job.gpus:
         grant = acquire_gpus(request, config.gpu, record.id, rootfs if image else None, container.env)
+        container = replace(container, gpus=grant.gpus)
     isolators: list[Isolator] = [
-        FilesystemIsolator(),
-        ResourcesIsolator(config.resources),
-        SecurityIsolator(config.security),
+        FilesystemIsolator(config.filesystem, job.devices, job.read_only, job.network),
+        ResourcesIsolator(job.resources(config.resources), record.cgroups.controllers),
+        SecurityIsolator(config.security, job.capabilities),
         GpuIsolator(grant, request.state_dir),
+        *plugins,
     ]
     by_isolator = {isolator.name: isolator.prepare(container) for isolator in isolators}
     edits = merge(by_isolator)

@@ -8,6 +8,8 @@ from executor.job import Job
 from isolators.errors import Cause, Failure
 from isolators.gpu.health import Usage
 
+PRIVATE_FOLDER = ".gpuexec"
+
 
 class AgentContainer(Struct, frozen=True, kw_only=True):
     """The Mesos container that the executor runs in."""
@@ -20,10 +22,6 @@ class AgentContainer(Struct, frozen=True, kw_only=True):
     """Where Mesos has mounted the executor's volumes."""
     private: Sequence[str] = ()
     """Volumes that are for the executor alone."""
-
-    @property
-    def task_sandbox(self) -> str:
-        return f"{self.sandbox}/sandbox"
 
 
 class TaskRequest(Struct, frozen=True, kw_only=True):
@@ -45,6 +43,8 @@ class Outcome(Struct, frozen=True):
     gpu_usage: Sequence[Usage] = ()
     notes: Sequence[str] = ()
     """GPU errors that were not the hardware's fault."""
+    reason: str | None = None
+    """A Mesos reason that says more than the cause does."""
 
     @classmethod
     def of(cls, failure: Failure) -> "Outcome":

@@ -14,12 +14,13 @@ from executor.launch_messages import Created, Started
 from executor.loop import Loop, Timer
 from executor.request import Outcome, TaskRequest
 from executor.supervisor import records
+from executor.supervisor.disk_watch import DiskWatch
 from executor.supervisor.gpu_watch import GpuWatch
 from executor.supervisor.guard import Guard
 from executor.supervisor.stdio import Stdio
 from isolators import linux
 from isolators.child import Child, Send, wait_readable
-from isolators.errors import Cause, Failure, as_failure, step
+from isolators.errors import Cause, Failure, as_failure, require_root, step
 from isolators.units import Size
 
 log = logging.getLogger("gpuexec")
@@ -44,6 +45,8 @@ def describe_exit(code: int) -> str:
 class Task:
     def __init__(self, loop: Loop, request: TaskRequest, config: Config, listener: Listener) -> None:
         self._loop, self._request, self._config, self._listener = loop, request, config, listener
+        self._resources = request.job.resources(config.resources)
+        self._disk_watch: DiskWatch | None = None
         self._record: records.TaskRecord | None = None
         self._guard: Guard | None = None
         self._stdio: Stdio | None = None
@@ -58,15 +61,14 @@ class Task:
 
     def start(self) -> None:
         try:
-            if os.geteuid() != 0:
-                raise Failure(
-                    "gpuexec needs root to make a container",
-                    "Under Mesos, set the framework's user to root." if self._request.agent else "Use sudo.",
-                )
+            agent, state_dir = self._request.agent, self._request.state_dir
+            require_root("make a container", "Set the framework's user to root." if agent else "Use sudo.")
             linux.become_subreaper()
             with step(f"use the state folder {self._request.state_dir}"):
                 records.sweep(self._request.state_dir)
-                self._record = record = records.create(self._request)
+                self._record = record = records.create(
+                    state_dir, self._request.holder, self._resources.controllers, agent
+                )
             self._guard = Guard(self._request.state_dir, record.id)
             self._stdio = stdio = Stdio(self._loop)
 
@@ -117,6 +119,12 @@ class Task:
         self._close_launcher()
         self.running = True
         self._loop.on_exit(self._container.pid, self._exited)
+        if self._record and (limit := self._resources.disk):
+            folders, interval = (
+                (f"{self._record.scratch}/upper", self._record.sandbox),
+                self._config.resources.disk_interval,
+            )
+            self._disk_watch = DiskWatch(self._loop, folders, limit, interval, self._out_of_disk)
         self._listener.task_running(self._container)
         for action in self._on_start:
             action()
@@ -167,6 +175,18 @@ class Task:
     def _fail(self, failure: Failure) -> None:
         self.stop(_GRACE_AFTER_FAULT, Outcome.of(failure))
 
+    def _out_of_disk(self, problem: str) -> None:
+        self.stop(
+            0,
+            Outcome(
+                Cause.TASK,
+                137,
+                problem,
+                "Write less, or raise `disk`.",
+                reason="REASON_CONTAINER_LIMITATION_DISK",
+            ),
+        )
+
     def _exited(self, status: int) -> None:
         assert self._record
         self.running = False
@@ -198,6 +218,8 @@ class Task:
             return
         self.ended, self.running = True, False
         self._close_launcher()
+        if self._disk_watch:
+            self._disk_watch.close()
         if watch := self._gpu_watch:
             watch.close()
             outcome = replace(outcome, gpu_usage=list(watch.health.usage.values()), notes=watch.health.notes)

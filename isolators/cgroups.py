@@ -17,7 +17,8 @@ from isolators import linux
 from isolators.child import wait_readable
 from isolators.edits import Device
 from isolators.errors import Failure
-from isolators.filesystem import is_within
+from isolators.paths import is_within
+from isolators.storage import read_text
 
 TOP = "/sys/fs/cgroup"
 UNIFIED = ""
@@ -81,15 +82,9 @@ def mount_v1(hierarchy: str) -> str:
     return top
 
 
-def _read(path: str) -> str:
-    with suppress(FileNotFoundError), open(path) as file:
-        return file.read()
-    return ""
-
-
 def enable_controllers(path: str, controllers: Collection[str]) -> None:
     """Makes v2 controllers available to the children of `path`."""
-    if missing := set(controllers) - set(_read(f"{path}/cgroup.subtree_control").split()):
+    if missing := set(controllers) - set(read_text(f"{path}/cgroup.subtree_control").split()):
         if path != TOP:
             enable_controllers(os.path.dirname(path), missing)
         with open(f"{path}/cgroup.subtree_control", "w") as file:
@@ -98,11 +93,11 @@ def enable_controllers(path: str, controllers: Collection[str]) -> None:
 
 def _kill_members(path: str, deadline: float) -> None:
     pidfds = {}
-    for pid in _read(f"{path}/cgroup.procs").split():
+    for pid in read_text(f"{path}/cgroup.procs").split():
         with suppress(OSError):
             pidfds[pid] = os.pidfd_open(int(pid))
     # Read again, because a number may have passed to another process before its pidfd was opened.
-    members = [pidfds[pid] for pid in _read(f"{path}/cgroup.procs").split() if pid in pidfds]
+    members = [pidfds[pid] for pid in read_text(f"{path}/cgroup.procs").split() if pid in pidfds]
     for pidfd in members:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(pidfd, signal.SIGKILL)
@@ -193,7 +188,7 @@ class TaskCgroups(Struct, frozen=True):
             name = v2_file and f"{_V2_LEAF}/{v2_file}" if hierarchy == UNIFIED else v1_file
             if name and (hierarchy == UNIFIED or controller in hierarchy.split(",")):
                 with opened(hierarchy, parent) as path:
-                    return _read(f"{path}/{self.name}/{name}")
+                    return read_text(f"{path}/{self.name}/{name}")
         return ""
 
     def accounts_swap(self) -> bool:

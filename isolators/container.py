@@ -5,7 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from isolators.edits import Edits, Limits, Mount
+from isolators.edits import Edits, Mount, User
+from isolators.gpu.model import Gpu
 from isolators.rootfs import Root
 
 
@@ -27,7 +28,8 @@ class ContainerConfig(Struct, frozen=True, kw_only=True):
     sandbox: Mount | None = None
     private_paths: Sequence[str] = ()
     """The executor's own folders, which a task with no image must not see."""
-    limits: Limits = Limits()
+    user: User = User()
+    gpus: Sequence[Gpu] = ()
 
 
 class Isolator(Protocol):

@@ -24,9 +24,25 @@ class Device(Struct, frozen=True):
     minor: int
 
 
+class Rlimit(Struct, frozen=True):
+    name: str
+    soft: int
+    hard: int
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.soft}:{self.hard}"
+
+
 class Limits(Struct, frozen=True):
     cpus: float | None = None
+    cpu_shares: int | None = None
     memory: int | None = None
+    swap: int | None = None
+    """On top of the memory."""
+    pids: int | None = None
+    cpuset: str | None = None
+    memory_nodes: str | None = None
+    rlimits: tuple[Rlimit, ...] = ()
 
 
 class User(Struct, frozen=True):
@@ -34,6 +50,8 @@ class User(Struct, frozen=True):
     gid: int = 0
     groups: tuple[int, ...] = ()
     home: str = "/"
+    name: str | None = None
+    """What to call it, if the image has no entry for it."""
 
 
 class Privileges(Struct, frozen=True):
@@ -55,6 +73,8 @@ class Edits(Struct):
     """Folders to put at the front of variables such as PATH."""
     limits: Limits | None = None
     privileges: Privileges | None = None
+    read_only_root: bool = False
+    no_network: bool = False
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         env = {**base, **self.env}
@@ -86,6 +106,8 @@ def merge(by_isolator: Mapping[str, Edits]) -> Edits:
         merged.env |= {key: value for key, value in edits.env.items() if is_new(f"${key}", name, value)}
         for key, folders in edits.search_paths.items():
             merged.search_paths[key] = list(dict.fromkeys(merged.search_paths.get(key, []) + folders))
+        merged.read_only_root |= edits.read_only_root
+        merged.no_network |= edits.no_network
         if edits.limits and is_new("the limits", name, edits.limits):
             merged.limits = edits.limits
         if edits.privileges and is_new("the privileges", name, edits.privileges):

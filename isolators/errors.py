@@ -1,6 +1,7 @@
 """The one kind of error that users see: what went wrong, whose fault it was, and what to do."""
 
 import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -71,6 +72,11 @@ def step(doing: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise as_failure(error, doing) from error
+
+
+def require_root(purpose: str, remedy: str = "Use sudo.") -> None:
+    if os.geteuid() != 0:
+        raise Failure(f"gpuexec needs root to {purpose}", remedy)
 
 
 def printable(text: str) -> str:

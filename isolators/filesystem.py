@@ -1,42 +1,107 @@
-"""The files a task sees besides its image."""
+"""The files, devices and network that a task sees besides its image."""
 
 import os
+import stat
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from isolators.container import ContainerConfig
-from isolators.edits import Edits, Mount
-from isolators.errors import Invalid
+from isolators.cgroups import is_forbidden
+from isolators.container import ContainerConfig, Settings
+from isolators.edits import Device, Edits, Mount
+from isolators.errors import Failure, Invalid
+from isolators.gpu.kernel import character_majors
+from isolators.paths import is_within
+from isolators.users import passwd_with
+from isolators.volumes import Tmpfs, Volume
 
 SANDBOX_PATH = "/mnt/mesos/sandbox"
+INFINIBAND = "/dev/infiniband"
 
-# A task is on the host's network, so it needs the host's view of names.
+Network = Literal["host", "none"]
+
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
+_NVIDIA_MAJOR = 195
+
+
+class FilesystemSettings(Settings, frozen=True):
+    """What every task gets."""
+
+    volumes: tuple[Volume, ...] = ()
+    tmpfs: tuple[Tmpfs, ...] = ()
+    devices: tuple[str, ...] = ()
+    read_only: bool = False
+    network: Network = "host"
+
+    def __post_init__(self) -> None:
+        if not all(path.startswith("/") for path in (*self.devices, *(v.host_path for v in self.volumes))):
+            raise ValueError("devices and volumes must have absolute paths")
+
+
+def _devices_at(path: str) -> Iterator[Device]:
+    """A folder stands for the character devices in it."""
+    inside = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in sorted(names)]
+    gpu_majors = {_NVIDIA_MAJOR, *(major for name, major in character_majors().items() if "nvidia" in name)}
+    for node in inside if os.path.isdir(path) else [path]:
+        if not os.path.exists(node) or not stat.S_ISCHR((found := os.stat(node)).st_mode):
+            if node == path:
+                raise Invalid(f"{path} is not a character device, or a folder of them", "Correct the path.")
+        elif os.major(found.st_rdev) in gpu_majors:
+            raise Invalid(
+                f"{node} is the NVIDIA driver's, and comes only with a grant", "Ask for GPUs instead."
+            )
+        elif is_forbidden(node):
+            raise Failure(
+                f"the cgroup that gpuexec runs in does not allow {node}",
+                "Add it to the agent's --allowed_devices.",
+            )
+        else:
+            yield Device(os.path.normpath(node), os.major(found.st_rdev), os.minor(found.st_rdev))
+
+
+def _hidden(container: ContainerConfig, taken: set[str]) -> Iterator[Mount]:
+    for path in sorted({os.path.realpath(path) for path in container.private_paths if os.path.isdir(path)}):
+        if not any(is_within(path, mounted) for mounted in taken):
+            yield Mount(path, read_only=True)
 
 
 class FilesystemIsolator:
     name = "filesystem"
 
+    def __init__(
+        self, settings: FilesystemSettings, devices: Sequence[str], read_only: bool, network: Network
+    ) -> None:
+        """A job can tighten the operator's settings, but not loosen them."""
+        self._settings, self._devices = settings, devices
+        self._read_only = read_only or settings.read_only
+        self._no_network = "none" in (network, settings.network)
+
     def prepare(self, container: ContainerConfig) -> Edits:
-        for volume in container.volumes:
-            if not os.path.exists(volume.host_path or "/"):
+        settings = self._settings
+        mounts = [*container.volumes, *(volume.mount() for volume in settings.volumes)]
+        for mount in mounts:
+            if not os.path.exists(mount.host_path or "/"):
                 raise Invalid(
-                    f"the volume {volume.host_path} does not exist", "Create it, or correct the path."
+                    f"the volume {mount.host_path} does not exist", "Create it, or correct the path."
                 )
-        edits = Edits(mounts=[*container.volumes, *filter(None, [container.sandbox])])
-        taken = {mount.container_path for mount in edits.mounts}
-        if container.has_image:
-            for path in _NETWORK_FILES:
-                if path not in taken and os.path.isfile(path):
-                    with open(path, "rb") as file:
-                        edits.files[path] = file.read()
-        else:
-            hidden = {os.path.realpath(path) for path in container.private_paths if os.path.isdir(path)}
-            edits.mounts += [
-                Mount(path, read_only=True)
-                for path in sorted(hidden)
-                if not any(is_within(path, mounted) for mounted in taken)
-            ]
+        mounts += filter(None, [container.sandbox])
+        taken = {mount.container_path for mount in mounts}
+        mounts += [tmpfs.mount() for tmpfs in settings.tmpfs if tmpfs.path not in taken]
+        # One config may serve hosts with and without a device.
+        paths = [*filter(os.path.exists, settings.devices), *self._devices]
+        edits = Edits(
+            mounts=mounts,
+            devices=[device for path in paths for device in _devices_at(path)],
+            read_only_root=self._read_only,
+            no_network=self._no_network,
+        )
+        if not container.has_image:
+            if self._read_only:
+                raise Invalid("a read-only root needs an image", "Give the job one.")
+            edits.mounts += _hidden(container, taken)
+            return edits
+        for path in filter(os.path.isfile, _NETWORK_FILES):
+            with open(path, "rb") as file:
+                edits.files[path] = file.read()
+        edits.files |= passwd_with(container.rootfs, container.user)
+        edits.files = {path: content for path, content in edits.files.items() if path not in taken}
         return edits
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -1,24 +1,185 @@
 """How much of the machine a task may use."""
 
+import os
+import resource
+from collections.abc import Iterable, Iterator, Mapping
+
 from isolators.container import ContainerConfig, Settings
-from isolators.edits import Edits, Mount
-from isolators.units import Size
+from isolators.edits import Edits, Limits, Mount, Rlimit
+from isolators.errors import Failure
+from isolators.storage import read_text
+from isolators.units import Duration, Size
+
+RLIMITS = (
+    "as",
+    "core",
+    "cpu",
+    "data",
+    "fsize",
+    "memlock",
+    "msgqueue",
+    "nice",
+    "nofile",
+    "nproc",
+    "rtprio",
+    "sigpending",
+    "stack",
+)
+UNLIMITED = (1 << 64) - 1
+_MOST_FILES = 1 << 20
+
+
+class RlimitValue:
+    def __init__(self, soft: int, hard: int) -> None:
+        self.soft, self.hard = soft, hard
+
+    @classmethod
+    def parse(cls, value: object) -> "RlimitValue":
+        """SOFT[:HARD], as for `docker run --ulimit`."""
+        words = str(value).lower().split(":", 1)
+        soft, hard = (
+            UNLIMITED if w.strip() in ("-1", "unlimited") else int(Size.parse(w))
+            for w in (words[0], words[-1])
+        )
+        if soft > hard:
+            raise ValueError(f"the soft limit in {value!r} is above the hard one")
+        return cls(soft, hard)
+
+    def __str__(self) -> str:
+        return ":".join("unlimited" if limit == UNLIMITED else str(limit) for limit in (self.soft, self.hard))
+
+
+def check_rlimit_names(rlimits: Iterable[str]) -> None:
+    if unknown := set(rlimits) - set(RLIMITS):
+        raise ValueError(f"{min(unknown)!r} is not an rlimit; they are {', '.join(RLIMITS)}")
 
 
 class ResourceSettings(Settings, frozen=True):
+    """Defaults for every task, and the most that a framework's job may ask for."""
+
+    swap: Size = Size(0)
+    pids: int | None = None
     shm_size: Size | None = None
+    disk: Size | None = None
+    rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
+    near_gpus: bool = False
+    disk_interval: Duration = Duration(15)
+
+    def __post_init__(self) -> None:
+        check_rlimit_names(self.rlimits)
+        if self.disk_interval < 0.01 or not 0 <= (self.pids or 0) <= 1 << 22:
+            raise ValueError("disk_interval must be at least 10ms, and pids from 0 to 4194304")
+
+
+def _number(name: str) -> int:
+    return int(getattr(resource, f"RLIMIT_{name.upper()}"))
+
+
+def inherited_limit(name: str) -> int:
+    return resource.getrlimit(_number(name))[1] % (1 << 64)
+
+
+def _can_set(name: str, hard: int) -> bool:
+    """Raises this process's own hard limit to find out; it is the launcher, and soon gone."""
+    if hard <= inherited_limit(name):
+        return True
+    try:
+        resource.setrlimit(
+            _number(name), (resource.getrlimit(_number(name))[0], -1 if hard == UNLIMITED else hard)
+        )
+    except (ValueError, OSError):
+        return False
+    return True
+
+
+def _rlimits(asked: Mapping[str, RlimitValue]) -> Iterator[Rlimit]:
+    # RDMA and NCCL pin memory, and data loaders open many files.
+    memlock = UNLIMITED if _can_set("memlock", UNLIMITED) else inherited_limit("memlock")
+    nofile = min(inherited_limit("nofile"), _MOST_FILES)
+    defaults = {"memlock": RlimitValue(memlock, memlock), "nofile": RlimitValue(nofile, nofile)}
+    for name, value in {**defaults, **asked}.items():
+        if not _can_set(name, value.hard):
+            raise Failure(
+                f"the rlimit {name} cannot be raised to {value} from {inherited_limit(name)}",
+                "Ask for less, or give gpuexec CAP_SYS_RESOURCE.",
+            )
+        yield Rlimit(name, value.soft, value.hard)
+
+
+def _numbers(ranges: str) -> set[int]:
+    parts = (part.partition("-") for part in ranges.strip().split(",") if part)
+    return {number for low, _, high in parts for number in range(int(low), int(high or low) + 1)}
+
+
+def _near(nodes: set[int]) -> tuple[str, str]:
+    """The CPUs and memory nodes beside the GPUs; all that the caller has, where it has none of those."""
+    allowed_cpus = os.sched_getaffinity(0)
+    allowed_nodes = _numbers(
+        read_text("/proc/self/status").partition("Mems_allowed_list:")[2].partition("\n")[0]
+    )
+    cpus = {
+        cpu for node in nodes for cpu in _numbers(read_text(f"/sys/devices/system/node/node{node}/cpulist"))
+    }
+    chosen = cpus & allowed_cpus or allowed_cpus, nodes & allowed_nodes or allowed_nodes
+    return ",".join(map(str, sorted(chosen[0]))), ",".join(map(str, sorted(chosen[1])))
+
+
+class ResourceRequest(Settings, frozen=True):
+    """A job's limits, with the operator's defaults filled in."""
+
+    cpus: float | None = None
+    cpu_shares: int | None = None
+    memory: Size | None = None
+    swap: Size = Size(0)
+    pids: int | None = None
+    shm_size: Size | None = None
+    disk: Size | None = None
+    rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
+    near_gpus: bool = False
+
+    @property
+    def controllers(self) -> list[str]:
+        used = {
+            # crun sets a cpuset only where it also has the cpu controller.
+            "cpu": self.cpus or self.cpu_shares or self.near_gpus,
+            "memory": self.memory,
+            "pids": self.pids,
+            "cpuset": self.near_gpus,
+        }
+        return [name for name, limit in used.items() if limit]
 
 
 class ResourcesIsolator:
     name = "resources"
 
-    def __init__(self, settings: ResourceSettings) -> None:
-        self._settings = settings
+    def __init__(self, request: ResourceRequest, enforced: Iterable[str]) -> None:
+        """`enforced` names the controllers that can limit this task."""
+        self._request, self._enforced = request, set(enforced)
 
     def prepare(self, container: ContainerConfig) -> Edits:
-        edits = Edits(limits=container.limits)
+        request = self._request
+        # Only under Mesos can one be lacking, and there the container's own memory limit stands in.
+        if lacking := set(request.controllers) - self._enforced - {"memory"}:
+            raise Failure(
+                f"the {min(lacking)} limit cannot be enforced inside this cgroup",
+                "Drop it from the job and the config, and have the agent set it.",
+            )
+        memory = request.memory if "memory" in self._enforced else None
+        nodes = {gpu.numa_node for gpu in container.gpus if gpu.numa_node is not None}
+        cpuset, memory_nodes = _near(nodes) if request.near_gpus else (None, None)
+        limits = Limits(
+            cpus=request.cpus or None,
+            cpu_shares=request.cpu_shares,
+            memory=memory or None,
+            swap=request.swap if memory else None,
+            pids=request.pids or None,
+            cpuset=cpuset,
+            memory_nodes=memory_nodes,
+            rlimits=tuple(_rlimits(request.rlimits)),
+        )
+        edits = Edits(limits=limits)
         if all(volume.container_path != "/dev/shm" for volume in container.volumes):
             # Shared memory counts towards the memory limit, so a smaller cap would only break PyTorch.
-            size = int(self._settings.shm_size or container.limits.memory or 0) or "50%"
+            size = int(request.shm_size or request.memory or 0) or "50%"
             edits.mounts.append(Mount("/dev/shm", options=("nosuid", "nodev", "mode=1777", f"size={size}")))
         return edits

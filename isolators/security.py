@@ -1,5 +1,6 @@
 """What a task may ask of the kernel."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from isolators.container import ContainerConfig, Settings
@@ -26,30 +27,36 @@ _MASKED = (
 _READ_ONLY = tuple(f"/proc/{name}" for name in ("bus", "driver", "fs", "irq", "sys", "sysrq-trigger"))
 
 
-def _plain(capability: str) -> str:
+def plain_name(capability: str) -> str:
     return capability.upper().removeprefix("CAP_")
+
+
+def check_capabilities(names: Iterable[str]) -> None:
+    for name in names:
+        if plain_name(name) not in CAPABILITIES:
+            raise ValueError(f"{name!r} is not a Linux capability; capabilities(7) lists them")
 
 
 class SecuritySettings(Settings, frozen=True):
     capabilities: tuple[str, ...] = _DEFAULT_CAPABILITIES
     no_new_privileges: bool = True
     seccomp: Literal["default", "unconfined"] = "default"
+    user: str | None = None
 
     def __post_init__(self) -> None:
-        for name in self.capabilities:
-            if _plain(name) not in CAPABILITIES:
-                raise ValueError(f"{name!r} is not a Linux capability; capabilities(7) lists them")
+        check_capabilities(self.capabilities)
 
 
 class SecurityIsolator:
     name = "security"
 
-    def __init__(self, settings: SecuritySettings) -> None:
+    def __init__(self, settings: SecuritySettings, added_capabilities: Iterable[str]) -> None:
         self._settings = settings
+        self._names = dict.fromkeys(map(plain_name, (*settings.capabilities, *added_capabilities)))
 
     def prepare(self, container: ContainerConfig) -> Edits:
         settings = self._settings
-        capabilities = tuple(f"CAP_{_plain(name)}" for name in settings.capabilities)
+        capabilities = tuple(f"CAP_{name}" for name in self._names)
         return Edits(
             privileges=Privileges(
                 capabilities, settings.no_new_privileges, settings.seccomp, _MASKED, _READ_ONLY

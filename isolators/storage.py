@@ -33,6 +33,15 @@ def make_folder(path: str) -> str:
     return path
 
 
+def read_text(path: str) -> str:
+    """For the kernel's files, which may be absent or vanish."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
 def list_folder(path: str) -> list[str]:
     """Lists what is finished: work in progress has a name that starts with a dot."""
     try:

@@ -38,3 +38,17 @@ def resolve_user(rootfs: Root, spec: str) -> User:
     if number is None:
         raise Invalid(f"the task's /etc/group has no group {group!r}", "Use one that it has, or a number.")
     return User(uid, int(number), (int(number),), home)
+
+
+def passwd_with(rootfs: Root, user: User) -> dict[str, bytes]:
+    """Entries for ids that the image lacks: getpwuid failing breaks ssh, git and PyTorch."""
+    files = {}
+    for path, number, rest in (
+        ("/etc/passwd", user.uid, f"{user.gid}::{user.home}:/bin/sh"),
+        ("/etc/group", user.gid, ""),
+    ):
+        if all(int(row[2]) != number for row in _table(rootfs, path, 3)):
+            name = (user.name or f"user{user.uid}") if number else "root"
+            lines = [*(rootfs.read(path) or b"").splitlines(), f"{name}:x:{number}:{rest}".encode()]
+            files[path] = b"\n".join(lines) + b"\n"
+    return files

@@ -72,3 +72,19 @@ mesos() {
   say "installing Apache Mesos 1.11 in .lab/mesos"
   .venv/bin/python scripts/mesos-lab/install .lab/mesos >/dev/null
 }
+
+# Debian's kernel, unpacked and not installed, for a guest that has only cgroup v2.
+guest_kernel() {
+  [ "$(uname -m)" = x86_64 ] || return 0
+  system_packages qemu-system-x86 xz-utils zstd
+  [ -d .lab/kernel ] && return
+  local packages download
+  # Ubuntu keeps the modules in packages of their own.
+  packages=$(apt-cache depends linux-image-amd64 linux-image-generic 2>/dev/null | grep -om1 'linux-image-[0-9].*' || :)
+  [ -n "$packages" ] || { as_root apt-get update -qq; packages=$(apt-cache depends linux-image-amd64 linux-image-generic 2>/dev/null | grep -om1 'linux-image-[0-9].*'); }
+  [[ $packages != *-generic ]] || packages+=" ${packages/image/modules}"
+  say "unpacking $packages in .lab/kernel"
+  mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  (cd "$download" && apt-get -qq download $packages 2>/dev/null && for package in *.deb; do dpkg -x "$package" kernel; done)
+  mv "$download/kernel" .lab/kernel && rm -r "$download"
+}

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -11,24 +12,51 @@ from executor.job import Job, is_local_image
 from isolators.errors import EXIT_USAGE, Invalid
 from isolators.units import Duration
 
-_PLAIN_FLAGS = ("image", "name", "gpus", "cpus", "memory", "user", "workdir", "entrypoint", "kill_grace")
+_PLAIN_FLAGS = (
+    *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
+    *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus"),
+)
+_ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities")
+
+T = TypeVar("T")
 
 
-def duration(text: str) -> Duration:
-    try:
-        return Duration.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """argparse shows the text of only its own kind of error."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return checked
+
+
+duration = argument_type(Duration.parse)
 
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] [JOB] [-- COMMAND...]"
     add = parser.add_argument
     add("job", nargs="*", metavar="JOB", help="a TOML, YAML or JSON file; flags override it")
-    add("--image", metavar="REF", help="an archive, an OCI layout or a rootfs folder")
+    add("--image", metavar="REF", help="a registry reference, an archive, an OCI layout or a rootfs folder")
+    add("--pull", metavar="missing|always|never")
     add("--gpus", metavar="N|all|device=ID,...", help="the GPUs to grant; by default none")
     add("--cpus", metavar="X", help="how many CPUs")
     add("-m", "--memory", metavar="SIZE", help="how much memory, such as 4g")
+    add("--cpu-shares", metavar="N", help="its weight when CPUs are scarce")
+    add("--swap", metavar="SIZE", help="swap on top of the memory; by default none")
+    add("--pids-limit", dest="pids", metavar="N")
+    add("--shm-size", metavar="SIZE")
+    add("--disk", metavar="SIZE", help="how much it may write to its root and sandbox")
+    add("--ulimit", dest="rlimits", action="append", default=[], metavar="NAME=SOFT[:HARD]")
+    add("--near-gpus", action="store_const", const=True, help="keep to the CPUs and memory beside its GPUs")
+    add("--tmpfs", action="append", default=[], metavar="PATH[:OPTIONS]")
+    add("--device", dest="devices", action="append", default=[], metavar="PATH")
+    add("--cap-add", dest="capabilities", action="append", default=[], metavar="NAME")
+    add("--read-only", action="store_const", const=True, help="mount the image read-only")
+    add("--network", metavar="host|none")
     add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes on your own value")
     add("-v", "--volume", action="append", default=[], metavar="HOST:PATH[:ro]")
     add("-u", "--user", metavar="USER[:GROUP]")
@@ -74,11 +102,12 @@ def job_from(args: argparse.Namespace) -> Job:
         key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key) is not None
     }
     given |= {"command": args.command} if args.command else {}
-    given |= {"env": _variables(args.env), "volumes": args.volume}
+    given |= {"env": _variables(args.env), "volumes": args.volume, "rlimits": args.rlimits}
+    given |= {key: getattr(args, key) for key in _ADDED_TO_THE_FILES}
     flags = _anchored(documents.convert(given, Job, "the command line"), ".")
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
-    return replace(
-        job,
-        **({key: getattr(flags, key) for key in given} | {"env": job.env | flags.env, "volumes": volumes}),
-    )
+    changes = {key: getattr(flags, key) for key in given}
+    changes |= {key: getattr(job, key) + changes[key] for key in _ADDED_TO_THE_FILES}
+    changes |= {"env": job.env | flags.env, "rlimits": job.rlimits | flags.rlimits, "volumes": volumes}
+    return replace(job, **changes)

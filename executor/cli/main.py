@@ -19,6 +19,8 @@ _COMMANDS = {
     "submit": "run a task on a Mesos cluster",
     "gpus": "list this host's GPUs, or clear a quarantine",
     "driver": "show, build, verify or remove driver volumes",
+    "image": "pull, list or remove images",
+    "config": "check, show or describe the config",
     "doctor": "check this host, and say what is wrong",
     "bundle": "pack the executor for agents",
     "simulate": "run a command on a simulated GPU host",

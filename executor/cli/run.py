@@ -37,6 +37,8 @@ def main(args: argparse.Namespace) -> int:
     for usage in outcome.gpu_usage:
         log.info("%s", usage)
     log.log(
-        logging.INFO if outcome.cause in (Cause.TASK, Cause.KILLED) else logging.ERROR, "%s", outcome.message
+        logging.INFO if outcome.cause in (Cause.TASK, Cause.KILLED) and not outcome.remedy else logging.ERROR,
+        "%s",
+        outcome.message,
     )
     return outcome.exit_code

@@ -120,5 +120,8 @@ class Master:
         reraise=True,
     )
     def call(self, kind: str, body: Mapping[str, Any] | None = None) -> None:
+        self.call_once(kind, body)
+
+    def call_once(self, kind: str, body: Mapping[str, Any] | None = None) -> None:
         call = {"type": kind, **self._identity("framework_id"), **({kind.lower(): body} if body else {})}
         _post(self.leader, _SCHEDULER, call, {"Mesos-Stream-Id": self._stream_id})[1].close()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 
 from executor.framework.client import operator_call
 from executor.framework.wire import ReadFileResponse
@@ -18,6 +19,7 @@ class SandboxOutput:
     def __init__(self, agent: str, framework_id: str, executor_id: str) -> None:
         self._agent = agent
         self._folder = f"/frameworks/{framework_id}/executors/{executor_id}/runs/latest"
+        self.broken = False
         self._offsets: dict[str, int] = {}
 
     @property
@@ -41,17 +43,23 @@ class SandboxOutput:
             data = self.read(name, offset)
             self._offsets[name] += len(data)
             shown |= bool(data)
-            while data:
-                data = data[os.write(_STREAMS[name], data) :]
+            self._write(_STREAMS[name], data)
         return shown
 
-    def discard(self) -> None:
-        """For when nobody reads it any more."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    def _write(self, fd: int, data: bytes) -> None:
+        while data and not self.broken:
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+            except OSError as error:
+                self.broken = True
+                if not isinstance(error, BrokenPipeError):
+                    log.error("cannot write the task's output, so it is stopped: %s", error.strerror)
 
     def show_rest(self) -> None:
         try:
-            while self.show_more():
+            while not self.broken and self.show_more():
                 pass
         except Failure as failure:
             log.warning("the task's output may be cut short: %s", failure.problem)

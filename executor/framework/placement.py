@@ -6,7 +6,7 @@ from typing import Any
 Resource = dict[str, Any]
 Amounts = Mapping[str, float]
 
-_UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory"}
+_UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory", "disk": "MiB of disk"}
 # Mesos keeps three decimal places.
 _PLACES = 3
 

@@ -157,9 +157,16 @@ class Submission:
         log.info("launching %s on %s", task_id, offer.hostname)
         launch = {"type": "LAUNCH", "launch": {"task_infos": [self._task]}}
         self._call("SUPPRESS")
-        self._call(
-            "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
-        )
+        try:
+            # Once only: a repeat's refusal would look like a launch that never happened.
+            self._master.call_once(
+                "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
+            )
+        except Unreachable:
+            self._call("RECONCILE", {"tasks": [self._task_reference()]})
+        except Failure:
+            self._task = {}
+            raise
 
     def _on_update(self, status: TaskStatus) -> None:
         log.info("%s%s", status.state, f": {status.message}" if status.message else "")
@@ -180,9 +187,11 @@ class Submission:
             self._exit_code = 128 + self._stop_signal
         elif cause or status.state == "TASK_FINISHED":
             self._exit_code = int(status.label("exit_code") or 0)
-            if cause == Cause.KILLED:
-                self._exit_code = self._exit_code or 128 + signal.SIGTERM
-            if cause not in (Cause.TASK, None) or "the driver reported" in message:
+            if cause == Cause.KILLED or output.broken:
+                self._exit_code = self._exit_code or 128 + (
+                    signal.SIGPIPE if output.broken else signal.SIGTERM
+                )
+            if cause not in (Cause.TASK, None) or status.reason or "the driver reported" in message:
                 log.error("%s", message)
         elif not self._stop_signal and self._can_relaunch(status):
             self._call("REVIVE")
@@ -217,11 +226,10 @@ class Submission:
         if self._exit_code is not None or not self._inbox.empty():
             return False
         if self._task and self._output:
+            if self._output.broken and self._stop_signal is None:
+                self._on_signal(signal.SIGPIPE)
             try:
                 return self._output.show_more()
-            except BrokenPipeError:
-                self._output.discard()
-                self._on_signal(signal.SIGPIPE)
             except Failure as failure:
                 log.info("cannot read the task's output: %s", failure.problem)
         elif self._master.framework_id:

@@ -36,7 +36,12 @@ def task_needs(job: Job) -> Amounts:
             f"a Mesos agent chooses the GPUs, so they cannot be `{job.gpus}`", "Give a count.", EXIT_USAGE
         )
     memory = (job.memory or _DEFAULT_MEMORY) / (1 << 20)
-    return {"gpus": job.gpus.count, "cpus": job.cpus or _DEFAULT_CPUS, "mem": memory}
+    return {
+        "gpus": job.gpus.count,
+        "cpus": job.cpus or _DEFAULT_CPUS,
+        "mem": memory,
+        "disk": (job.disk or 0) / (1 << 20),
+    }
 
 
 def total_needs(job: Job) -> Amounts:

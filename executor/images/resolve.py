@@ -1,14 +1,48 @@
-"""From a reference to an image."""
+"""From a reference to an image, quickly if it is in the store already."""
 
 import os
 import stat
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from executor.images.model import Image, ImageError
+from executor.images.reference import Reference
+from executor.images.settings import ImageSettings, PullPolicy, RegistryAuth
 from executor.images.store import ImageRecord, ImageStore
 from executor.job import is_local_image
 from isolators import storage
-from isolators.errors import describe_os_error, step
+from isolators.errors import Failure, describe_os_error, step
+
+if TYPE_CHECKING:
+    from executor.images.importer import Importer
+
+
+class ImageRequest(Struct, frozen=True, kw_only=True):
+    reference: str
+    state_dir: str
+    settings: ImageSettings
+    hold: Callable[[Sequence[str]], None]
+    """Keeps stored folders from garbage collection for as long as the caller lives."""
+    path: str | None = None
+    """Where to read a local image, if not at its own path."""
+    pull: PullPolicy | None = None
+    auth: RegistryAuth | None = None
+    host_credentials: bool = True
+    trusted: bool = True
+    """Root's own commands may use any stored image."""
+
+
+def stored_name(reference: str) -> str:
+    return os.path.realpath(reference) if is_local_image(reference) else str(Reference.parse(reference))
+
+
+def _importer(request: ImageRequest) -> "Importer":
+    from executor.images.importer import Importer
+
+    return Importer(request)
 
 
 def _is_layout(folder: str) -> bool:
@@ -22,34 +56,18 @@ def _stamp(path: str) -> str:
     return " ".join(f"{f.st_dev}:{f.st_ino}:{f.st_size}:{f.st_mtime_ns}:{f.st_ctime_ns}" for f in files)
 
 
-def _import_local(store: ImageStore, path: str, stamp: str) -> ImageRecord:
-    import io
-
-    from executor.images import archive
-    from executor.images.streams import CHUNK, decompressed
-
-    fd = None
-    if not os.path.isdir(path):
-        with open(path, "rb") as file:
-            assert isinstance(file, io.BufferedReader)
-            if (inner := decompressed(file)) is file:
-                fd = os.dup(file.fileno())
-            else:
-                # `docker save | gzip` puts its manifest last, so it must be unpacked before it is read.
-                fd = os.open(store.folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-                with open(fd, "wb", closefd=False) as copy:
-                    copy.writelines(iter(lambda: inner.read(CHUNK), b""))
-    try:
-        source = archive.read_image(archive.folder_members(path) if fd is None else archive.tar_members(fd))
-        for layer in {layer.diff_id: layer for layer in source.layers}.values():
-            store.add_layer(layer, lambda _: None)
-    finally:
-        if fd is not None:
-            os.close(fd)
-    return store.remember(path, stamp, source.id, source.config, [layer.diff_id for layer in source.layers])
+def _stored(request: ImageRequest, name: str, bring: Callable[[ImageRecord | None], ImageRecord]) -> Image:
+    """Of twenty tasks that want one image, one brings it while the others wait here."""
+    store = ImageStore(request.state_dir)
+    request.hold([store.name_folder(name)])
+    with step(f"store the image in {store.folder}"), storage.locked(store.name_folder(name)):
+        image = store.image(bring(store.record(name)))
+        request.hold(image.stored)
+    return image
 
 
-def _local(store: ImageStore, path: str) -> Image:
+def _local(request: ImageRequest) -> Image:
+    path = request.path or os.path.realpath(request.reference)
     try:
         mode = os.stat(path).st_mode
     except OSError as error:
@@ -59,21 +77,38 @@ def _local(store: ImageStore, path: str) -> Image:
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         raise ImageError("it is neither a file nor a folder", "Save the image to a file first.")
     stamp = _stamp(path)
-    with step(f"store the image in {store.folder}"), storage.locked(store.name_folder(path)):
-        record = store.record(path)
-        return store.image(record if record and record.stamp == stamp else _import_local(store, path, stamp))
+    # Mesos mounts one file at a new path for each task, so there it goes by its identity.
+    name = f"file {stamp.rsplit(':', 3)[0]}" if request.path else path
+
+    def bring(stored: ImageRecord | None) -> ImageRecord:
+        return stored if stored and stored.stamp == stamp else _importer(request).local(name, path, stamp)
+
+    return _stored(request, name, bring)
 
 
-def resolve_image(
-    reference: str, state_dir: str, host_path: Callable[[str], str] = os.path.realpath
-) -> Image:
-    """`host_path` resolves a local image's path, and refuses one that the job may not use."""
+def _remote(request: ImageRequest) -> Image:
+    reference, policy, asked = (
+        Reference.parse(request.reference),
+        request.pull or request.settings.pull,
+        time.time(),
+    )
+
+    def bring(stored: ImageRecord | None) -> ImageRecord:
+        if stored is None and policy == "never":
+            raise Failure(
+                f"{reference} is not here, and the pull policy is never", "Run `gpuexec image pull` first."
+            )
+        if stored is None or (policy == "always" and not reference.is_pinned and stored.stored < asked):
+            return _importer(request).pull(reference, stored)
+        may_use = stored.credentials is None or (stored.credentials == "host" and request.host_credentials)
+        return stored if request.trusted or may_use else _importer(request).authorize(reference, stored)
+
+    return _stored(request, str(reference), bring)
+
+
+def resolve_image(request: ImageRequest) -> Image:
     try:
-        if is_local_image(reference):
-            return _local(ImageStore(state_dir), host_path(reference))
-        raise ImageError(
-            "it names a registry, and gpuexec runs local images only",
-            "Use `docker save -o FILE.tar`; a path must start with / or . or end in .tar.",
-        )
-    except ImageError as error:
-        raise ImageError(f"cannot use the image {reference}: {error.problem}", error.remedy) from error
+        return (_local if is_local_image(request.reference) else _remote)(request)
+    except Failure as error:
+        problem = f"cannot use the image {request.reference[:300]}: {error.problem}"
+        raise Failure(problem, error.remedy, error.cause, error.exit_code) from error

@@ -18,6 +18,12 @@ class LayerSource(NamedTuple):
     open: Callable[[], Readable]
     """Called in the child that unpacks the layer."""
     blob_digest: str | None = None
+    origin: str | None = None
+    """The registry that serves it."""
+
+    @property
+    def provenance(self) -> str | None:
+        return f"{self.origin}/{self.blob_digest}" if self.origin else None
 
 
 class ImageSource(NamedTuple):
@@ -30,6 +36,7 @@ class Blob(NamedTuple):
     size: int
     open: Callable[[], Readable]
     digest: str | None = None
+    origin: str | None = None
 
 
 def image_source(config_data: bytes, blobs: list[Blob], diff_ids: list[str] | None = None) -> ImageSource:

@@ -10,17 +10,20 @@ import io
 import os
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from executor.images.model import Image, ImageConfig, ImageError
-from executor.images.source import LayerSource
 from isolators import linux, storage
 from isolators.errors import step
+
+if TYPE_CHECKING:
+    from executor.images.source import ImageSource, LayerSource
 
 
 class LayerRecord(storage.Record):
     size: int
-    blob_digests: list[str]
-    """Compressed forms that have been seen to unpack to this layer."""
+    provenances: list[str]
+    """The registries and blobs that have been seen to unpack to this layer."""
 
 
 class ImageRecord(storage.Record):
@@ -31,6 +34,8 @@ class ImageRecord(storage.Record):
     config: ImageConfig
     diff_ids: list[str]
     stored: float
+    credentials: str | None = None
+    """Whose it was pulled with, the host's or a job's; None for a public image."""
 
 
 class ImageStore:
@@ -52,15 +57,16 @@ class ImageStore:
         return record if record and all(map(self.layer, record.diff_ids)) else None
 
     def remember(
-        self, reference: str, stamp: str, image_id: str, config: ImageConfig, diff_ids: list[str]
+        self, reference: str, stamp: str, source: "ImageSource", credentials: str | None = None
     ) -> ImageRecord:
         record = ImageRecord(
             reference=reference,
             stamp=stamp,
-            id=image_id,
-            config=config,
-            diff_ids=diff_ids,
+            id=source.id,
+            config=source.config,
+            diff_ids=[layer.diff_id for layer in source.layers],
             stored=time.time(),
+            credentials=credentials,
         )
         storage.write_record(f"{storage.make_folder(self.name_folder(reference))}/image.json", record)
         return record
@@ -73,7 +79,7 @@ class ImageStore:
         layers = [f"{folder}/diff" for folder in folders]
         return Image(layers=layers, config=record.config, id=record.id, stored=[name, *folders])
 
-    def add_layer(self, source: LayerSource, progress: Callable[[int], None]) -> None:
+    def add_layer(self, source: "LayerSource", max_bytes: int, progress: Callable[[int], None]) -> None:
         """An image only claims its digests. A stored layer is shared with one that has shown the same
         bytes, or an image could name another's private layer and so be given it."""
         folder = self.layer_folder(source.diff_id)
@@ -82,26 +88,36 @@ class ImageStore:
             if record is None:
                 storage.remove_tree(f"{folder}/diff")
                 with storage.building(f"{folder}/diff") as staging:
-                    record = LayerRecord(size=_read_layer(source, staging, progress), blob_digests=[])
+                    record = LayerRecord(
+                        size=_read_layer(source, staging, max_bytes, progress), provenances=[]
+                    )
                 # After a power cut, the record must not vouch for files that never reached the disk.
                 linux.sync_filesystem(folder)
-            else:
-                _read_layer(source, None, progress)
-            if source.blob_digest and source.blob_digest not in record.blob_digests:
-                record.blob_digests.append(source.blob_digest)
+            elif source.provenance not in record.provenances:
+                _read_layer(source, None, max_bytes, progress)
+            if source.provenance and source.provenance not in record.provenances:
+                record.provenances.append(source.provenance)
             storage.write_record(f"{folder}/layer.json", record)
 
 
-def _read_layer(source: LayerSource, target: str | None, progress: Callable[[int], None]) -> int:
+def _read_layer(
+    source: "LayerSource", target: str | None, max_bytes: int, progress: Callable[[int], None]
+) -> int:
     from executor.images.streams import CHUNK, Hashed, decompressed
     from executor.images.unpack import unpack
+
+    def check_size(position: int) -> None:
+        if position > max_bytes:
+            raise ImageError("it unpacks to more than images.max_size", "Raise that in the config.")
 
     try:
         blob = tar = Hashed(source.open(), progress)
         stream = io.BufferedReader(blob, CHUNK)
         if (inner := decompressed(stream)) is not stream:
-            tar = Hashed(inner)
+            tar = Hashed(inner, check_size)
             stream = io.BufferedReader(tar, CHUNK)
+        else:
+            check_size(source.size)
         size = unpack(stream, target) if target else 0
         if tar.digest() != source.diff_id or source.blob_digest not in (None, blob.digest()):
             raise ImageError("it does not match its digest")

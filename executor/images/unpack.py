@@ -142,9 +142,9 @@ class _Layer:
         _set_attributes(at, entry)
 
     def _link(self, at: Location, entry: tarfile.TarInfo) -> None:
+        if (found := self._root.find(entry.linkname, follow=False)) is None or stat.S_ISDIR(found[1].st_mode):
+            raise ValueError(f"it is a hard link to {entry.linkname!r}, which is no file of this layer")
         with self._root.locate(entry.linkname, follow=False) as source:
-            if (found := _existing(source)) is None or stat.S_ISDIR(found.st_mode):
-                raise ValueError(f"it is a hard link to {entry.linkname!r}, which is no file of this layer")
             folders = {"src_dir_fd": source.folder_fd, "dst_dir_fd": at.folder_fd}
             os.link(source.name, at.name, **folders, follow_symlinks=False)
 
@@ -184,6 +184,9 @@ def unpack(stream: "io.BufferedReader[Any]", folder: str) -> int:
                 tar.members.clear()  # type: ignore[attr-defined]
                 name = entry.name
                 layer.add(entry)
+                # Some tools end a layer at its last file's last byte.
+                if not stream.peek(1):
+                    return layer.size
     except (tarfile.TarError, RecursionError) as error:
         raise ImageError(f"it is not a whole tar archive: {error}") from error
     except (ValueError, OverflowError, OSError) as error:

@@ -65,4 +65,4 @@ def terminal(task_id: Id, outcome: Outcome, *, had_started: bool) -> TaskStatus:
     if outcome.gpu_usage:
         labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
     notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""
-    return status(task_id, state, outcome.message + notes, reason, labels)
+    return status(task_id, state, outcome.message + notes, outcome.reason or reason, labels)

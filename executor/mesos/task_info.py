@@ -10,12 +10,11 @@ from executor.config import CONFIG_FOLDER, STATE_FOLDER, state_folder
 from executor.job import Job
 from executor.mesos import wire
 from executor.mesos.environment import AgentEnvironment
-from executor.policy import PRIVATE_FOLDER
-from executor.request import AgentContainer, TaskRequest
+from executor.request import PRIVATE_FOLDER, AgentContainer, TaskRequest
 from isolators.errors import Invalid
-from isolators.filesystem import is_within
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
+from isolators.paths import is_within
 from isolators.units import Size
 
 _SOURCE = "TaskInfo.data"
@@ -59,7 +58,8 @@ def request_from(
     job = documents.convert(documents.parse(task.data, "json", _SOURCE), Job, _SOURCE)
     try:
         # The agent decides how CPU is shared. The task's own memory limit spares the executor when hit.
-        job = replace(job, gpus=_gpus(job, task), cpus=None, memory=_memory(task))
+        disk = Size(wire.total(task.resources, "disk") * (1 << 20)) or job.disk
+        job = replace(job, gpus=_gpus(job, task), cpus=None, cpu_shares=None, memory=_memory(task), disk=disk)
     except ValueError as error:
         raise Invalid(f"the task's resources are too small: {error}", "Raise its `mem`.") from error
     volumes = executor.container.volumes if executor.container else ()

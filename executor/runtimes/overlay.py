@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from isolators import linux
 from isolators.edits import Edits
 from isolators.errors import Failure, Invalid
-from isolators.filesystem import is_within
+from isolators.paths import is_within
 from isolators.rootfs import Root
 
 KERNEL_FOLDERS = ("/proc", "/sys", "/dev")

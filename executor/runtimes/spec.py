@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from executor.runtimes.seccomp import default_profile
 from isolators.edits import Edits, Limits, Mount, User
+from isolators.errors import Failure
+from isolators.storage import read_text
 
 INIT_PATH = "/dev/init"
 
@@ -71,9 +73,19 @@ def _resources(edits: Edits, host: HostFeatures) -> dict[str, Any]:
     if limits.memory:
         resources["memory"] = {"limit": int(limits.memory)}
         if host.swap_accounting:
-            resources["memory"]["swap"] = int(limits.memory)
+            resources["memory"]["swap"] = limits.memory + (limits.swap or 0)
+        elif len(read_text("/proc/swaps").splitlines()) > 1:
+            raise Failure(
+                "this host swaps but does not account for it, so it cannot limit memory",
+                "Boot with swapaccount=1.",
+            )
+    cpu = {"shares": limits.cpu_shares, "cpus": limits.cpuset, "mems": limits.memory_nodes}
     if limits.cpus:
-        resources["cpu"] = {"quota": round(limits.cpus * _CPU_PERIOD_US), "period": _CPU_PERIOD_US}
+        cpu |= {"quota": round(limits.cpus * _CPU_PERIOD_US), "period": _CPU_PERIOD_US}
+    if cpu := {key: value for key, value in cpu.items() if value}:
+        resources["cpu"] = cpu
+    if limits.pids:
+        resources["pids"] = {"limit": limits.pids}
     return resources
 
 
@@ -87,6 +99,10 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
         "cwd": process.cwd,
         "user": {"uid": process.user.uid, "gid": process.user.gid, "additionalGids": process.user.groups},
         "capabilities": {"bounding": granted, "effective": held, "permitted": held},
+        "rlimits": [
+            {"type": f"RLIMIT_{r.name.upper()}", "soft": r.soft, "hard": r.hard}
+            for r in (edits.limits or Limits()).rlimits
+        ],
         "noNewPrivileges": edits.privileges.no_new_privileges,
     }
 
@@ -95,7 +111,10 @@ def container_spec(root: str, process: Process, edits: Edits, host: HostFeatures
     privileges = edits.privileges
     assert privileges
     linux: dict[str, Any] = {
-        "namespaces": [{"type": kind} for kind in ("mount", "pid", "ipc", "uts", "cgroup")],
+        "namespaces": [
+            {"type": kind}
+            for kind in ("mount", "pid", "ipc", "uts", "cgroup", *["network"] * edits.no_network)
+        ],
         "devices": [
             {
                 "path": d.path,
@@ -125,7 +144,7 @@ def container_spec(root: str, process: Process, edits: Edits, host: HostFeatures
     under_init = process._replace(argv=[INIT_PATH, "-g", "--", *process.argv])
     return {
         "ociVersion": "1.0.2",
-        "root": {"path": root},
+        "root": {"path": root, "readonly": edits.read_only_root},
         "process": process_spec(under_init, edits),
         "mounts": kernel_mounts + mounts,
         "linux": linux,

@@ -13,13 +13,20 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from executor.config import STATE_FOLDER
+from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.runtimes.host import shadow
 from executor.simulator import control, kernel, packages
 from executor.simulator.cgroup_tree import CgroupTree
 from executor.simulator.scenario import Scenario
 from isolators import linux, programs, storage
-from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Failure, Invalid, as_failure, step
+from isolators.errors import (
+    EXIT_NOT_EXECUTABLE,
+    EXIT_NOT_FOUND,
+    Invalid,
+    as_failure,
+    require_root,
+    step,
+)
 
 log = logging.getLogger("gpuexec")
 
@@ -102,6 +109,7 @@ def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: boo
     _replace_dev()
     _cover_kernel_files()
     _give_own_state(scenario, state)
+    storage.remove_tree(CONFIG_FOLDER)
     packages.hide_real_driver()
     kernel.boot(scenario)
     packages.install(scenario, scenario.driver)
@@ -136,6 +144,9 @@ def _start_fabric_manager() -> None:
 def _start(command: Sequence[str]) -> int:
     # So that `gpuexec` is found when this one was started by its path, as under sudo.
     path = f"{os.environ.get('PATH', os.defpath)}:{sysconfig.get_path('scripts')}"
+    # A simulated driver's volume must never land among a real host's.
+    if os.environ.pop("GPUEXEC_STATE_DIR", None):
+        log.warning("GPUEXEC_STATE_DIR is not passed on: a simulated host has a state folder of its own")
     os.environ.update(PATH=path, GPUEXEC_SIMULATED="1")
     try:
         return os.posix_spawnp(
@@ -147,8 +158,7 @@ def _start(command: Sequence[str]) -> int:
 
 
 def simulate(scenario: Scenario, command: Sequence[str], *, private_network: bool, force_v1: bool) -> int:
-    if os.geteuid() != 0:
-        raise Failure("the simulator needs root to make its namespaces and device nodes", "Use sudo.")
+    require_root("make the simulator's namespaces and device nodes")
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_FORWARDED])
     with ExitStack() as stack, step("make the simulated host"):
         state = tempfile.mkdtemp(prefix="gpuexec-simulator-", dir="/var/tmp")

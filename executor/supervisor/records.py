@@ -8,11 +8,10 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from executor.policy import PRIVATE_FOLDER
-from executor.request import TaskRequest
+from executor.request import PRIVATE_FOLDER, AgentContainer
 from isolators import linux, storage
 from isolators.cgroups import TaskCgroups
 from isolators.errors import Failure
@@ -35,6 +34,8 @@ class TaskRecord(storage.Record):
     scratch: str
     """Holds the overlay's upper folder and the runtime's files."""
     scratch_on_host: str
+    sandbox: str
+    """The one folder of ours that the task may write to."""
 
 
 class _Uses(storage.Record):
@@ -53,26 +54,29 @@ def lock_of(task_id: str) -> int:
     return _locks[task_id]
 
 
-def create(request: TaskRequest) -> TaskRecord:
-    task_id, job, agent = storage.random_name(), request.job, request.agent
-    folder = scratch = scratch_on_host = folder_of(request.state_dir, task_id)
+def create(
+    state_dir: str, holder: str, controllers: Collection[str] = (), agent: AgentContainer | None = None
+) -> TaskRecord:
+    """`controllers` names those that will have a limit."""
+    task_id = storage.random_name()
+    folder = scratch = scratch_on_host = folder_of(state_dir, task_id)
     if agent:
         # In the sandbox, what the task writes to its root counts towards its disk.
         below = f"{PRIVATE_FOLDER}/{task_id}"
         scratch, scratch_on_host = f"{agent.sandbox}/{below}", f"{agent.sandbox_on_host}/{below}"
-    limited = [name for name, limit in (("cpu", job.cpus), ("memory", job.memory)) if limit]
     record = TaskRecord(
         id=task_id,
-        holder=request.holder,
+        holder=holder,
         created=time.time(),
         boot_id=linux.boot_id(),
-        cgroups=TaskCgroups.plan(f"gpuexec-{task_id}", limited, confined=agent is not None),
+        cgroups=TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
         scratch=scratch,
         scratch_on_host=scratch_on_host,
+        sandbox=f"{agent.sandbox if agent else folder}/sandbox",
     )
-    storage.make_folder(request.state_dir)
+    storage.make_folder(state_dir)
     # This keeps a sweep from finding the folder between its making and its locking.
-    with storage.locked(_tasks(request.state_dir), shared=True):
+    with storage.locked(_tasks(state_dir), shared=True):
         _locks[task_id] = os.open(storage.make_folder(folder), os.O_RDONLY)
         fcntl.flock(_locks[task_id], fcntl.LOCK_EX)
     storage.write_record(f"{folder}/record.json", record)
@@ -89,6 +93,25 @@ def using(state_dir: str, task_id: str) -> Iterator[list[str]]:
         earlier = storage.read_record(path, _Uses)
         relative = [os.path.relpath(folder, state_dir) for folder in added]
         storage.write_record(path, _Uses(paths=(earlier.paths if earlier else []) + relative))
+
+
+def holder(state_dir: str, task_id: str) -> Callable[[Sequence[str]], None]:
+    def hold(folders: Sequence[str]) -> None:
+        with using(state_dir, task_id) as in_use:
+            in_use += folders
+
+    return hold
+
+
+@contextmanager
+def stand_in(state_dir: str, name: str) -> Iterator[TaskRecord]:
+    """A record with no task, for a command that must keep stored folders from `gc` as a task does."""
+    record = create(state_dir, name)
+    try:
+        yield record
+    finally:
+        remove(state_dir, record)
+        os.close(_locks.pop(record.id))
 
 
 @contextmanager

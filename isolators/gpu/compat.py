@@ -1,25 +1,30 @@
 """Decides whether an image's forward-compatible CUDA driver is used in place of the host's."""
 
+import logging
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import msgspec
 
 from isolators import elf
-from isolators.gpu.model import Gpu
+from isolators.gpu.model import BRANDS, Gpu
 from isolators.rootfs import Root
 from isolators.units import version_key
+
+log = logging.getLogger("gpuexec")
 
 FOLDER = "/usr/local/cuda/compat"
 _NOTE = ".note.cuda.fwd_compatibility"
 # On other brands the compat library starts, and then every CUDA call fails with error 804.
-_DATA_CENTRE_BRANDS = {"tesla", "nvidia", "grid", "vapps", "vpc", "vcs", "vws", "cloudgaming"}
+_DATA_CENTRE_BRANDS = frozenset({"tesla", "nvidia", "grid", "vapps", "vpc", "vcs", "vws", "cloudgaming"})
 
 
 class _Note(msgspec.Struct, frozen=True):
-    drivers: list[int] = msgspec.field(name="Driver")
-    cuda_version: str | None = msgspec.field(name="CUDA Version", default=None)
+    """With its keys in lower case; NVIDIA spells them in more than one way."""
+
+    driver: list[int]
+    device: list[int] | None = None
+    cuda_version: str | None = msgspec.field(name="cuda version", default=None)
 
     def __post_init__(self) -> None:
         version_key(self.cuda_version or "0")
@@ -30,6 +35,7 @@ class Compat(msgspec.Struct, frozen=True):
     cuda_version: str | None
     drivers: list[int] | None
     """The driver series that it supports, where it says."""
+    brands: frozenset[str] = _DATA_CENTRE_BRANDS
 
     def why_not(self, host_version: str, gpus: Sequence[Gpu]) -> str | None:
         mine, host = version_key(self.version), version_key(host_version)
@@ -37,8 +43,8 @@ class Compat(msgspec.Struct, frozen=True):
             return f"the host's driver {host_version} is as new"
         if self.drivers is not None and host[0] not in self.drivers:
             return f"it does not support driver {host_version}"
-        if others := [gpu for gpu in gpus if gpu.brand not in _DATA_CENTRE_BRANDS]:
-            return f"{others[0]} is of the brand {others[0].brand}, not a data-centre GPU"
+        if others := [gpu for gpu in gpus if gpu.brand not in self.brands]:
+            return f"{others[0]} is of the brand {others[0].brand}, which it does not support"
         return None
 
 
@@ -47,10 +53,15 @@ def find_compat(rootfs: Root) -> Compat | None:
     matches = [match for match in map(pattern.fullmatch, rootfs.names(FOLDER)) if match]
     if len(matches) != 1 or not rootfs.is_file(f"{FOLDER}/libcuda.so.1"):
         return None
-    # A library that cannot be read is not one to prefer to the host's.
-    with suppress(OSError, elf.ElfError, msgspec.DecodeError), rootfs.open(f"{FOLDER}/{matches[0][0]}") as fd:
-        if (body := elf.read_note(fd, _NOTE)) is None:
+    try:
+        with rootfs.open(f"{FOLDER}/{matches[0][0]}") as fd:
+            body = elf.read_note(fd, _NOTE)
+        if body is None:
             return Compat(matches[0][1], None, None)
-        note = msgspec.json.decode(body, type=_Note)
-        return Compat(matches[0][1], note.cuda_version, note.drivers)
-    return None
+        note = msgspec.json.decode(body.lower(), type=_Note)
+    except (OSError, ValueError, RecursionError) as error:
+        log.warning("the image's compat driver is passed over, because it cannot be read: %s", error)
+        return None
+    # NVIDIA does not document `device`; its numbers are those of NVML's brands, less the consumer ones.
+    listed = frozenset(BRANDS[number] for number in note.device or () if 0 <= number < len(BRANDS))
+    return Compat(matches[0][1], note.cuda_version, note.driver, _DATA_CENTRE_BRANDS | listed)

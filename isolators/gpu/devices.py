@@ -17,6 +17,7 @@ from isolators.gpu.host_driver import driver_roots
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import GpuSettings
 from isolators.rootfs import Root
+from isolators.storage import read_text
 
 log = logging.getLogger("gpuexec")
 
@@ -31,9 +32,13 @@ def gpu_node(minor: int) -> str:
     return f"/dev/nvidia{minor}"
 
 
+def _node_minors() -> set[int]:
+    matches = (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev"))
+    return {int(match[1]) for match in matches if match}
+
+
 def openable_minors() -> set[int]:
-    matches = filter(None, (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev")))
-    return {int(match[1]) for match in matches if can_open(f"/dev/{match[0]}")}
+    return {minor for minor in _node_minors() if can_open(gpu_node(minor))}
 
 
 def node_major(path: str) -> int | None:
@@ -95,8 +100,8 @@ class Nodes:
     def create_gpu_nodes(self) -> None:
         """NVML skips a GPU whose node is missing, so this comes before the inventory."""
         self.control()
-        for gpu in kernel.gpus():
-            if not os.path.exists(gpu_node(gpu.minor)):
+        for gpu in kernel.gpus() if len(_node_minors()) < len(kernel.gpu_addresses()) else ():
+            if gpu.minor is not None and not os.path.exists(gpu_node(gpu.minor)):
                 try:
                     self._gpu(gpu.minor)
                 except Failure as failure:
@@ -127,7 +132,7 @@ class Nodes:
                 log.warning("the task gets no display: %s", failure)
         for folder in (f"{kernel.PCI_DEVICES}/{gpu.pci}/drm" for gpu in gpus if gpu.pci and not gpu.mig):
             for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-                major, _, minor = kernel.read_text(f"{folder}/{name}/dev").strip().partition(":")
+                major, _, minor = read_text(f"{folder}/{name}/dev").strip().partition(":")
                 if minor and can_open(f"/dev/dri/{name}"):
                     yield Device(f"/dev/dri/{name}", int(major), int(minor))
 

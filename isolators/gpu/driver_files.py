@@ -11,8 +11,8 @@ from msgspec import Struct
 from isolators import elf, ldcache
 from isolators.gpu import capabilities
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
-from isolators.gpu.kernel import read_text
 from isolators.rootfs import Root
+from isolators.storage import read_text
 
 ESSENTIAL = ("libcuda.so", "libnvidia-ml.so")
 

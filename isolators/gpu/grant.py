@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from isolators import linux, storage
 from isolators.cgroups import is_forbidden
 from isolators.child import wait_readable
 from isolators.errors import Cause, Failure
-from isolators.gpu import allocator, devices, inventory
+from isolators.gpu import allocator, devices, inventory, kernel
 from isolators.gpu.leases import Busy, Leases
 from isolators.gpu.locate import Driver
 from isolators.gpu.model import Gpu, Inventory
@@ -50,6 +51,14 @@ def survey(settings: GpuSettings, state_dir: str, driver: Driver) -> Inventory:
         for gpu in quarantine.applied_to(found.gpus)
         if gpu.minor is None or not is_forbidden(devices.gpu_node(gpu.minor))
     ]
+    if kernel.nvswitch_count() and not kernel.is_running(kernel.FABRIC_MANAGER):
+        # NVML says so itself only from Hopper on. From a PID namespace, the manager may be out of sight.
+        if kernel.is_running("kthreadd"):
+            found.gpus = [replace(gpu, fabric_ready=bool(gpu.mig)) for gpu in found.gpus]
+        else:
+            log.warning(
+                "this host has NVSwitches and no fabric manager is seen; without one CUDA gives error 802"
+            )
     return found
 
 

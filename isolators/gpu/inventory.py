@@ -11,7 +11,7 @@ from isolators.cgroups import can_open
 from isolators.child import Child, Message, Send
 from isolators.errors import Failure
 from isolators.gpu import kernel
-from isolators.gpu.devices import gpu_node
+from isolators.gpu.devices import gpu_node, openable_minors
 from isolators.gpu.model import Gpu, Inventory, Link
 
 log = logging.getLogger("gpuexec")
@@ -38,11 +38,25 @@ def _named_by_kernel(count: int) -> dict[int, Gpu]:
     if it is of the same GPUs: all of them, or those that this process may open."""
     known = kernel.gpus()
     if len(known) != count:
-        known = [gpu for gpu in known if can_open(gpu_node(gpu.minor))]
-    return {
-        index: Gpu(index=index, uuid=gpu.uuid, minor=gpu.minor, model=gpu.model, pci=gpu.pci)
-        for index, gpu in enumerate(known if len(known) == count else [])
-    }
+        known = [gpu for gpu in known if gpu.minor is not None and can_open(gpu_node(gpu.minor))]
+    return {index: _from_kernel(index, gpu) for index, gpu in enumerate(known if len(known) == count else [])}
+
+
+def _from_kernel(index: int, gpu: kernel.KernelGpu) -> Gpu:
+    return Gpu(index=index, uuid=gpu.uuid or f"PCI-{gpu.pci}", minor=gpu.minor, model=gpu.model, pci=gpu.pci)
+
+
+def _unlisted(gpus: list[Gpu], count: int) -> list[Gpu]:
+    """NVML leaves out a GPU that the driver has failed to start."""
+    if any(gpu.minor is None for gpu in gpus) or not (
+        minors := openable_minors() - {gpu.minor for gpu in gpus}
+    ):
+        return []
+    lost = [gpu for gpu in kernel.gpus() if gpu.minor in minors]
+    return [
+        replace(_from_kernel(count + n, gpu), fault="the kernel has it, but NVML does not")
+        for n, gpu in enumerate(lost)
+    ]
 
 
 def _survey(library: str, first: int | None, avoid: Mapping[str, str], send: Send) -> None:
@@ -101,7 +115,7 @@ def read_inventory(library: str, patience: float, avoid: Mapping[str, str]) -> I
     if any(not gpu.uuid for gpu in gpus):
         named = _named_by_kernel(started.count)
         gpus = [gpu if gpu.uuid else replace(named.get(gpu.index, gpu), fault=gpu.fault) for gpu in gpus]
-    return Inventory(started.cuda_version, gpus)
+    return Inventory(started.cuda_version, gpus + _unlisted(gpus, started.count))
 
 
 def read_links(library: str, patience: float, gpus: Collection[Gpu]) -> list[Link]:

@@ -37,10 +37,10 @@ def _cuda_visible_devices(gpus: Sequence[Gpu], asked: str | None) -> str:
     """A job may narrow or reorder its grant. UUIDs mean the same in every numbering."""
     uuids = [gpu.uuid for gpu in gpus]
     if asked:
-        names = {**{str(ordinal): uuid for ordinal, uuid in enumerate(uuids)}, **{u: u for u in uuids}}
+        # Ordinals stay ordinals, because some frameworks cannot read a UUID here.
         entries = [entry.strip() for entry in asked.split(",")]
-        if all(entry in names for entry in entries):
-            return ",".join(dict.fromkeys(names[entry] for entry in entries))
+        if set(entries) <= {*uuids, *map(str, range(len(uuids)))}:
+            return ",".join(entries)
     if asked is not None:
         log.warning("CUDA_VISIBLE_DEVICES=%s is ignored: it does not name GPUs of the task's grant", asked)
     return ",".join(uuids)

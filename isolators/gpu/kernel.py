@@ -2,29 +2,25 @@
 
 import os
 import re
-from typing import NamedTuple
+from functools import partial
 
+from isolators.child import Child, Message, Send
 from isolators.errors import Failure
-from isolators.storage import list_folder
+from isolators.storage import list_folder, read_text
 
 PCI_DEVICES = "/sys/bus/pci/devices"
+FABRIC_MANAGER = "nv-fabricmanager"
+_READ_SECONDS = 2.0
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
 
-class KernelGpu(NamedTuple):
+class KernelGpu(Message):
     pci: str
-    uuid: str
-    minor: int
-    model: str
-
-
-def read_text(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    uuid: str = ""
+    minor: int | None = None
+    model: str = ""
+    excluded: bool = False
 
 
 def parse_version(text: str) -> str | None:
@@ -42,17 +38,39 @@ def character_majors() -> dict[str, int]:
     return {name: int(major) for major, name in re.findall(r"^ *([0-9]+) (\S+)$", section, re.MULTILINE)}
 
 
+def gpu_addresses() -> list[str]:
+    return list_folder("/proc/driver/nvidia/gpus")
+
+
+def _describe(pci: str, send: Send) -> None:
+    lines = read_text(f"/proc/driver/nvidia/gpus/{pci}/information").splitlines()
+    facts = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    # The UUID is question marks until the GPU has been initialised.
+    uuid = "" if "?" in facts.get("GPU UUID", "?") else facts["GPU UUID"]
+    minor = int(facts["Device Minor"]) if facts.get("Device Minor", "").isdecimal() else None
+    send(KernelGpu(pci, uuid, minor, facts.get("Model", ""), facts.get("GPU Excluded") == "Yes"))
+
+
 def gpus() -> list[KernelGpu]:
-    """In PCI order. This works for a GPU that no longer answers NVML."""
-    found = []
-    for pci in list_folder("/proc/driver/nvidia/gpus"):
-        lines = read_text(f"/proc/driver/nvidia/gpus/{pci}/information").splitlines()
-        facts = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
-        if facts.get("Device Minor", "").isdecimal() and facts.get("GPU Excluded") != "Yes":
-            # The UUID is question marks until the GPU has been initialised.
-            uuid = "" if "?" in facts.get("GPU UUID", "?") else facts["GPU UUID"]
-            found.append(KernelGpu(pci, uuid, int(facts["Device Minor"]), facts.get("Model", "")))
-    return found
+    """In PCI order. This works for a GPU that no longer answers NVML. Each read calls into the driver
+    and can hang, so each has its own child."""
+    found: list[KernelGpu] = []
+    for pci in gpu_addresses():
+        with Child(partial(_describe, pci), "read the kernel's list of GPUs", KernelGpu) as child:
+            try:
+                found += child.messages(_READ_SECONDS)
+            except TimeoutError:
+                found.append(KernelGpu(pci))
+    return [gpu for gpu in found if not gpu.excluded]
+
+
+def is_running(program: str) -> bool:
+    # The kernel keeps 15 characters of a name.
+    return any(
+        read_text(f"/proc/{pid}/comm") == f"{program[:15]}\n"
+        for pid in os.listdir("/proc")
+        if pid.isdecimal()
+    )
 
 
 def gpus_on_pci_bus() -> list[str]:

@@ -2,6 +2,12 @@
 
 from msgspec import Struct
 
+# By number, as NVIDIA_REQUIRE_* spells them.
+BRANDS = (
+    *("unknown", "quadro", "tesla", "nvs", "grid", "geforce", "titan", "vapps", "vpc", "vcs", "vws"),
+    *("cloudgaming", "quadrortx", "nvidiartx", "nvidia", "geforcertx", "titanrtx"),
+)
+
 
 class MigInstance(Struct, frozen=True):
     parent_uuid: str

@@ -15,6 +15,7 @@ from isolators.gpu.model import Gpu
 
 _EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
 _WHOLE_GPU = 0xFFFFFFFF
+_RETRY_SECONDS = 1.0
 _WAIT_MS = 3_600_000
 # An XID that has crashed the task is already in the driver's queue when the task ends.
 _LAST_EVENTS_SECONDS = 0.03
@@ -57,13 +58,16 @@ def _listen(gpus: Sequence[Gpu], interval: float, send: Send) -> None:
         threading.Thread(target=_forward_events, args=(events, boards, interval, send), daemon=True).start()
 
 
-def _sample(gpu: Gpu) -> Sample | Incident:
+def _sample(gpu: Gpu, is_retry: bool = False) -> Sample | Incident:
     try:
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
         rates = nvml.optional(None, pynvml.nvmlDeviceGetUtilizationRates, handle)
-        memory = nvml.optional(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
+        memory = nvml.memory_info(handle)
     except pynvml.NVMLError as error:
-        if error.value in nvml.BROKEN:
+        if error.value == pynvml.NVML_ERROR_UNKNOWN and not is_retry:
+            time.sleep(_RETRY_SECONDS)
+            return _sample(gpu, is_retry=True)
+        if error.value in (*nvml.BROKEN, pynvml.NVML_ERROR_UNKNOWN):
             return Incident(gpu.board_uuid, "lost")
         return Sample(gpu.uuid, None, None)
     return Sample(gpu.uuid, rates.gpu if rates else None, memory.used if memory else None)

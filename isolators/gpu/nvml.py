@@ -12,15 +12,10 @@ from msgspec.structs import replace
 
 from isolators.errors import Failure
 from isolators.gpu import kernel
-from isolators.gpu.model import Gpu, Link, MigInstance
+from isolators.gpu.model import BRANDS, Gpu, Link, MigInstance
 
 T = TypeVar("T")
 
-# By number, as NVIDIA_REQUIRE_* spells them.
-_BRANDS = (
-    *("unknown", "quadro", "tesla", "nvs", "grid", "geforce", "titan", "vapps", "vpc", "vcs", "vws"),
-    *("cloudgaming", "quadrortx", "nvidiartx", "nvidia", "geforcertx", "titanrtx"),
-)
 _PCIE_LEVELS = {0: "BOARD", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _SWITCH = "switch"
 BROKEN = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
@@ -73,9 +68,18 @@ def _pci(info: Any) -> str:
     return f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0"
 
 
+def memory_info(handle: Any) -> Any:
+    """A GPU that has fallen off the bus often gives only "Unknown Error", and this call shows it."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (*BROKEN, pynvml.NVML_ERROR_UNKNOWN):
+            raise
+        return None
+
+
 def _memory(handle: Any) -> int:
-    info = optional(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return info.total if info else 0
+    return info.total if (info := memory_info(handle)) else 0
 
 
 def _fabric_ready(handle: Any) -> bool:
@@ -119,7 +123,7 @@ def describe(index: int) -> list[Gpu]:
             compute_capability="{}.{}".format(
                 *optional((0, 0), pynvml.nvmlDeviceGetCudaComputeCapability, handle)
             ),
-            brand=_BRANDS[brand if brand < len(_BRANDS) else 0],
+            brand=BRANDS[brand if brand < len(BRANDS) else 0],
             numa_node=kernel.numa_node(_pci(pci)) if pci else None,
             mig_enabled=bool(optional([0], pynvml.nvmlDeviceGetMigMode, handle)[0]),
             fabric_ready=_fabric_ready(handle),

@@ -89,6 +89,8 @@ class Host(Struct, frozen=True):
     cuda: str
     compat_cuda: str | None = None
     """The CUDA version of the image's forward-compatible driver, where that would be used."""
+    compat_refusal: str | None = None
+    """Why the image's forward-compatible driver would not be used, if it has one."""
 
 
 class Requirements:
@@ -112,9 +114,22 @@ class Requirements:
                     f"{host.cuda}, brand {gpu.brand} and compute capability {gpu.compute_capability}",
                     f"Upgrade the driver, use an older image, or {_OVERRIDE}.",
                 )
+        if host.compat_refusal and (needed := self.newer_cuda_than(host.cuda)):
+            return Failure(
+                f"the image needs CUDA {needed} and driver {host.driver} has {host.cuda}; the image's compat "
+                f"driver cannot stand in, because {host.compat_refusal}",
+                f"Upgrade the driver, use an older image, or {_OVERRIDE}.",
+            )
         if shortfall := next(self._shortfalls(host, gpu), None):
             return Failure(f"the job needs {shortfall}", "Use another host, or change the job's `requires`.")
         return None
+
+    def newer_cuda_than(self, cuda: str) -> str | None:
+        """An image lists older drivers only because its compat driver bridges them; with none, a newer
+        major version of CUDA finds no GPU."""
+        conditions = (c for _, _, choices in self._expressions for choice in choices for c in choice)
+        least = (c.value for c in conditions if c[:2] == ("cuda", ">="))
+        return next((value for value in least if version_key(value)[:1] > version_key(cuda)[:1]), None)
 
     def _shortfalls(self, host: Host, gpu: Gpu) -> Iterator[str]:
         needs = self._needs

@@ -74,7 +74,7 @@ def test_b19_neither_the_image_nor_the_environment_grants_a_gpu(host, base_layer
 
 def test_a_job_may_narrow_its_own_grant(host, rootfs):
     assert host.says(rootfs, "echo $CUDA_VISIBLE_DEVICES", "--gpus", "2", "-e", "CUDA_VISIBLE_DEVICES=1") == [
-        uuid_of(1)
+        "1"
     ]
 
 
@@ -250,3 +250,26 @@ def test_nvswitch_and_imex_nodes_are_the_operators_to_give(boot, rootfs, folder)
 def test_a_gpu_that_has_not_joined_its_fabric_is_refused(boot, rootfs):
     host = boot(gpus=[{"compute_capability": "9.0"}], nvswitches=4, fabric_manager=False)
     assert_refused(host.run(rootfs, WORKS, *GPU), "error 802", "nvidia-fabricmanager")
+
+
+def test_a_gpu_that_the_kernel_has_and_nvml_does_not_is_a_fault(boot):
+    host = boot()
+    host.sh("""cd /proc/driver/nvidia/gpus; mkdir 0000:1c:00.0; mknod -m 666 /dev/nvidia2 c 195 2
+        printf 'GPU UUID: GPU-????\\nDevice Minor: 2\\n' > 0000:1c:00.0/information""")
+    assert faults(host) == [False, False, True]
+    assert host.gpuexec("doctor").returncode == 1
+
+
+def test_a_hung_gpu_whose_proc_file_hangs_too_is_quarantined_by_its_address(boot, rootfs):
+    host = boot(gpus=[{"health": "hung"}, {}])
+    host.sh("cd /proc/driver/nvidia/gpus/0000:1a:00.0; rm information; mkfifo information")
+    host.configure('gpu.nvml_timeout = "3s"')
+    assert host.says(rootfs, NODES, *GPU) == ["/dev/nvidia1"]
+    assert host.path(f"{STATE}/quarantine/PCI-0000:1a:00.0.json").exists()
+
+
+def test_before_hopper_a_missing_fabric_manager_is_told_from_the_process_list(boot, rootfs):
+    host = boot(nvswitches=6, fabric_manager=False)
+    assert "no fabric manager is seen" in host.run(rootfs, ":", *GPU).stderr
+    host.sh("cp /bin/sleep kthreadd; ./kthreadd 1000 > /dev/null 2>&1 &")
+    assert_refused(host.run(rootfs, ":", *GPU), "error 802")

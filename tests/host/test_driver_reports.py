@@ -42,7 +42,14 @@ def add_compat(root, markers, version, drivers=None, folder=COMPAT):
     link(root, f"{folder}/libcuda.so.1", library.name)
     if drivers:
         body = (
-            json.dumps({"Format": 1, "CUDA Version": "12.8", "Driver": drivers, "Device": [1]}).encode()
+            json.dumps(
+                {
+                    "format": 1,
+                    "CUDA version": "12.8",
+                    "driver": drivers,
+                    "device": [1, 2, 7, 8, 9, 10, 11, 12, 13, 14],
+                }
+            ).encode()
             + b"\0"
         )
         note = put(
@@ -415,3 +422,14 @@ def test_verify_finds_what_the_quick_check_cannot(boot, rootfs):
     assert host.says(rootfs, LOAD, *GPU) == [LOADED]
     host.output("gpuexec", "driver", "gc")
     assert host.gpuexec("driver", "verify").returncode == 0
+
+
+@pytest.mark.parametrize("brand", ["geforce", "quadro"])
+def test_an_image_that_counts_on_compat_is_refused_where_compat_cannot_work(boot, own_rootfs, markers, brand):
+    add_compat(own_rootfs, markers, "570.124.06", [470])
+    requirement = f"NVIDIA_REQUIRE_CUDA=cuda>=12.8 brand={brand},driver>=470,driver<471"
+    result = boot(driver="470.57.02", gpus=[{"brand": brand}]).run(own_rootfs, LOAD, *GPU, "-e", requirement)
+    if brand == "geforce":
+        assert_refused(result, "needs CUDA 12.8", "of the brand geforce")
+    else:
+        assert result.stdout == f"{COMPAT}/libcuda.so.1 570.124.06\n"

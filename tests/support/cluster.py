@@ -155,6 +155,7 @@ class Framework:
         *,
         gpus=0,
         mem=128,
+        disk=0,
         taskfs=None,
         own_rootfs=False,
         volumes=(),
@@ -180,7 +181,7 @@ class Framework:
             "name": "test",
             "task_id": {"value": task_id},
             "agent_id": msgspec.to_builtins(offer.agent_id),
-            "resources": scalars(cpus=0.5, mem=mem, gpus=gpus),
+            "resources": scalars(cpus=0.5, mem=mem, gpus=gpus, disk=disk),
             "data": base64.b64encode(job if isinstance(job, bytes) else json.dumps(job).encode()).decode(),
             "executor": {
                 "executor_id": {"value": task_id},

@@ -51,7 +51,7 @@ class Host:
             *flags,
         ]
         self._simulator = subprocess.Popen(
-            [*command, "--", "sh", "-c", "rm -rf /etc/gpuexec; echo; exec cat"],
+            [*command, "--", "sh", "-c", "echo; exec cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self.env,

@@ -1,0 +1,122 @@
+"""`gpuexec image`: the image store."""
+
+import argparse
+import os
+import sys
+import time
+from typing import Any
+
+from executor.cli.job_flags import argument_type
+from executor.cli.main import add_verb
+from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.config import Config, load_config, state_folder
+from executor.images.collect import Collector, collecting
+from executor.images.resolve import ImageRequest, resolve_image, stored_name
+from executor.supervisor import records
+from isolators import storage
+from isolators.errors import Invalid, printable, require_root
+from isolators.units import Size
+
+_SHORT_ID = 12
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    add_verb(verbs, "pull", "bring images into the store, or up to date").add_argument(
+        "images", nargs="+", metavar="REF"
+    )
+    add_json_flag(add_verb(verbs, "ls", "list the stored images"))
+    add_verb(verbs, "rm", "remove images that are not in use").add_argument(
+        "images", nargs="+", metavar="REF|ID"
+    )
+    gc = add_verb(
+        verbs, "gc", "remove unused layers, and the least recently used images that are over the limit"
+    )
+    gc.add_argument(
+        "--max-size", type=argument_type(Size.parse), metavar="SIZE", help="by default images.max_size"
+    )
+    gc.add_argument("--all", action="store_true", help="remove every image that is not in use")
+
+
+def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    for reference in args.images:
+        with records.stand_in(state_dir, "`gpuexec image pull`") as record:
+            hold = records.holder(state_dir, record.id)
+            request = ImageRequest(
+                reference=reference, state_dir=state_dir, settings=config.images, hold=hold, pull="always"
+            )
+            image = resolve_image(request)
+        print(
+            f"sha256:{image.id}"
+            if image.id
+            else printable(f"{reference} is a folder, which is used where it is")
+        )
+
+
+def _ls(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    with storage.locked(state_dir, shared=True):
+        store = Collector(state_dir, records.in_use(state_dir))
+    entries: list[dict[str, Any]] = [
+        {
+            "reference": image.record.reference,
+            "id": f"sha256:{image.record.id}",
+            "digest": image.record.stamp if image.record.stamp.startswith("sha256:") else None,
+            "size": image.size,
+            "layers": len(image.record.diff_ids),
+            "last_used": image.last_used,
+            "in_use": image.folder in store.in_use,
+        }
+        for image in reversed(store.images)
+    ]
+    if args.json:
+        print_json({"size": store.size, "max_size": config.images.max_size, "images": entries})
+        return
+
+    def used(entry: dict[str, Any]) -> str:
+        return (
+            "in use"
+            if entry["in_use"]
+            else time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"]))
+        )
+
+    rows = [(e["reference"], e["id"][7 : 7 + _SHORT_ID], Size(e["size"]), used(e)) for e in entries]
+    print_table(("IMAGE", "ID", "SIZE", "LAST USED"), rows)
+    print(f"gpuexec: the store holds {Size(store.size)} of {config.images.max_size}", file=sys.stderr)
+
+
+def _rm(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    with collecting(state_dir) as store:
+        for name in args.images:
+            prefix = name.removeprefix("sha256:")
+            found = [
+                i
+                for i in store.images
+                if i.record.reference == name or (len(prefix) >= _SHORT_ID and i.record.id.startswith(prefix))
+            ]
+            if not (found := found or [i for i in store.images if i.record.reference == stored_name(name)]):
+                raise Invalid(f"the store has no image {name}", "`gpuexec image ls` lists them.")
+            for image in found:
+                store.remove(image)
+                print(printable(image.record.reference))
+
+
+def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    with collecting(state_dir) as store:
+        store.shrink_to(
+            config.images.max_size if args.max_size is None else args.max_size,
+            # An archive that is gone can never be asked for again.
+            lambda i: (
+                not args.all
+                and (not i.record.reference.startswith("/") or os.path.exists(i.record.reference))
+            ),
+        )
+    for reference in store.removed:
+        print(printable(reference))
+
+
+def main(args: argparse.Namespace) -> int:
+    require_root("use the image store")
+    config, state_dir = load_config(args.config), state_folder()
+    records.sweep(state_dir)
+    {"pull": _pull, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
+    return 0

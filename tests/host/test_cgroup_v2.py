@@ -1,0 +1,131 @@
+"""Runs the tests that depend on cgroups again, in a QEMU guest that has only cgroup v2."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import need
+from support.images import put
+
+CHECKOUT = Path(__file__).parents[2]
+KERNEL = CHECKOUT / ".lab/kernel"
+MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
+TESTS = [
+    *(
+        f"tests/host/test_limits.py::test_{name}"
+        for name in (
+            "memory",
+            "swap",
+            "cpu_quota_and_shares",
+            "pids",
+            "cpus_near_the_gpu",
+            "only_the_granted_gpu_opens",
+        )
+    ),
+    "tests/host/test_run.py::test_the_guard_ends_a_task_whose_supervisor_is_killed",
+]
+INIT = """#!/bin/busybox sh
+/bin/busybox --install -s /bin
+for module in /modules/*; do insmod $module; done
+mkdir /host
+mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+mount -t proc proc /host/proc; mount -t sysfs sysfs /host/sys; mount -t devtmpfs dev /host/dev
+mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
+for folder in run tmp var/tmp; do mount -t tmpfs tmpfs /host/$folder; done
+mkdir -p /host/dev/pts {keep}; mount -t devpts devpts /host/dev/pts
+{rebind}
+exec switch_root /host /bin/sh -c {script}
+"""
+
+
+def modules_in_order():
+    """Each after those that it needs. Some kernels have one or another built in."""
+    files, ordered = (
+        {path.name.partition(".")[0].replace("-", "_"): path for path in KERNEL.rglob("*.ko*")},
+        {},
+    )
+
+    def add(name):
+        if name in files and name not in ordered:
+            unpack = {".xz": "xz", ".zst": "zstd"}.get(files[name].suffix)
+            data = (
+                subprocess.check_output([unpack, "-dc", files[name]]) if unpack else files[name].read_bytes()
+            )
+            for needed in data.partition(b"\0depends=")[2].partition(b"\0")[0].decode().split(","):
+                add(needed.replace("-", "_"))
+            ordered[name] = data
+
+    for name in MODULES:
+        add(name)
+    return ordered
+
+
+@pytest.mark.timeout(900)
+def test_on_pure_cgroup_v2(folder):
+    need(
+        shutil.which("qemu-system-x86_64") and (kernel := next(KERNEL.glob("boot/vmlinuz*"), None)),
+        "QEMU and a kernel",
+    )
+    pytest_line = shlex.join(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--tb=short",
+            "--timeout=800",
+            "--color=no",
+            *TESTS,
+        ]
+    )
+    script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {pytest_line}; echo status=$?; busybox poweroff -f"
+    # A checkout under /tmp would be covered by the guest's own.
+    rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
+    put(
+        root := folder / "initramfs",
+        "init",
+        INIT.format(script=shlex.quote(script), keep=f"/host{CHECKOUT}", rebind=rebind),
+    )
+    put(root, "bin/busybox", Path(shutil.which("busybox")).read_bytes())
+    for number, (name, data) in enumerate(modules_in_order().items()):
+        put(root, f"modules/{number:02}-{name}.ko", data)
+    subprocess.run(
+        "find . | busybox cpio -o -H newc > ../initrd", shell=True, cwd=root, check=True, capture_output=True
+    )
+    shares = [
+        f"local,path=/,mount_tag={tag},security_model=none,readonly=on,multidevs=remap"
+        for tag in ("host", "again")
+    ]
+    command = [
+        "qemu-system-x86_64",
+        "-accel",
+        "tcg",
+        "-smp",
+        "2",
+        "-m",
+        "2g",
+        "-nic",
+        "none",
+        "-nographic",
+        "-no-reboot",
+    ]
+    command += [
+        "-kernel",
+        kernel,
+        "-initrd",
+        folder / "initrd",
+        "-append",
+        "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off",
+    ]
+    command += [word for share in shares for word in ("-virtfs", share)]
+    output = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    ).stdout
+    assert "0::/\n" in output and ":devices:" not in output.partition("0::/")[0], output
+    assert f"{2 * len(TESTS)} passed" in output and "status=0" in output, output

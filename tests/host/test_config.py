@@ -1,0 +1,86 @@
+import json
+import re
+import tomllib
+from pathlib import Path
+
+from jsonschema import Draft202012Validator
+from support import assert_refused
+from support.images import put
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_show_says_where_each_value_came_from(host, folder):
+    config = put(
+        folder, "mine.toml", '[gpu.health]\nquarantine = "no"\n[images.registries."a.b"]\nplain_http = true'
+    )
+    shown = json.loads(
+        host.output("gpuexec", "config", "show", "--json", env={"GPUEXEC_CONFIG": str(config)})
+    )
+    assert shown["gpu.health.quarantine"] == {"value": False, "source": f"{config} (GPUEXEC_CONFIG)"}
+    assert shown['images.registries."a.b".plain_http']["value"] is True
+    assert shown["gpu.nvml_timeout"] == {"value": 30, "source": "default"}
+    assert re.search(r"gpu.leasable +default +\"all\"", host.output("gpuexec", "config", "show"))
+
+
+def test_check_and_schema(host, folder):
+    assert "valid" in host.output("gpuexec", "config", "check", *(DOCS.parent / "configs").glob("*.toml"))
+    bad = put(folder, "bad.yaml", "policy:\n  host_path: [/data]")
+    assert_refused(
+        host.gpuexec("config", "check", bad),
+        f"{bad}: `policy.host_path`",
+        "did you mean `policy.host_paths`",
+        code=2,
+    )
+    for flags, pattern in (((), "*.toml"), (("--job",), "jobs/*.toml")):
+        validator = Draft202012Validator(json.loads(host.output("gpuexec", "config", "schema", *flags)))
+        assert all(
+            validator.is_valid(tomllib.loads(path.read_text()))
+            for path in (DOCS.parent / "configs").glob(pattern)
+        )
+        assert not validator.is_valid({"unknown": 1}) and not validator.is_valid({"version": []})
+
+
+def test_a_dry_run_says_who_asks_for_what_and_runs_nothing(host, rootfs, folder):
+    result = host.run(
+        rootfs,
+        "touch /out/ran",
+        "--dry-run",
+        "--gpus",
+        "1",
+        "-m",
+        "1g",
+        "-v",
+        f"{folder}:/out",
+        "-e",
+        "TOKEN=hunter2",
+    )
+    for pattern in (
+        r"gpu +device +/dev/nvidia0 \(195:0\)",
+        "gpu +mount +/usr/local/nvidia <-",
+        "filesystem +mount +/out",
+        "resources +limit +memory = 1",
+        "security +secure +seccomp = default",
+    ):
+        assert re.search(pattern, result.stdout), result.stdout
+    assert result.returncode == 0 and "hunter2" not in result.stdout and not (folder / "ran").exists()
+
+
+def test_the_documented_isolator_loads_through_its_entry_point(host, rootfs, folder):
+    put(
+        folder,
+        "datasets_isolator.py",
+        re.search(r"```python\n(.*?)```", (DOCS / "isolators.md").read_text(), re.DOTALL)[1],
+    )
+    put(folder, "sets/imagenet/labels", "cat\n")
+    host.configure(f'[isolators.datasets]\nroot = "{folder}/sets"')
+    env = {"PYTHONPATH": str(folder)}
+    assert_refused(host.run(rootfs, ":", env=env), "no installed package provides")
+    put(
+        folder,
+        "datasets-1.dist-info/entry_points.txt",
+        "[gpuexec.isolators]\ndatasets = datasets_isolator:Datasets",
+    )
+    put(folder, "datasets-1.dist-info/METADATA", "Name: datasets\nVersion: 1")
+    assert host.says(rootfs, "cat /dataset/labels", "-e", "DATASET=imagenet", env=env) == ["cat"]
+    assert_refused(host.run(rootfs, ":", "-e", "DATASET=../etc", env=env), "no dataset")
