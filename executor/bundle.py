@@ -24,8 +24,8 @@ from isolators.gpu.locate import MOUNT_POINT
 # Mesos mounts the driver only into an image that sets this.
 ENVIRONMENT = (f"PATH={programs.SYSTEM_PATH}", "NVIDIA_VISIBLE_DEVICES=all")
 
-_PREFIX = "/opt/gpuexec"
-_LIBRARIES = "/usr/lib/gpuexec"
+PREFIX = "/opt/gpuexec"
+LIBRARIES = "/usr/lib/gpuexec"
 # The executor's dependencies; the others are the client's.
 _DISTRIBUTIONS = (
     *("isal", "msgspec", "nvidia-ml-py", "PyYAML", "tenacity", "zstandard", "kazoo"),
@@ -62,9 +62,9 @@ def _bytecode(source: Path, path_in_image: str) -> bytes:
 
 def _python() -> Tree:
     name = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    home, stdlib = f"{_PREFIX}/{sys.platlibdir}/{name}", Path(sysconfig.get_path("stdlib"))
+    home, stdlib = f"{PREFIX}/{sys.platlibdir}/{name}", Path(sysconfig.get_path("stdlib"))
     files = {f"{home}/{path.relative_to(stdlib)}": path for path in _walk(stdlib, _LEFT_OUT)}
-    packages = f"{_PREFIX}/site-packages"
+    packages = f"{PREFIX}/site-packages"
     for package in (executor, isolators):
         folder = Path(package.__path__[0])
         files |= {
@@ -74,15 +74,15 @@ def _python() -> Tree:
         for file in metadata.files(distribution) or ():
             if ".." not in file.parts and file.suffix != ".pyc" and not file.name.startswith("_cffi"):
                 files[f"{packages}/{file}"] = Path(str(file.locate()))
-    tree: Tree = {f"{_PREFIX}/bin/python3": Path(sys.executable).resolve(), **files}
+    tree: Tree = {f"{PREFIX}/bin/python3": Path(sys.executable).resolve(), **files}
     for path, source in files.items():
         if path.endswith(".py"):
             tree[importlib.util.cache_from_source(path, optimization="")] = _bytecode(source, path)
     # Python finds its prefix by these two, and this file adds our packages whatever its distribution patched.
     tree[f"{home}/lib-dynload/.keep"] = b""
-    tree[f"{home}/sitecustomize.py"] = f"import sys\nsys.path.append({packages!r})\n".encode()
+    tree[f"{home}/sitecustomize.py"] = b"import sys\nsys.path.append(sys.prefix + '/site-packages')\n"
     for command, module in _COMMANDS.items():
-        script = f"#!{_PREFIX}/bin/python3 -I\nfrom {module} import main\nraise SystemExit(main())\n"
+        script = f"#!{PREFIX}/bin/python3 -I\nfrom {module} import main\nraise SystemExit(main())\n"
         tree[f"/usr/local/bin/{command}"] = script.encode()
     return tree
 
@@ -102,7 +102,7 @@ def _shared_libraries(binaries: list[Path]) -> Tree:
     if "libc.so.6" not in found:
         raise Failure("this Python is not linked against glibc", "Build the bundle on a glibc host.")
     found = {name: found["libc.so.6"].with_name(name) for name in (*_BESIDE_LIBC, *_NAME_SERVICES)} | found
-    tree: Tree = {f"{_LIBRARIES}/{name}": path for name, path in found.items() if path.exists()}
+    tree: Tree = {f"{LIBRARIES}/{name}": path for name, path in found.items() if path.exists()}
     flags = ldcache.FLAGS[elf.MACHINES[os.uname().machine], 64]
     entries = [ldcache.Entry(os.path.basename(path).encode(), path.encode(), flags) for path in tree]
     tree[ldcache.PATH] = ldcache.serialize(ldcache.with_entries(ldcache.Cache([], []), entries))
@@ -114,7 +114,7 @@ def executor_tree(runtime: RuntimeSettings) -> Tree:
     program, init = find_runtime(runtime), find_init(runtime)
     tree[f"/usr/local/bin/{'crun' if 'crun' in os.path.basename(program) else 'runc'}"] = Path(program)
     # The name only has to be one that the executor looks for.
-    tree["/usr/local/bin/docker-init"] = Path(init)
+    tree["/usr/local/bin/catatonit"] = Path(init)
     if certificates := next(filter(os.path.isfile, _CA_BUNDLES), None):
         tree[ssl.get_default_verify_paths().openssl_cafile] = Path(certificates)
     tree["/bin/sh"] = Path("/bin/sh")

@@ -7,11 +7,13 @@ from typing import Any
 from executor import documents
 from executor.images.settings import ImageSettings
 from executor.job import VERSION, check_version
+from executor.job_parts import LogSettings
 from isolators.container import Settings
 from isolators.filesystem import FilesystemSettings
 from isolators.gpu.settings import GpuSettings
 from isolators.resources import ResourceSettings
 from isolators.security import SecuritySettings, check_capabilities
+from isolators.units import Duration
 
 CONFIG_FOLDER = "/etc/gpuexec"
 STATE_FOLDER = "/var/lib/gpuexec"
@@ -61,6 +63,16 @@ class SubmitSettings(Settings, frozen=True):
     executor_command: str | None = None
 
 
+class AnnouncerSettings(Settings, frozen=True):
+    ensemble: str | None = None
+    root: str = "/aurora"
+    allow_custom_path: bool = False
+    hostname: str | None = None
+    auth_file: str | None = None
+    timeout: Duration = Duration(30)
+    session_timeout: Duration = Duration(10)
+
+
 class Config(Settings, frozen=True):
     version: int = VERSION
     runtime: RuntimeSettings = RuntimeSettings()
@@ -70,6 +82,9 @@ class Config(Settings, frozen=True):
     filesystem: FilesystemSettings = FilesystemSettings()
     security: SecuritySettings = SecuritySettings()
     policy: PolicySettings = PolicySettings()
+    logs: LogSettings = LogSettings()
+    history: int = 100
+    announcer: AnnouncerSettings = AnnouncerSettings()
     submit: SubmitSettings = SubmitSettings()
     isolators: dict[str, dict[str, Any]] = {}  # noqa: RUF012
 

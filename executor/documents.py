@@ -120,9 +120,9 @@ def key_paths(kind: Any, prefix: str = "") -> list[str]:
     paths = []
     for field in msgspec.structs.fields(kind):
         paths.append(prefix + field.encode_name)
-        for option in filter(is_table, options_of(field.type)):
+        for option in filter(is_table, (*options_of(field.type), *typing.get_args(field.type)[:1])):
             paths += key_paths(option, f"{prefix}{field.encode_name}.")
-    return paths
+    return list(dict.fromkeys(paths))
 
 
 def is_table(kind: Any) -> bool:
@@ -167,9 +167,14 @@ def _loosen(value: Any, kind: Any, where: str) -> Any:
                 str(key): _loosen("" if item is None and inner is str else item, inner, f"{where}{key}.")
                 for key, item in value.items()
             }
+        if tuple in by_origin and is_table(by_origin[tuple][0]):
+            return _loosen([value], kind, where)
         return next((_loosen_table(value, option, where) for option in filter(is_table, options)), value)
     if isinstance(value, list):
         inner = by_origin.get(tuple, [Any])[0]
+        # One list where a list of them is wanted, as in order = ["a", "b"], is that one list.
+        if typing.get_origin(inner) is tuple and value and not any(isinstance(item, list) for item in value):
+            value = [value]
         return [_loosen(item, inner, f"{where[:-1]}[{index}].") for index, item in enumerate(value)]
     if value is None or value in by_origin.get(Literal, ()):
         return value

@@ -1,12 +1,22 @@
 """A job: what to run. Files, flags and TaskInfo.data all become one."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
 from executor.images.settings import PullPolicy, RegistryAuth
+from executor.job_parts import (
+    Announce,
+    Command,
+    HealthCheck,
+    LifecycleCall,
+    LogSettings,
+    ProcessSpec,
+    predecessors,
+)
 from isolators.container import Settings
 from isolators.filesystem import Network
 from isolators.gpu.request import GpuRequest
@@ -21,8 +31,6 @@ _LEAST_MEMORY = Size(6 << 20)
 _LEAST_CPUS, _MOST_CPUS = 0.01, 100_000
 # The kernel's limit on one argument or variable.
 _MAX_TEXT = (128 << 10) - 1
-
-Command = str | tuple[str, ...]
 
 
 def check_version(version: int) -> None:
@@ -91,9 +99,21 @@ class Job(Settings, frozen=True, omit_defaults=True):
     requires: Needs = Needs()
     imex_channels: tuple[int, ...] = ()
     kill_grace: Duration | None = None
+    deadline: Duration | None = None
+    processes: tuple[ProcessSpec, ...] = ()
+    order: tuple[tuple[str, ...], ...] = ()
+    max_failures: int = 1
+    max_concurrency: int = 0
+    finalization_wait: Duration = Duration(30)
+    ports: tuple[str, ...] = ()
+    logs: LogSettings | None = None
+    health_check: HealthCheck | None = None
+    lifecycle: tuple[LifecycleCall, ...] = ()
+    announce: Announce | None = None
 
     def __post_init__(self) -> None:
         check_version(self.version)
+        self._check_plan()
         check_capabilities(self.capabilities)
         check_rlimit_names(self.rlimits)
         for key in self.__struct_fields__:
@@ -116,6 +136,19 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError("`cpu_shares` must be from 2 to 262144, and `pids` from 0 to 4194304")
         if not all(path.startswith("/dev/") for path in self.devices):
             raise ValueError("each of `devices` must be a path under /dev")
+
+    def _check_plan(self) -> None:
+        predecessors(self.processes, self.order)
+        if self.processes and (self.command or self.entrypoint):
+            raise ValueError("a job has either a command or `processes`")
+        if self.processes and all(process.ephemeral or process.final for process in self.processes):
+            raise ValueError("every process is ephemeral or final, so the task would end at once")
+        if min(self.max_failures, self.max_concurrency) < 0:
+            raise ValueError("`max_failures` and `max_concurrency` cannot be negative")
+        if len(self.ports) > 100 or not all(
+            re.fullmatch(r"[A-Za-z][\w-]{0,62}", name) for name in self.ports
+        ):
+            raise ValueError("`ports` takes up to 100 names, such as http")
 
     def resources(self, defaults: ResourceSettings) -> ResourceRequest:
         def own_or_default(key: str) -> Any:

@@ -2,7 +2,7 @@
 killed at any point, and change its own namespaces; what it imports is gone when the task runs."""
 
 import os
-from collections.abc import Sequence
+import signal
 
 from msgspec.structs import replace
 
@@ -11,12 +11,13 @@ from executor.config import CONFIG_FOLDER, Config
 from executor.gpu_setup import acquire_gpus
 from executor.images.model import Image
 from executor.job import argv_of, is_local_image
-from executor.launch_messages import Created, Started
+from executor.launch_messages import Launched
 from executor.plugins import load_isolators
 from executor.request import TaskRequest
 from executor.runtimes import host, overlay
+from executor.runtimes.command import check_command
 from executor.runtimes.oci import OciRuntime
-from executor.runtimes.spec import Process
+from executor.runtimes.spec import Process, process_spec
 from executor.supervisor import records
 from isolators import linux, programs
 from isolators.child import Send
@@ -67,6 +68,8 @@ def _image(request: TaskRequest, config: Config, record: records.TaskRecord) -> 
 
 def _argv(request: TaskRequest, image: Image | None) -> list[str]:
     job = request.job
+    if job.processes:
+        return argv_of(job.processes[0].command)
     entrypoint, default = (image.config.entrypoint, image.config.cmd) if image else (None, None)
     if job.entrypoint is not None:
         words = [job.entrypoint] if isinstance(job.entrypoint, str) else job.entrypoint
@@ -80,17 +83,15 @@ def _argv(request: TaskRequest, image: Image | None) -> list[str]:
 
 
 def _sandbox(request: TaskRequest, record: records.TaskRecord, has_image: bool, user: User) -> Mount | None:
-    if not request.agent and not has_image:
-        return None
     with step("make the task's sandbox"):
         if os.path.islink(path := record.sandbox):
             raise Invalid(f"{path} is a link", "Remove it from what Mesos fetches into the sandbox.")
         os.makedirs(path, exist_ok=True)
         os.chown(path, user.uid, user.gid)
+    if has_image:
+        return Mount(request.thermos.sandbox_path if request.thermos else SANDBOX_PATH, path)
     # With no image it covers the Mesos sandbox itself, and so hides the executor's files.
-    return Mount(
-        os.path.realpath(request.agent.sandbox) if request.agent and not has_image else SANDBOX_PATH, path
-    )
+    return Mount(os.path.realpath(request.agent.sandbox), path) if request.agent else None
 
 
 def _container(
@@ -109,7 +110,9 @@ def _container(
     elif not request.agent:
         # With no image, a command should mean what it means in the caller's shell.
         env["PATH"] = os.environ.get("PATH") or programs.SYSTEM_PATH
-    if sandbox:
+    if sandbox and request.thermos:
+        env |= {"HOME": sandbox.container_path, "BASH_ENV": f"{sandbox.container_path}/.thermos_profile"}
+    elif sandbox:
         env["MESOS_SANDBOX"] = sandbox.container_path
     volumes = [
         v.at(_host_path(v.host_path, not v.read_only, request, config, record.scratch)) for v in job.volumes
@@ -130,23 +133,23 @@ def _container(
 def _workdir(request: TaskRequest, image: Image | None, container: ContainerConfig) -> str:
     if chosen := request.job.workdir or (image and image.config.working_dir):
         return os.path.join("/", chosen)
-    if request.agent and container.sandbox:
+    if container.sandbox and (request.agent or request.job.processes):
         return container.sandbox.container_path
     return "/" if image else os.getcwd()
 
 
 def launch(
-    request: TaskRequest, config: Config, record: records.TaskRecord, stdio: Sequence[int], send: Send
+    request: TaskRequest, config: Config, record: records.TaskRecord, lifeline: int, send: Send
 ) -> None:
     job = request.job
-    runtime = OciRuntime.find(config.runtime, record.scratch, record.id)
+    runtime = OciRuntime(config.runtime, record.scratch, record.id)
     plugins = load_isolators(config.isolators)
     with step("make a mount namespace"):
         linux.enter_private_mounts()
     image = _image(request, config, record)
     argv = _argv(request, image)
     rootfs = Root(overlay.mount(image.layers, record.scratch) if image else "/")
-    user = resolve_user(
+    user = (request.thermos and request.thermos.user) or resolve_user(
         rootfs, job.user or (image.config.user if image else None) or config.security.user or "0"
     )
     if request.agent:
@@ -169,13 +172,33 @@ def launch(
     if request.dry_run:
         from executor.dry_run import describe
 
-        os.write(stdio[1], describe(process, by_isolator, job.env).encode())
+        os.write(1, describe(process, by_isolator, job.env).encode())
         return
     with step("prepare the task's filesystem"):
         if image:
             overlay.prepare(rootfs, edits, process.cwd)
         root_path = rootfs.path if image else host.prepare(edits, process.cwd, record.scratch)
-    pid = runtime.create(root_path, process, edits, record.cgroups, stdio)
-    send(Created.of(pid, image.config.stop_signal_number if image else None, grant))
-    runtime.start()
-    send(Started())
+    pid = runtime.start(root_path, edits, record.cgroups, lifeline)
+    # A later process's program may be one that an earlier process makes.
+    if not job.processes or request.thermos:
+        with Root(f"/proc/{pid}/root") as mounted:
+            check_command(mounted, process)
+    launched = Launched(
+        pid=pid,
+        runtime=runtime.command,
+        process=process_spec(process, edits),
+        init_path=runtime.init,
+        stop_signal=(image.config.stop_signal_number if image else None) or signal.SIGTERM.value,
+        has_own_network=edits.no_network,
+    )
+    if grant:
+        driver = {
+            "driver_version": grant.driver.version,
+            "driver_volume": grant.driver.path,
+            "nvml": grant.driver.nvml,
+        }
+        launched = replace(launched, gpus=tuple(grant.gpus), devices=tuple(grant.devices), **driver)
+    send(launched)
+    # The supervisor takes hold of this process's namespaces, and then kills it.
+    while True:
+        signal.pause()

@@ -4,29 +4,35 @@ import logging
 import signal
 
 from executor.config import Config
-from executor.launch_messages import Created
+from executor.launch_messages import Launched
 from executor.loop import Loop
 from executor.request import Outcome, TaskRequest
+from executor.supervisor.streams import Streams
 from executor.task import Task
 from isolators.errors import Cause
 
 log = logging.getLogger("gpuexec")
 
-_DEFAULT_GRACE = 10.0
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
 
 class LocalRun:
     def __init__(self, request: TaskRequest, config: Config) -> None:
-        self._loop = Loop()
-        self._task = Task(self._loop, request, config, self)
-        self._grace = _DEFAULT_GRACE if request.job.kill_grace is None else request.job.kill_grace
+        self._loop, self._request = Loop(), request
+        self._streams = Streams(self._loop)
+        self._task = Task(self._loop, request, config, self._streams, self)
         self._interrupts = 0
         self._outcome: Outcome | None = None
 
-    def task_running(self, container: Created) -> None:
+    def task_running(self, container: Launched) -> None:
         log.info("the task is running")
+
+    def task_health(self, healthy: bool) -> None:
+        """The log has it already."""
+
+    def task_checked(self, value: int | None) -> None:
+        """Only a TaskInfo has such a check."""
 
     def task_ended(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -37,18 +43,25 @@ class LocalRun:
             Cause.KILLED, 128 + number, f"the task was stopped by {signal.Signals(number).name}"
         )
         self._interrupts += number == signal.SIGINT
-        if number == signal.SIGTERM:
-            self._task.stop(self._grace, stopped)
-        elif self._interrupts >= 3 or (not self._task.send_signal(number) and number in _ENDING):
+        if self._interrupts >= 3:
+            self._task.stop(0, stopped, within=0)
+        elif number == signal.SIGWINCH and self._request.tty:
+            self._streams.resize_terminal()
+        # Passed on to several processes, a signal would only get them restarted.
+        elif number == signal.SIGTERM or (number in ENDING_SIGNALS and self._request.job.processes):
+            self._task.stop(self._request.kill_grace, stopped)
+        elif not self._task.send_signal(number) and number in ENDING_SIGNALS:
             self._task.stop(0, stopped)
 
     def run(self) -> Outcome:
-        self._loop.on_signals((*_ENDING, *_PASSED_ON), self._on_signal)
-        try:
-            self._task.start()
-            self._loop.run()
-        except Exception as error:
-            self._task.abort(error)
-        self._task.discard()
+        with self._loop.handling_signals((*ENDING_SIGNALS, *OTHER_SIGNALS), self._on_signal):
+            try:
+                self._task.start()
+                self._loop.run()
+            except Exception as error:
+                self._task.abort(error)
+            self._task.discard()
+        self._streams.drain()
+        self._streams.close()
         assert self._outcome
         return self._outcome

@@ -6,7 +6,8 @@ import os
 import selectors
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 Callback = Callable[[], None]
 
@@ -27,6 +28,7 @@ class Loop:
         self._selector = selectors.EpollSelector()
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
+        self._pidfds: dict[int, int] = {}
         self._stopped = False
 
     def watch(self, fd: int, callback: Callback, *, writing: bool = False) -> None:
@@ -42,30 +44,45 @@ class Loop:
         heapq.heappush(self._timers, (timer.when, next(self._order), timer))
         return timer
 
-    def on_exit(self, pid: int, callback: Callable[[int], None]) -> None:
+    def on_exit(
+        self, pid: int, callback: Callable[[int], None], before_reaping: Callback | None = None
+    ) -> None:
         """Reaps the child, and passes its exit code on; a signal's number comes negated."""
-        pidfd = os.pidfd_open(pid)
 
         def reap() -> None:
-            self.unwatch(pidfd)
-            os.close(pidfd)
+            self.forget(pid)
+            if before_reaping:
+                before_reaping()
             callback(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
-        self.watch(pidfd, reap)
+        self._pidfds[pid] = os.pidfd_open(pid)
+        self.watch(self._pidfds[pid], reap)
 
-    def on_signals(self, numbers: Iterable[int], callback: Callable[[int], None]) -> None:
-        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writer)
-        for number in numbers:
-            # Under nohup, SIGHUP is meant to stay ignored.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: None)
+    def awaits(self, pid: int) -> bool:
+        return pid in self._pidfds
 
+    def forget(self, pid: int) -> None:
+        if (pidfd := self._pidfds.pop(pid, None)) is not None:
+            self.unwatch(pidfd)
+            os.close(pidfd)
+
+    @contextmanager
+    def handling_signals(self, numbers: Iterable[int], callback: Callable[[int], None]) -> Iterator[None]:
         def deliver() -> None:
             for number in os.read(reader, 64):
                 callback(number)
 
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
         self.watch(reader, deliver)
+        # Under nohup, SIGHUP is meant to stay ignored.
+        wanted = (n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
+        earlier = {number: signal.signal(number, lambda *_: None) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
 
     def stop(self) -> None:
         self._stopped = True

@@ -16,7 +16,12 @@ class _ForPeople(logging.Formatter):
         return printable(f"gpuexec: {kind}{record.getMessage()}{trace}")
 
 
-def set_up(*, verbose: bool = False, log_file: str | None = None) -> None:
+class _Stamped(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def set_up(*, verbose: bool = False) -> None:
     # With 0, 1 or 2 closed, the next file opened would take its place and reach the task.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
@@ -27,7 +32,9 @@ def set_up(*, verbose: bool = False, log_file: str | None = None) -> None:
     terminal.setFormatter(_ForPeople())
     terminal.setLevel(logging.DEBUG if verbose else logging.WARNING)
     log.handlers = [terminal]
-    if log_file:
-        file = logging.FileHandler(log_file, encoding="utf-8", errors="backslashreplace")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        log.addHandler(file)
+
+
+def add_log_file(path: str) -> None:
+    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(_Stamped("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(file)

@@ -8,7 +8,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from msgspec import Struct
@@ -91,16 +91,20 @@ def enable_controllers(path: str, controllers: Collection[str]) -> None:
             file.write(" ".join(f"+{name}" for name in sorted(missing)))
 
 
-def _kill_members(path: str, deadline: float) -> None:
+def _signal_members(
+    path: str, number: int, is_wanted: Callable[[int], bool] = bool, deadline: float = 0.0
+) -> None:
+    """Waits for them to end until the deadline."""
     pidfds = {}
-    for pid in read_text(f"{path}/cgroup.procs").split():
+    for pid in map(int, read_text(f"{path}/cgroup.procs").split()):
         with suppress(OSError):
-            pidfds[pid] = os.pidfd_open(int(pid))
+            pidfds[pid] = os.pidfd_open(pid)
     # Read again, because a number may have passed to another process before its pidfd was opened.
-    members = [pidfds[pid] for pid in read_text(f"{path}/cgroup.procs").split() if pid in pidfds]
+    still = map(int, read_text(f"{path}/cgroup.procs").split())
+    members = [pidfds[pid] for pid in still if pid in pidfds and is_wanted(pid)]
     for pidfd in members:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            signal.pidfd_send_signal(pidfd, number)
     for pidfd in members:
         wait_readable(pidfd, deadline - time.monotonic())
     for pidfd in pidfds.values():
@@ -113,7 +117,7 @@ def destroy(path: str, deadline: float) -> bool:
     while True:
         try:
             for folder, _, _ in os.walk(path, topdown=False):
-                _kill_members(folder, deadline)
+                _signal_members(folder, signal.SIGKILL, deadline=deadline)
                 os.rmdir(folder)
             return True
         except OSError as error:
@@ -142,7 +146,8 @@ class TaskCgroups(Struct, frozen=True):
                 return cls(name, {UNIFIED: own[UNIFIED]}, _namespace(), ())
             # A v2 cgroup that has processes cannot have limited children, so the task goes beside it.
             return cls(name, {UNIFIED: os.path.dirname(own[UNIFIED])}, _namespace(), tuple(limited))
-        wanted = {"devices", "memory", *limited}
+        # crun starts no process in a container whose freezer it cannot read.
+        wanted = {"devices", "freezer", "memory", "cpuacct", *limited}
         parents = {key: path for key, path in own.items() if wanted & set(key.split(","))}
         present = {controller for key in parents for controller in key.split(",")}
         if missing := {"devices", *(() if confined else limited)} - present:
@@ -183,22 +188,51 @@ class TaskCgroups(Struct, frozen=True):
             visible |= {f"{TOP}/{controller}": own for controller in hierarchy.split(",")}
         return visible
 
-    def read(self, controller: str, v1_file: str, v2_file: str | None = None) -> str:
+    @contextmanager
+    def _own(self, controller: str) -> Iterator[str | None]:
         for hierarchy, parent in self.parents.items():
-            name = v2_file and f"{_V2_LEAF}/{v2_file}" if hierarchy == UNIFIED else v1_file
-            if name and (hierarchy == UNIFIED or controller in hierarchy.split(",")):
+            if hierarchy == UNIFIED or controller in hierarchy.split(","):
                 with opened(hierarchy, parent) as path:
-                    return read_text(f"{path}/{self.name}/{name}")
-        return ""
+                    yield f"{path}/{self.name}" + (f"/{_V2_LEAF}" if hierarchy == UNIFIED else "")
+                return
+        yield None
+
+    def read(self, controller: str, v1_file: str, v2_file: str | None = None) -> str:
+        with self._own(controller) as path:
+            name = v2_file if UNIFIED in self.parents else v1_file
+            return read_text(f"{path}/{name}") if path and name else ""
+
+    def _counter(self, controller: str, v1_file: str, v2_file: str, key: str) -> int | None:
+        lines = map(str.split, self.read(controller, v1_file, v2_file).splitlines())
+        return next((int(words[1]) for words in lines if words[:1] == [key]), None)
+
+    def members(self) -> list[int]:
+        return list(map(int, self.read("devices", "cgroup.procs", "cgroup.procs").split()))
+
+    def signal(self, number: int, is_wanted: Callable[[int], bool]) -> None:
+        with self._own("devices") as path:
+            _signal_members(path or "", number, is_wanted)
+
+    def cpu_seconds(self) -> float | None:
+        if nanoseconds := self.read("cpuacct", "cpuacct.usage"):
+            return int(nanoseconds) / 1e9
+        microseconds = self._counter("cpu", "", "cpu.stat", "usage_usec")
+        return None if microseconds is None else microseconds / 1e6
+
+    def memory_used(self) -> int:
+        """With no memory controller, the sum of its processes' resident pages."""
+        if counted := self.read("memory", "memory.usage_in_bytes", "memory.current"):
+            return int(counted)
+        pages = (read_text(f"/proc/{pid}/statm").split()[1:2] for pid in self.members())
+        return sum(int(count) for counts in pages for count in counts) * os.sysconf("SC_PAGE_SIZE")
 
     def accounts_swap(self) -> bool:
         """Asked after `expose`."""
         names = f"{TOP}/memory/memory.memsw.limit_in_bytes", f"{TOP}/memory.swap.max"
         return any(map(os.path.exists, names))
 
-    def was_oom_killed(self) -> bool:
-        lines = self.read("memory", "memory.oom_control", "memory.events").splitlines()
-        return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in lines)
+    def oom_kills(self) -> int:
+        return self._counter("memory", "memory.oom_control", "memory.events", "oom_kill") or 0
 
     def peak_memory(self) -> int | None:
         return int(self.read("memory", "memory.max_usage_in_bytes", "memory.peak") or 0) or None

@@ -60,14 +60,21 @@ class Child:
     driver must not keep a lock or a socket open."""
 
     def __init__(
-        self, work: Callable[[Send], None], doing: str, messages: Any, keep: Collection[int] = ()
+        self,
+        work: Callable[[Send], None],
+        doing: str,
+        messages: Any,
+        keep: Collection[int] = (),
+        awaited_signals: Collection[int] = (),
     ) -> None:
         self._decoder = msgspec.json.Decoder(messages | _Failed)
         self._partial = b""
         self.fd, pipe = os.pipe()
         parent = os.getpid()
-        self._pid = os.fork()
-        if self._pid == 0:
+        # The child inherits the mask, so these wait for its sigwait however early they come.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited_signals)
+        self.pid = os.fork()
+        if self.pid == 0:
             try:
                 linux.die_with_parent(parent)
                 # A collection would copy the parent's pages, and could close a descriptor twice.
@@ -80,6 +87,7 @@ class Child:
                 _serve(work, doing, pipe)
             finally:
                 os._exit(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(pipe)
 
     def __enter__(self) -> "Child":
@@ -107,11 +115,11 @@ class Child:
             raise TimeoutError
 
     def signal(self, number: int) -> None:
-        os.kill(self._pid, number)
+        os.kill(self.pid, number)
 
     def close(self) -> None:
         os.close(self.fd)
-        end_process(self._pid)
+        end_process(self.pid)
 
 
 def wait_readable(fd: int, seconds: float | None) -> bool:

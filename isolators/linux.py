@@ -20,6 +20,7 @@ MS_SLAVE = 1 << 19
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_IN_MODIFY = 0x2
 _IN_MOVED_TO = 0x80
 _IN_DELETE = 0x200
 # Calls added since Linux 5.1 have one number on every architecture.
@@ -44,6 +45,10 @@ def _syscall(subject: str, *arguments: int | bytes | None) -> int:
 
 def unshare(flags: int) -> None:
     _checked(_libc.unshare(flags), "unshare")
+
+
+def setns(fd: int) -> None:
+    _checked(_libc.setns(fd, 0), "setns")
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
@@ -101,10 +106,12 @@ def sync_filesystem(path: str) -> None:
         os.close(fd)
 
 
-def watch_folder(path: str) -> int:
+def watch_folder(path: str, *, writes: bool = False) -> int:
     """Returns a descriptor that turns readable when a file is renamed into, or deleted from, the folder."""
     fd = _checked(_libc.inotify_init1(os.O_CLOEXEC), "inotify")
-    _checked(_libc.inotify_add_watch(fd, os.fsencode(path), _IN_MOVED_TO | _IN_DELETE), path)
+    _checked(
+        _libc.inotify_add_watch(fd, os.fsencode(path), _IN_MOVED_TO | _IN_DELETE | _IN_MODIFY * writes), path
+    )
     return fd
 
 

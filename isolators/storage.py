@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -118,3 +119,22 @@ def building(final: str) -> Iterator[str]:
         os.rename(staging, final)
     finally:
         remove_tree(staging)
+
+
+@contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, and a Mesos sandbox's has more."""
+    fd = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/{os.path.basename(path)}"
+    finally:
+        os.close(fd)
+
+
+def listen(path: str, kind: socket.SocketKind) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, kind)
+    with short_path(path) as short:
+        listener.bind(short)
+    listener.listen()
+    listener.setblocking(False)
+    return listener

@@ -88,3 +88,12 @@ guest_kernel() {
   (cd "$download" && apt-get -qq download $packages 2>/dev/null && for package in *.deb; do dpkg -x "$package" kernel; done)
   mv "$download/kernel" .lab/kernel && rm -r "$download"
 }
+
+# A third party's framework for the tests. It installs only on Python 3.10.
+pymesos() {
+  .lab/pymesos/bin/python -c 'import pymesos' 2>/dev/null && return
+  other_python 3.10
+  say "installing pymesos in .lab/pymesos"
+  .lab/python3.10/bin/python -m venv --clear .lab/pymesos
+  .lab/pymesos/bin/pip -qq install pymesos==0.3.15
+}

@@ -117,6 +117,7 @@ def runtime(request, host):
 def agent_images(workspace, base_layer):
     (registry := workspace / "agent-images").mkdir()
     images.legacy_archive(registry / "driverless.tar", [base_layer])
+    images.legacy_archive(registry / "with-data.tar", [base_layer, images.tar_of(images.entry("data"))])
     subprocess.run([BIN / "gpuexec", "bundle", "image", "-o", registry / "gpuexec.tar"], check=True)
     return registry
 

@@ -9,6 +9,7 @@ from executor.bundle import ENVIRONMENT, executor_tree
 from executor.cli.main import add_verb
 from executor.config import load_config
 from executor.images.writer import write_image
+from executor.single_file import write_executable
 from isolators.errors import EXIT_USAGE, Invalid, printable, step
 from isolators.units import Size
 
@@ -16,28 +17,34 @@ from isolators.units import Size
 def configure(parser: argparse.ArgumentParser) -> None:
     verbs = parser.add_subparsers(dest="verb", required=True)
     image = add_verb(verbs, "image", "write the executor's own image, with no Docker and no network")
-    image.add_argument("-o", "--output", required=True, metavar="FILE")
+    for verb in (
+        image,
+        add_verb(verbs, "executor", "write the executor as one executable file, as Aurora wants it"),
+    ):
+        verb.add_argument("-o", "--output", required=True, metavar="FILE")
     image.add_argument(
         "--name", metavar="NAME[:TAG]", help="by default the file's name, as a Mesos agent expects"
     )
 
 
-def main(args: argparse.Namespace) -> int:
+def _image_name(args: argparse.Namespace) -> str:
     stem = os.path.basename(args.output).removesuffix(".tar")
     is_name = re.compile(r"[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]*)?").fullmatch
     if not is_name(name := args.name or (stem if is_name(stem) else "gpuexec")):
         raise Invalid(f"{name!r} is not an image name", "Write one like gpuexec:1.", EXIT_USAGE)
-    if not os.path.isdir(os.path.dirname(args.output) or ".") or (
-        os.path.exists(args.output) and not os.path.isfile(args.output)
-    ):
-        raise Invalid(
-            f"cannot write {args.output}", "Name a regular file in a folder that exists.", EXIT_USAGE
-        )
+    return str(name)
+
+
+def main(args: argparse.Namespace) -> int:
+    path, name = args.output, _image_name(args) if args.verb == "image" else None
+    if not os.path.isdir(os.path.dirname(path) or ".") or (os.path.exists(path) and not os.path.isfile(path)):
+        raise Invalid(f"cannot write {path}", "Name a regular file in a folder that exists.", EXIT_USAGE)
     tree = executor_tree(load_config(args.config).runtime)
-    with step(f"write {args.output}"):
-        write_image(args.output, name, tree, {"Env": ENVIRONMENT, "Cmd": ["gpuexec-executor"]})
-    print(
-        printable(f"gpuexec: wrote {args.output}: image {name}, {Size(os.path.getsize(args.output))}"),
-        file=sys.stderr,
-    )
+    with step(f"write {path}"):
+        if name:
+            write_image(path, name, tree, {"Env": ENVIRONMENT, "Cmd": ["gpuexec-executor"]})
+        else:
+            write_executable(path, tree)
+    what = f"image {name}" if name else "the executor"
+    print(printable(f"gpuexec: wrote {path}: {what}, {Size(os.path.getsize(path))}"), file=sys.stderr)
     return 0

@@ -14,7 +14,7 @@ from isolators.units import Duration
 
 _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
-    *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus"),
+    *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
 )
 _ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities")
 
@@ -62,6 +62,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("-u", "--user", metavar="USER[:GROUP]")
     add("-w", "--workdir", metavar="FOLDER")
     add("--entrypoint", metavar="PROGRAM", help="replaces the image's; empty for none")
+    add("--deadline", metavar="DURATION", help="kill the task after this long")
     add("--name", help="names the task in messages")
     add("--kill-grace", metavar="DURATION", help="how long a stopped task has before SIGKILL")
 
@@ -86,7 +87,7 @@ def _from_file(words: list[str]) -> Job:
     return _anchored(documents.convert(documents.read(words[0]), Job, words[0]), os.path.dirname(words[0]))
 
 
-def _variables(entries: list[str]) -> dict[str, str]:
+def variables(entries: list[str]) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in entries)
     return {
         name: value if equals else os.environ[name]
@@ -102,7 +103,7 @@ def job_from(args: argparse.Namespace) -> Job:
         key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key) is not None
     }
     given |= {"command": args.command} if args.command else {}
-    given |= {"env": _variables(args.env), "volumes": args.volume, "rlimits": args.rlimits}
+    given |= {"env": variables(args.env), "volumes": args.volume, "rlimits": args.rlimits}
     given |= {key: getattr(args, key) for key in _ADDED_TO_THE_FILES}
     flags = _anchored(documents.convert(given, Job, "the command line"), ".")
     replaced = {volume.container_path for volume in flags.volumes}
@@ -110,4 +111,6 @@ def job_from(args: argparse.Namespace) -> Job:
     changes = {key: getattr(flags, key) for key in given}
     changes |= {key: getattr(job, key) + changes[key] for key in _ADDED_TO_THE_FILES}
     changes |= {"env": job.env | flags.env, "rlimits": job.rlimits | flags.rlimits, "volumes": volumes}
+    if args.command:
+        changes |= {"processes": (), "order": ()}
     return replace(job, **changes)

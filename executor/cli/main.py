@@ -17,6 +17,10 @@ log = logging.getLogger("gpuexec")
 _COMMANDS = {
     "run": "run a task on this host",
     "submit": "run a task on a Mesos cluster",
+    "ps": "list this host's tasks",
+    "logs": "show what a task has printed",
+    "exec": "run a command inside a task",
+    "kill": "stop a task",
     "gpus": "list this host's GPUs, or clear a quarantine",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, list or remove images",
@@ -62,7 +66,7 @@ def _dispatch(arguments: list[str]) -> int:
     verbs = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, text in _COMMANDS.items():
         subparser = add_verb(verbs, name, text)
-        if name in ours:
+        if name == next((word for word in ours if word in _COMMANDS), None):
             importlib.import_module(f"executor.cli.{name}").configure(subparser)
     args = parser.parse_args(ours, argparse.Namespace(config=None, verbose=False, command=command))
     messages.set_up(verbose=args.verbose)

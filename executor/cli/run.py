@@ -8,7 +8,8 @@ from executor.cli.job_flags import add_job_flags, duration, job_from
 from executor.config import load_config, state_folder
 from executor.local_run import LocalRun
 from executor.request import TaskRequest
-from isolators.errors import Cause
+from executor.templates import free_ports
+from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 log = logging.getLogger("gpuexec")
 
@@ -18,12 +19,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
     add("--backend", choices=("oci", "host"), help="by default oci with an image, and host without")
+    add(
+        "-i", "--interactive", action="store_true", help="changes nothing: standard input is always passed on"
+    )
+    add("-t", "--tty", action="store_true", help="give the command a terminal")
     add("--dry-run", action="store_true", help="show what would be mounted, allowed and set")
 
 
 def main(args: argparse.Namespace) -> int:
     job = job_from(args)
+    if args.tty and job.processes:
+        raise Invalid(
+            "a terminal is for a single command", "Use `gpuexec exec -it` once the task runs.", EXIT_USAGE
+        )
     request = TaskRequest(
+        ports=free_ports(job.ports),
+        tty=args.tty,
         job=job,
         holder=f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})",
         state_dir=state_folder(),
@@ -35,10 +46,13 @@ def main(args: argparse.Namespace) -> int:
     for note in outcome.notes:
         log.warning("the driver reported %s", note)
     for usage in outcome.gpu_usage:
-        log.info("%s", usage)
-    log.log(
-        logging.INFO if outcome.cause in (Cause.TASK, Cause.KILLED) and not outcome.remedy else logging.ERROR,
-        "%s",
-        outcome.message,
-    )
+        log.info(
+            "%s: mean utilisation %s%%, peak memory %s bytes",
+            usage.uuid,
+            usage.mean_utilization,
+            usage.peak_memory,
+        )
+    # A single command's exit code says it all.
+    is_news = outcome.remedy or (job.processes and outcome.exit_code and outcome.cause is not Cause.KILLED)
+    log.log(logging.ERROR if is_news else logging.INFO, "%s", outcome.message)
     return outcome.exit_code

@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
         )
     if job.image and args.taskfs:
         raise Invalid("the job has both an image and --taskfs", "Keep one.", EXIT_USAGE)
-    if not (job.image or job.command or job.entrypoint):
+    if not (job.image or job.command or job.entrypoint or job.processes):
         raise Invalid(
             "there is no command to run", "Give one after --, or as `command` in the job.", EXIT_USAGE
         )

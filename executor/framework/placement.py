@@ -1,18 +1,26 @@
 """Fits a task into offered resources. No I/O."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 Resource = dict[str, Any]
 Amounts = Mapping[str, float]
 
-_UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory", "disk": "MiB of disk"}
+_UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory", "disk": "MiB of disk", "ports": "ports"}
 # Mesos keeps three decimal places.
 _PLACES = 3
 
 
+def _size(resource: Resource) -> float:
+    ranges = resource.get("ranges", {}).get("range", ())
+    return float(
+        resource.get("scalar", {}).get("value", 0) + sum(int(r["end"]) - int(r["begin"]) + 1 for r in ranges)
+    )
+
+
 def amount(resources: Iterable[Resource], name: str) -> float:
-    return round(sum(r["scalar"]["value"] for r in resources if r["name"] == name and "scalar" in r), _PLACES)
+    return round(sum(_size(resource) for resource in resources if resource["name"] == name), _PLACES)
 
 
 def fits(resources: Sequence[Resource], needed: Amounts) -> bool:
@@ -28,6 +36,15 @@ def take(resources: Sequence[Resource], needed: Amounts) -> tuple[list[Resource]
             missing[resource["name"]] -= share
             taken.append({**resource, "scalar": {"value": share}})
             resource = {**resource, "scalar": {"value": round(offered - share, _PLACES)}}
+        elif count := int(min(_size(resource), missing.get(resource["name"], 0))):
+            numbers = (
+                n for r in resource["ranges"]["range"] for n in range(int(r["begin"]), int(r["end"]) + 1)
+            )
+            missing[resource["name"]] -= count
+            taken.append(
+                {**resource, "ranges": {"range": [{"begin": n, "end": n} for n in islice(numbers, count)]}}
+            )
+            continue
         left.append(resource)
     return taken, left
 

@@ -191,7 +191,13 @@ class Submission:
                 self._exit_code = self._exit_code or 128 + (
                     signal.SIGPIPE if output.broken else signal.SIGTERM
                 )
-            if cause not in (Cause.TASK, None) or status.reason or "the driver reported" in message:
+            if (
+                cause not in (Cause.TASK, None)
+                or status.reason
+                or (self._job.processes and self._exit_code)
+                or status.healthy is False
+                or "the driver reported" in message
+            ):
                 log.error("%s", message)
         elif not self._stop_signal and self._can_relaunch(status):
             self._call("REVIVE")

@@ -13,6 +13,7 @@ from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.framework import placement
 from executor.framework.placement import Amounts, Resource
 from executor.job import Job, is_local_image
+from executor.job_parts import LogSettings
 from isolators.errors import EXIT_USAGE, Invalid
 
 EXECUTOR_NEEDS = {"cpus": 0.1, "mem": 192.0}
@@ -41,6 +42,7 @@ def task_needs(job: Job) -> Amounts:
         "cpus": job.cpus or _DEFAULT_CPUS,
         "mem": memory,
         "disk": (job.disk or 0) / (1 << 20),
+        "ports": len(job.ports),
     }
 
 
@@ -90,6 +92,9 @@ def build_task(
     """`local_executor` is the executor's path, where the agent is on this machine."""
     for_task, left = placement.take(offered, task_needs(job))
     job, volumes = _with_paths_in_sandbox(job)
+    if job.processes and not (job.logs and job.logs.destination):
+        # So that there is something for `submit` to show.
+        job = replace(job, logs=replace(job.logs or LogSettings(), destination="both"))
     container: dict[str, Any] = {"type": "MESOS", "volumes": volumes}
     if deployment.taskfs:
         volumes.append({"container_path": "taskfs", "mode": "RO", "image": _docker_image(deployment.taskfs)})

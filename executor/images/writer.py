@@ -29,7 +29,7 @@ def _add_file(tar: tarfile.TarFile, name: str, content: IO[bytes], mode: int = 0
     tar.addfile(entry, content)
 
 
-def _write_layer(tree: Tree, output: IO[bytes]) -> None:
+def write_tar(tree: Tree, output: IO[bytes]) -> None:
     folders: Tree = {str(parent): None for path in tree for parent in Path(path).parents[:-1]}
     with tarfile.open(fileobj=output, mode="w") as tar:
         for path, source in sorted((folders | tree).items()):
@@ -53,7 +53,7 @@ def write_image(path: str, name: str, tree: Tree, config: Mapping[str, Any]) -> 
     repository, _, tag = name.partition(":")
     partial = f"{folder}/.{file_name}.{storage.random_name()}"
     with tempfile.TemporaryFile(dir=folder) as layer:
-        _write_layer(tree, layer)
+        write_tar(tree, layer)
         layer.seek(0)
         diff_id = hashlib.file_digest(layer, "sha256").hexdigest()
         common = {"architecture": architecture(), "os": "linux", "config": config}

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -10,7 +11,35 @@ from executor.mesos.http import Endpoint
 from isolators.errors import EXIT_USAGE, Invalid
 from isolators.units import Duration
 
+if TYPE_CHECKING:
+    import ssl
+
 TOKEN = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN"
+
+
+def _tls(env: Mapping[str, str]) -> "ssl.SSLContext | None":
+    """The agent gives no hint that it wants TLS; the operator passes libprocess's own variables on."""
+
+    def is_on(*names: str) -> bool:
+        return any(env.get(f"LIBPROCESS_SSL_{name}", "").lower() in ("1", "true") for name in names)
+
+    if not is_on("ENABLED"):
+        return None
+    import ssl
+
+    try:
+        context = ssl.create_default_context(
+            cafile=env.get("LIBPROCESS_SSL_CA_FILE"), capath=env.get("LIBPROCESS_SSL_CA_DIR")
+        )
+        if certificate := env.get("LIBPROCESS_SSL_CERT_FILE"):
+            context.load_cert_chain(certificate, env.get("LIBPROCESS_SSL_KEY_FILE"))
+    except OSError as error:
+        raise Invalid(
+            f"cannot load a file that LIBPROCESS_SSL_* names: {error}", "Check those paths."
+        ) from error
+    if not is_on("VERIFY_SERVER_CERT", "VERIFY_CERT"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
 
 
 def _endpoint(env: Mapping[str, str]) -> Endpoint:
@@ -24,7 +53,7 @@ def _endpoint(env: Mapping[str, str]) -> Endpoint:
     if not 0 < int(port) < 65536:
         raise ValueError(f"{port} is not a port")
     return Endpoint(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, (host.strip("[]"), int(port)), headers
+        socket.AF_INET6 if ":" in host else socket.AF_INET, (host.strip("[]"), int(port)), headers, _tls(env)
     )
 
 

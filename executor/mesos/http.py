@@ -4,11 +4,16 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from executor.loop import Loop
 from executor.mesos.recordio import ProtocolError
 
+if TYPE_CHECKING:
+    import ssl
+
+# Compared by number, so that only an executor that uses TLS imports ssl.
+_SSL_WANT_READ, _SSL_WANT_WRITE = 2, 3
 _MAX_HEAD_BYTES = 1 << 16
 _ANSWER_SECONDS = 10.0
 
@@ -71,6 +76,7 @@ class Endpoint(NamedTuple):
     family: socket.AddressFamily
     address: Any
     headers: Mapping[str, str]
+    tls: "ssl.SSLContext | None" = None
 
 
 class Post:
@@ -86,6 +92,7 @@ class Post:
         on_stream: Callable[[bytes], None] | None = None,
     ) -> None:
         self._loop, self._on_end, self._on_stream = loop, on_end, on_stream
+        self._endpoint, self._wants_tls = endpoint, endpoint.tls
         self._parser, self._text = ResponseParser(), b""
         headers = {"Content-Type": "application/json", "Accept": "application/json", **endpoint.headers}
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
@@ -108,23 +115,34 @@ class Post:
         try:
             if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
+            if tls := self._wants_tls:
+                self._wants_tls, name = None, self._endpoint.address[0]
+                self._socket = tls.wrap_socket(
+                    self._socket, server_hostname=name, do_handshake_on_connect=False
+                )
             self._unsent = self._unsent[self._socket.send(self._unsent) :]
-        except BlockingIOError:
-            return
         except OSError as error:
-            self._end(str(error))
+            self._on_error(error, self._write)
             return
+        self._loop.watch(self._socket.fileno(), self._write, writing=True)
         if not self._unsent:
             self._loop.watch(self._socket.fileno(), self._read)
+
+    def _on_error(self, error: Exception, retry: Callable[[], None]) -> None:
+        wants = (
+            error.errno if isinstance(error, OSError) and type(error).__name__.startswith("SSLWant") else None
+        )
+        if wants in (_SSL_WANT_READ, _SSL_WANT_WRITE):
+            self._loop.watch(self._socket.fileno(), retry, writing=wants == _SSL_WANT_WRITE)
+        elif not isinstance(error, BlockingIOError):
+            self._end(str(error))
 
     def _read(self) -> None:
         try:
             data = self._socket.recv(1 << 16)
             body = self._parser.feed(data)
-        except BlockingIOError:
-            return
         except (OSError, ProtocolError) as error:
-            self._end(str(error))
+            self._on_error(error, self._read)
             return
         if self._on_stream and self._parser.status == 200:
             # A stream may be silent for half an hour.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from executor.launch_messages import Created
+from executor.launch_messages import Launched
 from executor.mesos.wire import Id, Labels, TaskStatus
 from executor.request import Outcome
 from isolators.errors import Cause, printable
@@ -42,7 +42,7 @@ def starting(task_id: Id) -> TaskStatus:
     return status(task_id, "TASK_STARTING", labels=offsets)
 
 
-def running(task_id: Id, container: Created) -> TaskStatus:
+def running(task_id: Id, container: Launched) -> TaskStatus:
     labels = {
         "gpus": ",".join(gpu.uuid for gpu in container.gpus),
         "driver": container.driver_version,
@@ -65,4 +65,6 @@ def terminal(task_id: Id, outcome: Outcome, *, had_started: bool) -> TaskStatus:
     if outcome.gpu_usage:
         labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
     notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""
-    return status(task_id, state, outcome.message + notes, outcome.reason or reason, labels)
+    tail = f"; its stderr ends:\n{outcome.stderr_tail}" if outcome.stderr_tail else ""
+    last = status(task_id, state, outcome.message + notes + tail, outcome.reason or reason, labels)
+    return msgspec.structs.replace(last, healthy=outcome.healthy)

@@ -1,6 +1,7 @@
 """The messages of the Mesos v1 API, as far as gpuexec uses them. Other fields are ignored."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -24,8 +25,18 @@ class Scalar(Wire):
     value: float | str
 
 
+class Range(Wire):
+    begin: int
+    end: int
+
+
+class Ranges(Wire):
+    range: tuple[Range, ...] = ()
+
+
 class Resource(Wire):
     name: str
+    ranges: Ranges | None = None
     scalar: Scalar | None = None
 
 
@@ -45,12 +56,114 @@ def grace_of(policy: KillPolicy | None) -> float | None:
     return max(policy.grace_period.nanoseconds, 0) / 1e9 if policy and policy.grace_period else None
 
 
+class Named(Wire):
+    name: str
+
+
+class Image(Wire):
+    docker: Named | None = None
+
+
 class Volume(Wire):
     container_path: str
+    mode: str = "RW"
+    host_path: str | None = None
+    image: Image | None = None
+
+
+class MesosInfo(Wire):
+    image: Image | None = None
+
+
+class DockerInfo(Wire):
+    image: str
+
+
+class Rlimit(Wire):
+    type: str
+    soft: int | None = None
+    hard: int | None = None
+
+
+class RlimitInfo(Wire):
+    rlimits: tuple[Rlimit, ...] = ()
+
+
+class CapabilityInfo(Wire):
+    capabilities: tuple[str, ...] = ()
+
+
+class LinuxInfo(Wire):
+    effective_capabilities: CapabilityInfo | None = None
 
 
 class ContainerInfo(Wire):
     volumes: tuple[Volume, ...] = ()
+    mesos: MesosInfo | None = None
+    docker: DockerInfo | None = None
+    rlimit_info: RlimitInfo | None = None
+    linux_info: LinuxInfo | None = None
+
+
+class SecretValue(Wire):
+    data: bytes
+
+
+class Secret(Wire):
+    value: SecretValue | None = None
+
+
+class Variable(Wire):
+    name: str
+    value: str = ""
+    secret: Secret | None = None
+
+
+class Environment(Wire):
+    variables: tuple[Variable, ...] = ()
+
+
+class CommandInfo(Wire):
+    shell: bool = True
+    value: str | None = None
+    arguments: tuple[str, ...] = ()
+    environment: Environment | None = None
+    user: str | None = None
+    command: "CommandInfo | None" = None
+    """Only in a CheckInfo."""
+
+
+class CheckTarget(Wire):
+    port: int
+    path: str = ""
+    scheme: str = "http"
+
+
+class Check(Wire):
+    """A HealthCheck or a CheckInfo."""
+
+    type: str = "UNKNOWN"
+    command: CommandInfo | None = None
+    http: CheckTarget | None = None
+    tcp: CheckTarget | None = None
+    delay_seconds: float = 15
+    interval_seconds: float = 10
+    timeout_seconds: float = 20
+    grace_period_seconds: float = 10
+    consecutive_failures: int = 3
+
+
+class Port(Wire):
+    number: int
+    name: str = ""
+
+
+class Ports(Wire):
+    ports: tuple[Port, ...] = ()
+
+
+class Discovery(Wire):
+    ports: Ports | None = None
 
 
 class ExecutorInfo(Wire):
@@ -63,6 +176,12 @@ class TaskInfo(Wire):
     name: str = ""
     resources: tuple[Resource, ...] = ()
     limits: dict[str, Scalar] = {}
+    command: CommandInfo | None = None
+    container: ContainerInfo | None = None
+    health_check: Check | None = None
+    check: Check | None = None
+    discovery: Discovery | None = None
+    max_completion_time: Nanoseconds | None = None
     data: bytes = b""
     kill_policy: KillPolicy | None = None
 
@@ -92,6 +211,8 @@ class TaskStatus(Wire):
     reason: str | None = None
     agent_id: Id | None = None
     labels: Labels | None = None
+    healthy: bool | None = None
+    check_status: dict[str, Any] | None = None
 
     def label(self, name: str) -> str | None:
         labels = self.labels.labels if self.labels else ()

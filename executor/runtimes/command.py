@@ -1,4 +1,4 @@
-"""Checks that a command can start. An init would report a missing one as the task's own exit status 1."""
+"""Checks that a command can start. A runtime's own error would not say why, nor tell 126 from 127."""
 
 import os
 import stat

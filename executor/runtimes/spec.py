@@ -11,6 +11,7 @@ from isolators.storage import read_text
 
 INIT_PATH = "/dev/init"
 
+_INIT_PROCESSES = 2
 _CPU_PERIOD_US = 100_000
 _HARDENED = ["nosuid", "noexec", "nodev"]
 _KERNEL_MOUNTS = (
@@ -85,7 +86,7 @@ def _resources(edits: Edits, host: HostFeatures) -> dict[str, Any]:
     if cpu := {key: value for key, value in cpu.items() if value}:
         resources["cpu"] = cpu
     if limits.pids:
-        resources["pids"] = {"limit": limits.pids}
+        resources["pids"] = {"limit": limits.pids + _INIT_PROCESSES}
     return resources
 
 
@@ -107,7 +108,7 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
     }
 
 
-def container_spec(root: str, process: Process, edits: Edits, host: HostFeatures) -> dict[str, Any]:
+def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any]:
     privileges = edits.privileges
     assert privileges
     linux: dict[str, Any] = {
@@ -140,12 +141,17 @@ def container_spec(root: str, process: Process, edits: Edits, host: HostFeatures
     ]
     mounts = [_mount(mount, False) for mount in _own_mounts(host)]
     mounts += [_mount(mount, host.recursive_read_only) for mount in edits.mounts]
-    # With -g the init passes signals to the command's whole group, as a terminal would.
-    under_init = process._replace(argv=[INIT_PATH, "-g", "--", *process.argv])
+    # The task's processes are started one by one later. See Lifeline for why this command stays.
+    keeper: dict[str, Any] = {
+        "args": [INIT_PATH, "--", INIT_PATH, "--version"],
+        "cwd": "/",
+        "user": {"uid": 0, "gid": 0},
+    }
+    keeper |= {"env": ["PATH=/dev"], "capabilities": {"bounding": []}, "noNewPrivileges": True}
     return {
         "ociVersion": "1.0.2",
         "root": {"path": root, "readonly": edits.read_only_root},
-        "process": process_spec(under_init, edits),
+        "process": keeper,
         "mounts": kernel_mounts + mounts,
         "linux": linux,
     }

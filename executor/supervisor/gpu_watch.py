@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from executor.launch_messages import Created
+from executor.launch_messages import Launched
 from executor.loop import Loop
 from isolators.cgroups import TaskCgroups, is_forbidden
 from isolators.child import Child, Send
@@ -24,7 +24,7 @@ class GpuWatch:
     def __init__(
         self,
         loop: Loop,
-        container: Created,
+        container: Launched,
         cgroups: TaskCgroups,
         settings: GpuSettings,
         state_dir: str,
@@ -39,10 +39,9 @@ class GpuWatch:
 
             watch(container.nvml, container.gpus, settings.health.sample_interval, _LAST_LOOK, send)
 
-        # The child inherits the mask, so the signal waits for it however early it comes.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [_LAST_LOOK])
-        self._monitor: Child | None = Child(work, "watch the GPUs", Sample | Incident)
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        self._monitor: Child | None = Child(
+            work, "watch the GPUs", Sample | Incident, awaited_signals=[_LAST_LOOK]
+        )
         loop.watch(self._monitor.fd, self._hear)
 
     def _hear(self) -> None:

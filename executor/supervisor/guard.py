@@ -1,11 +1,9 @@
-"""Ends a task whose supervisor is killed outright.
-
-The guard is a shell that reads a pipe which only the supervisor holds. It costs a fraction of a MiB,
-and starts Python only when the pipe closes.
-"""
+"""Ends a task whose supervisor is killed outright: the lifeline takes its processes, the guard the rest."""
 
 import os
+import socket
 import sys
+from contextlib import suppress
 
 from isolators.child import end_process
 from isolators.errors import step
@@ -14,7 +12,28 @@ _SCRIPT = 'cd /; trap "" HUP INT TERM; read _; exec "$@"'
 _PASSED_ON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME", "LD_LIBRARY_PATH")
 
 
+class Lifeline:
+    """A socket that is kept full. The init's one child, the init itself asked for its version, blocks
+    writing to it; so the container stays up with no shell, and falls when the supervisor's end closes."""
+
+    def __init__(self) -> None:
+        self._ours, self._theirs = socket.socketpair()
+        self._theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        with suppress(BlockingIOError):
+            while True:
+                self._theirs.send(bytes(1024), socket.MSG_DONTWAIT)
+        self.far_end = self._theirs.fileno()
+
+    def handed_over(self) -> None:
+        self._theirs.close()
+
+    def close(self) -> None:
+        self._ours.close()
+
+
 class Guard:
+    """A shell that reads a pipe which only the supervisor holds, and starts Python when that closes."""
+
     def __init__(self, state_dir: str, task_id: str) -> None:
         reader, self._writer = os.pipe()
         with step("start the task's guard"):

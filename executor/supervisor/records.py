@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from executor.request import PRIVATE_FOLDER, AgentContainer
+from executor.supervisor.history import History
 from isolators import linux, storage
 from isolators.cgroups import TaskCgroups
 from isolators.errors import Failure
@@ -50,6 +51,10 @@ def folder_of(state_dir: str, task_id: str) -> str:
     return f"{_tasks(state_dir)}/{task_id}"
 
 
+def live_ids(state_dir: str) -> list[str]:
+    return storage.list_folder(_tasks(state_dir))
+
+
 def lock_of(task_id: str) -> int:
     return _locks[task_id]
 
@@ -72,7 +77,7 @@ def create(
         cgroups=TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
         scratch=scratch,
         scratch_on_host=scratch_on_host,
-        sandbox=f"{agent.sandbox if agent else folder}/sandbox",
+        sandbox=f"{agent.sandbox if agent else History(state_dir).folder_of(task_id)}/sandbox",
     )
     storage.make_folder(state_dir)
     # This keeps a sweep from finding the folder between its making and its locking.
@@ -137,6 +142,7 @@ def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE)
 
 def remove(state_dir: str, record: TaskRecord, patience: float = 0.0) -> None:
     if release(state_dir, record, patience):
+        History(state_dir).close(record.id)
         for folder in dict.fromkeys(
             (record.scratch, record.scratch_on_host, folder_of(state_dir, record.id))
         ):

@@ -78,9 +78,11 @@ def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_
             "Look for Xid errors in `dmesg` on the agent, and reset or replace the GPU.",
             Cause.GPU_FAULT,
         )
-    granted = granted[: claim.request.count]
     allocator.check_fit(granted, claim.unmet)
-    return Leases(state_dir).take(claim.task_id, claim.holder, granted, len(granted), granted=True)
+    # The tasks of a group share out the container's GPUs by their leases.
+    return Leases(state_dir).take(
+        claim.task_id, claim.holder, granted, claim.request.count or 0, granted=True
+    )
 
 
 def lease_free(

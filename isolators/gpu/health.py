@@ -61,10 +61,12 @@ class Health:
         self._settings = settings
         self._gpus = gpus
         self.usage = {gpu.uuid: Usage(gpu.uuid) for gpu in gpus}
+        self.latest: dict[str, Sample] = {}
         self.notes: list[str] = []
 
     def record(self, sample: Sample) -> None:
         usage = self.usage[sample.uuid]
+        self.latest[sample.uuid] = sample
         if sample.utilization is not None:
             usage.samples += 1
             mean = usage.mean_utilization or 0.0

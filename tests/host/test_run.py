@@ -128,14 +128,16 @@ def test_with_the_guard_killed_too_the_next_command_cleans_up_before_it_leases(h
     [guard] = [pid for pid, line in host.processes().items() if "gpuexec-guard" in line]
     host.sh(f"kill -9 {guard}")
     task.kill(), task.wait()
-    assert any(line.startswith("sleep 1000") for line in host.processes().values())
+    host.wait_until_like(before, "processes", "mounts")
+    assert set(host.added_since(before)) == {"cgroups", "files"}
     assert host.says(rootfs, "echo mine", "--gpus", "all") == ["mine"]
     assert not host.added_since(before)
+    assert "lost" in [task["state"] for task in host.json("ps", "--all")]
 
 
 def test_a_kill_at_any_point_of_the_launch_leaves_nothing(host, runtime, rootfs):
     before = host.snapshot()
-    for moment in ("driver 550", "granted", "starting container", "the task is running"):
+    for moment in ("driver 550", "granted", "starting container", "starting command", "the task is running"):
         for number in (signal.SIGKILL, signal.SIGTERM):
             task = host.spawn(
                 "gpuexec",

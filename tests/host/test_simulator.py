@@ -1,21 +1,35 @@
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
 
 from support import assert_refused, eventually
-from support.host import BIN
+from support.host import BIN, Host
 
 SIMULATE = [BIN / "gpuexec", "simulate"]
 
 
-def traces():
+def traces(name):
     folders = (folder for folder, _, _ in os.walk("/sys/fs/cgroup"))
-    return {path for path in (*folders, *map(str, Path("/var/tmp").iterdir())) if "gpuexec-simulator" in path}
+    return {path for path in (*folders, *map(str, Path("/var/tmp").iterdir())) if name in path}
+
+
+def test_its_cgroups_and_state_go_with_it(workspace, folder):
+    host = Host(folder)
+    names = set(
+        re.findall(
+            r"gpuexec-simulator-\w+",
+            Path(f"/proc/{host.pid}/cgroup").read_text() + host.sh("cat /proc/self/mountinfo"),
+        )
+    )
+    assert len(names) == 2 and all(map(traces, names))
+    host.close()
+    assert not any(map(traces, names))
 
 
 def test_it_says_that_it_is_simulated_and_leaves_the_machine_as_it_was(workspace):
-    before = traces(), Path("/proc/self/mountinfo").read_text(), os.listdir("/dev")
+    before = Path("/proc/self/mountinfo").read_text(), os.listdir("/dev")
     script = "nvidia-smi; touch /etc/simulated /usr/simulated; setsid sleep 1000 & exit 3"
     result = subprocess.run(
         [*SIMULATE, "--gpus=3", "--driver=535.54.03", "--", "sh", "-c", script],
@@ -24,7 +38,7 @@ def test_it_says_that_it_is_simulated_and_leaves_the_machine_as_it_was(workspace
     )
     assert (result.returncode, result.stderr) == (3, "gpuexec: simulated host: 3 GPUs, driver 535.54.03\n")
     assert "(simulated)  Driver Version: 535.54.03" in result.stdout and "GPU 2:" in result.stdout
-    assert (traces(), Path("/proc/self/mountinfo").read_text(), os.listdir("/dev")) == before
+    assert (Path("/proc/self/mountinfo").read_text(), os.listdir("/dev")) == before
     assert not Path("/etc/simulated").exists() and not Path("/usr/simulated").exists()
 
 

@@ -70,9 +70,13 @@ def docker_image(name):
     return {"type": "DOCKER", "docker": {"name": name}}
 
 
+def scalars(**amounts):
+    return [{"name": k, "type": "SCALAR", "scalar": {"value": v}} for k, v in amounts.items() if v]
+
+
 class Launched:
     def __init__(self, framework, task_id):
-        self._framework, self.id = framework, task_id
+        self._framework, self.id, self.executor_id = framework, task_id, task_id
         self.updates = []
 
     @property
@@ -90,7 +94,7 @@ class Launched:
 
     @property
     def sandbox(self):
-        pattern = f"agent/slaves/*/frameworks/*/executors/{self.id}/runs/latest"
+        pattern = f"agent/slaves/*/frameworks/*/executors/{self.executor_id}/runs/latest"
         return next(self._framework.cluster.folder.glob(pattern), Path("/nonexistent")).resolve()
 
     def read(self, name):
@@ -156,6 +160,7 @@ class Framework:
         gpus=0,
         mem=128,
         disk=0,
+        ports=0,
         taskfs=None,
         own_rootfs=False,
         volumes=(),
@@ -174,14 +179,12 @@ class Framework:
             container["mesos"] = {"image": docker_image("gpuexec")}
         program = "gpuexec-executor" if own_rootfs else BIN / "gpuexec-executor"
 
-        def scalars(**amounts):
-            return [{"name": k, "type": "SCALAR", "scalar": {"value": v}} for k, v in amounts.items() if v]
-
         info = {
             "name": "test",
             "task_id": {"value": task_id},
             "agent_id": msgspec.to_builtins(offer.agent_id),
-            "resources": scalars(cpus=0.5, mem=mem, gpus=gpus, disk=disk),
+            "resources": scalars(cpus=0.5, mem=mem, gpus=gpus, disk=disk)
+            + placement.take(offer.resources, {"ports": ports})[0],
             "data": base64.b64encode(job if isinstance(job, bytes) else json.dumps(job).encode()).decode(),
             "executor": {
                 "executor_id": {"value": task_id},
@@ -195,3 +198,36 @@ class Framework:
             "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
         )
         return task
+
+    def launch_group(self, *members, gpus=0):
+        """Each member is a TaskInfo's own fields, and gets `gpus` GPUs."""
+        offer, group = self._offer({"gpus": gpus * len(members), "cpus": 2}), f"group-{uuid.uuid4().hex[:8]}"
+        tasks, infos = [], []
+        for number, fields in enumerate(members):
+            tasks.append(task := Launched(self, f"{group}-{number}"))
+            task.executor_id, self._tasks[task.id] = group, task
+            ids = {
+                "name": task.id,
+                "task_id": {"value": task.id},
+                "agent_id": msgspec.to_builtins(offer.agent_id),
+            }
+            infos.append(ids | {"resources": scalars(cpus=0.5, mem=128, gpus=gpus)} | fields)
+        executor = {
+            "type": "CUSTOM",
+            "executor_id": {"value": group},
+            "framework_id": {"value": self._master.framework_id},
+            "command": {"value": f"exec {BIN}/gpuexec-executor"},
+            "resources": scalars(cpus=0.1, mem=128, disk=10),
+            "container": {
+                "type": "MESOS",
+                "volumes": [{"container_path": "taskfs", "mode": "RO", "image": docker_image("driverless")}],
+            },
+        }
+        launch = {
+            "type": "LAUNCH_GROUP",
+            "launch_group": {"executor": executor, "task_group": {"tasks": infos}},
+        }
+        self.call(
+            "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
+        )
+        return tasks

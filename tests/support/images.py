@@ -41,6 +41,8 @@ def make_rootfs(root, compiler="gcc"):
     subprocess.run([compiler, "-w", PROBE, "-o", root / "bin/probe"], check=True)
     if compiler == "gcc":
         paths = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", root / "bin/probe"], text=True))
+        paths += re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/bash"], text=True))
+        put(root, "/bin/bash", Path("/bin/bash").read_bytes())
         real = shutil.which("ldconfig.real", path="/sbin") or "/sbin/ldconfig"
         put(root, "/sbin/ldconfig", Path(real).read_bytes())
     else:

@@ -7,6 +7,9 @@ import socket
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kazoo.client import KazooClient
 
 from support import eventually, images, need
 
@@ -149,3 +152,34 @@ class Dockerd:
 
     def __call__(self, *argv, **options):
         return self._host.output(*self._client, *argv, **options)
+
+
+class ZooKeeper:
+    address = "127.0.0.1:2181"
+
+    def __init__(self, host):
+        need(Path(jar := "/usr/share/java/zookeeper.jar").exists(), "ZooKeeper")
+        (config := host.folder / "zoo.cfg").write_text(
+            f"dataDir={host.folder}/zk\nclientPort=2181\nclientPortAddress=127.0.0.1\ntickTime=200\nadmin.enableServer=false"
+        )
+        with open(host.folder / "zk.log", "w") as log:
+            server = host.spawn(
+                "java",
+                "-cp",
+                jar,
+                "org.apache.zookeeper.server.ZooKeeperServerMain",
+                config,
+                stdout=log,
+                stderr=log,
+            )
+        wait_for_port(host, 2181, server)
+        self._host = host
+
+    @contextmanager
+    def client(self, **options):
+        with self._host.network():
+            (client := KazooClient(self.address, **options)).start(60)
+        try:
+            yield client
+        finally:
+            client.stop(), client.close()

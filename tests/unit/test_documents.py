@@ -14,6 +14,7 @@ from isolators.errors import Invalid
 from isolators.units import Duration, Size
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+TABLES = ("processes.", "health_check.", "lifecycle.", "announce.")
 CLEAN = {
     "command": ["sleep", "1"],
     "env": {"A": "1", "B": "true"},
@@ -166,6 +167,8 @@ def test_the_shipped_jobs_load(path):
 
 def test_the_reference_names_every_key():
     reference = (CONFIGS.parent / "docs/reference.md").read_text()
+    supervision = (CONFIGS.parent / "docs/supervision.md").read_text()
     paths = documents.key_paths(Job) + documents.key_paths(Config)
     leaves = [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
-    assert [path for path in leaves if f"`{path}`" not in reference] == []
+    names = {path: path.split(".", 1)[-1] if path.startswith(TABLES) else path for path in leaves}
+    assert [path for path, name in names.items() if f"`{name}`" not in reference + supervision] == []

@@ -1,0 +1,1 @@
+"""Aurora's payloads and Thermos's flags."""

@@ -1,0 +1,133 @@
+"""Aurora's AssignedTask, and the job configuration inside it."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from executor import documents
+from executor.aurora import thrift
+from executor.job_parts import Destination
+from isolators.errors import Invalid
+
+
+class Rotation(Struct):
+    log_size: int = 100 << 20
+    backups: int = 5
+
+
+class Logger(Struct):
+    destination: Destination | None = None
+    mode: str | None = None
+    rotate: Rotation | None = None
+
+
+class Process(Struct):
+    name: str
+    cmdline: str
+    max_failures: int = 1
+    daemon: bool = False
+    ephemeral: bool = False
+    final: bool = False
+    min_duration: float = 5
+    logger: Logger | None = None
+
+
+class Constraint(Struct):
+    order: tuple[str, ...] = ()
+
+
+class ThermosTask(Struct):
+    processes: list[Process]
+    constraints: tuple[Constraint, ...] = ()
+    max_failures: int = 1
+    max_concurrency: int = 0
+    finalization_wait: float = 30
+
+
+class HttpChecker(Struct):
+    endpoint: str = "/health"
+    expected_response: str = "ok"
+    expected_response_code: int = 0
+
+
+class ShellChecker(Struct):
+    shell_command: str
+
+
+class Checkers(Struct):
+    http: HttpChecker = field(default_factory=HttpChecker)
+    shell: ShellChecker | None = None
+
+
+class HealthConfig(Struct):
+    health_checker: Checkers = field(default_factory=Checkers)
+    initial_interval_secs: float = 15
+    interval_secs: float = 10
+    timeout_secs: float = 1
+    max_consecutive_failures: int = 0
+    min_consecutive_successes: int = 1
+
+
+class HttpLifecycle(Struct):
+    port: str = "health"
+    graceful_shutdown_endpoint: str = "/quitquitquit"
+    graceful_shutdown_wait_secs: float = 5
+    shutdown_endpoint: str = "/abortabortabort"
+    shutdown_wait_secs: float = 5
+
+
+class Lifecycle(Struct):
+    http: HttpLifecycle | None = None
+
+
+class Announcement(Struct):
+    primary_port: str = "http"
+    portmap: dict[str, str | int] | None = None
+    zk_path: str | None = None
+
+
+class AuroraJob(Struct):
+    task: ThermosTask
+    health_check_config: HealthConfig = field(default_factory=HealthConfig)
+    lifecycle: Lifecycle = field(default_factory=lambda: Lifecycle(HttpLifecycle()))
+    announce: Announcement | None = None
+
+
+class AssignedTask(Struct):
+    task_id: str
+    hostname: str
+    instance: int
+    ports: dict[str, int]
+    role: str
+    environment: str
+    name: str
+    job: AuroraJob
+
+
+def _text(value: Any) -> str:
+    text: str = value.decode()
+    return text
+
+
+def read_assigned_task(data: bytes) -> AssignedTask:
+    try:
+        fields = thrift.read_struct(data)
+        config = fields[4]
+        document = {
+            "task_id": _text(fields[1]),
+            "hostname": _text(fields.get(3, b"")),
+            "instance": fields.get(6, 0),
+            "ports": {_text(name): port for name, port in fields.get(5, ())},
+            **{
+                key: _text(config[28][number])
+                for number, key in enumerate(("role", "environment", "name"), 1)
+            },
+            "job": documents.parse(config[25][2], "json", "Aurora's executor configuration"),
+        }
+        return msgspec.convert(document, AssignedTask, strict=False)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        problem = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise Invalid(
+            f"Aurora's task cannot be read: {problem}", "Create the job with Aurora's own client."
+        ) from error

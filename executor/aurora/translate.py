@@ -1,0 +1,178 @@
+"""Says an Aurora task in our own terms."""
+
+import argparse
+import os
+import pwd
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from executor.aurora import payload
+from executor.job import Job
+from executor.job_parts import Announce, HealthCheck, LifecycleCall, LogSettings, ProcessSpec
+from executor.request import ThermosRules
+from executor.templates import substitute
+from isolators.edits import User
+from isolators.errors import Invalid
+from isolators.units import Duration, Size
+from isolators.volumes import Volume
+
+# What Thermos allows for cleaning and finalizing after a kill, in place of finalization_wait.
+_KILL_SECONDS = 60
+
+
+class Translated(NamedTuple):
+    job: Job
+    ports: dict[str, int]
+    rules: ThermosRules
+    announce_timeout: Duration
+
+
+def _ports(task: payload.AssignedTask) -> dict[str, int]:
+    announce = task.job.announce
+    aliases = (
+        {}
+        if announce is None
+        else {"aurora": announce.primary_port}
+        if announce.portmap is None
+        else announce.portmap
+    )
+    table: dict[str, str | int] = {**aliases, **task.ports}
+    ports = {}
+    for name in table:
+        value: str | int = name
+        for _ in range(len(table) + 1):
+            value = table.get(value, value) if isinstance(value, str) else value
+        if isinstance(value, int) or value.isdecimal():
+            ports[name] = int(value)
+        elif value in table:
+            raise ValueError(f"the port {name!r} is an alias of itself")
+    return ports
+
+
+def _user(name: str) -> User | None:
+    """The role's account on the agent, as Thermos uses it. With none, the image may have one."""
+    try:
+        account = pwd.getpwnam(name)
+    except KeyError:
+        return None
+    return User(account.pw_uid, account.pw_gid, tuple(os.getgrouplist(name, account.pw_gid)), name=name)
+
+
+def _logs(logger: payload.Logger | None, flags: argparse.Namespace) -> LogSettings:
+    logger = logger or payload.Logger()
+    rotation = logger.rotate or payload.Rotation(
+        flags.runner_rotate_log_size_mb << 20, flags.runner_rotate_log_backups
+    )
+    rotates = (logger.mode or flags.runner_logger_mode) == "rotate"
+    destination = logger.destination or flags.runner_logger_destination
+    return LogSettings(
+        destination=destination, max_size=Size(rotation.log_size * rotates), backups=rotation.backups
+    )
+
+
+class _Translator:
+    def __init__(self, task: payload.AssignedTask, user: str) -> None:
+        self._task, self.ports = task, _ports(task)
+        self._values = {
+            "mesos.instance": task.instance,
+            "mesos.hostname": task.hostname,
+            "thermos.task_id": task.task_id,
+        }
+        self._values |= {
+            "thermos.user": user,
+            **{f"thermos.ports[{name}]": port for name, port in self.ports.items()},
+        }
+
+    def fill(self, text: str) -> str:
+        def value_of(name: str) -> object:
+            if name not in self._values:
+                raise ValueError(f"nothing binds {{{{{name}}}}}")
+            return self._values[name]
+
+        # Pystachio's way to write a template that is not to be filled.
+        return re.sub(r"\{\{&([^{}]+)\}\}", r"{{\1}}", substitute(text, value_of))
+
+    def process(self, process: payload.Process, flags: argparse.Namespace) -> ProcessSpec:
+        return ProcessSpec(
+            name=self.fill(process.name),
+            command=("/bin/bash", "-c", self.fill(process.cmdline)),
+            min_duration=Duration(process.min_duration),
+            logs=_logs(process.logger, flags),
+            **{key: getattr(process, key) for key in ("max_failures", "daemon", "ephemeral", "final")},
+        )
+
+    def health_check(self) -> HealthCheck | None:
+        config = self._task.job.health_check_config
+        shell, http = config.health_checker.shell, config.health_checker.http
+        if not shell and "health" not in self.ports:
+            return None
+        return HealthCheck(
+            command=("/bin/bash", "-c", self.fill(shell.shell_command)) if shell else None,
+            port=None if shell else "health",
+            http=None if shell else self.fill(http.endpoint),
+            expected_status=http.expected_response_code or None,
+            expected_body=http.expected_response or None,
+            interval=Duration(config.interval_secs),
+            timeout=Duration(config.timeout_secs),
+            grace=Duration(config.initial_interval_secs),
+            failures=config.max_consecutive_failures + 1,
+            successes=config.min_consecutive_successes,
+        )
+
+    def lifecycle(self) -> tuple[LifecycleCall, ...]:
+        if (http := self._task.job.lifecycle.http) is None or http.port not in self.ports:
+            return ()
+        calls = (
+            (http.graceful_shutdown_endpoint, http.graceful_shutdown_wait_secs),
+            (http.shutdown_endpoint, http.shutdown_wait_secs),
+        )
+        return tuple(
+            LifecycleCall(port=http.port, path=self.fill(path), wait=Duration(wait)) for path, wait in calls
+        )
+
+    def announce(self) -> Announce | None:
+        task = self._task
+        if (announce := task.job.announce) is None:
+            return None
+        path = (
+            self.fill(announce.zk_path) if announce.zk_path else f"{task.role}/{task.environment}/{task.name}"
+        )
+        return Announce(path=path, primary_port=announce.primary_port)
+
+
+def translate(
+    task: payload.AssignedTask,
+    flags: argparse.Namespace,
+    volumes: tuple[Volume, ...],
+    executor_env: Mapping[str, str],
+) -> Translated:
+    user, plan, health = (
+        flags.execute_as_user or ("root" if flags.nosetuid else task.role),
+        task.job.task,
+        task.job.health_check_config,
+    )
+    try:
+        words = _Translator(task, user)
+        job = Job(
+            name=f"{task.role}/{task.environment}/{task.name}",
+            user=user,
+            env={**(executor_env if flags.preserve_env else {}), "USER": user, "LOGNAME": user},
+            volumes=volumes,
+            processes=tuple(words.process(process, flags) for process in plan.processes),
+            order=tuple(tuple(map(words.fill, constraint.order)) for constraint in plan.constraints),
+            max_failures=plan.max_failures,
+            max_concurrency=plan.max_concurrency,
+            finalization_wait=Duration(plan.finalization_wait),
+            kill_grace=Duration(_KILL_SECONDS),
+            health_check=words.health_check(),
+            lifecycle=words.lifecycle(),
+            announce=words.announce(),
+        )
+    except ValueError as error:
+        raise Invalid(f"Aurora's task is invalid: {error}", "Correct the job's configuration.") from error
+    rules = ThermosRules(
+        user=_user(user), sandbox_path=flags.sandbox_mount_point, stop_timeout=flags.stop_timeout_in_secs
+    )
+    patience = health.initial_interval_secs + health.max_consecutive_failures * health.interval_secs
+    return Translated(job, words.ports, rules, Duration(max(patience, 1)))

@@ -1,0 +1,65 @@
+"""`gpuexec exec`: a command inside a running task, with its user, limits and GPUs."""
+
+import argparse
+import os
+import signal
+
+from executor.cli.job_flags import variables
+from executor.config import state_folder
+from executor.local_run import ENDING_SIGNALS, OTHER_SIGNALS
+from executor.loop import Loop
+from executor.supervisor import control, records
+from executor.supervisor.history import History
+from executor.supervisor.streams import Streams
+from isolators.errors import EXIT_USAGE, Failure, Invalid, require_root
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] TASK [--] COMMAND..."
+    parser.add_argument("-i", "--interactive", action="store_true", help="pass standard input on")
+    parser.add_argument("-t", "--tty", action="store_true", help="give it a terminal")
+    parser.add_argument("-e", "--env", action="append", default=[], metavar="K=V")
+    parser.add_argument("task", metavar="TASK")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+
+
+def main(args: argparse.Namespace) -> int:
+    require_root("enter a task")
+    if not (argv := [*args.words, *["--"] * bool(args.words and args.command), *args.command]):
+        raise Invalid("there is no command to run", "Give one after the task's id.", EXIT_USAGE)
+    connection = control.connect(
+        records.folder_of(state_folder(), History(state_folder()).find(args.task).id)
+    )
+    loop, done = Loop(), control.Done(128 + signal.SIGKILL)
+    streams, stdio = Streams(loop), []
+    if not args.tty:
+        stdin = streams.input() if args.interactive else os.open(os.devnull, os.O_RDONLY)
+        stdio = [stdin, *streams.outputs(True, [None] * (1 if streams.are_one_file else 2))[0]]
+    control.send(connection, control.Execute(argv, variables(args.env)), stdio)
+    for fd in stdio:
+        os.close(fd)
+
+    def hear() -> None:
+        nonlocal done
+        message, fds = control.receive(connection, control.Terminal | control.Done)
+        if isinstance(message, control.Terminal):
+            streams.attach_terminal(fds[0], None, with_input=args.interactive)
+        else:
+            done = message or done
+            loop.stop()
+
+    def on_signal(number: int) -> None:
+        streams.resize_terminal() if number == signal.SIGWINCH else control.send(
+            connection, control.Signal(number)
+        )
+
+    loop.watch(connection.fileno(), hear)
+    try:
+        with loop.handling_signals((*ENDING_SIGNALS, *OTHER_SIGNALS), on_signal):
+            loop.run()
+    finally:
+        streams.drain()
+        streams.close()
+    if done.error:
+        raise Failure(f"cannot run {argv[0]!r}: {done.error}", "Check the command.", exit_code=done.exit_code)
+    return done.exit_code

@@ -1,0 +1,106 @@
+"""`gpuexec ps`: this host's tasks, however they were started."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from executor import documents
+from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.config import state_folder
+from executor.supervisor import control, records
+from executor.supervisor.history import History, Summary
+from isolators.errors import Failure, require_root
+from isolators.units import Size
+
+_ANSWER_SECONDS = 2.0
+_METRICS = {
+    "cpu_seconds_total": ("counter", "CPU time that the task has used"),
+    "memory_bytes": ("gauge", "Memory that the task holds"),
+    "start_time_seconds": ("gauge", "When the task was created"),
+    "gpu_utilization_ratio": ("gauge", "How busy the GPU was at the last sample"),
+    "gpu_memory_bytes": ("gauge", "GPU memory in use at the last sample"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-a", "--all", action="store_true", help="recent tasks too")
+    parser.add_argument(
+        "--prometheus", action="store_true", help="print metrics for the node exporter's textfile collector"
+    )
+    add_json_flag(parser)
+
+
+def _entry(task: Summary, state_dir: str) -> dict[str, Any]:
+    usage = control.Usage(None, None, [])
+    with suppress(Failure, OSError), control.connect(records.folder_of(state_dir, task.id)) as connection:
+        connection.settimeout(_ANSWER_SECONDS)
+        control.send(connection, control.AskUsage())
+        usage = control.receive(connection, control.Usage)[0] or usage
+    samples = [
+        {"uuid": s.uuid, "utilization": s.utilization, "memory_used": s.memory_used} for s in usage.gpus
+    ]
+    entry: dict[str, Any] = documents.plain(task)
+    del entry["format"]
+    return entry | {"cpu_seconds": usage.cpu_seconds, "memory": usage.memory, "gpu_usage": samples}
+
+
+def _label(value: object) -> str:
+    return '"' + str(value or "").replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def _samples(task: dict[str, Any]) -> Iterator[tuple[str, str, float | None]]:
+    labels = ",".join(f"{key}={_label(task[key])}" for key in ("id", "name", "mesos_task_id"))
+    yield "cpu_seconds_total", labels, task["cpu_seconds"]
+    yield "memory_bytes", labels, task["memory"]
+    yield "start_time_seconds", labels, task["created"]
+    for gpu in task["gpu_usage"]:
+        with_gpu = f"{labels},gpu={_label(gpu['uuid'])}"
+        yield (
+            "gpu_utilization_ratio",
+            with_gpu,
+            None if gpu["utilization"] is None else gpu["utilization"] / 100,
+        )
+        yield "gpu_memory_bytes", with_gpu, gpu["memory_used"]
+
+
+def _print_metrics(tasks: list[dict[str, Any]]) -> None:
+    print(f"# HELP gpuexec_tasks Tasks that are live\n# TYPE gpuexec_tasks gauge\ngpuexec_tasks {len(tasks)}")
+    samples = [sample for task in tasks for sample in _samples(task) if sample[2] is not None]
+    for metric, (kind, text) in _METRICS.items():
+        print(f"# HELP gpuexec_task_{metric} {text}\n# TYPE gpuexec_task_{metric} {kind}")
+        for name, labels, value in samples:
+            if name == metric:
+                print(f"gpuexec_task_{metric}{{{labels}}} {value}")
+
+
+def _row(task: dict[str, Any]) -> tuple[object, ...]:
+    seconds = int((task["ended"] or time.time()) - task["created"])
+    used = [f"{gpu['utilization'] or 0}% {Size(gpu['memory_used'] or 0)}" for gpu in task["gpu_usage"]]
+    return (
+        task["id"],
+        task["mesos_task_id"] or task["name"],
+        task["state"] + (f" ({task['exit_code']})" if task["exit_code"] else ""),
+        f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
+        None if task["cpu_seconds"] is None else f"{task['cpu_seconds']:.1f} s",
+        None if task["memory"] is None else Size(task["memory"]),
+        len(task["gpus"]),
+        ", ".join(used) or None,
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    require_root("see this host's tasks")
+    records.sweep(state_dir := state_folder())
+    wanted = (
+        task for task in History(state_dir).all() if task.ended is None or (args.all and not args.prometheus)
+    )
+    tasks = [_entry(task, state_dir) for task in wanted]
+    if args.prometheus:
+        _print_metrics(tasks)
+    elif args.json:
+        print_json(tasks)
+    else:
+        print_table(("ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE"), map(_row, tasks))
+    return 0

@@ -1,0 +1,221 @@
+"""The supervisor's hold on a running container: starts processes in it, signals them, and ends it."""
+
+import itertools
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from executor.launch_messages import Launched
+from executor.loop import Loop
+from isolators import linux, programs, storage
+from isolators.cgroups import TaskCgroups
+from isolators.child import end_process
+from isolators.errors import EXIT_NOT_FOUND
+
+_STRAY_SECONDS = 1.0
+
+
+def runtime_errors(log_path: str) -> str:
+    messages = []
+    for line in storage.read_text(log_path).splitlines():
+        with suppress(ValueError, KeyError):
+            messages.append(json.loads(line)["msg"].strip())
+    return "; ".join(messages[-3:])
+
+
+def _namespace_depth(pid: int | str) -> int:
+    return len(storage.read_text(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())
+
+
+class Exec:
+    """One process. Its exit code is negative for a signal."""
+
+    def __init__(self, on_start: Callable[["Exec"], None], on_exit: Callable[[int], None]) -> None:
+        self.on_start, self.on_exit = on_start, on_exit
+        self.pid: int | None = None
+        self.terminal: int | None = None
+        self.error = ""
+        self.ended = self.is_being_stopped = False
+        self.early_signals: list[int] = []
+
+    def signal(self, number: int) -> None:
+        """To its whole group, as a terminal would. It is our unreaped child, so its number is its own."""
+        if self.pid is None:
+            self.early_signals.append(number)
+        elif not self.ended:
+            # crun leaves it in the group that the runtime was started in, which is a new one too.
+            os.killpg(os.getpgid(self.pid), number)
+
+    def end_group(self) -> None:
+        """What a run leaves in its group goes with it, unless all have just been given their grace."""
+        if not self.is_being_stopped:
+            self.signal(signal.SIGKILL)
+
+
+class Container:
+    def __init__(
+        self, loop: Loop, launched: Launched, launcher: int, task_id: str, scratch: str, cgroups: TaskCgroups
+    ) -> None:
+        self._loop, self.launched, self._id, self._scratch, self._cgroups = (
+            loop,
+            launched,
+            task_id,
+            scratch,
+            cgroups,
+        )
+        # The runtime needs the launcher's view of the cgroups again for each process.
+        self._views = [os.open(f"/proc/{launcher}/ns/{name}", os.O_RDONLY) for name in ("cgroup", "mnt")]
+        self._init_file = os.stat(launched.init_path)
+        self._numbers = itertools.count()
+        self._execs: set[Exec] = set()
+        self._waiting_on: int | None = None
+        self.gone = False
+
+    def _enter_views(self, parent: int) -> None:
+        linux.die_with_parent(parent)
+        for fd in self._views:
+            linux.setns(fd)
+        os.chdir(self._scratch)
+
+    def spawn(
+        self,
+        argv: Sequence[str] | None,
+        stdio: Sequence[int] | None,
+        on_exit: Callable[[int], None],
+        *,
+        env: Mapping[str, str] | None = None,
+        on_start: Callable[[Exec], None] = lambda _: None,
+    ) -> Exec:
+        """No `argv` means the job's command, and no `stdio` a new terminal. The caller closes `stdio`."""
+        name, process, base = f"exec-{next(self._numbers)}", Exec(on_start, on_exit), self.launched.process
+        variables = dict(entry.split("=", 1) for entry in base["env"]) | dict(env or {})
+        variables = ({} if stdio else {"TERM": "xterm"}) | variables
+        spec = {**base, "args": argv or base["args"], "env": [f"{k}={v}" for k, v in variables.items()]}
+        with open(f"{self._scratch}/{name}.json", "w") as file:
+            json.dump({**spec, "terminal": stdio is None}, file)
+        flags = ["--detach", "--process", f"{name}.json", "--pid-file", f"{name}.pid"]
+        listener = None
+        if stdio is None:
+            flags += ["--tty", "--console-socket", f"{name}.tty"]
+            listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
+        stdin, stdout, stderr = stdio or [subprocess.DEVNULL] * 3
+        owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
+        runtime = subprocess.Popen(
+            [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self._id],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env={"PATH": programs.SYSTEM_PATH},
+            start_new_session=True,
+            preexec_fn=partial(self._enter_views, os.getpid()),
+        )
+
+        def returned(code: int) -> None:
+            runtime.returncode = code
+            # The runtime gives these to the task's user, who must not be left owning the caller's terminal.
+            for fd, before in owners:
+                if os.fstat(fd).st_uid != before.st_uid:
+                    os.fchown(fd, before.st_uid, before.st_gid)
+                os.close(fd)
+            self._adopt(process, f"{self._scratch}/{name}", code, listener)
+
+        self._execs.add(process)
+        self._loop.on_exit(runtime.pid, returned)
+        return process
+
+    def _adopt(self, process: Exec, files: str, code: int, listener: socket.socket | None) -> None:
+        pid, process.error = storage.read_text(f"{files}.pid"), runtime_errors(f"{files}.log") if code else ""
+        for suffix in ("json", "pid", "log", "tty"):
+            storage.remove_file(f"{files}.{suffix}")
+        if listener:
+            with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:
+                process.terminal = socket.recv_fds(connection, 4096, 1)[1][0]
+        if code or not pid:
+            process.error = process.error or f"the runtime exited with status {code}"
+            self._ended(process, EXIT_NOT_FOUND)
+            return
+        process.pid = int(pid)
+        self._loop.on_exit(process.pid, partial(self._ended, process), process.end_group)
+        for number in process.early_signals:
+            process.signal(number)
+        process.on_start(process)
+
+    def _ended(self, process: Exec, code: int) -> None:
+        process.ended = True
+        self._execs.discard(process)
+        process.on_exit(code)
+
+    def _is_the_tasks(self, pid: int) -> bool:
+        with suppress(OSError):
+            return not os.path.samestat(os.stat(f"/proc/{pid}/exe"), self._init_file)
+        return False
+
+    def signal_all(self, number: int) -> None:
+        """Reaches those too that have left their parent's session or changed their user."""
+        for process in self._execs:
+            process.is_being_stopped = True
+        starting = [process for process in self._execs if process.pid is None]
+        for process in starting:
+            process.signal(number)
+        self._cgroups.signal(
+            number, lambda pid: self._is_the_tasks(pid) and not (starting and _is_runtime_stage(pid))
+        )
+
+    def when_empty(self, callback: Callable[[], None]) -> None:
+        """Calls back once none of the task's processes is left. A later call replaces an earlier one."""
+        self._stop_waiting()
+        for pid in filter(self._is_the_tasks, self._cgroups.members()):
+            with suppress(ProcessLookupError):
+                self._waiting_on = os.pidfd_open(pid)
+                self._loop.watch(self._waiting_on, partial(self.when_empty, callback))
+                return
+        callback()
+
+    def _stop_waiting(self) -> None:
+        if (pidfd := self._waiting_on) is not None:
+            self._waiting_on = None
+            self._loop.unwatch(pidfd)
+            os.close(pidfd)
+
+    def kill(self) -> None:
+        """When a PID namespace's init dies, the kernel kills the rest, and only then reports the exit."""
+        self._stop_waiting()
+        if not self.gone:
+            os.kill(self.launched.pid, signal.SIGKILL)
+            self._loop.after(_STRAY_SECONDS, self._reap_stray)
+
+    def _reap_stray(self) -> None:
+        """A runtime that fails halfway can leave us a child that we never heard of, and the init cannot
+        finish dying until that is reaped."""
+        if not self.gone:
+            dead = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if (
+                dead
+                and not self._loop.awaits(dead.si_pid)
+                and _namespace_depth(dead.si_pid) > _namespace_depth("self")
+            ):
+                os.waitpid(dead.si_pid, 0)
+            self._loop.after(_STRAY_SECONDS, self._reap_stray)
+
+    def close(self) -> None:
+        self._stop_waiting()
+        for pid in [*(process.pid for process in self._execs), None if self.gone else self.launched.pid]:
+            if pid:
+                self._loop.forget(pid)
+                end_process(pid)
+        self.gone = True
+        for fd in self._views:
+            os.close(fd)
+
+
+def _is_runtime_stage(pid: int) -> bool:
+    """Such a process gets its signal once it has become the task's."""
+    with suppress(OSError):
+        return any(name in os.readlink(f"/proc/{pid}/exe") for name in ("runc", "crun"))
+    return False

@@ -1,0 +1,184 @@
+"""Announces a task in a ZooKeeper ServerSet. kazoo has threads and can block, so it runs in a child."""
+
+import json
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from executor import documents
+from executor.config import AnnouncerSettings
+from executor.job_parts import Announce
+from executor.loop import Loop
+from isolators.child import Child, Message, Send, wait_readable
+from isolators.container import Settings
+from isolators.errors import Failure, Invalid
+
+log = logging.getLogger("gpuexec")
+
+_LEAVE, _REJOIN = signal.SIGUSR1, signal.SIGUSR2
+_LEAVE_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+
+
+class _Joined(Message):
+    node: str
+
+
+class _Identity(Settings, frozen=True):
+    scheme: str
+    credential: str
+
+
+class _Acl(_Identity, frozen=True):
+    permissions: dict[str, bool] = {}  # noqa: RUF012
+
+
+class _AuthFile(Settings, frozen=True):
+    """Thermos's format."""
+
+    auth: tuple[_Identity, ...] = ()
+    acl: tuple[_Acl, ...] = ()
+
+
+def serverset_path(announce: Announce, settings: AnnouncerSettings) -> str:
+    if not announce.path.startswith("/"):
+        return f"{settings.root.rstrip('/')}/{announce.path}"
+    if not settings.allow_custom_path:
+        raise Invalid(
+            "an absolute announce path is not open to jobs here",
+            "The operator sets announcer.allow_custom_path.",
+        )
+    return announce.path
+
+
+def member(announce: Announce, host: str, ports: Mapping[str, int], shard: int) -> bytes:
+    endpoints = {name: {"host": host, "port": port} for name, port in ports.items()}
+    primary = {"host": host, "port": ports.get(announce.primary_port, 0)}
+    return json.dumps(
+        {"serviceEndpoint": primary, "additionalEndpoints": endpoints, "status": "ALIVE", "shard": shard}
+    ).encode()
+
+
+def _client(settings: AnnouncerSettings) -> Any:
+    from kazoo.client import KazooClient
+    from kazoo.security import make_acl, make_digest_acl_credential
+
+    auth = _AuthFile()
+    if path := settings.auth_file:
+        auth = documents.convert(documents.parse(documents.read_bytes(path), "json", path), _AuthFile, path)
+    acls = [
+        make_acl(
+            entry.scheme,
+            make_digest_acl_credential(*entry.credential.split(":", 1))
+            if entry.scheme == "digest"
+            else entry.credential,
+            **entry.permissions,
+        )
+        for entry in auth.acl
+    ]
+    logging.getLogger("kazoo").addHandler(logging.NullHandler())
+    identities = {(identity.scheme, identity.credential) for identity in auth.auth}
+    retry = {"max_tries": -1, "max_delay": 10}
+    return KazooClient(
+        settings.ensemble,
+        settings.session_timeout,
+        default_acl=acls or None,
+        auth_data=identities,
+        connection_retry=retry,
+    )
+
+
+def _stay_joined(settings: AnnouncerSettings, path: str, content: bytes, send: Send) -> None:
+    from kazoo.exceptions import ConnectionLoss, KazooException, SessionExpiredError
+
+    def wake(*_: object) -> None:
+        os.kill(os.getpid(), _REJOIN)
+
+    def is_ours(name: str) -> bool:
+        found = client.exists(f"{path}/{name}")
+        return bool(found and found.ephemeralOwner == (client.client_id or [None])[0])
+
+    client, node, patience = _client(settings), None, None
+    client.add_listener(wake)
+    client.start_async()
+    while (
+        received := signal.sigtimedwait([_LEAVE, _REJOIN], patience or 86400)
+    ) is None or received.si_signo != _LEAVE:
+        try:
+            patience = None if client.connected else _RETRY_SECONDS
+            if client.connected and not (node and client.exists(node, watch=wake)):
+                # A create whose answer was lost may have worked.
+                client.ensure_path(path)
+                mine = next(filter(is_ours, client.get_children(path)), None) if node == "" else None
+                node = ""
+                node = (
+                    f"{path}/{mine}"
+                    if mine
+                    else client.create(f"{path}/member_", content, ephemeral=True, sequence=True)
+                )
+                send(_Joined(node))
+                wake()
+        except (ConnectionLoss, SessionExpiredError):
+            patience = _RETRY_SECONDS
+        except KazooException as error:
+            raise Failure(
+                f"ZooKeeper refused to announce at {path}: {error!r}", "Check announcer.auth_file."
+            ) from error
+    client.stop()
+
+
+class Announcer:
+    def __init__(
+        self,
+        loop: Loop,
+        settings: AnnouncerSettings,
+        announce: Announce,
+        ports: Mapping[str, int],
+        shard: int,
+        fail: Callable[[Failure], None],
+    ) -> None:
+        self._loop, self._fail = loop, fail
+        path = serverset_path(announce, settings)
+        content = member(announce, settings.hostname or socket.gethostname(), ports, shard)
+        late = Failure(
+            f"cannot reach ZooKeeper at {settings.ensemble} within {settings.timeout}",
+            "Check announcer.ensemble.",
+        )
+        self._timer = loop.after(settings.timeout, lambda: fail(late))
+        self._child: Child | None = Child(
+            lambda send: _stay_joined(settings, path, content, send),
+            "announce the task",
+            _Joined,
+            awaited_signals=(_LEAVE, _REJOIN),
+        )
+        loop.watch(self._child.fd, self._hear)
+
+    def _hear(self) -> None:
+        assert self._child
+        try:
+            for joined in self._child.read():
+                self._timer.cancel()
+                log.info("announced as %s", joined.node)
+        except (Failure, EOFError) as error:
+            self.close()
+            self._fail(
+                error
+                if isinstance(error, Failure)
+                else Failure("the announcer was killed", "Look in `dmesg`.")
+            )
+
+    def close(self) -> None:
+        """Leaves the set at once, rather than when the session expires."""
+        self._timer.cancel()
+        if child := self._child:
+            self._child = None
+            self._loop.unwatch(child.fd)
+            child.signal(_LEAVE)
+            with suppress(Failure, EOFError):
+                while wait_readable(child.fd, _LEAVE_SECONDS):
+                    list(child.read())
+            child.close()

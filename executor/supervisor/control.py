@@ -1,0 +1,177 @@
+"""A supervisor's socket, tasks/ID/control, which `ps`, `kill` and `exec` use. Only root can reach it,
+and it works across PID and mount namespaces."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from executor.loop import Loop
+from executor.runtimes.container import Container, Exec
+from isolators import storage
+from isolators.child import Message
+from isolators.errors import Failure
+from isolators.gpu.health import Sample
+
+log = logging.getLogger("gpuexec")
+
+_MAX_MESSAGE = 1 << 18
+
+
+class AskUsage(Message):
+    pass
+
+
+class Stop(Message):
+    grace: float | None
+
+
+class Signal(Message):
+    """For the connection's own process if it has one, else for the task's."""
+
+    number: int
+
+
+class Execute(Message):
+    """It comes with three descriptors, or with none to ask for a terminal."""
+
+    argv: list[str]
+    env: dict[str, str]
+
+
+class Usage(Message):
+    cpu_seconds: float | None
+    memory: int | None
+    gpus: list[Sample]
+
+
+class Done(Message):
+    exit_code: int = 0
+    error: str = ""
+
+
+class Terminal(Message):
+    """It comes with the terminal's descriptor."""
+
+
+def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    socket.send_fds(connection, [msgspec.json.encode(message)], fds)
+
+
+def receive(connection: socket.socket, kinds: Any) -> tuple[Any, list[int]]:
+    """The message is None once the other end has gone."""
+    with suppress(ConnectionError):
+        data, fds, _, _ = socket.recv_fds(connection, _MAX_MESSAGE, 3)
+        if data:
+            return msgspec.json.decode(data, type=kinds), fds
+    return None, []
+
+
+def connect(folder: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        with storage.short_path(f"{folder}/control") as path:
+            connection.connect(path)
+    except OSError as error:
+        connection.close()
+        raise Failure("the task is not running", "`gpuexec ps` lists those that are.") from error
+    return connection
+
+
+class ControlServer:
+    def __init__(
+        self,
+        loop: Loop,
+        folder: str,
+        usage: Callable[[], Usage],
+        stop: Callable[[float | None], None],
+        send_signal: Callable[[int], object],
+        container: Callable[[], Container | None],
+    ) -> None:
+        self._loop, self._usage, self._stop, self._send_signal, self._container = (
+            loop,
+            usage,
+            stop,
+            send_signal,
+            container,
+        )
+        self._listener = storage.listen(f"{folder}/control", socket.SOCK_SEQPACKET)
+        self._connections: dict[socket.socket, Exec | None] = {}
+        loop.watch(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            connection = self._listener.accept()[0]
+            connection.setblocking(False)
+            self._connections[connection] = None
+            self._loop.watch(connection.fileno(), partial(self._serve, connection))
+
+    def _reply(self, connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+        with suppress(OSError):
+            send(connection, message, fds)
+
+    def _serve(self, connection: socket.socket) -> None:
+        fds: list[int] = []
+        try:
+            message, fds = receive(connection, AskUsage | Stop | Signal | Execute)
+            self._obey(connection, message, fds)
+        except (OSError, msgspec.DecodeError) as error:
+            self._reply(connection, Done(125, str(error)))
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _obey(self, connection: socket.socket, message: object, fds: list[int]) -> None:
+        process = self._connections[connection]
+        if isinstance(message, AskUsage):
+            self._reply(connection, self._usage())
+        elif isinstance(message, Stop):
+            # The connection closes when the task has ended.
+            self._stop(message.grace)
+        elif isinstance(message, Signal) and process:
+            process.signal(message.number)
+        elif isinstance(message, Signal):
+            self._reply(
+                connection,
+                Done() if self._send_signal(message.number) else Done(125, "the task has not started yet"),
+            )
+        elif isinstance(message, Execute):
+            self._execute(connection, message, fds)
+        else:
+            if process:
+                process.signal(signal.SIGKILL)
+            self._drop(connection)
+
+    def _execute(self, connection: socket.socket, message: Execute, fds: list[int]) -> None:
+        def started(process: Exec) -> None:
+            if process.terminal is not None:
+                self._reply(connection, Terminal(), [process.terminal])
+                os.close(process.terminal)
+
+        def exited(code: int) -> None:
+            self._reply(connection, Done(code if code >= 0 else 128 - code, process.error))
+
+        if (container := self._container()) is None:
+            self._reply(connection, Done(125, "the task's container is not up"))
+            return
+        log.info("exec: %s", message.argv[0])
+        self._connections[connection] = process = container.spawn(
+            message.argv, fds or None, exited, env=message.env, on_start=started
+        )
+
+    def _drop(self, connection: socket.socket) -> None:
+        del self._connections[connection]
+        self._loop.unwatch(connection.fileno())
+        connection.close()
+
+    def close(self) -> None:
+        for connection in list(self._connections):
+            self._drop(connection)
+        self._loop.unwatch(self._listener.fileno())
+        self._listener.close()

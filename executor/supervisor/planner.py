@@ -1,0 +1,94 @@
+"""Decides which of a task's processes run next, and when they are done. No I/O; it is handed the time."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+from executor.job_parts import ProcessSpec
+
+THERMOS_MAX_RUNS = 100
+
+
+class State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+
+
+class Planner:
+    def __init__(
+        self,
+        processes: Sequence[ProcessSpec],
+        before: Mapping[str, set[str]],
+        *,
+        max_failures: int = 1,
+        max_concurrency: int = 0,
+        thermos: bool = False,
+    ) -> None:
+        self._specs = {process.name: process for process in processes}
+        self._max_failures, self._max_concurrency, self._thermos = max_failures, max_concurrency, thermos
+        self.states = dict.fromkeys(self._specs, State.WAITING)
+        self.runs = dict.fromkeys(self._specs, 0)
+        self.failed: list[str] = []
+        self._failures = dict.fromkeys(self._specs, 0)
+        self._unmet = {name: set(before[name]) for name in self._specs}
+        self._after: dict[str, list[str]] = {name: [] for name in self._specs}
+        for name, firsts in self._unmet.items():
+            for first in firsts:
+                self._after[first].append(name)
+        # When each may start. Those that wait for another process are not here.
+        self._ready = {name: float("-inf") for name, unmet in self._unmet.items() if not unmet}
+        self._running: set[str] = set()
+        self._awaited = {name for name, spec in self._specs.items() if not spec.ephemeral}
+
+    def _has_room(self) -> bool:
+        return not self._max_concurrency or len(self._running) < self._max_concurrency
+
+    def start_next(self, now: float) -> ProcessSpec | None:
+        """The one that has been ready longest, so that a daemon cannot starve the others."""
+        name = min(self._ready, key=self._ready.__getitem__, default=None)
+        if name is None or self._ready[name] > now or not self._has_room() or self.succeeded is not None:
+            return None
+        del self._ready[name]
+        self._running.add(name)
+        self.states[name] = State.RUNNING
+        self.runs[name] += 1
+        return self._specs[name]
+
+    def next_start(self) -> float | None:
+        return (
+            min(self._ready.values(), default=None) if self._has_room() and self.succeeded is None else None
+        )
+
+    def ended(self, name: str, now: float, *, ok: bool, by_signal: bool = False) -> None:
+        spec = self._specs[name]
+        self._running.remove(name)
+        # Thermos takes a process that a signal ended for lost, not failed.
+        self._failures[name] += not ok and not (by_signal and self._thermos)
+        is_spent = 0 < spec.max_failures <= self._failures[name] or (
+            self._thermos and self.runs[name] >= THERMOS_MAX_RUNS
+        )
+        if (ok and not spec.daemon) or (is_spent and spec.ephemeral):
+            self.states[name] = State.SUCCEEDED
+            self._awaited.discard(name)
+            for follower in self._after[name]:
+                self._unmet[follower].remove(name)
+                if not self._unmet[follower]:
+                    self._ready[follower] = now
+        elif is_spent:
+            self.states[name] = State.FAILED
+            self._awaited.discard(name)
+            self.failed.append(name)
+        else:
+            self.states[name] = State.WAITING
+            self._ready[name] = now + spec.min_duration
+
+    @property
+    def succeeded(self) -> bool | None:
+        """None until it is decided."""
+        if 0 < self._max_failures <= len(self.failed):
+            return False
+        if not self._awaited:
+            return True
+        can_go_on = any(name in self._running or name in self._ready for name in self._awaited)
+        return None if can_go_on else False

@@ -1,0 +1,167 @@
+"""Asks a task over the network or by a command, with a time limit, and without blocking the loop."""
+
+import os
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+from urllib.parse import urljoin, urlsplit
+
+from executor.job import argv_of
+from executor.job_parts import HealthCheck
+from executor.loop import Loop
+from executor.runtimes.container import Container
+from isolators import linux
+from isolators.child import Child, Message, Send
+from isolators.errors import Failure
+
+_HOST = "127.0.0.1"
+_MAX_BODY = 4096
+_MAX_REDIRECTS = 10
+
+
+class Answer(Message):
+    ok: bool
+    text: str
+    value: int | None = None
+    """The exit code or the HTTP status; for TCP, whether it connected."""
+
+
+def _http(method: str, url: str) -> tuple[int, str]:
+    import http.client
+    import ssl
+
+    for _ in range(_MAX_REDIRECTS):
+        parts = urlsplit(url)
+        connection = http.client.HTTPConnection(_HOST, parts.port)
+        if parts.scheme == "https":
+            # As in Mesos: a task's certificate is not for 127.0.0.1.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(_HOST, parts.port, context=context)
+        connection.request(
+            method, parts._replace(scheme="", netloc="").geturl() or "/", b"" if method == "POST" else None
+        )
+        response = connection.getresponse()
+        url = urljoin(url, location := response.getheader("Location", ""))
+        # The task must not steer root's requests to other hosts.
+        if not (300 <= response.status < 400 and location and urlsplit(url).hostname in (_HOST, "localhost")):
+            return response.status, response.read(_MAX_BODY).decode(errors="replace").strip()
+    raise OSError("it redirects for ever")
+
+
+def check_port(check: HealthCheck, port: int) -> Answer:
+    if check.http is None:
+        socket.create_connection((_HOST, port)).close()
+        return Answer(True, "it connected", 1)
+    status, body = _http("GET", f"{'https' if check.https else 'http'}://{_HOST}:{port}{check.http}")
+    if status != check.expected_status if check.expected_status else not 200 <= status < 400:
+        return Answer(False, f"GET {check.http} gave {status}", status)
+    is_expected = not check.expected_body or body.lower() == check.expected_body.lower()
+    return Answer(is_expected, f"GET {check.http} gave {body[:80]!r}", status)
+
+
+def post(port: int, path: str) -> Answer:
+    """Any reply will do."""
+    return Answer(True, "it replied", _http("POST", f"http://{_HOST}:{port}{path}")[0])
+
+
+class Probe:
+    """Calls back once, unless it is cancelled."""
+
+    def __init__(
+        self, loop: Loop, container: Container, timeout: float, on_answer: Callable[[Answer], None]
+    ) -> None:
+        self._loop, self._container, self._on_answer = loop, container, on_answer
+        self._stop: Callable[[], None] | None = lambda: None
+        self._timer = loop.after(
+            timeout, partial(self._answer, Answer(False, f"no answer came within {timeout:g} s"))
+        )
+
+    def run_command(self, check: HealthCheck) -> None:
+        def exited(code: int) -> None:
+            self._answer(
+                Answer(
+                    code == 0,
+                    process.error or f"its command exited with status {code}",
+                    code if code >= 0 else None,
+                )
+            )
+
+        with open(os.devnull, "r+b") as null:
+            process = self._container.spawn(argv_of(check.command or ()), [null.fileno()] * 3, exited)
+        self._stop = partial(process.signal, signal.SIGKILL)
+
+    def ask(self, question: Callable[[], Answer], unreachable_value: int | None = None) -> None:
+        launched = self._container.launched
+
+        def work(send: Send) -> None:
+            if launched.has_own_network:
+                linux.setns(os.open(f"/proc/{launched.pid}/ns/net", os.O_RDONLY))
+            try:
+                send(question())
+            # http.client has many kinds of error, and each is only a failed check.
+            except Exception as error:
+                send(Answer(False, getattr(error, "strerror", None) or repr(error), unreachable_value))
+
+        def hear() -> None:
+            try:
+                for answer in child.read():
+                    self._answer(answer)
+            except (Failure, EOFError) as error:
+                self._answer(Answer(False, str(error) or "the check was killed"))
+
+        def stop() -> None:
+            self._loop.unwatch(child.fd)
+            child.close()
+
+        child, self._stop = Child(work, "ask the task", Answer), stop
+        self._loop.watch(child.fd, hear)
+
+    def _answer(self, answer: Answer) -> None:
+        if self._stop:
+            self.cancel()
+            self._on_answer(answer)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        if stop := self._stop:
+            self._stop = None
+            stop()
+
+
+class Checker:
+    """Repeats a check. The interval runs from the end of one to the start of the next."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        container: Container,
+        check: HealthCheck,
+        port: int | None,
+        is_snoozed: Callable[[], bool],
+        on_answer: Callable[[Answer], None],
+    ) -> None:
+        self._loop, self._container, self._check, self._port = loop, container, check, port
+        self._is_snoozed, self._on_answer = is_snoozed, on_answer
+        self._probe: Probe | None = None
+        self._timer = loop.after(check.delay, self._begin)
+
+    def _begin(self) -> None:
+        if self._is_snoozed():
+            self._answered(Answer(True, "it is snoozed"))
+            return
+        self._probe = Probe(self._loop, self._container, self._check.timeout, self._answered)
+        if self._port is None:
+            self._probe.run_command(self._check)
+        else:
+            self._probe.ask(partial(check_port, self._check, self._port), None if self._check.http else 0)
+
+    def _answered(self, answer: Answer) -> None:
+        self._timer = self._loop.after(self._check.interval, self._begin)
+        self._on_answer(answer)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._probe:
+            self._probe.cancel()

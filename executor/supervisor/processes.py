@@ -1,0 +1,147 @@
+"""Runs one plan's processes in the container, with their logs."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from executor.job import argv_of
+from executor.job_parts import LogSettings, ProcessSpec
+from executor.loop import Loop, Timer
+from executor.runtimes.container import Container, Exec
+from executor.supervisor.logs import LOGS_FOLDER, LogFile
+from executor.supervisor.planner import Planner
+from executor.supervisor.streams import Relay, Streams
+
+log = logging.getLogger("gpuexec")
+
+_STREAMS = ("stdout", "stderr")
+
+
+class Ending(NamedTuple):
+    name: str
+    code: int
+    error: str
+    stderr_tail: str
+    out_of_memory: bool
+
+    @property
+    def exit_code(self) -> int:
+        return self.code if self.code >= 0 else 128 - self.code
+
+    def __str__(self) -> str:
+        if self.error:
+            return f"could not start: {self.error}"
+        if self.code >= 0:
+            return f"exited with status {self.code}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was ended by {names.get(-self.code, f'signal {-self.code}')}"
+
+
+class Wiring(NamedTuple):
+    """Where output goes."""
+
+    streams: Streams
+    sandbox_fd: int
+    logs: LogSettings
+    command_logs_fd: int | None
+    """Where a copy of a single command's output is kept, if its console is not kept already."""
+    is_single_command: bool
+    tty: bool
+
+
+class ProcessRunner:
+    def __init__(
+        self,
+        loop: Loop,
+        container: Container,
+        planner: Planner,
+        wiring: Wiring,
+        oom_kills: Callable[[], int],
+        on_started: Callable[[], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._loop, self._container, self.planner, self._wiring = loop, container, planner, wiring
+        self._oom_kills, self._on_started, self._on_change = oom_kills, on_started, on_change
+        self._seen_oom_kills = 0
+        self.relays: list[Relay] = []
+        self.running: dict[str, Exec] = {}
+        self.endings: dict[str, Ending] = {}
+        self._timer: Timer | None = None
+        self._halted = False
+
+    def advance(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        while not self._halted and (spec := self.planner.start_next(time.monotonic())):
+            self._spawn(spec)
+        if not self._halted and (when := self.planner.next_start()) is not None:
+            self._timer = self._loop.after(when - time.monotonic(), self.advance)
+        self._on_change()
+
+    def halt(self) -> None:
+        """Starts no more."""
+        self._halted = True
+        if self._timer:
+            self._timer.cancel()
+
+    def _command_log(self, name: str) -> LogFile | None:
+        folder = self._wiring.command_logs_fd
+        return None if folder is None else LogFile(folder, (), name, self._wiring.logs)
+
+    def _connect(self, spec: ProcessSpec) -> tuple[list[int], list[Relay]]:
+        wiring = self._wiring
+        if wiring.is_single_command:
+            files = [self._command_log(name) for name in _STREAMS[: 1 if wiring.streams.are_one_file else 2]]
+            outputs, relays = wiring.streams.outputs(True, files)
+            return [wiring.streams.input(), *outputs], relays
+        settings = spec.logs or wiring.logs
+        destination = settings.destination or wiring.logs.destination
+        folders = LOGS_FOLDER, spec.name, str(self.planner.runs[spec.name] - 1)
+        to_file = destination in ("file", "both")
+        files = [
+            LogFile(wiring.sandbox_fd, folders, name, settings) if to_file else None for name in _STREAMS
+        ]
+        outputs, relays = wiring.streams.outputs(destination in ("console", "both"), files)
+        return [os.open(os.devnull, os.O_RDONLY), *outputs], relays
+
+    def _spawn(self, spec: ProcessSpec) -> None:
+        log.info("starting %s, run %d", spec.name, self.planner.runs[spec.name])
+        stdio, relays = (None, []) if self._wiring.tty else self._connect(spec)
+
+        # A child that the process leaves behind can keep these open.
+        self.relays = [relay for relay in self.relays if relay.is_open] + relays
+
+        def started(process: Exec) -> None:
+            if process.terminal is not None:
+                relays.append(
+                    self._wiring.streams.attach_terminal(process.terminal, self._command_log("stdout"))
+                )
+            self._on_started()
+
+        argv = None if self._wiring.is_single_command else argv_of(spec.command)
+        try:
+            on_exit = partial(self._ended, spec.name, relays)
+            self.running[spec.name] = self._container.spawn(
+                argv, stdio, on_exit, env=spec.env, on_start=started
+            )
+        finally:
+            for fd in stdio or ():
+                os.close(fd)
+
+    def _ended(self, name: str, relays: list[Relay], code: int) -> None:
+        process = self.running.pop(name)
+        for relay in relays:
+            relay.drain()
+        is_oom = False
+        if code and (kills := self._oom_kills()) > self._seen_oom_kills:
+            self._seen_oom_kills, is_oom = kills, True
+        tail = relays[-1].tail.decode(errors="replace").strip() if relays else ""
+        self.endings[name] = ending = Ending(name, code, process.error, tail, is_oom)
+        log.info("%s %s", name, ending)
+        if not self._halted:
+            self.planner.ended(name, time.monotonic(), ok=code == 0, by_signal=code < 0 and not is_oom)
+        self.advance()

@@ -1,0 +1,240 @@
+"""Moves a process's bytes without ever blocking the loop, in bounded memory.
+
+A task gets pipes, never our own regular files: given one, it could reopen it through /proc to rewrite
+it, and the runtime would give it to the task's user.
+"""
+
+import fcntl
+import logging
+import os
+import select
+import socket
+import stat
+import termios
+import tty
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from executor.loop import Loop
+from executor.supervisor.logs import LogFile
+
+log = logging.getLogger("gpuexec")
+
+_CHUNK = 1 << 16
+_TAIL_BYTES = 1000
+# More than a pipe or a terminal holds, so that a writer who never stops cannot keep a drain going.
+_MOST_CHUNKS_DRAINED = 32
+
+
+class Outlet:
+    """A descriptor that is written to as fast as its reader allows. While it lags, those who feed it wait."""
+
+    def __init__(self, loop: Loop, fd: int, *, is_shared: bool = True) -> None:
+        self._loop, self._pending, self.broken = loop, b"", False
+        self.has_no_reader = False
+        self._waiting: list[Callable[[], None]] = []
+        mode = os.fstat(fd).st_mode
+        self._socket = socket.socket(fileno=os.dup(fd)) if stat.S_ISSOCK(mode) else None
+        self._fd = self._socket.fileno() if self._socket else os.dup(fd)
+        if not is_shared:
+            os.set_blocking(self._fd, False)
+        elif stat.S_ISFIFO(mode) or os.isatty(fd):
+            # The caller's own descriptor must stay blocking, so the pipe or terminal is opened afresh.
+            with (
+                suppress(OSError),
+                open(os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY), "wb") as own,
+            ):
+                os.dup2(own.fileno(), self._fd, inheritable=False)
+
+    @property
+    def is_lagging(self) -> bool:
+        return bool(self._pending)
+
+    def write(self, data: bytes) -> None:
+        if not self.broken:
+            self._pending += data
+            self._send()
+
+    def _send(self) -> None:
+        try:
+            while self._pending:
+                flags = socket.MSG_DONTWAIT
+                sent = (
+                    self._socket.send(self._pending, flags)
+                    if self._socket
+                    else os.write(self._fd, self._pending)
+                )
+                self._pending = self._pending[sent:]
+        except BlockingIOError:
+            self._loop.watch(self._fd, self._send, writing=True)
+            return
+        except OSError as error:
+            self._pending, self.broken = b"", True
+            self.has_no_reader = isinstance(error, ConnectionError)
+            if not self.has_no_reader:
+                log.warning("the rest of the task's output is lost: %s", error.strerror)
+        self._loop.unwatch(self._fd)
+        waiting, self._waiting = self._waiting, []
+        for resume in waiting:
+            resume()
+
+    def when_caught_up(self, resume: Callable[[], None]) -> None:
+        self._waiting.append(resume)
+
+    def close(self, *, flush: bool = False) -> None:
+        self._waiting = []
+        while flush and self._pending:
+            select.select([], [self._fd], [])
+            self._send()
+        self._pending, self.broken = b"", True
+        self._loop.unwatch(self._fd)
+        self._socket.close() if self._socket else os.close(self._fd)
+
+
+class Relay:
+    """Copies a descriptor, which it owns, to an outlet and a log."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        source: int,
+        outlet: Outlet | None,
+        log_file: LogFile | None = None,
+        on_close: Callable[["Relay"], None] | None = None,
+    ) -> None:
+        self._loop, self._outlet, self._log_file, self._on_close = loop, outlet, log_file, on_close
+        self._source: int | None = source
+        self._is_file = not (
+            os.isatty(source) or stat.S_ISFIFO(mode := os.fstat(source).st_mode) or stat.S_ISSOCK(mode)
+        )
+        self.tail = b""
+        self._resume()
+
+    def _resume(self) -> None:
+        if self._source is not None and self._is_file:
+            # epoll cannot watch a file, which is always ready.
+            self._loop.after(0, self._on_ready)
+        elif self._source is not None:
+            self._loop.watch(self._source, self._on_ready)
+
+    def _on_ready(self) -> None:
+        self._copy()
+        if self._source is not None and self._outlet and self._outlet.is_lagging:
+            self._loop.unwatch(self._source)
+            self._outlet.when_caught_up(self._resume)
+        elif self._is_file:
+            self._resume()
+
+    def _copy(self) -> bool:
+        if self._source is None:
+            return False
+        try:
+            data = os.read(self._source, _CHUNK)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""  # How a terminal says that its other end has closed.
+        self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        for sink in (self._log_file, self._outlet):
+            if sink and data:
+                sink.write(data)
+        # With its reader gone, the process should get SIGPIPE, as it would with no container.
+        if not data or (self._outlet and self._outlet.has_no_reader):
+            self.close()
+        return bool(data)
+
+    @property
+    def is_open(self) -> bool:
+        return self._source is not None
+
+    def drain(self) -> None:
+        for _ in range(_MOST_CHUNKS_DRAINED):
+            if not self._copy():
+                return
+
+    def close(self) -> None:
+        if (source := self._source) is not None:
+            self._source = None
+            self._loop.unwatch(source)
+            os.close(source)
+            if self._log_file:
+                self._log_file.close()
+            if self._on_close:
+                self._on_close(self)
+
+
+class Streams:
+    """This process's standard streams, as the processes of a task share them."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.are_one_file = os.path.samestat(os.fstat(1), os.fstat(2))
+        self.outlets = Outlet(loop, 1), Outlet(loop, 2)
+        self._outputs: set[Relay] = set()
+        self._inputs: list[Relay] = []
+        self._terminal: int | None = None
+        self._terminal_mode: list[object] | None = None
+
+    def input(self) -> int:
+        """Returns a descriptor for the process, which the caller closes."""
+        if not stat.S_ISREG(os.fstat(0).st_mode):
+            return os.dup(0)
+        reader, writer = os.pipe()
+        self._feed(writer)
+        os.close(writer)
+        return reader
+
+    def _feed(self, fd: int) -> None:
+        outlet = Outlet(self._loop, fd, is_shared=False)
+
+        def finish(_: Relay) -> None:
+            outlet.when_caught_up(outlet.close) if outlet.is_lagging else outlet.close()
+
+        self._inputs.append(Relay(self._loop, os.dup(0), outlet, on_close=finish))
+
+    def _collect(self, source: int, outlet: Outlet | None, log_file: LogFile | None) -> Relay:
+        os.set_blocking(source, False)
+        self._outputs.add(relay := Relay(self._loop, source, outlet, log_file, self._outputs.discard))
+        return relay
+
+    def outputs(self, to_console: bool, log_files: Sequence[LogFile | None]) -> tuple[list[int], list[Relay]]:
+        """Returns a process's stdout and stderr, which the caller closes, and their relays."""
+        writers, relays = [], []
+        for outlet, log_file in zip(self.outlets, log_files, strict=False):
+            reader, writer = os.pipe()
+            writers.append(writer)
+            relays.append(self._collect(reader, outlet if to_console else None, log_file))
+        # Given one log, the two streams share a pipe and so stay in order.
+        return [writers[0], writers[1] if len(writers) > 1 else os.dup(writers[0])], relays
+
+    def attach_terminal(self, terminal: int, log_file: LogFile | None, *, with_input: bool = True) -> Relay:
+        self._terminal = os.dup(terminal)
+        self.resize_terminal()
+        if with_input:
+            if os.isatty(0):
+                self._terminal_mode = termios.tcgetattr(0)
+                tty.setraw(0, termios.TCSANOW)
+            self._feed(terminal)
+        return self._collect(terminal, self.outlets[0], log_file)
+
+    def resize_terminal(self) -> None:
+        if self._terminal is not None and (ours := next(filter(os.isatty, (0, 1, 2)), None)) is not None:
+            with suppress(OSError):
+                fcntl.ioctl(
+                    self._terminal, termios.TIOCSWINSZ, fcntl.ioctl(ours, termios.TIOCGWINSZ, bytes(8))
+                )
+
+    def drain(self) -> None:
+        """Takes in what the processes wrote last."""
+        for relay in self._inputs:
+            relay.close()
+        for relay in list(self._outputs):
+            relay.drain()
+            relay.close()
+
+    def close(self) -> None:
+        """Blocks until the reader has it all."""
+        for outlet in self.outlets:
+            outlet.close(flush=True)
+        if self._terminal_mode:
+            termios.tcsetattr(0, termios.TCSADRAIN, self._terminal_mode)  # type: ignore[arg-type]
