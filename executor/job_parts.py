@@ -15,7 +15,7 @@ Command = str | tuple[str, ...]
 Destination = Literal["file", "console", "both", "none"]
 
 
-class LogSettings(Settings, frozen=True, omit_defaults=True):
+class LogSettings(Settings, frozen=True):
     destination: Destination | None = None
     max_size: Size = Size(100 << 20)
     """Zero turns rotation off."""

@@ -171,4 +171,5 @@ def test_the_reference_names_every_key():
     paths = documents.key_paths(Job) + documents.key_paths(Config)
     leaves = [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
     names = {path: path.split(".", 1)[-1] if path.startswith(TABLES) else path for path in leaves}
-    assert [path for path, name in names.items() if f"`{name}`" not in reference + supervision] == []
+    named = set((reference + supervision).split("`"))
+    assert [path for path, name in names.items() if not {path, name} & named] == []
