@@ -5,7 +5,9 @@ import re
 from typing import Any
 
 from executor import documents
+from executor.framework.settings import SubmitSettings
 from executor.images.settings import ImageSettings
+from executor.integrations.settings import WrapperSettings
 from executor.job import VERSION, check_version
 from executor.job_parts import LogSettings
 from isolators.container import Settings
@@ -57,12 +59,6 @@ class PolicySettings(Settings, frozen=True):
             raise ValueError("host_paths and devices must be absolute")
 
 
-class SubmitSettings(Settings, frozen=True):
-    master: str | None = None
-    executor_image: str | None = None
-    executor_command: str | None = None
-
-
 class AnnouncerSettings(Settings, frozen=True):
     ensemble: str | None = None
     root: str = "/aurora"
@@ -86,6 +82,7 @@ class Config(Settings, frozen=True):
     history: int = 100
     announcer: AnnouncerSettings = AnnouncerSettings()
     submit: SubmitSettings = SubmitSettings()
+    wrapper: WrapperSettings = WrapperSettings()
     isolators: dict[str, dict[str, Any]] = {}  # noqa: RUF012
 
     def __post_init__(self) -> None:

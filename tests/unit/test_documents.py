@@ -1,6 +1,7 @@
 """Jobs and configs as people write and save them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -165,11 +166,10 @@ def test_the_shipped_jobs_load(path):
     assert documents.convert(documents.read(str(path)), Job, path.name).gpus
 
 
-def test_the_reference_names_every_key():
-    reference = (CONFIGS.parent / "docs/reference.md").read_text()
-    supervision = (CONFIGS.parent / "docs/supervision.md").read_text()
+def test_the_manual_names_every_key():
+    manual = "".join(path.read_text() for path in CONFIGS.parent.glob("docs/**/*.md"))
     paths = documents.key_paths(Job) + documents.key_paths(Config)
     leaves = [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
     names = {path: path.split(".", 1)[-1] if path.startswith(TABLES) else path for path in leaves}
-    named = set((reference + supervision).split("`"))
+    named = set(re.findall(r"`([\w.]+)`", manual))
     assert [path for path, name in names.items() if not {path, name} & named] == []

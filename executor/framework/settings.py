@@ -1,0 +1,9 @@
+"""The config's table for `gpuexec submit`."""
+
+from isolators.container import Settings
+
+
+class SubmitSettings(Settings, frozen=True):
+    master: str | None = None
+    executor_image: str | None = None
+    executor_command: str | None = None

@@ -1,0 +1,1 @@
+"""The same GPUs for other container engines."""
