@@ -3,19 +3,22 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from executor.images.settings import PullPolicy, RegistryAuth
 from executor.job_parts import (
+    MAX_INSTANCES,
     Announce,
+    CarriedFile,
     Command,
     HealthCheck,
     LifecycleCall,
     LogSettings,
     ProcessSpec,
     predecessors,
+    split_constraint,
 )
 from isolators.container import Settings
 from isolators.filesystem import Network
@@ -110,10 +113,19 @@ class Job(Settings, frozen=True, omit_defaults=True):
     health_check: HealthCheck | None = None
     lifecycle: tuple[LifecycleCall, ...] = ()
     announce: Announce | None = None
+    secrets: dict[str, str] = {}  # noqa: RUF012
+    files: tuple[str | CarriedFile, ...] = ()
+    instance: int = 0
+    instances: int = 1
+    gang: bool = False
+    retries: int = 0
+    constraints: tuple[str, ...] = ()
+    placement: Literal["pack", "spread"] = "pack"
 
     def __post_init__(self) -> None:
         check_version(self.version)
         self._check_plan()
+        self._check_placement()
         check_capabilities(self.capabilities)
         check_rlimit_names(self.rlimits)
         for key in self.__struct_fields__:
@@ -123,8 +135,10 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError("`image` is empty")
         if isinstance(self.command, str) and not self.command.strip():
             raise ValueError("`command` is empty")
-        if any(not name or "=" in name for name in self.env):
-            raise ValueError("a name in `env` is empty or holds `=`")
+        if any(not name or "=" in name for name in (*self.env, *self.secrets)):
+            raise ValueError("a name in `env` or `secrets` is empty or holds `=`")
+        if not all(source.startswith(("env:", "file:", "text:")) for source in self.secrets.values()):
+            raise ValueError("each of `secrets` must be env:NAME, file:PATH or text:VALUE")
         if self.workdir is not None and not self.workdir.startswith("/"):
             raise ValueError(f"`workdir` must be an absolute path, not {self.workdir!r}")
         # As in Docker, zero means no limit.
@@ -149,6 +163,14 @@ class Job(Settings, frozen=True, omit_defaults=True):
             re.fullmatch(r"[A-Za-z][\w-]{0,62}", name) for name in self.ports
         ):
             raise ValueError("`ports` takes up to 100 names, such as http")
+
+    def _check_placement(self) -> None:
+        if not 1 <= self.instances <= MAX_INSTANCES or min(self.retries, self.instance) < 0:
+            raise ValueError(
+                f"`instances` must be from 1 to {MAX_INSTANCES}, and `retries` and `instance` not negative"
+            )
+        for text in self.constraints:
+            split_constraint(text)
 
     def resources(self, defaults: ResourceSettings) -> ResourceRequest:
         def own_or_default(key: str) -> Any:

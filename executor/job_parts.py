@@ -1,4 +1,4 @@
-"""The tables of a job that say how it is supervised."""
+"""The tables and lists of a job."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from isolators.container import Settings
 from isolators.units import Duration, Size
 
 MAX_PROCESSES = 1000
+MAX_INSTANCES = 100_000
 
 Command = str | tuple[str, ...]
 Destination = Literal["file", "console", "both", "none"]
@@ -95,6 +96,32 @@ class Announce(Settings, frozen=True, omit_defaults=True):
             self.path.split("/")
         ):
             raise ValueError(f"{self.path[:80]!r} is not a ZooKeeper path")
+
+
+class CarriedFile(Settings, frozen=True, omit_defaults=True):
+    """A file for the task's sandbox. A client turns `source` into `base64` before the job travels."""
+
+    path: str | None = None
+    source: str | None = None
+    text: str | None = None
+    base64: bytes | None = None
+    executable: bool = False
+
+    def __post_init__(self) -> None:
+        if [self.source, self.text, self.base64].count(None) != 2 or not (self.path or self.source):
+            raise ValueError("a file needs a `source`, or a `path` with `text` or `base64`")
+        names = (self.path or "").split("/")
+        if self.path is not None and (not names[0] or ".." in names or names[-1] in ("", ".")):
+            raise ValueError(f"{self.path[:80]!r} is not a file's path relative to the sandbox")
+
+
+def split_constraint(text: str) -> tuple[str, str, str]:
+    match = re.fullmatch(r"([\w./-]{1,200})\s*(==|!=|<=|>=|[=~<>])\s*([^\s=~<>].{0,999})", text.strip())
+    if not match or (match[2][0] in "<>" and not re.fullmatch(r"v?[0-9.]+ ?[A-Za-z]{0,3}", match[3])):
+        raise ValueError(
+            f"{text[:80]!r} is not a constraint; write one like rack=a, gpu_model~A100 or gpu_memory>=40g"
+        )
+    return match[1], match[2].replace("==", "="), match[3]
 
 
 def predecessors(processes: Sequence[ProcessSpec], order: Sequence[Sequence[str]]) -> dict[str, set[str]]:

@@ -8,7 +8,7 @@ from executor.cli.job_flags import argument_type, duration
 from executor.config import state_folder
 from executor.supervisor import control, records
 from executor.supervisor.history import History
-from isolators.errors import Failure, require_root
+from isolators.errors import Failure
 
 
 def _signal(text: str) -> int:
@@ -30,7 +30,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    require_root("stop a task")
     records.sweep(state_dir := state_folder())
     folders = [records.folder_of(state_dir, History(state_dir).find(name).id) for name in args.tasks]
     connections = list(map(control.connect, folders))

@@ -14,7 +14,7 @@ from executor.supervisor.history import LOG_FILE, History, Summary
 from executor.supervisor.logs import LOGS_FOLDER, open_beneath
 from isolators import linux
 from isolators.child import wait_readable
-from isolators.errors import EXIT_USAGE, Failure, Invalid, printable, require_root
+from isolators.errors import EXIT_USAGE, Failure, Invalid, printable
 
 _CHUNK = 1 << 16
 # Writes wake a follower at once. This is for the task's end, and for files in new folders.
@@ -103,7 +103,6 @@ class _Reader:
 
 
 def main(args: argparse.Namespace) -> int:
-    require_root("read a task's logs")
     records.sweep(state_dir := state_folder())
     task = History(state_dir).find(args.task)
     if args.process and args.process not in task.processes:

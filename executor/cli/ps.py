@@ -11,7 +11,7 @@ from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
 from executor.supervisor import control, records
 from executor.supervisor.history import History, Summary
-from isolators.errors import Failure, require_root
+from isolators.errors import Failure
 from isolators.units import Size
 
 _ANSWER_SECONDS = 2.0
@@ -91,7 +91,6 @@ def _row(task: dict[str, Any]) -> tuple[object, ...]:
 
 
 def main(args: argparse.Namespace) -> int:
-    require_root("see this host's tasks")
     records.sweep(state_dir := state_folder())
     wanted = (
         task for task in History(state_dir).all() if task.ended is None or (args.all and not args.prometheus)
