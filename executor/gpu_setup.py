@@ -1,6 +1,7 @@
 """The GPU steps of a launch, in order: driver, inventory, requirements, lease, nodes."""
 
 import logging
+import os
 from collections.abc import Mapping
 
 from executor.request import TaskRequest
@@ -8,6 +9,7 @@ from executor.supervisor import records
 from isolators.errors import Failure
 from isolators.gpu import capabilities, grant
 from isolators.gpu.allocator import Unmet
+from isolators.gpu.allotment import allotment
 from isolators.gpu.compat import Compat, find_compat
 from isolators.gpu.devices import Nodes
 from isolators.gpu.host_driver import driver_roots
@@ -43,7 +45,11 @@ def acquire_gpus(
     found = grant.survey(settings, state_dir, driver)
     compat = find_compat(image) if image and settings.forward_compatibility else None
     unmet = judge_of(requirements, driver.version, found.cuda_version, compat)
-    claim = grant.Claim(task_id=task_id, holder=request.holder, request=job.gpus, unmet=unmet)
+    # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
+    allotted = None if request.agent else allotment(os.environ, found.gpus)
+    claim = grant.Claim(
+        task_id=task_id, holder=request.holder, request=job.gpus, unmet=unmet, allotted=allotted
+    )
     if request.agent:
         gpus = grant.accept_from_agent(claim, request.agent.gpus, found.gpus, state_dir)
     else:

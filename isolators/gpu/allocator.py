@@ -6,6 +6,7 @@ from math import comb
 from typing import Literal, NamedTuple
 
 from isolators.errors import Cause, Failure, Invalid
+from isolators.gpu.allotment import Allotment
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
 
@@ -51,31 +52,44 @@ def check_fit(gpus: Iterable[Gpu], unmet: Unmet) -> None:
             raise failure
 
 
-def _named(ids: Iterable[str], gpus: Sequence[Gpu], leasable: Sequence[Gpu]) -> list[Gpu]:
+def _named(
+    ids: Iterable[str], gpus: Sequence[Gpu], leasable: Sequence[Gpu], allotted: Allotment | None
+) -> list[Gpu]:
     found = []
     for name in ids:
         if (gpu := next((gpu for gpu in gpus if gpu.is_called(name)), None)) is None:
             raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists their indices and UUIDs.")
+        if allotted and gpu.uuid not in allotted.uuids:
+            raise Failure(
+                f"{gpu} is not among those that the caller was given by {allotted.source}",
+                "Ask for a count or for all, which keep to them.",
+            )
         if gpu not in leasable:
             raise Failure(f"{gpu} is not in the config's gpu.leasable", "Ask for another GPU, or add it.")
         found.append(gpu)
     return list(dict.fromkeys(found))
 
 
-def leasable_gpus(gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str]) -> list[Gpu]:
-    if allowed == "all":
-        return list(gpus)
-    boards = {gpu.uuid for gpu in gpus if any(map(gpu.is_called, allowed))}
-    return [gpu for gpu in gpus if gpu.uuid in boards or gpu.board_uuid in boards]
+def leasable_gpus(
+    gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str], allotted: Allotment | None = None
+) -> list[Gpu]:
+    if allowed != "all":
+        boards = {gpu.uuid for gpu in gpus if any(map(gpu.is_called, allowed))}
+        gpus = [gpu for gpu in gpus if gpu.uuid in boards or gpu.board_uuid in boards]
+    return [gpu for uuid in allotted.uuids for gpu in gpus if gpu.uuid == uuid] if allotted else list(gpus)
 
 
 def eligible(
-    request: GpuRequest, gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str], unmet: Unmet
+    request: GpuRequest,
+    gpus: Sequence[Gpu],
+    allowed: Literal["all"] | Sequence[str],
+    unmet: Unmet,
+    allotted: Allotment | None = None,
 ) -> Pool:
     """Returns the GPUs that would do, held or not. Raises if waiting could never help."""
-    leasable = leasable_gpus(gpus, allowed)
+    leasable = leasable_gpus(gpus, allowed, allotted)
     if request.ids:
-        check_fit(named := _named(request.ids, gpus, leasable), unmet)
+        check_fit(named := _named(request.ids, gpus, leasable, allotted), unmet)
         return Pool(named, len(named))
     # A CUDA process sees one MIG instance at most, and a slice is no stand-in for a whole GPU.
     pool = [gpu for gpu in leasable if not gpu.mig and not gpu.mig_enabled]
@@ -84,11 +98,13 @@ def eligible(
     least = request.count or 1
     if len(pool) < least:
         where = "this host has" if allowed == "all" else "the config's gpu.leasable allows"
+        remedy = "Ask for fewer; `gpuexec gpus` lists them."
+        if allotted:
+            limit = "" if allowed == "all" else ", within the config's gpu.leasable,"
+            where = f"the caller's {allotted.source}{limit} allows"
+            remedy = "Ask for fewer, or ask the scheduler that set it for more."
         aside = " outside MIG mode" if any(gpu.mig_enabled for gpu in leasable) else ""
-        raise Failure(
-            f"the task needs {_plural(least)}, but {where} {len(pool)}{aside}",
-            "Ask for fewer; `gpuexec gpus` lists them.",
-        )
+        raise Failure(f"the task needs {_plural(least)}, but {where} {len(pool)}{aside}", remedy)
     fit = [gpu for gpu in pool if objection(gpu, unmet) is None]
     if len(fit) < least:
         check_fit(pool, unmet)

@@ -14,6 +14,7 @@ from isolators.cgroups import is_forbidden
 from isolators.child import wait_readable
 from isolators.errors import Cause, Failure
 from isolators.gpu import allocator, devices, inventory, kernel
+from isolators.gpu.allotment import Allotment
 from isolators.gpu.leases import Busy, Leases
 from isolators.gpu.locate import Driver
 from isolators.gpu.model import Gpu, Inventory
@@ -32,6 +33,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     holder: str
     request: GpuRequest
     unmet: allocator.Unmet
+    allotted: Allotment | None = None
 
 
 def survey(settings: GpuSettings, state_dir: str, driver: Driver) -> Inventory:
@@ -97,7 +99,7 @@ def lease_free(
 ) -> list[Gpu]:
     """`sweep` frees the leases of tasks that have crashed."""
     leases, deadline = Leases(state_dir), time.monotonic() + wait
-    pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet)
+    pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
     links = []
     if 1 < pool.needed < len(pool.gpus):
         links = inventory.read_links(driver.nvml, settings.nvml_timeout, pool.gpus)
@@ -122,9 +124,9 @@ def lease_free(
             sweep()
         # The task that just ended may have left its GPU in quarantine.
         gpus = Quarantine(state_dir).applied_to(gpus)
-        pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet)
+        pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
     if claim.request.count is None:
-        for gpu in allocator.leasable_gpus(gpus, settings.leasable):
+        for gpu in allocator.leasable_gpus(gpus, settings.leasable, claim.allotted):
             if gpu not in chosen and not gpu.mig_enabled and (why := allocator.objection(gpu, claim.unmet)):
                 log.warning("%s is left out: %s", gpu, why.problem)
     return chosen

@@ -1,0 +1,71 @@
+"""The GPUs that another scheduler gave the caller. They only narrow what it may lease. No I/O."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from isolators.errors import Failure
+from isolators.gpu.model import Gpu
+
+_NVIDIA, _CUDA = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+# `void` means that nothing is to be injected; engines set it in containers that already have GPUs.
+_NO_STATEMENT = ("", "all", "void")
+# Slurm writes NoDevFiles for a job with no GPU. As in CUDA, such an entry ends the list.
+_END_OF_LIST = re.compile(r"|none|nodevfiles|-[0-9]+")
+_SHOWN = 200
+
+
+class Allotment(NamedTuple):
+    uuids: tuple[str, ...]
+    source: str
+    """The variables that say so, for messages."""
+
+
+def matching(name: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Reads a name as CUDA does: a UUID may be cut short, and an index counts only these GPUs."""
+    name = name.lower()
+    boards = [gpu for gpu in gpus if not gpu.mig]
+    if match := re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", name):
+        board = boards[int(match[1]) :][:1]
+        if match[2] is None:
+            return board
+        parts = (gpu for gpu in gpus if gpu.mig and gpu.mig.index == int(match[2]))
+        return [part for part in parts if any(part.board_uuid == gpu.uuid for gpu in board)]
+
+    def older_name(gpu: Gpu) -> str:
+        mig = gpu.mig
+        return f"mig-{mig.parent_uuid}/{mig.gpu_instance}/{mig.compute_instance}".lower() if mig else ""
+
+    if not re.fullmatch(r"(gpu|mig)-.+", name):
+        return []
+    return [gpu for gpu in gpus if gpu.uuid.lower().startswith(name) or older_name(gpu) == name]
+
+
+def _listed(setting: str, value: str, gpus: Sequence[Gpu]) -> list[str]:
+    names = (name.strip() for name in value.split(","))
+    uuids = []
+    for name in takewhile(lambda name: not _END_OF_LIST.fullmatch(name.lower()), names):
+        if len(found := matching(name, gpus)) != 1:
+            problem = "fits several GPUs" if found else "is no GPU that this process can open"
+            raise Failure(
+                f"the caller has {setting}, and {name[:_SHOWN]!r} {problem}",
+                "Correct or unset it. `gpuexec gpus` lists the GPUs, and an index counts only those.",
+            )
+        uuids += [gpu.uuid for gpu in gpus if found[0].uuid in (gpu.uuid, gpu.board_uuid)]
+    return list(dict.fromkeys(uuids))
+
+
+def allotment(env: Mapping[str, str], gpus: Sequence[Gpu]) -> Allotment | None:
+    """`gpus` are those that the caller can open. Where both variables are set, both must allow a GPU."""
+    values = {name: env[name].strip() for name in (_CUDA, _NVIDIA) if name in env}
+    if values.get(_NVIDIA, "").lower() in _NO_STATEMENT:
+        values.pop(_NVIDIA, None)
+    if values.get(_CUDA, "").lower() == "all":
+        del values[_CUDA]
+    if not values:
+        return None
+    settings = {f"{name}={value[:_SHOWN]!r}": value for name, value in values.items()}
+    first, *others = (_listed(setting, value, gpus) for setting, value in settings.items())
+    uuids = tuple(uuid for uuid in first if all(uuid in other for other in others))
+    return Allotment(uuids, " with ".join(settings))

@@ -1,0 +1,56 @@
+"""What CUDA_VISIBLE_DEVICES and NVIDIA_VISIBLE_DEVICES leave to the caller."""
+
+import pytest
+
+from isolators.errors import Failure
+from isolators.gpu.allotment import allotment
+from isolators.gpu.model import Gpu, MigInstance
+
+# NVML may count GPUs that the caller cannot open, so its indices have gaps.
+GPUS = [
+    Gpu(index=2, uuid="GPU-aa11"),
+    Gpu(index=3, uuid="GPU-aa22", mig_enabled=True),
+    Gpu(index=3, uuid="MIG-cc00", mig=MigInstance("GPU-aa22", 0, 2, 0)),
+    Gpu(index=3, uuid="MIG-cc01", mig=MigInstance("GPU-aa22", 1, 3, 0)),
+    Gpu(index=5, uuid="GPU-bb33"),
+]
+
+
+def given(cuda=None, nvidia=None):
+    env = {"CUDA_VISIBLE_DEVICES": cuda, "NVIDIA_VISIBLE_DEVICES": nvidia}
+    found = allotment({name: value for name, value in env.items() if value is not None}, GPUS)
+    return found and " ".join(found.uuids)
+
+
+@pytest.mark.parametrize(
+    ("value", "uuids"),
+    [
+        ("0", "GPU-aa11"),
+        (" 2, 0,2,", "GPU-bb33 GPU-aa11"),
+        ("gpu-B", "GPU-bb33"),
+        ("1", "GPU-aa22 MIG-cc00 MIG-cc01"),
+        ("1:1", "MIG-cc01"),
+        ("MIG-GPU-aa22/2/0", "MIG-cc00"),
+        ("0,-1,2", "GPU-aa11"),
+        ("NoDevFiles", ""),
+        ("none", ""),
+        ("all", None),
+    ],
+)
+def test_either_variable(value, uuids):
+    assert given(cuda=value) == given(nvidia=value) == uuids
+
+
+def test_only_cudas_variable_hides_every_gpu_when_empty():
+    assert (given(), given(nvidia=""), given(nvidia="void"), given(cuda="")) == (None, None, None, "")
+
+
+def test_both_variables_must_allow_a_gpu():
+    assert given("2,0", "GPU-aa11") == "GPU-aa11"
+    assert given("0", "GPU-bb33") == ""
+
+
+@pytest.mark.parametrize("value", ["3", "0:0", "GPU-", "GPU-zz", "GPU-aa", "0;1", "٠"])  # noqa: RUF001
+def test_a_name_that_is_not_one_gpu_is_refused(value):
+    with pytest.raises(Failure, match="the caller has CUDA_VISIBLE_DEVICES="):
+        given(value)
