@@ -9,6 +9,7 @@ from typing import Any
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
+from executor.framework.attributes import agent_attributes
 from executor.supervisor import records
 from isolators.errors import EXIT_USAGE, Invalid, step
 from isolators.gpu import allocator, capabilities, grant, inventory
@@ -21,6 +22,9 @@ from isolators.units import Size
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
+    parser.add_argument(
+        "--mesos-attributes", action="store_true", help="print the value for a Mesos agent's --attributes"
+    )
     clear = add_verb(parser.add_subparsers(dest="verb"), "clear", "return quarantined GPUs to use")
     clear.add_argument("gpus", nargs="*", metavar="GPU", help="an index or a UUID; by default all")
 
@@ -97,6 +101,9 @@ def main(args: argparse.Namespace) -> int:
     found = grant.survey(settings, state_dir, driver)
     if args.verb == "clear":
         _clear(args.gpus, quarantine, found.gpus)
+        return 0
+    if args.mesos_attributes:
+        print(agent_attributes(found.gpus, driver.version, found.cuda_version))
         return 0
     links = inventory.read_links(driver.nvml, settings.nvml_timeout, found.gpus)
     holders, leasable = Leases(state_dir).holders(), allocator.leasable_gpus(found.gpus, settings.leasable)
