@@ -8,11 +8,12 @@ import types
 import typing
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
+from isolators.errors import EXIT_USAGE, Invalid, brief, describe_os_error
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -27,7 +28,16 @@ _REMEDY = "docs/reference.md lists the keys."
 
 class DocumentError(Invalid):
     def __init__(self, source: str, problem: str, remedy: str = _REMEDY) -> None:
-        super().__init__(f"{source}: {problem}", remedy, EXIT_USAGE)
+        super().__init__(f"{source}: {brief(problem)}", remedy, EXIT_USAGE)
+
+
+class OverLimit(ValueError):
+    """The document may be well formed."""
+
+    @classmethod
+    def check(cls, values: int) -> None:
+        if values > MAX_VALUES:
+            raise cls(f"it has more than the limit of {MAX_VALUES} values")
 
 
 def decode_text(data: bytes) -> str:
@@ -40,8 +50,10 @@ def decode_text(data: bytes) -> str:
         if data.startswith(mark):
             text = data.decode(encoding)
             break
+    # Without the look behind, a long run of returns would be scanned again from each of them.
+    text = re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\r", "\n")
     # Old Windows editors end a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    return text.rstrip("\x1a")
 
 
 def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -58,21 +70,19 @@ def _parse(text: str, syntax: str) -> Any:
     if syntax == "json":
         return json.loads(text, parse_float=str, parse_constant=str, object_pairs_hook=without_duplicates)
     if syntax == "toml":
-        import tomllib
+        from executor import toml_text
 
-        return tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
-    from executor.yaml_text import load
+        return toml_text.load(text)
+    from executor import yaml_text
 
-    return load(text)
+    return yaml_text.load(text)
 
 
 def _check_size(document: Any) -> None:
-    """YAML's aliases let a small file stand for a huge or endless one."""
     level, total = [document], 0
     for _ in range(MAX_DEPTH + 1):
         groups = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
-        if (total := total + sum(map(len, groups))) > MAX_VALUES:
-            raise ValueError(f"it has more than the limit of {MAX_VALUES} values")
+        OverLimit.check(total := total + sum(map(len, groups)))
         if not (level := [value for group in groups for value in group]):
             return
     raise RecursionError
@@ -89,6 +99,8 @@ def parse(data: bytes, syntax: str, source: str) -> dict[str, Any]:
         raise DocumentError(source, f"it is not UTF-8 text ({error})", "Save it as UTF-8.") from error
     except RecursionError as error:
         raise DocumentError(source, f"it nests deeper than {MAX_DEPTH} levels", "Flatten it.") from error
+    except OverLimit as error:
+        raise DocumentError(source, str(error), "Shorten it.") from error
     except ValueError as error:
         raise DocumentError(source, f"it is not valid {syntax.upper()}: {error}", "Correct it.") from error
     if not isinstance(document, dict | None):
@@ -118,10 +130,10 @@ def read(path: str) -> dict[str, Any]:
 
 def key_paths(kind: Any, prefix: str = "") -> list[str]:
     paths = []
-    for field in msgspec.structs.fields(kind):
-        paths.append(prefix + field.encode_name)
-        for option in filter(is_table, (*options_of(field.type), *typing.get_args(field.type)[:1])):
-            paths += key_paths(option, f"{prefix}{field.encode_name}.")
+    for name, inner in _field_types(kind).items():
+        paths.append(prefix + name)
+        for option in filter(is_table, (*options_of(inner), *typing.get_args(inner)[:1])):
+            paths += key_paths(option, f"{prefix}{name}.")
     return list(dict.fromkeys(paths))
 
 
@@ -138,13 +150,25 @@ def _unknown_key(key: str, kind: Any, where: str) -> ValueError:
 
     paths = key_paths(kind)
     same_name = [path for path in paths if path.rpartition(".")[2] == key.lower()]
-    nearest = same_name or get_close_matches(key.lower(), paths, 1, 0.5)
+    nearest = same_name or get_close_matches(key[:80].lower(), paths, 1, 0.5)
     hint = f" (did you mean `{where}{nearest[0]}`?)" if nearest else ""
     return ValueError(f"`{where}{key[:80]}` is not a known key{hint}")
 
 
+# Looking into a type takes far longer than checking a value, and a list repeats its type.
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
+
+
+@cache
+def _shape(kind: Any) -> tuple[tuple[Any, ...], dict[Any, tuple[Any, ...]]]:
+    options = options_of(kind)
+    return options, {typing.get_origin(option): typing.get_args(option) for option in options}
+
+
 def _loosen_table(table: dict[Any, Any], kind: Any, where: str) -> dict[str, Any]:
-    fields = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
+    fields = _field_types(kind)
     for key in table:
         if key not in fields and kind.__struct_config__.forbid_unknown_fields:
             raise _unknown_key(str(key), kind, where)
@@ -155,8 +179,7 @@ def _loosen_table(table: dict[Any, Any], kind: Any, where: str) -> dict[str, Any
 
 def _loosen(value: Any, kind: Any, where: str) -> Any:
     """Turns what was meant into what `kind` accepts. msgspec then judges the result."""
-    options = options_of(kind)
-    by_origin = {typing.get_origin(option): typing.get_args(option) for option in options}
+    options, by_origin = _shape(kind)
     is_pairs = isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value)
     if dict in by_origin and is_pairs:
         value = dict(item.split("=", 1) for item in value)
@@ -164,7 +187,9 @@ def _loosen(value: Any, kind: Any, where: str) -> Any:
         if dict in by_origin:
             inner = by_origin[dict][1]
             return {
-                str(key): _loosen("" if item is None and inner is str else item, inner, f"{where}{key}.")
+                str(key): _loosen(
+                    "" if item is None and inner is str else item, inner, f"{where}{str(key)[:80]}."
+                )
                 for key, item in value.items()
             }
         if tuple in by_origin and is_table(by_origin[tuple][0]):

@@ -82,3 +82,12 @@ def require_root(purpose: str, remedy: str = "Use sudo.") -> None:
 def printable(text: str) -> str:
     """Escapes control characters, so that text from a job or an image cannot drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def brief(text: str, limit: int = 600) -> str:
+    """One short line, for a message that quotes input. The end is kept, since it often has the advice."""
+
+    def cut(whole: str) -> str:
+        return whole if len(whole) <= limit else f"{whole[: limit // 2]}...{whole[-limit // 2 :]}"
+
+    return cut(printable(cut(text)).replace("\n", "\\n"))

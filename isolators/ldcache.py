@@ -19,7 +19,7 @@ _EXTENSION_MAGIC = 0xEAA42174
 _HWCAPS_SECTION = 1
 _MAX_ENTRIES = 100_000
 _MAX_STRING = 4096
-_MAX_TEXT = 16 << 20
+_MAX_TEXT = 4 << 20
 
 
 class CacheError(ValueError):
@@ -60,9 +60,11 @@ def _parse(data: bytes) -> Cache:
         nonlocal budget
         begin = start + offset
         end = data.find(b"\0", begin, begin + _MAX_STRING)
-        # Entries may share a string, so the file's size does not bound their total.
-        if end < 0 or (budget := budget - (end - begin)) < 0:
+        if end < 0:
             raise CacheError("a name in the cache is cut short or too long")
+        # Entries may share a string, so the file's size does not bound their total.
+        if (budget := budget - (end - begin)) < 0:
+            raise CacheError(f"the cache's names pass the limit of {_MAX_TEXT >> 20} MiB")
         return data[begin:end]
 
     table = (_ENTRY.unpack_from(data, start + _HEADER.size + n * _ENTRY.size) for n in range(count))

@@ -2,6 +2,9 @@
 
 import re
 
+LONGEST_YEARS = 100
+LONGEST_SECONDS = LONGEST_YEARS * 365 * 86400
+
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?|\.[0-9]+)"
 _SECONDS = {
     name: seconds
@@ -26,7 +29,8 @@ class Size(int):
     def parse(cls, value: object) -> "Size":
         match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
         size = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ") if match else -1
-        if not 0 <= size < 1 << 62:
+        # A fraction of a byte would become zero, which means no limit.
+        if not 0 <= size < 1 << 62 or 0 < size < 1:
             raise ValueError(f"{value!r} is not a size; write one like 512m or 4GiB")
         return cls(size)
 
@@ -42,12 +46,16 @@ class Duration(float):
     def parse(cls, value: object) -> "Duration":
         text = str(value).strip().lower()
         if re.fullmatch(_NUMBER, text):
-            return cls(text)
-        part = rf"{_NUMBER}\s*([a-z]+)\s*"
-        parts = re.findall(part, text) if len(text) < 100 and re.fullmatch(f"(?:{part})+", text) else []
-        if not parts or any(unit not in _SECONDS for _, unit in parts):
+            text += "s"
+        # Part by part: one pattern for the whole would try every way to read 1e1e1e1e...
+        parts = re.findall(rf"({_NUMBER}\s*([a-z]+)\s*)", text[:100])
+        is_whole = "".join(part for part, _, _ in parts) == text
+        if not parts or not is_whole or any(unit not in _SECONDS for _, _, unit in parts):
             raise ValueError(f"{value!r} is not a duration; write one like 30s, 5m or 1h30m")
-        return cls(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+        seconds = sum(float(number) * _SECONDS[unit] for _, number, unit in parts)
+        if seconds > LONGEST_SECONDS or 0 < seconds < 1e-9:
+            raise ValueError(f"{value!r} is outside a duration's limits of 1ns and {LONGEST_YEARS} years")
+        return cls(seconds)
 
     def __str__(self) -> str:
         return f"{self:g} s"

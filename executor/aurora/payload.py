@@ -1,18 +1,24 @@
 """Aurora's AssignedTask, and the job configuration inside it."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from executor import documents
 from executor.aurora import thrift
 from executor.job_parts import Destination
-from isolators.errors import Invalid
+from isolators.errors import Invalid, brief
+from isolators.units import LONGEST_SECONDS
+
+Seconds = Annotated[float, Meta(ge=0, le=LONGEST_SECONDS)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+# Templates repeat these, so a long one would make a small job huge. Mesos has the same limit on an id.
+Name = Annotated[str, Meta(max_length=255)]
 
 
 class Rotation(Struct):
-    log_size: int = 100 << 20
+    log_size: Annotated[int, Meta(ge=0, le=1 << 50)] = 100 << 20
     backups: int = 5
 
 
@@ -29,7 +35,7 @@ class Process(Struct):
     daemon: bool = False
     ephemeral: bool = False
     final: bool = False
-    min_duration: float = 5
+    min_duration: Seconds = 5
     logger: Logger | None = None
 
 
@@ -38,11 +44,11 @@ class Constraint(Struct):
 
 
 class ThermosTask(Struct):
-    processes: list[Process]
+    processes: Annotated[list[Process], Meta(min_length=1)]
     constraints: tuple[Constraint, ...] = ()
     max_failures: int = 1
     max_concurrency: int = 0
-    finalization_wait: float = 30
+    finalization_wait: Seconds = 30
 
 
 class HttpChecker(Struct):
@@ -62,19 +68,19 @@ class Checkers(Struct):
 
 class HealthConfig(Struct):
     health_checker: Checkers = field(default_factory=Checkers)
-    initial_interval_secs: float = 15
-    interval_secs: float = 10
-    timeout_secs: float = 1
-    max_consecutive_failures: int = 0
+    initial_interval_secs: Seconds = 15
+    interval_secs: Seconds = 10
+    timeout_secs: Seconds = 1
+    max_consecutive_failures: Count = 0
     min_consecutive_successes: int = 1
 
 
 class HttpLifecycle(Struct):
     port: str = "health"
     graceful_shutdown_endpoint: str = "/quitquitquit"
-    graceful_shutdown_wait_secs: float = 5
+    graceful_shutdown_wait_secs: Seconds = 5
     shutdown_endpoint: str = "/abortabortabort"
-    shutdown_wait_secs: float = 5
+    shutdown_wait_secs: Seconds = 5
 
 
 class Lifecycle(Struct):
@@ -83,7 +89,7 @@ class Lifecycle(Struct):
 
 class Announcement(Struct):
     primary_port: str = "http"
-    portmap: dict[str, str | int] | None = None
+    portmap: Annotated[dict[str, str | int], Meta(max_length=1000)] | None = None
     zk_path: str | None = None
 
 
@@ -95,11 +101,11 @@ class AuroraJob(Struct):
 
 
 class AssignedTask(Struct):
-    task_id: str
-    hostname: str
-    instance: int
+    task_id: Name
+    hostname: Name
+    instance: Count
     ports: dict[str, int]
-    role: str
+    role: Name
     environment: str
     name: str
     job: AuroraJob
@@ -127,7 +133,9 @@ def read_assigned_task(data: bytes) -> AssignedTask:
         }
         return msgspec.convert(document, AssignedTask, strict=False)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        problem = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        problem = "a field has the wrong type"
+        if isinstance(error, KeyError | ValueError):
+            problem = f"it lacks the field {error}" if isinstance(error, KeyError) else brief(str(error))
         raise Invalid(
             f"Aurora's task cannot be read: {problem}", "Create the job with Aurora's own client."
         ) from error

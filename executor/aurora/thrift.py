@@ -23,13 +23,19 @@ class _Reader:
         self._data, self._at, self._values = data, 0, 0
 
     def _take(self, size: int) -> bytes:
-        if not 0 <= size <= len(self._data) - self._at:
+        if size > len(self._data) - self._at:
             raise ThriftError("it is cut short")
         self._at += size
         return self._data[self._at - size : self._at]
 
     def _fixed(self, layout: str) -> Any:
         return struct.unpack(layout, self._take(struct.calcsize(layout)))[0]
+
+    def _count(self) -> int:
+        count: int = self._fixed(">i")
+        if count < 0:
+            raise ThriftError("it has a negative length")
+        return count
 
     def value(self, kind: int, depth: int) -> Any:
         self._values += 1
@@ -38,7 +44,7 @@ class _Reader:
         if kind in _FIXED:
             return self._fixed(_FIXED[kind])
         if kind == _STRING:
-            return self._take(self._fixed(">i"))
+            return self._take(self._count())
         if kind == _STRUCT:
             fields = {}
             while field_kind := self._fixed("b"):
@@ -47,12 +53,10 @@ class _Reader:
             return fields
         if kind == _MAP:
             key, item = self._fixed("b"), self._fixed("b")
-            return [
-                (self.value(key, depth + 1), self.value(item, depth + 1)) for _ in range(self._fixed(">i"))
-            ]
+            return [(self.value(key, depth + 1), self.value(item, depth + 1)) for _ in range(self._count())]
         if kind in (_SET, _LIST):
             item = self._fixed("b")
-            return [self.value(item, depth + 1) for _ in range(self._fixed(">i"))]
+            return [self.value(item, depth + 1) for _ in range(self._count())]
         raise ThriftError(f"it has a field of the unknown type {kind}")
 
 

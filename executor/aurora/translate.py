@@ -13,8 +13,8 @@ from executor.job_parts import Announce, HealthCheck, LifecycleCall, LogSettings
 from executor.request import ThermosRules
 from executor.templates import substitute
 from isolators.edits import User
-from isolators.errors import Invalid
-from isolators.units import Duration, Size
+from isolators.errors import Invalid, brief
+from isolators.units import LONGEST_SECONDS, Duration, Size
 from isolators.volumes import Volume
 
 # What Thermos allows for cleaning and finalizing after a kill, in place of finalization_wait.
@@ -41,9 +41,13 @@ def _ports(task: payload.AssignedTask) -> dict[str, int]:
     ports = {}
     for name in table:
         value: str | int = name
-        for _ in range(len(table) + 1):
-            value = table.get(value, value) if isinstance(value, str) else value
+        seen = set()
+        while isinstance(value, str) and value in table and value not in seen:
+            seen.add(value)
+            value = table[value]
         if isinstance(value, int) or value.isdecimal():
+            if len(str(value)) > 5 or not 0 <= int(value) < 65536:
+                raise ValueError(f"the port {name!r} is not from 0 to 65535")
             ports[name] = int(value)
         elif value in table:
             raise ValueError(f"the port {name!r} is an alias of itself")
@@ -97,7 +101,7 @@ class _Translator:
         return ProcessSpec(
             name=self.fill(process.name),
             command=("/bin/bash", "-c", self.fill(process.cmdline)),
-            min_duration=Duration(process.min_duration),
+            min_duration=Duration.parse(process.min_duration),
             logs=_logs(process.logger, flags),
             **{key: getattr(process, key) for key in ("max_failures", "daemon", "ephemeral", "final")},
         )
@@ -113,9 +117,9 @@ class _Translator:
             http=None if shell else self.fill(http.endpoint),
             expected_status=http.expected_response_code or None,
             expected_body=http.expected_response or None,
-            interval=Duration(config.interval_secs),
-            timeout=Duration(config.timeout_secs),
-            grace=Duration(config.initial_interval_secs),
+            interval=Duration.parse(config.interval_secs),
+            timeout=Duration.parse(config.timeout_secs),
+            grace=Duration.parse(config.initial_interval_secs),
             failures=config.max_consecutive_failures + 1,
             successes=config.min_consecutive_successes,
         )
@@ -128,7 +132,8 @@ class _Translator:
             (http.shutdown_endpoint, http.shutdown_wait_secs),
         )
         return tuple(
-            LifecycleCall(port=http.port, path=self.fill(path), wait=Duration(wait)) for path, wait in calls
+            LifecycleCall(port=http.port, path=self.fill(path), wait=Duration.parse(wait))
+            for path, wait in calls
         )
 
     def announce(self) -> Announce | None:
@@ -163,16 +168,18 @@ def translate(
             order=tuple(tuple(map(words.fill, constraint.order)) for constraint in plan.constraints),
             max_failures=plan.max_failures,
             max_concurrency=plan.max_concurrency,
-            finalization_wait=Duration(plan.finalization_wait),
+            finalization_wait=Duration.parse(plan.finalization_wait),
             kill_grace=Duration(_KILL_SECONDS),
             health_check=words.health_check(),
             lifecycle=words.lifecycle(),
             announce=words.announce(),
         )
     except ValueError as error:
-        raise Invalid(f"Aurora's task is invalid: {error}", "Correct the job's configuration.") from error
+        raise Invalid(
+            f"Aurora's task is invalid: {brief(str(error))}", "Correct the job's configuration."
+        ) from error
     rules = ThermosRules(
         user=_user(user), sandbox_path=flags.sandbox_mount_point, stop_timeout=flags.stop_timeout_in_secs
     )
     patience = health.initial_interval_secs + health.max_consecutive_failures * health.interval_secs
-    return Translated(job, words.ports, rules, Duration(max(patience, 1)))
+    return Translated(job, words.ports, rules, Duration(min(max(patience, 1), LONGEST_SECONDS)))

@@ -7,11 +7,17 @@ from executor.images.model import ImageError
 
 DOCKER_HUB = "docker.io"
 
-_MAX_LENGTH = 512
+# Each part has its own limit, so that a reference stays valid when its defaults are written out.
+_MAX_NAME, _MAX_LENGTH = 255, 1024
 _HOST = re.compile(r"([a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?")
 _COMPONENT = re.compile(r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+
+
+def _is_host(word: str) -> bool:
+    """Capitals alone make a host of `Build`, so it keeps them: `build/a` is an image on Docker Hub."""
+    return "." in word or ":" in word or word == "localhost" or word != word.lower()
 
 
 class Reference(NamedTuple):
@@ -24,11 +30,17 @@ class Reference(NamedTuple):
     def parse(cls, text: str) -> "Reference":
         name, at, digest = text[: _MAX_LENGTH + 1].strip().removeprefix("docker://").partition("@")
         first, slash, rest = name.partition("/")
-        has_host = slash and (set(first) & set(".:") or first == "localhost" or first != first.lower())
-        registry, path = (first.lower(), rest) if has_host else (DOCKER_HUB, name)
+        if first.isascii() and _is_host(first.lower()):
+            first = first.lower()
+        registry, path = (first, rest) if slash and _is_host(first) else (DOCKER_HUB, name)
         repository, colon, tag = path.partition(":")
+        if registry in ("index.docker.io", "registry-1.docker.io"):
+            registry = DOCKER_HUB
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
         if (
             len(text) > _MAX_LENGTH
+            or max(len(registry), len(repository)) > _MAX_NAME
             or not _HOST.fullmatch(registry)
             or not all(map(_COMPONENT.fullmatch, repository.split("/")))
             or (colon and not _TAG.fullmatch(tag))
@@ -38,10 +50,6 @@ class Reference(NamedTuple):
                 "it is not an image reference",
                 "Write [HOST/]name[:tag][@DIGEST] in lower case; a path starts with / or . or ends in .tar.",
             )
-        if registry in ("index.docker.io", "registry-1.docker.io"):
-            registry = DOCKER_HUB
-        if registry == DOCKER_HUB and "/" not in repository:
-            repository = f"library/{repository}"
         return cls(registry, repository, digest or tag or "latest")
 
     @property

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from isolators.container import Settings
-from isolators.errors import Failure, Invalid
+from isolators.errors import Failure, Invalid, brief
 from isolators.gpu.capabilities import is_legacy_image
 from isolators.gpu.model import Gpu
 from isolators.units import Size, version_key
@@ -101,7 +101,9 @@ class Requirements:
             try:
                 self._expressions.append((name, text, parse_expression(text)))
             except ValueError as error:
-                raise Invalid(f"{name} is malformed: {error}", f"Correct it, or {_OVERRIDE}.") from error
+                raise Invalid(
+                    brief(f"{name} is malformed: {error}"), f"Correct it, or {_OVERRIDE}."
+                ) from error
 
     def unmet(self, host: Host, gpu: Gpu) -> Failure | None:
         """Says why the task cannot use this GPU."""
@@ -110,8 +112,9 @@ class Requirements:
             if choices and not any(all(condition.holds(facts) for condition in c) for c in choices):
                 shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
                 return Failure(
-                    f"the image needs {name}={shown!r}, but this host has driver {host.driver}, CUDA "
-                    f"{host.cuda}, brand {gpu.brand} and compute capability {gpu.compute_capability}",
+                    f"the image needs {brief(name, _SHOWN)}={shown!r}, but this host has driver "
+                    f"{host.driver}, CUDA {host.cuda}, brand {gpu.brand} and compute capability "
+                    f"{gpu.compute_capability}",
                     f"Upgrade the driver, use an older image, or {_OVERRIDE}.",
                 )
         if host.compat_refusal and (needed := self.newer_cuda_than(host.cuda)):

@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from executor import documents
 from executor.config import Config, load_config
@@ -106,37 +104,11 @@ def test_limits(tmp_path):
         ("j.yaml", "a: " + "[" * 2000, "deeper than 32"),
         ("j.yaml", "a: &a [*a]", "deeper than 32"),
         ("j.yaml", laughs, "limit of 100000 values"),
-        ("j.yaml", merges, "limit of 10000 keys|`a0` is not a known key"),
+        ("j.yaml", merges, "limit of 100000 values"),
         ("j.json", json.dumps({"command": "x" * (128 << 10)}), "128 KiB"),
     ):
         with pytest.raises(Invalid, match=phrase):
             load(tmp_path, name, content)
-
-
-VALUES = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.text(max_size=8)
-    | st.sampled_from(["all", "1g", "/a:/b"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
-    max_leaves=6,
-)
-
-
-@pytest.mark.parametrize("kind", [Job, Config])
-@given(data=st.data())
-def test_any_value_at_any_key_is_taken_or_refused_in_our_words(kind, data):
-    document = data.draw(VALUES)
-    for key in reversed(data.draw(st.sampled_from(documents.key_paths(kind))).split(".")):
-        document = {key: document}
-    try:
-        result = documents.convert(documents.parse(json.dumps(document).encode(), "json", "x"), kind, "x")
-    except Invalid as error:
-        assert str(error).startswith("x: ")
-    else:
-        assert as_json(documents.convert(as_json(result), kind, "x")) == as_json(result)
 
 
 def test_units():

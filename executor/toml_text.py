@@ -1,0 +1,31 @@
+"""TOML whose fractions stay text, refused early where tomllib would take too long."""
+
+import re
+import tomllib
+from typing import Any
+
+from executor.documents import MAX_DEPTH, OverLimit
+
+# Closing quotes are optional, so a match never fails and nothing is scanned twice.
+_STRING_OR_COMMENT = "|".join(
+    (
+        r'"""(?:[^"\\]+|\\(?s:.)|"(?!""))*"{0,5}',
+        r"'''(?:[^']+|'(?!''))*'{0,5}",
+        r'"(?:[^"\\\n]+|\\.)*"?',
+        r"'[^'\n]*'?",
+        r"#.*",
+    )
+)
+
+
+def _check_dotted_keys(text: str) -> None:
+    """Each dot makes a table, and tomllib's time and memory grow with the square of the dots in a key."""
+    bare = re.sub(_STRING_OR_COMMENT, "", text)
+    OverLimit.check(max(map(bare.count, ".,")))
+    if any(word.count(".") > MAX_DEPTH for word in re.split(r"[=,\n]", bare)):
+        raise RecursionError
+
+
+def load(text: str) -> Any:
+    _check_dotted_keys(text)
+    return tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
