@@ -6,8 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from fuzz.seeds import LIBRARY
 from support.images import link, put
 
 from isolators import elf, ldcache
@@ -15,19 +14,6 @@ from isolators.gpu.driver_files import Scanner
 from isolators.rootfs import Root
 
 CACHE = Path(ldcache.PATH).read_bytes()
-LIBRARY = Path(
-    next(os.fsdecode(e.path) for e in ldcache.parse(CACHE).entries if e.name == b"libdl.so.2")
-).read_bytes()
-EDITS = st.lists(
-    st.tuples(st.integers(0, 700) | st.integers(-2000, -1), st.integers(0, 255)), min_size=1, max_size=8
-)
-
-
-def spoilt(data, edits):
-    data = bytearray(data)
-    for at, byte in edits:
-        data[at] = byte
-    return bytes(data)
 
 
 def with_fd(data, reader, *arguments):
@@ -43,15 +29,6 @@ def test_a_real_library_and_a_copy_cut_short():
         with_fd(LIBRARY[:-1], elf.read_elf)
 
 
-@given(EDITS)
-def test_a_spoilt_library_gives_only_the_parsers_error(edits):
-    try:
-        assert with_fd(spoilt(LIBRARY, edits), elf.read_elf).bits in (32, 64)
-        with_fd(spoilt(LIBRARY, edits), elf.read_note, ".note.ABI-tag")
-    except elf.ElfError:
-        pass
-
-
 def test_ldconfig_reads_what_we_write_and_our_order_is_its_own(tmp_path):
     cache = ldcache.parse(CACHE)
     shuffled = cache._replace(entries=sorted(cache.entries, key=lambda entry: entry.name))
@@ -61,15 +38,6 @@ def test_ldconfig_reads_what_we_write_and_our_order_is_its_own(tmp_path):
         return re.findall(r"\t.*", subprocess.check_output(["ldconfig", "-p", "-C", path], text=True))
 
     assert listing(tmp_path / "cache") == listing(ldcache.PATH)
-
-
-@given(EDITS)
-def test_a_spoilt_cache_gives_only_the_parsers_error(edits):
-    try:
-        cache = ldcache.parse(spoilt(CACHE, edits))
-    except ldcache.CacheError:
-        return
-    assert ldcache.parse(ldcache.serialize(cache)) == cache
 
 
 def test_discovery_on_an_arm64_tree(tmp_path):

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isolators.errors import Invalid
 from isolators.gpu import allocator, capabilities, kernel
 from isolators.gpu.health import Health, Incident, Sample
 from isolators.gpu.leases import Busy, Leases
@@ -46,14 +45,6 @@ def test_how_requirements_combine():
     assert not is_met({"CUDA_VERSION": "13.0.1"})
     assert not is_met({"NVIDIA_REQUIRE_CUDA": "cuda>=99", "NVIDIA_DISABLE_REQUIRE": "false"})
     assert is_met({"NVIDIA_REQUIRE_CUDA": "nonsense", "NVIDIA_DISABLE_REQUIRE": "true"})
-
-
-@given(st.text("cuda>=<!,. 1209brandtesla", max_size=30))
-def test_any_expression_is_judged_or_called_malformed(text):
-    try:
-        assert is_met({"NVIDIA_REQUIRE_X": f"{text} cuda>0"})
-    except Invalid as error:
-        assert "NVIDIA_REQUIRE_X is malformed" in str(error)
 
 
 def test_a_compat_driver_counts_towards_the_jobs_cuda_need():

@@ -8,13 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.aurora.flags import parse_flags
 from executor.aurora.payload import read_assigned_task
-from executor.aurora.translate import translate
 from executor.job_parts import HealthCheck, ProcessSpec, predecessors
 from executor.supervisor.health import Judge, ThermosJudge
 from executor.supervisor.planner import THERMOS_MAX_RUNS, Planner
-from isolators.errors import Invalid
 
 CASES = sorted((Path(__file__).parents[1] / "mesos/aurora-cases").glob("*.json"))
 
@@ -158,14 +155,3 @@ def test_a_payload_reads_as_auroras_own_classes_read_it(path):
         decoded["instanceId"],
     )
     assert len(task.job.task.processes) == len(decoded["task"]["executorConfig"]["data"]["task"]["processes"])
-
-
-@given(st.lists(st.tuples(st.integers(0, 1500), st.integers(0, 255)), min_size=1, max_size=4))
-def test_a_spoilt_payload_is_run_or_refused_in_our_words(edits):
-    data = bytearray(base64.b64decode(json.loads(CASES[-3].read_text())["task_info_data"]))
-    for at, byte in edits:
-        data[at % len(data)] = byte
-    try:
-        assert translate(read_assigned_task(bytes(data)), parse_flags([])[0], (), {}).job.processes
-    except Invalid as error:
-        assert "Aurora's" in str(error)
