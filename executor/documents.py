@@ -65,10 +65,40 @@ def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return table
 
 
+def _unfenced(text: str) -> str:
+    """Drops the fence of a block copied from Markdown, and keeps the lines' numbers."""
+    match = re.fullmatch(r"(\s*)```[A-Za-z]*[ \t]*(\n.*\n)```\s*", text, re.DOTALL)
+    return match[1] + match[2] if match else text
+
+
+def _strict_json(text: str) -> str:
+    """Blanks comments and trailing commas, which editors allow. Every other character keeps its place."""
+    for extra in (r"//.*|/\*(?s:.*?)(?:\*/|(?P<open>\Z))", r",(?=\s*[\]}])"):
+        text = re.sub(
+            rf'(?P<string>"(?:[^"\\]+|\\.)*"?)|{extra}',
+            lambda match: match[0] if match.lastgroup else re.sub(".", " ", match[0]),
+            text,
+        )
+    return text
+
+
+def _invisible_cause(text: str, syntax: str) -> str:
+    """A remedy for what looks like a space, which the parsers' messages do not explain."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if odd := re.search("[\u00a0\u2000-\u200b\u202f\u3000]", line):
+            return f"Line {number} has the invisible character U+{ord(odd[0]):04X}; use a plain space."
+        if syntax == "yaml" and line.lstrip(" ").startswith("\t"):
+            return f"Line {number} is indented with a tab; use spaces."
+    return ""
+
+
 def _parse(text: str, syntax: str) -> Any:
     # Fractions stay text until their type is known, or CUDA 12.10 would become 12.1.
     if syntax == "json":
-        return json.loads(text, parse_float=str, parse_constant=str, object_pairs_hook=without_duplicates)
+        decoder = json.JSONDecoder(parse_float=str, parse_constant=str, object_pairs_hook=without_duplicates)
+        with suppress(json.JSONDecodeError):
+            return decoder.decode(text)
+        return decoder.decode(_strict_json(text))
     if syntax == "toml":
         from executor import toml_text
 
@@ -92,7 +122,7 @@ def parse(data: bytes, syntax: str, source: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise DocumentError(source, f"it is larger than the limit of {MAX_BYTES >> 20} MiB", "Shorten it.")
     try:
-        text = decode_text(data)
+        text = _unfenced(decode_text(data))
         document = _parse(text, syntax) if text.strip() else None
         _check_size(document)
     except UnicodeError as error:
@@ -102,7 +132,8 @@ def parse(data: bytes, syntax: str, source: str) -> dict[str, Any]:
     except OverLimit as error:
         raise DocumentError(source, str(error), "Shorten it.") from error
     except ValueError as error:
-        raise DocumentError(source, f"it is not valid {syntax.upper()}: {error}", "Correct it.") from error
+        remedy = f"Correct it. {_invisible_cause(text, syntax)}".strip()
+        raise DocumentError(source, f"it is not valid {syntax.upper()}: {error}", remedy) from error
     if not isinstance(document, dict | None):
         raise DocumentError(source, "it must be a table of keys and values")
     return document or {}
@@ -201,8 +232,11 @@ def _loosen(value: Any, kind: Any, where: str) -> Any:
         if typing.get_origin(inner) is tuple and value and not any(isinstance(item, list) for item in value):
             value = [value]
         return [_loosen(item, inner, f"{where[:-1]}[{index}].") for index, item in enumerate(value)]
-    if value is None or value in by_origin.get(Literal, ()):
+    if value is None:
         return value
+    for word in by_origin.get(Literal, ()):
+        if str(word).lower() == str(value).strip().lower():
+            return word
     if str in options:
         return str(value).lower() if isinstance(value, bool) else str(value)
     if float in options and isinstance(value, str):

@@ -3,7 +3,7 @@
 import re
 
 _MAX_COUNT = 1024
-_ID = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-z/-]{1,90}", re.IGNORECASE)
+GPU_ID = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-z/-]{1,90}", re.IGNORECASE)
 
 
 class GpuRequest:
@@ -20,7 +20,7 @@ class GpuRequest:
             return cls(None)
         if text.startswith("device="):
             ids = tuple(dict.fromkeys(name.strip() for name in text.removeprefix("device=").split(",")))
-            if all(map(_ID.fullmatch, ids)):
+            if all(map(GPU_ID.fullmatch, ids)):
                 return cls(len(ids), ids)
         elif re.fullmatch(r"[0-9]{1,20}(\.0*)?", text):
             if float(text) > _MAX_COUNT:

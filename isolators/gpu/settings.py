@@ -3,6 +3,7 @@
 from typing import Literal
 
 from isolators.container import Settings
+from isolators.gpu.request import GPU_ID
 from isolators.units import Duration
 
 
@@ -30,6 +31,9 @@ class GpuSettings(Settings, frozen=True):
     health: HealthSettings = HealthSettings()
 
     def __post_init__(self) -> None:
+        for name in () if self.leasable == "all" else self.leasable:
+            if not GPU_ID.fullmatch(name):
+                raise ValueError(f"leasable takes `all` or a list of indices and UUIDs, not {name!r}")
         for key, path in (("driver_volume", self.driver_volume), ("driver_root", self.driver_root)):
             if path is not None and not path.startswith("/"):
                 raise ValueError(f"{key} must be an absolute path")

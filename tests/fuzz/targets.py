@@ -188,7 +188,7 @@ def document(syntax: str, data: bytes) -> None:
 _NUMBERS = ["-1", "0.5", "1e99", "1e999", "nan", "inf", "9" * 20, "9" * 400]
 _KEYS = sorted({key.rpartition(".")[2] for kind in (Job, Config) for key in documents.key_paths(kind)})
 _SYNTAX = {
-    "json": ["null", "true", "NaN", "[]", "{}", "\\n", "\\u0000", "\\ud800"],
+    "json": ["null", "true", "NaN", "//", "/*", "*/", "```\n", "[]", "{}", "\\n", "\\u0000", "\\ud800"],
     "toml": ["true", "[[", "]]", '"""', "\\n", "\\u0000", "0x", "2026-01-02T03:04:05Z"],
     "yaml": ["&a ", "*a", "<<: ", "? ", "|\n", "---\n", "%YAML 1.1\n", "~", '"\\U00110000"', '"\\UFFFFFFFF"']
     + [f"!!{tag} " for tag in ("binary", "bool", "float", "int", "omap", "set", "str", "timestamp")],

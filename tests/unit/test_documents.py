@@ -47,6 +47,22 @@ def test_every_spelling_gives_the_same_job(tmp_path, name, encoding, newline):
     assert as_json(documents.convert(as_json(job), Job, "again")) == CLEAN
 
 
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_block_copied_from_markdown(tmp_path, name):
+    assert as_json(load(tmp_path, name, f"```text\n{TEXTS[name]}\n```\n")) == CLEAN
+
+
+def test_json_may_have_comments_and_trailing_commas(tmp_path):
+    text = '// a "job\n{"command": ["//a", "/*\\",]",], /* one\nGPU */ "gpus": 1, // more?\n}'
+    assert as_json(load(tmp_path, "j.json", text)) == {"command": ["//a", '/*",]'], "gpus": "1"}
+
+
+def test_a_fixed_word_may_have_capitals_but_no_other_word_passes_for_a_gpu(tmp_path):
+    assert load(tmp_path, "c.toml", 'gpu.leasable = "All"', Config).gpu.leasable == "all"
+    with pytest.raises(Invalid, match="indices and UUIDs, not 'all!'"):
+        load(tmp_path, "c.toml", 'gpu.leasable = "all!"', Config)
+
+
 def test_yaml_scalars_stay_as_written(tmp_path):
     job = load(tmp_path, "j.yaml", "user: 0755\nenv: {COUNTRY: NO, TIME: 12:30, DAY: 2026-01-02, EMPTY: }")
     assert (job.user, job.env) == (
@@ -83,6 +99,10 @@ def test_yaml_scalars_stay_as_written(tmp_path):
         ("j.json", '{"command": "a\\u0000"}', "NUL"),
         ("j.json", '{"command": "\\ud800"}', "not UTF-8"),
         ("j.json", b'{"name": "\xe9"}', "Save it as UTF-8"),
+        ("j.toml", "cpus = 1\ngpus =\u00a01", "Line 2 has the invisible character U+00A0"),
+        ("j.yaml", "env:\n\tA: 1", "Line 2 is indented with a tab"),
+        ("j.json", '/* a\nb */ {"gpus": }', "line 2 column 15"),
+        ("j.json", "{} /* never closed", "not valid JSON"),
         ("j.txt", "", "format is unknown"),
     ],
 )
