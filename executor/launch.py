@@ -6,7 +6,7 @@ import signal
 
 from msgspec.structs import replace
 
-from executor import policy
+from executor import carried, policy
 from executor.config import CONFIG_FOLDER, Config
 from executor.gpu_setup import acquire_gpus
 from executor.images.model import Image
@@ -88,7 +88,8 @@ def _sandbox(request: TaskRequest, record: records.TaskRecord, has_image: bool, 
             raise Invalid(f"{path} is a link", "Remove it from what Mesos fetches into the sandbox.")
         os.makedirs(path, exist_ok=True)
         os.chown(path, user.uid, user.gid)
-    if has_image:
+        carried.write_files(request.job.files, path, user)
+    if has_image or (request.job.files and not request.agent):
         return Mount(request.thermos.sandbox_path if request.thermos else SANDBOX_PATH, path)
     # With no image it covers the Mesos sandbox itself, and so hides the executor's files.
     return Mount(os.path.realpath(request.agent.sandbox), path) if request.agent else None
@@ -131,6 +132,8 @@ def _container(
 
 
 def _workdir(request: TaskRequest, image: Image | None, container: ContainerConfig) -> str:
+    if request.job.files and container.sandbox and not request.job.workdir:
+        return container.sandbox.container_path
     if chosen := request.job.workdir or (image and image.config.working_dir):
         return os.path.join("/", chosen)
     if container.sandbox and (request.agent or request.job.processes):

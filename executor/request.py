@@ -45,7 +45,6 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Names the task to someone who finds its GPU taken."""
     state_dir: str
     ports: Mapping[str, int] = {}
-    instance: int = 0
     agent: AgentContainer | None = None
     thermos: ThermosRules | None = None
     backend: str | None = None

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from executor import messages, templates
+from executor import carried, messages, templates
 from executor.config import Config
 from executor.launch_messages import Launched
 from executor.loop import Loop
@@ -85,7 +85,7 @@ class Task:
         self._record = record = records.create(request.state_dir, request.holder, controllers, agent)
         self._guard = Guard(request.state_dir, record.id)
         if not request.thermos:
-            job = templates.bound(job, request.ports, agent.task_id if agent else record.id, request.instance)
+            job = templates.bound(job, request.ports, agent.task_id if agent else record.id)
             self._request = replace(request, job=job)
         check_before_launch(self._request, self._config)
         folder = storage.make_folder(self._history.folder_of(record.id))
@@ -283,6 +283,7 @@ class Task:
         if self.ended:
             return
         self.ended = True
+        outcome = replace(outcome, stderr_tail=carried.masked(outcome.stderr_tail, self._request.job))
         if watch := self._gpu_watch:
             outcome = replace(outcome, gpu_usage=list(watch.health.usage.values()), notes=watch.health.notes)
         # Each step runs, last to first, whatever becomes of the others.

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from executor.carried import secret_variables
 from executor.job import Job
 from executor.job_parts import Command
 from isolators.errors import EXIT_USAGE, Invalid
@@ -40,9 +41,9 @@ def port_number(port: str, ports: Mapping[str, int]) -> int:
     )
 
 
-def bound(job: Job, ports: Mapping[str, int], task_id: str, instance: int) -> Job:
+def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
     """Other braces are left alone, since commands often hold another program's templates."""
-    values = {"task_id": task_id, "instance": instance, "hostname": socket.gethostname()}
+    values = {"task_id": task_id, "instance": job.instance, "hostname": socket.gethostname()}
 
     def value_of(name: str) -> object | None:
         port = re.fullmatch(r"ports(?:\.(.+)|\[(.+)\])", name)
@@ -56,12 +57,14 @@ def bound(job: Job, ports: Mapping[str, int], task_id: str, instance: int) -> Jo
     def fill_env(env: Mapping[str, str]) -> dict[str, str]:
         return {name: fill(value) for name, value in env.items()}
 
-    numbers = {"PORT_" + re.sub(r"\W", "_", name).upper(): str(ports[name]) for name in job.ports}
+    ours = {"PORT_" + re.sub(r"\W", "_", name).upper(): str(ports[name]) for name in job.ports}
+    if job.instances > 1:
+        ours |= {"GPUEXEC_INSTANCE": str(job.instance), "GPUEXEC_INSTANCES": str(job.instances)}
     check = job.health_check
     return replace(
         job,
         command=fill(job.command),
-        env=numbers | fill_env(job.env),
+        env=ours | fill_env(job.env) | secret_variables(job),
         processes=tuple(replace(p, command=fill(p.command), env=fill_env(p.env)) for p in job.processes),
         health_check=check and replace(check, command=fill(check.command)),
     )

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from executor import documents
+from executor import documents, env_file
+from executor.carried import as_file
 from executor.job import Job, is_local_image
 from isolators.errors import EXIT_USAGE, Invalid
 from isolators.units import Duration
@@ -15,8 +16,9 @@ from isolators.units import Duration
 _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
+    *("instances", "gang", "retries", "placement"),
 )
-_ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities")
+_ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities", "files", "constraints")
 
 T = TypeVar("T")
 
@@ -58,6 +60,22 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--read-only", action="store_const", const=True, help="mount the image read-only")
     add("--network", metavar="host|none")
     add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes on your own value")
+    add("--env-file", action="append", default=[], metavar="FILE", help="a variable on each line")
+    add(
+        "--secret",
+        action="append",
+        default=[],
+        metavar="NAME[=env:VARIABLE|=file:PATH]",
+        help="a variable that is kept out of records and logs",
+    )
+    add(
+        "--file",
+        dest="files",
+        action="append",
+        default=[],
+        metavar="SOURCE[:PATH]",
+        help="carry a small file into the task's sandbox",
+    )
     add("-v", "--volume", action="append", default=[], metavar="HOST:PATH[:ro]")
     add("-u", "--user", metavar="USER[:GROUP]")
     add("-w", "--workdir", metavar="FOLDER")
@@ -72,7 +90,16 @@ def _anchored(job: Job, folder: str) -> Job:
         return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
 
     image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
-    return replace(job, image=image, volumes=tuple(v.at(anchor(v.host_path)) for v in job.volumes))
+    return replace(
+        job,
+        image=image,
+        volumes=tuple(volume.at(anchor(volume.host_path)) for volume in job.volumes),
+        files=tuple(replace(f, source=f.source and anchor(f.source)) for f in map(as_file, job.files)),
+        secrets={
+            name: f"file:{anchor(source.removeprefix('file:'))}" if source.startswith("file:") else source
+            for name, source in job.secrets.items()
+        },
+    )
 
 
 def _from_file(words: list[str]) -> Job:
@@ -96,21 +123,35 @@ def variables(entries: list[str]) -> dict[str, str]:
     }
 
 
+def _secrets(entries: list[str]) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in entries)
+    sources = {name: source if equals else f"env:{name}" for name, equals, source in pairs}
+    if not all(source.startswith(("env:", "file:")) for source in sources.values()):
+        raise Invalid(
+            "--secret takes no value, since every user can read a command line",
+            "Write NAME, NAME=env:VARIABLE or NAME=file:PATH.",
+            EXIT_USAGE,
+        )
+    return sources
+
+
 def job_from(args: argparse.Namespace) -> Job:
     """A relative path starts at the job file's folder, or for a flag at the current one."""
     job = _from_file(args.job)
     given: dict[str, Any] = {
-        key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key) is not None
+        key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key, None) is not None
     }
     given |= {"command": args.command} if args.command else {}
-    given |= {"env": variables(args.env), "volumes": args.volume, "rlimits": args.rlimits}
-    given |= {key: getattr(args, key) for key in _ADDED_TO_THE_FILES}
+    env = variables([*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env])
+    given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
+    given |= {key: getattr(args, key, []) for key in _ADDED_TO_THE_FILES}
     flags = _anchored(documents.convert(given, Job, "the command line"), ".")
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
     changes = {key: getattr(flags, key) for key in given}
     changes |= {key: getattr(job, key) + changes[key] for key in _ADDED_TO_THE_FILES}
-    changes |= {"env": job.env | flags.env, "rlimits": job.rlimits | flags.rlimits, "volumes": volumes}
+    changes |= {key: getattr(job, key) | changes[key] for key in ("env", "secrets", "rlimits")}
+    changes["volumes"] = volumes
     if args.command:
         changes |= {"processes": (), "order": ()}
     return replace(job, **changes)

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 
+from executor import carried
 from executor.cli.job_flags import add_job_flags, duration, job_from
 from executor.config import load_config, state_folder
 from executor.local_run import LocalRun
@@ -27,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    job = job_from(args)
+    job = carried.packed(job_from(args))
+    if job.instances > 1:
+        log.warning("the job has %d instances, and only number %d runs here", job.instances, job.instance)
     if args.tty and job.processes:
         raise Invalid(
             "a terminal is for a single command", "Use `gpuexec exec -it` once the task runs.", EXIT_USAGE

@@ -113,9 +113,8 @@ def _from_aurora(
     )
     if job.announce and job.announce.path.startswith("/") and not announcer.allow_custom_path:
         job = replace(job, announce=replace(job.announce, path=job.name))
-    return replace(request, job=job, ports=ports, instance=assigned.instance, thermos=rules), replace(
-        config, announcer=announcer
-    )
+    job = replace(job, instance=assigned.instance)
+    return replace(request, job=job, ports=ports, thermos=rules), replace(config, announcer=announcer)
 
 
 def _request(task: wire.TaskInfo, placement: Placement, config: Config) -> tuple[TaskRequest, Config]:

@@ -97,9 +97,10 @@ class Container:
         variables = dict(entry.split("=", 1) for entry in base["env"]) | dict(env or {})
         variables = ({} if stdio else {"TERM": "xterm"}) | variables
         spec = {**base, "args": argv or base["args"], "env": [f"{k}={v}" for k, v in variables.items()]}
-        with open(f"{self._scratch}/{name}.json", "w") as file:
+        # In memory, because the variables hold the job's secrets.
+        with open(spec_fd := os.memfd_create(name), "w", closefd=False) as file:
             json.dump({**spec, "terminal": stdio is None}, file)
-        flags = ["--detach", "--process", f"{name}.json", "--pid-file", f"{name}.pid"]
+        flags = ["--detach", "--process", f"/proc/{os.getpid()}/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
         listener = None
         if stdio is None:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
@@ -118,6 +119,7 @@ class Container:
 
         def returned(code: int) -> None:
             runtime.returncode = code
+            os.close(spec_fd)
             # The runtime gives these to the task's user, who must not be left owning the caller's terminal.
             for fd, before in owners:
                 if os.fstat(fd).st_uid != before.st_uid:
@@ -131,7 +133,7 @@ class Container:
 
     def _adopt(self, process: Exec, files: str, code: int, listener: socket.socket | None) -> None:
         pid, process.error = storage.read_text(f"{files}.pid"), runtime_errors(f"{files}.log") if code else ""
-        for suffix in ("json", "pid", "log", "tty"):
+        for suffix in ("pid", "log", "tty"):
             storage.remove_file(f"{files}.{suffix}")
         if listener:
             with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:

@@ -91,7 +91,7 @@ class Watchers:
                 config.announcer,
                 job.announce,
                 request.ports,
-                request.instance,
+                request.job.instance,
                 lambda failure: stop(request.kill_grace, Outcome.of(failure)),
             )
             self._closers.append(announcer.close)

@@ -1,0 +1,29 @@
+"""Reads a file of variables, as `docker run --env-file` and dotenv files write them."""
+
+import re
+
+from executor import documents
+from executor.documents import DocumentError
+
+_LINE = re.compile(r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?")
+
+
+def entries(path: str) -> list[str]:
+    """Each is NAME=VALUE, or a NAME whose value is the caller's. No value is ever shown."""
+    if len(data := documents.read_bytes(path)) > documents.MAX_BYTES:
+        raise DocumentError(path, "it is larger than the limit of 1 MiB", "Shorten it.")
+    try:
+        lines = documents.decode_text(data).split("\n")
+    except UnicodeError:
+        raise DocumentError(path, "it is not UTF-8 text", "Save it as UTF-8.") from None
+    found = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (match := _LINE.fullmatch(line)):
+            raise DocumentError(path, f"line {number} is not a variable", "Write it as NAME=VALUE.")
+        name, value = match[1], (match[2] or "").strip()
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1]
+        found.append(name if match[2] is None else f"{name}={value}")
+    return found

@@ -1,0 +1,54 @@
+"""Variables, secrets and files on their way into a task."""
+
+import pytest
+from support import assert_refused
+from support.host import STATE
+
+SECRET = "hunter2-{{task_id}}"
+
+
+def test_an_env_file_as_people_save_it(host, rootfs, folder):
+    text = "# note\r\nexport A=1\r\n\r\n B = two words \r\nC='it''s'\r\nMINE\r\nUNSET\r\nD=x=y#z\r\nE=old"
+    (folder / "env").write_bytes(text.encode("utf-16"))
+    script, flags = 'echo "$A|$B|$C|$MINE|${UNSET-none}|$D|$E"', ("-e", "E=new", "--env-file", folder / "env")
+    assert host.says(rootfs, script, *flags, env={"MINE": "m"}) == ["1|two words|it''s|m|none|x=y#z|new"]
+
+
+def test_a_secret_reaches_the_task_and_no_file(host, runtime, rootfs, folder):
+    (folder / "token").write_text(f"\ufeff{SECRET}\r\n")
+    flags = "--secret", f"TOKEN=file:{folder}/token", "--secret", "HOME"
+    task = host.start(rootfs, *flags, "--verbose", before='echo "$TOKEN" | rev; echo $HOME')
+    assert task.lines == [SECRET[::-1], str(host.folder)]
+    assert host.call("grep", "-rlD", "skip", "hunter2", STATE).stdout == ""
+    assert "hunter2" not in task.communicate("\n")[1]
+    shown = host.run(rootfs, "true", *flags, "--dry-run").stdout
+    assert "TOKEN" in shown and "hunter2" not in shown
+
+
+@pytest.mark.parametrize("has_image", [True, False])
+def test_files_are_in_the_working_folder_and_the_users_own(host, rootfs, folder, has_image):
+    (folder / "go.sh").write_text("#!/bin/sh\ncat in/data note; touch in/new; stat -c %u note")
+    (folder / "go.sh").chmod(0o700)
+    (folder / "data").write_text("one\n")
+    (folder / "job.toml").write_text('files = ["data:in/data", {path = "note", text = "two\\n"}]')
+    flags = folder / "job.toml", "--file", folder / "go.sh", "-u", "1234"
+    assert host.says(has_image and rootfs, "./go.sh", *flags) == ["one", "two", "1234"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--secret A=hunter2", "takes no value"),
+        ("--secret ABSENT", "$ABSENT, which is not set"),
+        ("--secret A=file:/absent", "cannot read"),
+        ("--file /etc", "a folder goes in the image"),
+        ("--file /dev/zero", "limit of 512 KiB"),
+        ("--file /etc/passwd:../out", "not a file's path"),
+        ("--file /etc/passwd --file /etc/group:passwd", "one path"),
+        ("--env-file /etc/os-release --env-file /proc/version", "line 1 is not a variable"),
+    ],
+)
+def test_bad_input_gets_one_message(host, flags, phrase):
+    result = host.run(None, "true", *flags.split())
+    assert_refused(result, phrase, code=2)
+    assert "hunter2" not in result.stderr
