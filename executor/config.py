@@ -109,4 +109,6 @@ def state_folder() -> str:
         return os.path.abspath(chosen)
     if os.geteuid() == 0:
         return STATE_FOLDER
-    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuexec")
+    # A cluster's hosts share a home folder, and each would take the others' tasks for crashed ones.
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(home, "gpuexec", os.uname().nodename)

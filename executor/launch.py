@@ -11,13 +11,11 @@ from executor.config import CONFIG_FOLDER, Config
 from executor.gpu_setup import acquire_gpus
 from executor.images.model import Image
 from executor.job import argv_of, is_local_image
-from executor.launch_messages import Launched
 from executor.plugins import load_isolators
 from executor.request import TaskRequest
-from executor.runtimes import host, overlay
 from executor.runtimes.command import check_command
 from executor.runtimes.oci import OciRuntime
-from executor.runtimes.spec import Process, process_spec
+from executor.runtimes.spec import Process
 from executor.supervisor import records
 from isolators import linux, programs
 from isolators.child import Send
@@ -29,7 +27,6 @@ from isolators.gpu.isolator import GpuIsolator
 from isolators.resources import ResourcesIsolator
 from isolators.rootfs import Root
 from isolators.security import SecurityIsolator
-from isolators.users import resolve_user
 
 
 def _host_path(path: str, writable: bool, request: TaskRequest, config: Config, scratch: str) -> str:
@@ -87,8 +84,10 @@ def _sandbox(request: TaskRequest, record: records.TaskRecord, has_image: bool, 
         if os.path.islink(path := record.sandbox):
             raise Invalid(f"{path} is a link", "Remove it from what Mesos fetches into the sandbox.")
         os.makedirs(path, exist_ok=True)
-        os.chown(path, user.uid, user.gid)
-        carried.write_files(request.job.files, path, user)
+        # Without root there is one id, which is root's here and the task's user's there.
+        owner = User() if record.rootless else user
+        os.chown(path, owner.uid, owner.gid)
+        carried.write_files(request.job.files, path, owner)
     if has_image or (request.job.files and not request.agent):
         return Mount(request.thermos.sandbox_path if request.thermos else SANDBOX_PATH, path)
     # With no image it covers the Mesos sandbox itself, and so hides the executor's files.
@@ -141,19 +140,27 @@ def _workdir(request: TaskRequest, image: Image | None, container: ContainerConf
     return "/" if image else os.getcwd()
 
 
+def _runtime(request: TaskRequest, config: Config, record: records.TaskRecord) -> OciRuntime:
+    if record.rootless:
+        from executor.runtimes.rootless import RootlessRuntime
+
+        return RootlessRuntime(config, record, request.job)
+    return OciRuntime(config.runtime, record)
+
+
 def launch(
     request: TaskRequest, config: Config, record: records.TaskRecord, lifeline: int, send: Send
 ) -> None:
     job = request.job
-    runtime = OciRuntime(config.runtime, record.scratch, record.id)
+    runtime = _runtime(request, config, record)
     plugins = load_isolators(config.isolators)
     with step("make a mount namespace"):
         linux.enter_private_mounts()
     image = _image(request, config, record)
     argv = _argv(request, image)
-    rootfs = Root(overlay.mount(image.layers, record.scratch) if image else "/")
-    user = (request.thermos and request.thermos.user) or resolve_user(
-        rootfs, job.user or (image.config.user if image else None) or config.security.user or "0"
+    rootfs = runtime.open_root(image)
+    user = (request.thermos and request.thermos.user) or runtime.user(
+        rootfs, image, job.user or (image.config.user if image else None) or config.security.user
     )
     if request.agent:
         policy.check_user(user, config)
@@ -164,7 +171,9 @@ def launch(
         container = replace(container, gpus=grant.gpus)
     isolators: list[Isolator] = [
         FilesystemIsolator(config.filesystem, job.devices, job.read_only, job.network),
-        ResourcesIsolator(job.resources(config.resources), record.cgroups.controllers),
+        ResourcesIsolator(
+            job.resources(config.resources), record.cgroups.controllers, rootless=record.rootless
+        ),
         SecurityIsolator(config.security, job.capabilities),
         GpuIsolator(grant, request.state_dir),
         *plugins,
@@ -177,23 +186,14 @@ def launch(
 
         os.write(1, describe(process, by_isolator, job.env).encode())
         return
-    with step("prepare the task's filesystem"):
-        if image:
-            overlay.prepare(rootfs, edits, process.cwd)
-        root_path = rootfs.path if image else host.prepare(edits, process.cwd, record.scratch)
-    pid = runtime.start(root_path, edits, record.cgroups, lifeline)
+    launched = runtime.start(container, edits, process, lifeline)
     # A later process's program may be one that an earlier process makes.
     if not job.processes or request.thermos:
-        with Root(f"/proc/{pid}/root") as mounted:
-            check_command(mounted, process)
-    launched = Launched(
-        pid=pid,
-        runtime=runtime.command,
-        process=process_spec(process, edits),
-        init_path=runtime.init,
-        stop_signal=(image.config.stop_signal_number if image else None) or signal.SIGTERM.value,
-        has_own_network=edits.no_network,
-    )
+        with Root(f"/proc/{launched.pid}/root") as mounted:
+            # Without root, what is the task's user's shows here as root's.
+            check_command(mounted, process._replace(user=User()) if record.rootless else process)
+    if image and (stop_signal := image.config.stop_signal_number):
+        launched = replace(launched, stop_signal=stop_signal)
     if grant:
         driver = {
             "driver_version": grant.driver.version,

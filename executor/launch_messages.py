@@ -1,5 +1,6 @@
 """What the launching child tells the supervisor."""
 
+import signal
 from typing import Any
 
 from isolators.child import Message
@@ -8,16 +9,21 @@ from isolators.gpu.model import Gpu
 
 
 class Launched(Message, kw_only=True):
-    """The container is up with nothing in it but its init, which is now the supervisor's child."""
+    """The container is up with nothing in it but its init."""
 
     pid: int
+    name: str
+    """What the runtime calls it."""
     runtime: list[str]
     """The runtime's program, with the flags that lead it to this container."""
     process: dict[str, Any]
     """An OCI process, whose arguments are the job's single command."""
-    init_path: str
-    stop_signal: int
+    keepers: tuple[str, ...]
+    """The programs that hold the container up, and are not the task's."""
+    written: tuple[str, ...]
+    """The folders that take what the task writes to its root."""
     has_own_network: bool
+    stop_signal: int = signal.SIGTERM.value
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     driver_version: str = ""

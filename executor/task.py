@@ -67,10 +67,8 @@ class Task:
 
     def start(self) -> None:
         try:
-            require_root(
-                "make a container",
-                "Set the framework's user to root." if self._request.agent else "Use sudo.",
-            )
+            if self._request.agent:
+                require_root("make a container", "Set the framework's user to root.")
             linux.become_subreaper()
             with step(f"use the state folder {self._request.state_dir}"):
                 record = self._register()
@@ -152,9 +150,7 @@ class Task:
     def _run(self, launched: Launched, launcher_pid: int) -> None:
         record, request, job = self._record, self._request, self._request.job
         assert record
-        self._container = container = Container(
-            self._loop, launched, launcher_pid, record.id, record.scratch, record.cgroups
-        )
+        self._container = container = Container(self._loop, launched, launcher_pid, record)
         self._close_launcher()
         self._loop.on_exit(launched.pid, self._container_ended)
         if launched.gpus:
@@ -219,7 +215,8 @@ class Task:
     def _usage(self) -> control.Usage:
         assert self._record
         samples = list(self._gpu_watch.health.latest.values()) if self._gpu_watch else []
-        return control.Usage(self._record.cgroups.cpu_seconds(), self._record.cgroups.memory_used(), samples)
+        processes = self._container.processes if self._container else self._record.cgroups
+        return control.Usage(processes.cpu_seconds(), processes.memory_used(), samples)
 
     def send_signal(self, number: int) -> bool:
         """Returns False if there is no task to receive it yet."""

@@ -157,6 +157,11 @@ class TaskCgroups(Struct, frozen=True):
             )
         return cls(name, parents, _namespace(), tuple(sorted(present)))
 
+    @classmethod
+    def none(cls) -> "TaskCgroups":
+        """For a user who is not root, whose task stays in the caller's."""
+        return cls("", {}, _namespace(), ())
+
     @property
     def runtime_path(self) -> str:
         """The OCI cgroupsPath, for a runtime that runs after `expose`."""
@@ -249,7 +254,7 @@ class TaskCgroups(Struct, frozen=True):
 
     def remove(self, seconds: float) -> bool:
         """Returns whether every process of the task is known to be gone."""
-        if self.namespace != _namespace():
+        if self.parents and self.namespace != _namespace():
             return False
         deadline = time.monotonic() + seconds
         for hierarchy, parent in self.parents.items():

@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
+from collections.abc import Iterable
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 
@@ -24,7 +26,9 @@ _IN_MODIFY = 0x2
 _IN_MOVED_TO = 0x80
 _IN_DELETE = 0x200
 # Calls added since Linux 5.1 have one number on every architecture.
-_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT = 430, 431, 432
+_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _SYS_MOUNT_SETATTR = 430, 431, 432, 442
+_MOUNT_ATTRIBUTES = {"ro": 1, "nosuid": 2, "nodev": 4, "noexec": 8}
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _FS_CLOEXEC = 1
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 
@@ -58,6 +62,13 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 
 def bind(source: str, target: str) -> None:
     mount(source, target, flags=MS_BIND | MS_REC)
+
+
+def restrict_mount(target: str, options: Iterable[str], *, recursive: bool = False) -> None:
+    """Adds any of ro, nosuid, nodev and noexec to a mount. It needs Linux 5.12."""
+    attributes = bytes((ctypes.c_uint64 * 4)(sum(_MOUNT_ATTRIBUTES[name] for name in set(options))))
+    flags = _AT_RECURSIVE * recursive
+    _syscall(target, _SYS_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes))
 
 
 def detach(target: str) -> None:

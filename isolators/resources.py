@@ -1,5 +1,6 @@
 """How much of the machine a task may use."""
 
+import logging
 import os
 import resource
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,8 @@ from isolators.edits import Edits, Limits, Mount, Rlimit
 from isolators.errors import Failure
 from isolators.storage import read_text
 from isolators.units import Duration, Size
+
+log = logging.getLogger("gpuexec")
 
 RLIMITS = (
     "as",
@@ -92,18 +95,20 @@ def _can_set(name: str, hard: int) -> bool:
     return True
 
 
-def _rlimits(asked: Mapping[str, RlimitValue]) -> Iterator[Rlimit]:
+def _rlimits(asked: Mapping[str, RlimitValue], rootless: bool) -> Iterator[Rlimit]:
     # RDMA and NCCL pin memory, and data loaders open many files.
     memlock = UNLIMITED if _can_set("memlock", UNLIMITED) else inherited_limit("memlock")
     nofile = min(inherited_limit("nofile"), _MOST_FILES)
     defaults = {"memlock": RlimitValue(memlock, memlock), "nofile": RlimitValue(nofile, nofile)}
     for name, value in {**defaults, **asked}.items():
-        if not _can_set(name, value.hard):
-            raise Failure(
-                f"the rlimit {name} cannot be raised to {value} from {inherited_limit(name)}",
-                "Ask for less, or give gpuexec CAP_SYS_RESOURCE.",
-            )
-        yield Rlimit(name, value.soft, value.hard)
+        if _can_set(name, value.hard):
+            yield Rlimit(name, value.soft, value.hard)
+            continue
+        problem = f"the rlimit {name} cannot be raised to {value} from {(most := inherited_limit(name))}"
+        if not rootless:
+            raise Failure(problem, "Ask for less, or give gpuexec CAP_SYS_RESOURCE.")
+        log.warning("without root, %s", problem)
+        yield Rlimit(name, min(value.soft, most), most)
 
 
 def _numbers(ranges: str) -> set[int]:
@@ -152,12 +157,17 @@ class ResourceRequest(Settings, frozen=True):
 class ResourcesIsolator:
     name = "resources"
 
-    def __init__(self, request: ResourceRequest, enforced: Iterable[str]) -> None:
+    def __init__(self, request: ResourceRequest, enforced: Iterable[str], *, rootless: bool = False) -> None:
         """`enforced` names the controllers that can limit this task."""
-        self._request, self._enforced = request, set(enforced)
+        self._request, self._enforced, self._rootless = request, set(enforced), rootless
 
     def prepare(self, container: ContainerConfig) -> Edits:
         request = self._request
+        if self._rootless:
+            keys = "cpus", "cpu_shares", "memory", "swap", "pids", "near_gpus"
+            if asked := [key for key in keys if getattr(request, key)]:
+                log.warning("without root, these limits are not enforced: %s", ", ".join(asked))
+            request = ResourceRequest(shm_size=request.shm_size or request.memory, rlimits=request.rlimits)
         # Only under Mesos can one be lacking, and there the container's own memory limit stands in.
         if lacking := set(request.controllers) - self._enforced - {"memory"}:
             raise Failure(
@@ -175,7 +185,7 @@ class ResourcesIsolator:
             pids=request.pids or None,
             cpuset=cpuset,
             memory_nodes=memory_nodes,
-            rlimits=tuple(_rlimits(request.rlimits)),
+            rlimits=tuple(_rlimits(request.rlimits, self._rootless)),
         )
         edits = Edits(limits=limits)
         if all(volume.container_path != "/dev/shm" for volume in container.volumes):

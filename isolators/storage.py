@@ -96,9 +96,22 @@ def remove_file(path: str) -> None:
         os.unlink(path)
 
 
+def _open_up(top: str) -> None:
+    """Only root can empty a folder whatever its mode, and images and overlays have closed ones."""
+    with suppress(OSError):
+        os.chmod(top, 0o700)
+    for folder, names, _ in os.walk(top):
+        for path in (f"{folder}/{name}" for name in names):
+            if not os.path.islink(path):
+                with suppress(OSError):
+                    os.chmod(path, 0o700)
+
+
 def remove_tree(path: str) -> None:
     """Safe to repeat, and to run in two processes at once."""
     try:
+        if os.geteuid() != 0 and not os.path.islink(path):
+            _open_up(path)
         shutil.rmtree(path, ignore_errors=True)
     except RecursionError:
         # A task can nest folders deeper than Python recurses.

@@ -11,7 +11,7 @@ from executor.loop import Loop
 from executor.supervisor import control, records
 from executor.supervisor.history import History
 from executor.supervisor.streams import Streams
-from isolators.errors import EXIT_USAGE, Failure, Invalid, require_root
+from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    require_root("enter a task")
     if not (argv := [*args.words, *["--"] * bool(args.words and args.command), *args.command]):
         raise Invalid("there is no command to run", "Give one after the task's id.", EXIT_USAGE)
     connection = control.connect(

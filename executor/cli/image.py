@@ -13,8 +13,8 @@ from executor.config import Config, load_config, state_folder
 from executor.images.collect import Collector, collecting
 from executor.images.resolve import ImageRequest, resolve_image, stored_name
 from executor.supervisor import records
-from isolators import storage
-from isolators.errors import Invalid, printable, require_root
+from isolators import storage, userns
+from isolators.errors import Invalid, printable
 from isolators.units import Size
 
 _SHORT_ID = 12
@@ -39,6 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    if os.geteuid() != 0:
+        userns.enter()
     for reference in args.images:
         with records.stand_in(state_dir, "`gpuexec image pull`") as record:
             hold = records.holder(state_dir, record.id)
@@ -115,7 +117,6 @@ def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    require_root("use the image store")
     config, state_dir = load_config(args.config), state_folder()
     records.sweep(state_dir)
     {"pull": _pull, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)

@@ -15,6 +15,7 @@ from typing import IO, Any, cast
 
 from executor.images.model import ImageError
 from executor.images.streams import CHUNK
+from isolators import userns
 from isolators.rootfs import Location, Root
 
 MAX_ENTRIES = 5_000_000
@@ -65,12 +66,14 @@ def _existing(at: Location) -> os.stat_result | None:
 
 
 def _make_opaque(at: Location) -> None:
-    os.setxattr(_proc_path(at), "trusted.overlay.opaque", b"y", follow_symlinks=False)
+    name = f"{'user' if userns.is_inside() else 'trusted'}.overlay.opaque"
+    os.setxattr(_proc_path(at), name, b"y", follow_symlinks=False)
 
 
-def _set_attributes(at: Location, entry: tarfile.TarInfo) -> None:
+def _set_attributes(at: Location, entry: tarfile.TarInfo, keeps_owners: bool) -> None:
     # Changing the owner clears setuid bits and file capabilities, so it comes first.
-    os.chown(at.name, entry.uid, entry.gid, dir_fd=at.folder_fd, follow_symlinks=False)
+    if keeps_owners:
+        os.chown(at.name, entry.uid, entry.gid, dir_fd=at.folder_fd, follow_symlinks=False)
     if not entry.issym():
         os.chmod(at.name, entry.mode & 0o7777, dir_fd=at.folder_fd)
     for key, value in entry.pax_headers.items():
@@ -81,7 +84,9 @@ def _set_attributes(at: Location, entry: tarfile.TarInfo) -> None:
                 )
             except OSError as error:
                 # Docker too passes over attributes that the filesystem or the kind of file cannot hold.
-                if error.errno not in (errno.ENOTSUP, errno.EPERM):
+                # Without root, so goes one that names an id, as an ACL does.
+                names_an_id = error.errno == errno.EINVAL and not keeps_owners
+                if error.errno not in (errno.ENOTSUP, errno.EPERM) and not names_an_id:
                     raise
     os.utime(at.name, (entry.mtime, entry.mtime), dir_fd=at.folder_fd, follow_symlinks=False)
 
@@ -89,6 +94,7 @@ def _set_attributes(at: Location, entry: tarfile.TarInfo) -> None:
 class _Layer:
     def __init__(self, root: Root, tar: tarfile.TarFile, stream: _Forward) -> None:
         self._root, self._tar, self._stream = root, tar, stream
+        self._keeps_owners = not userns.is_inside()
         self.size = 0
 
     def add(self, entry: tarfile.TarInfo) -> None:
@@ -139,7 +145,7 @@ class _Layer:
             self._write(at, entry)
         else:
             raise ValueError(f"its type {entry.type!r} is unknown")
-        _set_attributes(at, entry)
+        _set_attributes(at, entry, self._keeps_owners)
 
     def _link(self, at: Location, entry: tarfile.TarInfo) -> None:
         if (found := self._root.find(entry.linkname, follow=False)) is None or stat.S_ISDIR(found[1].st_mode):

@@ -8,13 +8,14 @@ import socket
 import stat
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import Protocol
 
 from executor.launch_messages import Launched
 from executor.loop import Loop
+from executor.supervisor.records import TaskRecord
 from isolators import linux, programs, storage
-from isolators.cgroups import TaskCgroups
 from isolators.child import end_process
 from isolators.errors import EXIT_NOT_FOUND
 
@@ -31,6 +32,18 @@ def runtime_errors(log_path: str) -> str:
 
 def _namespace_depth(pid: int | str) -> int:
     return len(storage.read_text(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())
+
+
+class Members(Protocol):
+    """Every process in a container: those of its cgroups, or without root of its PID namespace."""
+
+    def members(self) -> list[int]: ...
+
+    def signal(self, number: int, is_wanted: Callable[[int], bool]) -> None: ...
+
+    def cpu_seconds(self) -> float | None: ...
+
+    def memory_used(self) -> int: ...
 
 
 class Exec:
@@ -59,28 +72,31 @@ class Exec:
 
 
 class Container:
-    def __init__(
-        self, loop: Loop, launched: Launched, launcher: int, task_id: str, scratch: str, cgroups: TaskCgroups
-    ) -> None:
-        self._loop, self.launched, self._id, self._scratch, self._cgroups = (
-            loop,
-            launched,
-            task_id,
-            scratch,
-            cgroups,
-        )
+    def __init__(self, loop: Loop, launched: Launched, launcher: int, record: TaskRecord) -> None:
+        self._loop, self.launched, self._scratch = loop, launched, record.scratch
+        self._held = ExitStack()
+        self.processes: Members = record.cgroups
+        if record.rootless:
+            from executor.runtimes.pid_namespace import PidNamespace
+
+            self.processes = self._held.enter_context(closing(PidNamespace(launched.pid)))
         # The runtime needs the launcher's view of the cgroups again for each process.
-        self._views = [os.open(f"/proc/{launcher}/ns/{name}", os.O_RDONLY) for name in ("cgroup", "mnt")]
-        self._init_file = os.stat(launched.init_path)
+        names = "user" if record.rootless else "cgroup", "mnt"
+        self._views = [self._hold(os.open(f"/proc/{launcher}/ns/{name}", os.O_RDONLY)) for name in names]
+        self._keepers = list(map(os.stat, launched.keepers))
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
         self._waiting_on: int | None = None
         self.gone = False
 
+    def _hold(self, fd: int) -> int:
+        self._held.callback(os.close, fd)
+        return fd
+
     def _enter_views(self, parent: int) -> None:
-        linux.die_with_parent(parent)
         for fd in self._views:
             linux.setns(fd)
+        linux.die_with_parent(parent)
         os.chdir(self._scratch)
 
     def spawn(
@@ -100,7 +116,7 @@ class Container:
         # In memory, because the variables hold the job's secrets.
         with open(spec_fd := os.memfd_create(name), "w", closefd=False) as file:
             json.dump({**spec, "terminal": stdio is None}, file)
-        flags = ["--detach", "--process", f"/proc/{os.getpid()}/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
+        flags = ["--detach", "--process", f"/proc/self/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
         listener = None
         if stdio is None:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
@@ -108,11 +124,12 @@ class Container:
         stdin, stdout, stderr = stdio or [subprocess.DEVNULL] * 3
         owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
         runtime = subprocess.Popen(
-            [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self._id],
+            [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name],
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
             env={"PATH": programs.SYSTEM_PATH},
+            pass_fds=[spec_fd],
             start_new_session=True,
             preexec_fn=partial(self._enter_views, os.getpid()),
         )
@@ -155,7 +172,8 @@ class Container:
 
     def _is_the_tasks(self, pid: int) -> bool:
         with suppress(OSError):
-            return not os.path.samestat(os.stat(f"/proc/{pid}/exe"), self._init_file)
+            program = os.stat(f"/proc/{pid}/exe")
+            return not any(os.path.samestat(program, keeper) for keeper in self._keepers)
         return False
 
     def signal_all(self, number: int) -> None:
@@ -165,14 +183,14 @@ class Container:
         starting = [process for process in self._execs if process.pid is None]
         for process in starting:
             process.signal(number)
-        self._cgroups.signal(
+        self.processes.signal(
             number, lambda pid: self._is_the_tasks(pid) and not (starting and _is_runtime_stage(pid))
         )
 
     def when_empty(self, callback: Callable[[], None]) -> None:
         """Calls back once none of the task's processes is left. A later call replaces an earlier one."""
         self._stop_waiting()
-        for pid in filter(self._is_the_tasks, self._cgroups.members()):
+        for pid in filter(self._is_the_tasks, self.processes.members()):
             with suppress(ProcessLookupError):
                 self._waiting_on = os.pidfd_open(pid)
                 self._loop.watch(self._waiting_on, partial(self.when_empty, callback))
@@ -212,8 +230,7 @@ class Container:
                 self._loop.forget(pid)
                 end_process(pid)
         self.gone = True
-        for fd in self._views:
-            os.close(fd)
+        self._held.close()
 
 
 def _is_runtime_stage(pid: int) -> bool:

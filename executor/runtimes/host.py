@@ -39,7 +39,7 @@ def _existing_part(path: str) -> str:
     return path
 
 
-def prepare(edits: Edits, workdir: str, scratch: str) -> str:
+def prepare(edits: Edits, workdir: str, scratch: str, *, rootless: bool) -> str:
     """Returns the root for the runtime. The edits' files become mounts, since the host's stay as they are."""
     for index, (path, content) in enumerate(edits.files.items()):
         with Root(scratch) as files:
@@ -49,7 +49,8 @@ def prepare(edits: Edits, workdir: str, scratch: str) -> str:
         raise Invalid(f"the working folder {workdir} does not exist", "Create it, or use an image.")
     os.mkdir(root := f"{scratch}/rootfs")
     linux.bind("/", root)
-    for folder in KERNEL_FOLDERS:
+    # A user namespace may not unmount what it was born with. The runtime's own mounts cover these.
+    for folder in () if rootless else KERNEL_FOLDERS:
         while os.path.ismount(root + folder):
             linux.detach(root + folder)
     absent = {

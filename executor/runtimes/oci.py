@@ -6,14 +6,21 @@ import os
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from executor.config import RuntimeSettings
+from executor.images.model import Image
+from executor.launch_messages import Launched
+from executor.runtimes import host, overlay
 from executor.runtimes.container import runtime_errors
-from executor.runtimes.spec import HostFeatures, container_spec
+from executor.runtimes.spec import HostFeatures, Process, container_spec, process_spec
+from executor.supervisor.records import TaskRecord
 from isolators import elf, linux, programs
-from isolators.cgroups import TaskCgroups
-from isolators.edits import Edits
+from isolators.container import ContainerConfig
+from isolators.edits import Edits, User
 from isolators.errors import ASK_DOCTOR, Failure, step
+from isolators.rootfs import Root
+from isolators.users import resolve_user
 
 log = logging.getLogger("gpuexec")
 
@@ -51,15 +58,25 @@ def find_init(settings: RuntimeSettings) -> str:
 
 
 class OciRuntime:
-    def __init__(self, settings: RuntimeSettings, bundle: str, container_id: str) -> None:
-        self._bundle, self._id, self.init = bundle, container_id, find_init(settings)
+    """The oci and host backends. The caller is the launcher, in a private mount namespace."""
+
+    def __init__(self, settings: RuntimeSettings, record: TaskRecord) -> None:
+        self._record, self._bundle, self.init = record, record.scratch, find_init(settings)
         # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
-        self.command = [find_runtime(settings), "--root", f"{bundle}/runtime", "--log-format", "json"]
+        self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
+
+    def open_root(self, image: Image | None) -> Root:
+        return Root(
+            overlay.mount(image.layers, self._bundle, rootless=self._record.rootless) if image else "/"
+        )
+
+    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
+        return resolve_user(rootfs, spec or "0")
 
     def _call(self, verb: str, *arguments: str, stdio: Sequence[int] | None = None) -> None:
         log_path = f"{self._bundle}/runtime.log"
         result = programs.run(
-            [*self.command, "--log", log_path, verb, *arguments, self._id], _PATIENCE, stdio
+            [*self.command, "--log", log_path, verb, *arguments, self._record.id], _PATIENCE, stdio
         )
         if result.status != 0:
             name = os.path.basename(self.command[0])
@@ -67,19 +84,39 @@ class OciRuntime:
                 f"{name} cannot {verb} the container: {runtime_errors(log_path) or result}", ASK_DOCTOR
             )
 
-    def start(self, root: str, edits: Edits, cgroups: TaskCgroups, lifeline: int) -> int:
-        """Returns the init's PID. The caller is in a private mount namespace."""
+    def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
+        cgroups = self._record.cgroups
         with step("make the task's cgroups"):
             visible = cgroups.expose()
-        host = HostFeatures(
+        features = HostFeatures(
             self.init, cgroups.runtime_path, visible, cgroups.accounts_swap(), linux.kernel_at_least(5, 12)
         )
+        return container_spec(root, edits, features)
+
+    def _init_input(self) -> int:
+        return subprocess.DEVNULL
+
+    def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
+        with step("prepare the task's filesystem"):
+            if container.has_image:
+                overlay.prepare(container.rootfs, edits, process.cwd)
+                root = container.rootfs.path
+            else:
+                root = host.prepare(edits, process.cwd, self._bundle, rootless=self._record.rootless)
         with open(f"{self._bundle}/config.json", "w") as file:
-            file.write(json.dumps(container_spec(root, edits, host)))
-        log.info("starting container %s with %s", self._id, self.command[0])
+            file.write(json.dumps(self._spec(root, edits)))
+        log.info("starting container %s with %s", self._record.id, self.command[0])
         os.umask(0o022)
-        stdio = subprocess.DEVNULL, lifeline, subprocess.DEVNULL
+        stdio = self._init_input(), lifeline, subprocess.DEVNULL
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
         self._call("start")
         with open(f"{self._bundle}/pid") as file:
-            return int(file.read())
+            return Launched(
+                pid=int(file.read()),
+                name=self._record.id,
+                runtime=self.command,
+                process=process_spec(process, edits),
+                keepers=(self.init,),
+                written=(f"{self._bundle}/upper",),
+                has_own_network=edits.no_network,
+            )

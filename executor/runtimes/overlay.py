@@ -14,7 +14,7 @@ from isolators.rootfs import Root
 KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 
 
-def mount(layers: Sequence[str], scratch: str) -> str:
+def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False) -> str:
     """`layers` runs from the lowest up. The caller is in a private mount namespace."""
     target, upper, work = (f"{scratch}/{name}" for name in ("rootfs", "upper", "work"))
     for folder in (target, upper, work):
@@ -23,6 +23,7 @@ def mount(layers: Sequence[str], scratch: str) -> str:
     # Named by descriptor, a hundred layers fit in the options, and no path needs escaping.
     here, *fds = [os.open(path, os.O_PATH) for path in (".", upper, work, *reversed(layers))]
     options = f"upperdir={fds[0]},workdir={fds[1]},lowerdir={':'.join(map(str, fds[2:]))}"
+    options += ",userxattr" * rootless
     try:
         os.chdir("/proc/self/fd")
         linux.mount("gpuexec", target, "overlay", linux.MS_NODEV, options)
@@ -33,6 +34,8 @@ def mount(layers: Sequence[str], scratch: str) -> str:
         )
         if error.errno == errno.ELOOP:
             remedy = "A rootfs folder must not contain that folder; GPUEXEC_STATE_DIR moves it."
+        elif rootless and not linux.kernel_at_least(5, 11):
+            remedy = "Without root that needs Linux 5.11. Use sudo, or run with no image."
         raise Failure(f"cannot mount an overlay in {scratch}: {error.strerror}", remedy) from error
     finally:
         os.fchdir(here)

@@ -74,6 +74,9 @@ def _cover_system_folders() -> None:
 
 def _cover_kernel_files() -> None:
     linux.mount("proc", "/proc", "proc")
+    # A user namespace may mount /proc only where there is one that nothing covers.
+    (whole := kernel.CONTROL / "proc").mkdir()
+    linux.mount("proc", str(whole), "proc")
     for path in ("/proc/driver", "/sys/bus/pci/devices", "/sys/module/nvidia"):
         if os.path.isdir(path):
             _tmpfs(path)

@@ -1,5 +1,5 @@
-"""A supervisor's socket, tasks/ID/control, which `ps`, `kill` and `exec` use. Only root can reach it,
-and it works across PID and mount namespaces."""
+"""A supervisor's socket, tasks/ID/control, which `ps`, `kill` and `exec` use. Only its owner can reach
+it, and it works across PID and mount namespaces."""
 
 import logging
 import os

@@ -72,7 +72,7 @@ class History:
         if summary.ended is None:
             summary.state, summary.ended, summary.message = "lost", time.time(), "its supervisor was killed"
             self.save(summary)
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, PermissionError):
             for entry in os.scandir(f"{self.folder_of(task_id)}/sandbox"):
                 if not entry.is_dir(follow_symlinks=False):
                     storage.remove_file(entry.path)

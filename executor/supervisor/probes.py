@@ -97,7 +97,9 @@ class Probe:
 
         def work(send: Send) -> None:
             if launched.has_own_network:
-                linux.setns(os.open(f"/proc/{launched.pid}/ns/net", os.O_RDONLY))
+                names = ["user"] * (os.geteuid() != 0) + ["net"]
+                for fd in [os.open(f"/proc/{launched.pid}/ns/{name}", os.O_RDONLY) for name in names]:
+                    linux.setns(fd)
             try:
                 send(question())
             # http.client has many kinds of error, and each is only a failed check.

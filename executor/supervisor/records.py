@@ -37,6 +37,7 @@ class TaskRecord(storage.Record):
     scratch_on_host: str
     sandbox: str
     """The one folder of ours that the task may write to."""
+    rootless: bool = False
 
 
 class _Uses(storage.Record):
@@ -60,21 +61,28 @@ def lock_of(task_id: str) -> int:
 
 
 def create(
-    state_dir: str, holder: str, controllers: Collection[str] = (), agent: AgentContainer | None = None
+    state_dir: str,
+    holder: str,
+    controllers: Collection[str] | None = None,
+    agent: AgentContainer | None = None,
 ) -> TaskRecord:
-    """`controllers` names those that will have a limit."""
+    """`controllers` names those that will have a limit. With None there will be no cgroups."""
     task_id = storage.random_name()
     folder = scratch = scratch_on_host = folder_of(state_dir, task_id)
     if agent:
         # In the sandbox, what the task writes to its root counts towards its disk.
         below = f"{PRIVATE_FOLDER}/{task_id}"
         scratch, scratch_on_host = f"{agent.sandbox}/{below}", f"{agent.sandbox_on_host}/{below}"
+    rootless = os.geteuid() != 0
     record = TaskRecord(
         id=task_id,
         holder=holder,
         created=time.time(),
         boot_id=linux.boot_id(),
-        cgroups=TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
+        rootless=rootless,
+        cgroups=TaskCgroups.none()
+        if rootless or controllers is None
+        else TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
         scratch=scratch,
         scratch_on_host=scratch_on_host,
         sandbox=f"{agent.sandbox if agent else History(state_dir).folder_of(task_id)}/sandbox",
@@ -134,7 +142,12 @@ def in_use(state_dir: str) -> set[str]:
 
 def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE) -> bool:
     """Kills what is left of the task and frees its GPUs. False means that a process may remain."""
-    if record.boot_id == linux.boot_id() and not record.cgroups.remove(patience):
+    if record.rootless:
+        from executor.runtimes.pid_namespace import end_token_holders
+
+        if not end_token_holders(record.scratch, patience):
+            return False
+    elif record.boot_id == linux.boot_id() and not record.cgroups.remove(patience):
         return False
     Leases(state_dir).release(record.id)
     return True

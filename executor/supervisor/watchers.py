@@ -81,7 +81,7 @@ class Watchers:
             )
             self._closers.append(loop.after(job.deadline, partial(stop, 0, late)).cancel)
         if limit := job.resources(config.resources).disk:
-            folders = f"{record.scratch}/upper", record.sandbox
+            folders = *container.launched.written, record.sandbox
             self._closers.append(
                 DiskWatch(loop, folders, limit, config.resources.disk_interval, self._out_of_disk).close
             )

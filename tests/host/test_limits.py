@@ -145,7 +145,7 @@ def test_kernel_files_are_masked_or_read_only(host, runtime, rootfs):
 
 def test_nothing_of_the_callers_environment_or_descriptors_gets_in(host, runtime, rootfs):
     with open("/etc/passwd") as file:
-        script = "cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep -c hunter2; ls -l /proc/[0-9]*/fd/ 2>&1 | grep -c -e passwd -e /var/lib; :"
+        script = "cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep -c hunter2; ls -l /proc/[0-9]*/fd/ 2>&1 | grep -c -e passwd -e /var/lib -e memfd:exec; :"
         assert host.says(rootfs, script, env={"TOKEN": "hunter2"}, pass_fds=[file.fileno()]) == ["0", "0"]
 
 

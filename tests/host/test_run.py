@@ -293,12 +293,6 @@ def test_tini_serves_as_the_init(host, rootfs):
     assert "tini" in host.says(rootfs, "/proc/1/exe --version")[0]
 
 
-def test_not_root(host):
-    # Dropped only after the imports, because the checkout may be closed to other users.
-    script = "import os, sys, executor.cli.run, executor.cli.main as m; m.Parser().format_help(); os.seteuid(1000); sys.exit(m.main())"
-    assert_refused(host.call("python", "-c", script, "run", "--", "true"), "needs root", "sudo")
-
-
 def test_with_no_driver_a_gpu_task_never_starts(boot, rootfs):
     host = boot(gpus=0, driver_installed=False)
     assert_refused(host.run(rootfs, "echo started", *GPU), "no NVIDIA driver is loaded", "gpuexec simulate")

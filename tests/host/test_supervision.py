@@ -199,7 +199,7 @@ def test_ps_logs_and_kill(host, job, folder):
         gpus=1,
         name='a "name"',
     )
-    [entry] = eventually(lambda: [e for e in host.json("ps") if e["gpu_usage"]])
+    [entry] = eventually(lambda: [e for e in host.json("ps") if e["gpu_usage"] and e["gpus"]])
     assert (entry["state"], entry["gpus"], entry["cpu_seconds"] > 0, entry["memory"] > 0) == (
         "running",
         [uuid_of(0)],

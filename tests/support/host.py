@@ -1,5 +1,6 @@
 """A simulated host that a test starts with the real `gpuexec simulate`, and then runs commands in."""
 
+import copy
 import ctypes
 import json
 import os
@@ -34,6 +35,12 @@ def _read(path):
         return ""
 
 
+# Covers a folder, in the simulated host alone, with an open one that holds just one of its entries.
+_EXPOSE = """import os, sys
+from executor.runtimes.host import shadow
+shadow(sys.argv[1], set(os.listdir(sys.argv[1])) - set(sys.argv[2:]))"""
+
+
 class Host:
     def __init__(self, folder, *flags, **scenario):
         self.folder = folder
@@ -62,6 +69,7 @@ class Host:
             n: os.open(f"/proc/{self.pid}/ns/{n}", os.O_RDONLY) for n in ("pid", "net", "cgroup", "mnt")
         }
         self._started = []
+        self._as_user = ()
 
     def close(self):
         for process in self._started:
@@ -71,6 +79,22 @@ class Host:
         self._simulator.communicate(timeout=60)
         for fd in self._namespaces.values():
             os.close(fd)
+
+    def as_user(self, uid):
+        """The same host for a user who is not root, and whose home is the copy's `folder`."""
+        needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, cgroups.__file__)]
+        for folder in sorted({folder for path in needed for folder in path.parents}):
+            if not self.path(folder).stat().st_mode & 0o001:
+                names = [path.relative_to(folder).parts[0] for path in needed if folder in path.parents]
+                self.output("python", "-c", _EXPOSE, folder, *names)
+        user = copy.copy(self)
+        user.folder = self.folder / f"home-{uid}"
+        user.folder.mkdir(exist_ok=True), os.chown(user.folder, uid, uid)
+        user.env = {k: v for k, v in self.env.items() if not k.startswith("XDG_")} | {
+            "HOME": str(user.folder)
+        }
+        user._as_user = "setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"
+        return user
 
     def path(self, inside):
         """A path of the simulated host, as this process can reach it."""
@@ -111,7 +135,7 @@ class Host:
         }
         with self._joined("pid"):
             process = subprocess.Popen(
-                [str(word) for word in argv],
+                [str(word) for word in (*self._as_user, *argv)],
                 preexec_fn=enter,
                 env=self.env | (env or {}),
                 **(streams | options),
