@@ -7,9 +7,11 @@ import os
 from executor import carried
 from executor.cli.job_flags import add_job_flags, duration, job_from
 from executor.config import load_config, state_folder
+from executor.integrations.schedulers import check_stays_inside
 from executor.local_run import LocalRun
 from executor.request import TaskRequest
 from executor.templates import free_ports
+from isolators.cgroups import is_v2
 from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 log = logging.getLogger("gpuexec")
@@ -45,7 +47,10 @@ def main(args: argparse.Namespace) -> int:
         wait=args.wait,
         dry_run=args.dry_run,
     )
-    outcome = LocalRun(request, load_config(args.config)).run()
+    config = load_config(args.config)
+    if os.geteuid() == 0:
+        check_stays_inside(os.environ, job.resources(config.resources).controllers, is_v2=is_v2())
+    outcome = LocalRun(request, config).run()
     for note in outcome.notes:
         log.warning("the driver reported %s", note)
     for usage in outcome.gpu_usage:

@@ -11,11 +11,12 @@ from typing import Any
 from executor.config import RuntimeSettings
 from executor.images.model import Image
 from executor.launch_messages import Launched
-from executor.runtimes import host, overlay
+from executor.runtimes import device_rules, host, overlay
 from executor.runtimes.container import runtime_errors
 from executor.runtimes.spec import HostFeatures, Process, container_spec, process_spec
 from executor.supervisor.records import TaskRecord
 from isolators import elf, linux, programs
+from isolators.cgroups import TOP
 from isolators.container import ContainerConfig
 from isolators.edits import Edits, User
 from isolators.errors import ASK_DOCTOR, Failure, step
@@ -64,6 +65,7 @@ class OciRuntime:
         self._record, self._bundle, self.init = record, record.scratch, find_init(settings)
         # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
         self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
+        self._devices_to_limit: str | None = None
 
     def open_root(self, image: Image | None) -> Root:
         return Root(
@@ -91,7 +93,11 @@ class OciRuntime:
         features = HostFeatures(
             self.init, cgroups.runtime_path, visible, cgroups.accounts_swap(), linux.kernel_at_least(5, 12)
         )
-        return container_spec(root, edits, features)
+        spec, devices = container_spec(root, edits, features), visible.get(f"{TOP}/devices")
+        if devices and device_rules.runtime_is_refused(devices):
+            self._devices_to_limit = devices
+            self.command += device_rules.leave_to_us(spec, self.command[0])
+        return spec
 
     def _init_input(self) -> int:
         return subprocess.DEVNULL
@@ -109,6 +115,9 @@ class OciRuntime:
         os.umask(0o022)
         stdio = self._init_input(), lifeline, subprocess.DEVNULL
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
+        if self._devices_to_limit:
+            with step("limit the task's devices"):
+                device_rules.enforce(self._devices_to_limit, edits.devices)
         self._call("start")
         with open(f"{self._bundle}/pid") as file:
             return Launched(

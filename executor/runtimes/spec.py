@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from executor.runtimes.seccomp import default_profile
-from isolators.edits import Edits, Limits, Mount, User
+from isolators.edits import Device, Edits, Limits, Mount, User
 from isolators.errors import Failure
 from isolators.storage import read_text
 
@@ -38,7 +38,7 @@ class HostFeatures(NamedTuple):
     recursive_read_only: bool
 
 
-def _mount(mount: Mount, recursive_read_only: bool) -> dict[str, Any]:
+def mount_spec(mount: Mount, recursive_read_only: bool) -> dict[str, Any]:
     options = [*mount.options, "ro" if mount.read_only else "rw"]
     if mount.host_path is None:
         return {"destination": mount.container_path, "type": "tmpfs", "source": "tmpfs", "options": options}
@@ -54,6 +54,15 @@ def _mount(mount: Mount, recursive_read_only: bool) -> dict[str, Any]:
     }
 
 
+def device_spec(device: Device) -> dict[str, Any]:
+    numbers = {"major": device.major, "minor": device.minor}
+    return {"path": device.path, "type": "c", **numbers, "fileMode": 0o666, "uid": 0, "gid": 0}
+
+
+def device_rule(device: Device) -> dict[str, Any]:
+    return {"allow": True, "type": "c", "major": device.major, "minor": device.minor, "access": "rw"}
+
+
 def _own_mounts(host: HostFeatures) -> list[Mount]:
     mounts = [Mount(INIT_PATH, host.init, read_only=True)]
     if "/sys/fs/cgroup" not in host.cgroup_mounts:
@@ -66,10 +75,7 @@ def _own_mounts(host: HostFeatures) -> list[Mount]:
 
 def _resources(edits: Edits, host: HostFeatures) -> dict[str, Any]:
     limits = edits.limits or Limits()
-    rules = [
-        {"allow": True, "type": "c", "major": d.major, "minor": d.minor, "access": "rw"}
-        for d in edits.devices
-    ]
+    rules = map(device_rule, edits.devices)
     resources: dict[str, Any] = {"devices": [{"allow": False, "access": "rwm"}, *rules]}
     if limits.memory:
         resources["memory"] = {"limit": int(limits.memory)}
@@ -116,18 +122,7 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
             {"type": kind}
             for kind in ("mount", "pid", "ipc", "uts", "cgroup", *["network"] * edits.no_network)
         ],
-        "devices": [
-            {
-                "path": d.path,
-                "type": "c",
-                "major": d.major,
-                "minor": d.minor,
-                "fileMode": 0o666,
-                "uid": 0,
-                "gid": 0,
-            }
-            for d in edits.devices
-        ],
+        "devices": list(map(device_spec, edits.devices)),
         "cgroupsPath": host.cgroups_path,
         "resources": _resources(edits, host),
         "maskedPaths": privileges.masked_paths,
@@ -139,8 +134,8 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
         {"destination": path, "type": kind, "source": kind, "options": options}
         for path, kind, options in _KERNEL_MOUNTS
     ]
-    mounts = [_mount(mount, False) for mount in _own_mounts(host)]
-    mounts += [_mount(mount, host.recursive_read_only) for mount in edits.mounts]
+    mounts = [mount_spec(mount, False) for mount in _own_mounts(host)]
+    mounts += [mount_spec(mount, host.recursive_read_only) for mount in edits.mounts]
     # The task's processes are started one by one later. See Lifeline for why this command stays.
     keeper: dict[str, Any] = {
         "args": [INIT_PATH, "--", INIT_PATH, "--version"],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from executor.integrations.schedulers import check_stays_inside
 from isolators.errors import Failure
 from isolators.gpu.allotment import allotment
 from isolators.gpu.model import Gpu, MigInstance
@@ -54,3 +55,11 @@ def test_both_variables_must_allow_a_gpu():
 def test_a_name_that_is_not_one_gpu_is_refused(value):
     with pytest.raises(Failure, match="the caller has CUDA_VISIBLE_DEVICES="):
         given(value)
+
+
+def test_a_limit_may_not_take_a_task_out_of_a_schedulers_cgroup():
+    check_stays_inside({}, ["memory"], is_v2=True)
+    check_stays_inside(job := {"SLURM_JOB_ID": "7"}, [], is_v2=True)
+    check_stays_inside(job, ["memory"], is_v2=False)
+    with pytest.raises(Failure, match="a memory limit would take the task out of its Slurm job's cgroup"):
+        check_stays_inside(job, ["memory"], is_v2=True)
