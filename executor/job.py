@@ -169,6 +169,8 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError(
                 f"`instances` must be from 1 to {MAX_INSTANCES}, and `retries` and `instance` not negative"
             )
+        if self.gang and self.network == "none":
+            raise ValueError("a gang's members must reach each other, so `network` cannot be none")
         for text in self.constraints:
             split_constraint(text)
 

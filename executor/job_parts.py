@@ -11,6 +11,7 @@ from isolators.units import Duration, Size
 
 MAX_PROCESSES = 1000
 MAX_INSTANCES = 100_000
+JOB_REFERENCE = r"(job-[0-9a-f]{4,12})(?:\.([0-9]{1,9}))?"
 
 Command = str | tuple[str, ...]
 Destination = Literal["file", "console", "both", "none"]
@@ -113,6 +114,11 @@ class CarriedFile(Settings, frozen=True, omit_defaults=True):
         names = (self.path or "").split("/")
         if self.path is not None and (not names[0] or ".." in names or names[-1] in ("", ".")):
             raise ValueError(f"{self.path[:80]!r} is not a file's path relative to the sandbox")
+
+
+def is_job_reference(text: str) -> bool:
+    """A submitted job's id or its start, or one of its instances."""
+    return bool(re.fullmatch(JOB_REFERENCE, text))
 
 
 def split_constraint(text: str) -> tuple[str, str, str]:

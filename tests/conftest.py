@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import images, need
-from support.cluster import Cluster, Framework
+from support.cluster import Cluster, Fleet, Framework
 from support.host import BIN, Host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -149,3 +149,30 @@ def cluster(_shared_cluster):
 def framework(cluster):
     yield (framework := Framework(cluster))
     framework.close()
+
+
+def _start_fleet(boot, agent_images, **options):
+    need(shutil.which("mesos-agent"), "Mesos")
+    return Fleet(boot("--cgroup-v1", gpus=4), agent_images, **options)
+
+
+@pytest.fixture
+def new_fleet(boot, agent_images):
+    """With nothing started yet."""
+    return lambda **options: _start_fleet(boot, agent_images, **options)
+
+
+@pytest.fixture(scope="module")
+def _shared_fleet(boot_for_module, agent_images):
+    (fleet := _start_fleet(boot_for_module, agent_images)).spawn_master("master")
+    attributes = fleet.host.output("gpuexec", "gpus", "--mesos-attributes").strip()
+    fleet.start_agent("a", attributes=f"{attributes};rack:r1")
+    fleet.start_agent("b", attributes="rack:r2")
+    fleet.wait_for_agents()
+    return fleet
+
+
+@pytest.fixture
+def fleet(_shared_fleet):
+    yield _shared_fleet
+    assert not _shared_fleet.listed("frameworks")

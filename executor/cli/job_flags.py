@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from executor import documents, env_file
-from executor.carried import as_file
-from executor.job import Job, is_local_image
+from executor.job import Job
+from executor.job_files import anchored, read_job
 from isolators.errors import EXIT_USAGE, Invalid
 from isolators.units import Duration
 
@@ -85,23 +85,6 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--kill-grace", metavar="DURATION", help="how long a stopped task has before SIGKILL")
 
 
-def _anchored(job: Job, folder: str) -> Job:
-    def anchor(path: str) -> str:
-        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
-
-    image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
-    return replace(
-        job,
-        image=image,
-        volumes=tuple(volume.at(anchor(volume.host_path)) for volume in job.volumes),
-        files=tuple(replace(f, source=f.source and anchor(f.source)) for f in map(as_file, job.files)),
-        secrets={
-            name: f"file:{anchor(source.removeprefix('file:'))}" if source.startswith("file:") else source
-            for name, source in job.secrets.items()
-        },
-    )
-
-
 def _from_file(words: list[str]) -> Job:
     if not words:
         return Job()
@@ -111,7 +94,7 @@ def _from_file(words: list[str]) -> Job:
             "Put the command after --, and name an image with --image.",
             EXIT_USAGE,
         )
-    return _anchored(documents.convert(documents.read(words[0]), Job, words[0]), os.path.dirname(words[0]))
+    return read_job(words[0])
 
 
 def variables(entries: list[str]) -> dict[str, str]:
@@ -145,7 +128,7 @@ def job_from(args: argparse.Namespace) -> Job:
     env = variables([*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env])
     given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
     given |= {key: getattr(args, key, []) for key in _ADDED_TO_THE_FILES}
-    flags = _anchored(documents.convert(given, Job, "the command line"), ".")
+    flags = anchored(documents.convert(given, Job, "the command line"), ".")
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
     changes = {key: getattr(flags, key) for key in given}

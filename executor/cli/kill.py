@@ -1,4 +1,4 @@
-"""`gpuexec kill`: stops a task of this host, and waits for its end."""
+"""`gpuexec kill`: stops tasks or submitted jobs, and waits for their ends."""
 
 import argparse
 import signal
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from executor.cli.job_flags import argument_type, duration
 from executor.config import state_folder
+from executor.job_parts import is_job_reference
 from executor.supervisor import control, records
 from executor.supervisor.history import History
 from isolators.errors import Failure
@@ -23,15 +24,18 @@ def _signal(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "tasks", nargs="+", metavar="TASK", help="an id or its start, a name, or a Mesos task id"
+        "tasks",
+        nargs="+",
+        metavar="ID",
+        help="a job's or a task's id or its start, a name, or a Mesos task id",
     )
     parser.add_argument("--grace", type=duration, metavar="DURATION", help="by default the task's own")
     parser.add_argument("-s", "--signal", type=argument_type(_signal), help="only send this to its processes")
 
 
-def main(args: argparse.Namespace) -> int:
+def _kill_tasks(names: list[str], args: argparse.Namespace) -> None:
     records.sweep(state_dir := state_folder())
-    folders = [records.folder_of(state_dir, History(state_dir).find(name).id) for name in args.tasks]
+    folders = [records.folder_of(state_dir, History(state_dir).find(name).id) for name in names]
     connections = list(map(control.connect, folders))
     grace = None if args.grace is None else float(args.grace)
     for connection in connections:
@@ -39,4 +43,13 @@ def main(args: argparse.Namespace) -> int:
     for connection in connections:
         if (done := control.receive(connection, control.Done)[0]) and done.error:
             raise Failure(done.error, "Try again in a moment.")
+
+
+def main(args: argparse.Namespace) -> int:
+    if tasks := [name for name in args.tasks if not is_job_reference(name)]:
+        _kill_tasks(tasks, args)
+    if jobs := list(filter(is_job_reference, args.tasks)):
+        from executor.cli.jobs import kill_jobs
+
+        return kill_jobs(jobs, args)
     return 0

@@ -1,4 +1,4 @@
-"""`gpuexec logs`: what a task of this host has printed."""
+"""`gpuexec logs`: what a task has printed."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from executor.config import state_folder
+from executor.job_parts import is_job_reference
 from executor.supervisor import records
 from executor.supervisor.history import LOG_FILE, History, Summary
 from executor.supervisor.logs import LOGS_FOLDER, open_beneath
@@ -22,7 +23,7 @@ _LOOK_SECONDS = 0.25
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", metavar="TASK")
+    parser.add_argument("task", metavar="ID", help="a task of this host, a submitted job, or JOB.INSTANCE")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
     parser.add_argument("-p", "--process", metavar="NAME", help="only this process's")
     parser.add_argument("--executor", action="store_true", help="show gpuexec's own log instead")
@@ -103,6 +104,10 @@ class _Reader:
 
 
 def main(args: argparse.Namespace) -> int:
+    if is_job_reference(args.task):
+        from executor.cli.jobs import show_logs
+
+        return show_logs(args)
     records.sweep(state_dir := state_folder())
     task = History(state_dir).find(args.task)
     if args.process and args.process not in task.processes:

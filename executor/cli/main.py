@@ -16,11 +16,13 @@ log = logging.getLogger("gpuexec")
 # Each is a module here with `configure(parser)` and `main(args)`, imported only when it is called.
 _COMMANDS = {
     "run": "run a task on this host",
-    "submit": "run a task on a Mesos cluster",
-    "ps": "list this host's tasks",
+    "submit": "run a job on a Mesos cluster",
+    "attach": "take over a submitted job",
+    "ps": "list this host's tasks, or submitted jobs",
     "logs": "show what a task has printed",
     "exec": "run a command inside a task",
-    "kill": "stop a task",
+    "kill": "stop a task or a job",
+    "cp": "copy files out of a task's sandbox",
     "gpus": "list this host's GPUs, or clear a quarantine",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, list or remove images",

@@ -9,9 +9,10 @@ from typing import Any
 from executor import documents
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
+from executor.job_parts import is_job_reference
 from executor.supervisor import control, records
 from executor.supervisor.history import History, Summary
-from isolators.errors import Failure
+from isolators.errors import EXIT_USAGE, Failure, Invalid
 from isolators.units import Size
 
 _ANSWER_SECONDS = 2.0
@@ -25,7 +26,9 @@ _METRICS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-a", "--all", action="store_true", help="recent tasks too")
+    parser.add_argument("task", nargs="?", metavar="ID", help="only this task, or this job's instances")
+    parser.add_argument("-a", "--all", action="store_true", help="recent ones too")
+    parser.add_argument("--jobs", action="store_true", help="list the jobs that were submitted from here")
     parser.add_argument(
         "--prometheus", action="store_true", help="print metrics for the node exporter's textfile collector"
     )
@@ -91,9 +94,17 @@ def _row(task: dict[str, Any]) -> tuple[object, ...]:
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.jobs or is_job_reference(args.task or ""):
+        from executor.cli import jobs
+
+        if args.prometheus:
+            raise Invalid("--prometheus is for this host's tasks", "Use --json.", EXIT_USAGE)
+        (jobs.list_instances if args.task else jobs.list_jobs)(args)
+        return 0
     records.sweep(state_dir := state_folder())
+    history, ended_too = History(state_dir), args.all and not args.prometheus
     wanted = (
-        task for task in History(state_dir).all() if task.ended is None or (args.all and not args.prometheus)
+        [history.find(args.task)] if args.task else [t for t in history.all() if ended_too or not t.ended]
     )
     tasks = [_entry(task, state_dir) for task in wanted]
     if args.prometheus:

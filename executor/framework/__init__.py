@@ -1,1 +1,1 @@
-"""The scheduler side: takes an offer and launches the executor."""
+"""The scheduler side: places a job's instances on offers, and follows them to their ends."""

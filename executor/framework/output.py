@@ -1,72 +1,114 @@
-"""Follows a task's stdout and stderr through its agent's file API, which offers no stream."""
+"""Follows tasks' output. The agents' file API has no stream, so it is polled: a thread for each agent, so
+that one that is down delays no other, and less often while a task is silent."""
 
 import logging
-import os
-import select
+import threading
+import time
+from collections.abc import Callable, Mapping
 
-from executor.framework.client import operator_call
-from executor.framework.wire import ReadFileResponse
-from executor.mesos.wire import TaskStatus
+from executor.framework.agent_files import AgentFiles
+from executor.framework.display import Display, Writer
+from executor.framework.transport import Unreachable
 from isolators.errors import Failure
 
 log = logging.getLogger("gpuexec")
 
-_STREAMS = {"stdout": 1, "stderr": 2}
-_CHUNK = 1 << 20
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+# An agent that is restarting is back by then.
+_PATIENCE = 15.0
 
 
-class SandboxOutput:
-    def __init__(self, agent: str, framework_id: str, executor_id: str) -> None:
-        self._agent = agent
-        self._folder = f"/frameworks/{framework_id}/executors/{executor_id}/runs/latest"
-        self.broken = False
-        self._offsets: dict[str, int] = {}
+class _Tail:
+    def __init__(self, files: AgentFiles, offsets: dict[str, int], writers: Mapping[str, Writer]) -> None:
+        self.files, self._offsets, self._writers = files, offsets, writers
+        self.due, self._pause = 0.0, _SHORTEST_PAUSE
+        self.give_up_at: float | None = None
+        """Set once the task has ended."""
+        self.afterwards: list[Callable[[], None]] = []
+        self.problem: Failure | None = None
 
-    @property
-    def started(self) -> bool:
-        return bool(self._offsets)
-
-    def start_at(self, status: TaskStatus) -> None:
-        if not self._offsets:
-            self._offsets = {name: int(status.label(f"{name}_offset") or 0) for name in _STREAMS}
-
-    def read(self, name: str, offset: int) -> bytes:
-        request = {"path": f"{self._folder}/{name}", "offset": offset, "length": _CHUNK}
-        return operator_call(
-            self._agent, {"type": "READ_FILE", "read_file": request}, ReadFileResponse
-        ).read_file.data
-
-    def show_more(self) -> bool:
-        """Returns whether there was any."""
+    def _show_more(self) -> bool:
         shown = False
         for name, offset in self._offsets.items():
-            data = self.read(name, offset)
-            self._offsets[name] += len(data)
-            shown |= bool(data)
-            self._write(_STREAMS[name], data)
+            if data := self.files.read(name, offset):
+                self._offsets[name], shown = offset + len(data), True
+                self._writers[name].write(data)
         return shown
 
-    def _write(self, fd: int, data: bytes) -> None:
-        while data and not self.broken:
-            try:
-                data = data[os.write(fd, data) :]
-            except BlockingIOError:
-                select.select([], [fd], [])
-            except OSError as error:
-                self.broken = True
-                if not isinstance(error, BrokenPipeError):
-                    log.error("cannot write the task's output, so it is stopped: %s", error.strerror)
-
-    def show_rest(self) -> None:
+    def poll(self) -> bool:
+        """Returns whether that was the last of it."""
+        give_up_at, shown, self.problem = self.give_up_at, False, None
         try:
-            while not self.broken and self.show_more():
-                pass
+            shown = self._show_more()
         except Failure as failure:
-            log.warning("the task's output may be cut short: %s", failure.problem)
+            self.problem = failure
+        self._pause = 0 if shown else min(max(self._pause * 1.5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self.due = time.monotonic() + self._pause if give_up_at == self.give_up_at else 0
+        if give_up_at is None or shown:
+            return False
+        return not isinstance(self.problem, Unreachable) or time.monotonic() >= give_up_at
 
-    def last_error_line(self) -> str:
-        """For an executor that never started."""
-        try:
-            return "".join(self.read("stderr", 0).decode(errors="replace").strip().splitlines()[-1:])
-        except Failure:
-            return ""
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+        if self.problem:
+            log.warning("the output of %s may be cut short: %s", self.files.task_id, self.problem)
+
+
+class Output:
+    def __init__(self, display: Display) -> None:
+        self._display = display
+        self._changed = threading.Condition()
+        self._by_agent: dict[str, dict[str, _Tail]] = {}
+        self._offsets: dict[str, dict[str, int]] = {}
+        self.is_cut_short = False
+
+    def follow(self, files: AgentFiles, offsets: Mapping[str, int], number: int) -> None:
+        """A task that has been followed before goes on from where that left off."""
+        with self._changed:
+            if (address := files.agent.address) not in self._by_agent:
+                self._by_agent[address] = {}
+                threading.Thread(target=self._serve, args=[address], daemon=True).start()
+            if tail := self._by_agent[address].get(files.task_id):
+                tail.give_up_at = None
+                return
+            shown = self._offsets.setdefault(files.task_id, dict(offsets))
+            writers = {name: self._display.writer(name, number) for name in offsets}
+            self._by_agent[address][files.task_id] = _Tail(files, shown, writers)
+            self._changed.notify_all()
+
+    def finish(self, files: AgentFiles, *, is_patient: bool, then: Callable[[], None] = lambda: None) -> None:
+        """`then` is called once the task's output has been shown."""
+        with self._changed:
+            if tail := self._by_agent.get(files.agent.address, {}).get(files.task_id):
+                tail.give_up_at, tail.due = time.monotonic() + _PATIENCE * is_patient, 0
+                tail.afterwards.append(then)
+                self._changed.notify_all()
+        if not tail:
+            then()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether everything has been shown."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._by_agent, seconds)
+
+    def _next(self, address: str) -> _Tail | None:
+        with self._changed:
+            while tails := self._by_agent[address]:
+                tail = min(tails.values(), key=lambda each: each.due)
+                if (pause := tail.due - time.monotonic()) <= 0:
+                    return tail
+                self._changed.wait(pause)
+            del self._by_agent[address]
+            self._changed.notify_all()
+            return None
+
+    def _serve(self, address: str) -> None:
+        while tail := self._next(address):
+            if (self._display.is_broken and tail.give_up_at is not None) or tail.poll():
+                tail.close()
+                self.is_cut_short |= bool(tail.problem)
+                with self._changed:
+                    del self._by_agent[address][tail.files.task_id]
+                for callback in tail.afterwards:
+                    callback()

@@ -1,61 +1,91 @@
-"""Fits a task into offered resources. No I/O."""
+"""Decides which agent each instance goes to. No I/O."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
-from typing import Any
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import islice, repeat
+from typing import NamedTuple
 
-Resource = dict[str, Any]
-Amounts = Mapping[str, float]
+from executor.framework.attributes import Attributes, Constraint
+from executor.framework.resources import Amounts, capacity
 
 _UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory", "disk": "MiB of disk", "ports": "ports"}
-# Mesos keeps three decimal places.
-_PLACES = 3
 
 
-def _size(resource: Resource) -> float:
-    ranges = resource.get("ranges", {}).get("range", ())
-    return float(
-        resource.get("scalar", {}).get("value", 0) + sum(int(r["end"]) - int(r["begin"]) + 1 for r in ranges)
-    )
+class Demand(NamedTuple):
+    """A job's instances are alike, so placing them is a matter of counting."""
+
+    needs: Amounts
+    constraints: Sequence[Constraint] = ()
+    spread: bool = False
+    gang: bool = False
 
 
-def amount(resources: Iterable[Resource], name: str) -> float:
-    return round(sum(_size(resource) for resource in resources if resource["name"] == name), _PLACES)
+class Room(NamedTuple):
+    """What one agent has to give."""
+
+    agent_id: str
+    free: Amounts
+    attributes: Attributes
+    occupants: int = 0
+    """The job's instances that are there already."""
+    is_suspect: bool = False
+    """It has failed the job before, so it comes last."""
 
 
-def fits(resources: Sequence[Resource], needed: Amounts) -> bool:
-    return all(amount(resources, name) >= round(value, _PLACES) for name, value in needed.items())
+def room_for(demand: Demand, room: Room) -> int:
+    allowed = all(constraint.holds(room.attributes) for constraint in demand.constraints)
+    return capacity(room.free, demand.needs) if allowed else 0
 
 
-def take(resources: Sequence[Resource], needed: Amounts) -> tuple[list[Resource], list[Resource]]:
-    """Returns what is taken and what is left. One need may be met from several reservations."""
-    missing, taken, left = dict(needed), [], []
-    for resource in resources:
-        offered = resource["scalar"]["value"] if "scalar" in resource else 0
-        if share := round(min(offered, missing.get(resource["name"], 0)), _PLACES):
-            missing[resource["name"]] -= share
-            taken.append({**resource, "scalar": {"value": share}})
-            resource = {**resource, "scalar": {"value": round(offered - share, _PLACES)}}
-        elif count := int(min(_size(resource), missing.get(resource["name"], 0))):
-            numbers = (
-                n for r in resource["ranges"]["range"] for n in range(int(r["begin"]), int(r["end"]) + 1)
-            )
-            missing[resource["name"]] -= count
-            taken.append(
-                {**resource, "ranges": {"range": [{"begin": n, "end": n} for n in islice(numbers, count)]}}
-            )
-            continue
-        left.append(resource)
-    return taken, left
+def _packed(fitting: list[tuple[Room, int]], count: int, gang: bool) -> Iterator[str]:
+    """The fullest agents first, which keeps whole ones for larger tasks. A gang talks among itself, so it
+    takes the fewest agents that it can."""
+
+    def order(entry: tuple[Room, int]) -> tuple[float, ...]:
+        room, slots = entry
+        together = -min(slots, count) if gang else 0
+        return room.is_suspect, together, room.free.get("gpus", 0), room.free.get("cpus", 0)
+
+    for room, slots in sorted(fitting, key=order):
+        yield from repeat(room.agent_id, slots)
 
 
-def shortfall(candidates: Sequence[Sequence[Resource]], needed: Amounts, noun: str) -> str:
-    """Says why none of the candidates fits."""
-    if not candidates:
+def _spread(fitting: list[tuple[Room, int]]) -> Iterator[str]:
+    heap = [(room.is_suspect, room.occupants, -slots, room.agent_id) for room, slots in fitting]
+    heapq.heapify(heap)
+    while heap:
+        is_suspect, occupants, minus_slots, agent_id = heap[0]
+        yield agent_id
+        if minus_slots < -1:
+            heapq.heapreplace(heap, (is_suspect, occupants + 1, minus_slots + 1, agent_id))
+        else:
+            heapq.heappop(heap)
+
+
+def place(demand: Demand, count: int, rooms: Sequence[Room]) -> list[str]:
+    """An agent for each of the first instances that fit. A gang gets all or none."""
+    fitting = [(room, slots) for room in rooms if (slots := room_for(demand, room))]
+    agents = _spread(fitting) if demand.spread else _packed(fitting, count, demand.gang)
+    chosen = list(islice(agents, count))
+    return [] if demand.gang and len(chosen) < count else chosen
+
+
+def shortfall(demand: Demand, count: int, rooms: Sequence[Room], noun: str) -> str | None:
+    """Says why nothing can be placed; None if something can."""
+    if not rooms:
         return f"there is no {noun}"
-    for name, value in needed.items():
-        if (most := max(amount(resources, name) for resources in candidates)) < value:
+    for constraint in demand.constraints:
+        seen = sorted({room.attributes.get(constraint.name, "none") for room in rooms})
+        if not (rooms := [room for room in rooms if constraint.holds(room.attributes)]):
+            return f"the task needs {constraint}; the {noun}s have {', '.join(seen[:5])}"
+    which = f"{noun} that meets its constraints" if demand.constraints else noun
+    for name, value in demand.needs.items():
+        most = max(room.free.get(name, 0) for room in rooms)
+        if value and not (rooms := [room for room in rooms if capacity(room.free, {name: value})]):
             unit = _UNITS[name].removesuffix("s") if value == 1 else _UNITS[name]
-            return f"the task needs {value:g} {unit}; the largest {noun} has {most:g}"
-    together = ", ".join(f"{value:g} {_UNITS[name]}" for name, value in needed.items() if value)
-    return f"the task needs {together}; no one {noun} has them all"
+            return f"the task needs {value:.15g} {unit}; the largest {which} has {most:.15g}"
+        if name == "gpus" and value:
+            which = f"{noun} with enough GPUs"
+    if demand.gang and (slots := sum(room_for(demand, room) for room in rooms)) < count:
+        return f"the gang needs room for {count} at once; the {noun}s have room for {slots}"
+    return None

@@ -7,3 +7,7 @@ class SubmitSettings(Settings, frozen=True):
     master: str | None = None
     executor_image: str | None = None
     executor_command: str | None = None
+    role: str = "*"
+    credential: str | None = None
+    tls: bool = False
+    ca_file: str | None = None

@@ -1,24 +1,33 @@
 """Builds the TaskInfo that runs a job under gpuexec-executor."""
 
-import os
+import logging
 import shlex
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from executor import documents
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
-from executor.framework import placement
-from executor.framework.placement import Amounts, Resource
+from executor.framework.attributes import constraints_of
+from executor.framework.placement import Demand
+from executor.framework.resources import Amounts, Pool, port_numbers
+from executor.framework.wire import Offer
 from executor.job import Job, is_local_image
 from executor.job_parts import LogSettings
+from executor.mesos.wire import TaskStatus
 from isolators.errors import EXIT_USAGE, Invalid
+
+log = logging.getLogger("gpuexec")
 
 EXECUTOR_NEEDS = {"cpus": 0.1, "mem": 192.0}
 _DEFAULT_CPUS, _DEFAULT_MEMORY = 1.0, 1 << 30
 _SHUTDOWN_MARGIN = 2.0
+# Room for what an instance adds to the job.
+_ADDED_BYTES = 4096
+_HOST_FOLDERS = (CONFIG_FOLDER, STATE_FOLDER)
+_FOR_THE_CLIENT = ("gang", "retries", "constraints", "placement")
 
 
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,8 +36,17 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     executor_command: str | None = None
     taskfs: str | None = None
     """An image that the agent provides as the task's filesystem."""
-    host_folders: tuple[str, ...] = (CONFIG_FOLDER, STATE_FOLDER)
-    """Shared with an executor that is in its own root filesystem."""
+
+
+class Member(NamedTuple):
+    """An instance and its place."""
+
+    task_id: str
+    number: int
+    offer: Offer
+    pool: Pool
+    local_executor: str | None = None
+    """The executor's path, where the agent is on this machine."""
 
 
 def task_needs(job: Job) -> Amounts:
@@ -42,12 +60,25 @@ def task_needs(job: Job) -> Amounts:
         "cpus": job.cpus or _DEFAULT_CPUS,
         "mem": memory,
         "disk": (job.disk or 0) / (1 << 20),
-        "ports": len(job.ports),
+        "ports": len(job.ports) + job.gang,
     }
 
 
-def total_needs(job: Job) -> Amounts:
-    return {name: value + EXECUTOR_NEEDS.get(name, 0) for name, value in task_needs(job).items()}
+def check_submittable(job: Job, deployment: Deployment) -> None:
+    task_needs(job)
+    if job.image and deployment.taskfs:
+        raise Invalid("the job has both an image and --taskfs", "Keep one.", EXIT_USAGE)
+    if not (job.image or job.command or job.entrypoint or job.processes):
+        raise Invalid(
+            "there is no command to run", "Give one after --, or as `command` in the job.", EXIT_USAGE
+        )
+    if len(msgspec.json.encode(documents.plain(job))) > documents.MAX_BYTES - _ADDED_BYTES:
+        raise Invalid("with its files and secrets the job is over 1 MiB", "Carry less.", EXIT_USAGE)
+
+
+def demand_of(job: Job) -> Demand:
+    needs = {name: value + EXECUTOR_NEEDS.get(name, 0) for name, value in task_needs(job).items()}
+    return Demand(needs, constraints_of(job), job.placement == "spread", job.gang)
 
 
 def _host_volume(host_path: str, container_path: str, read_only: bool) -> dict[str, Any]:
@@ -75,47 +106,82 @@ def _with_paths_in_sandbox(job: Job) -> tuple[Job, list[dict[str, Any]]]:
 def _command(deployment: Deployment, local_executor: str | None) -> dict[str, Any]:
     if deployment.executor_command:
         return {"shell": True, "value": f"exec {deployment.executor_command}"}
-    if local_executor and not deployment.executor_image and os.path.exists(local_executor):
+    if local_executor and not deployment.executor_image:
         return {"shell": True, "value": f"exec {shlex.quote(local_executor)}"}
     return {"shell": True, "value": "exec gpuexec-executor"}
 
 
-def build_task(
-    job: Job,
-    deployment: Deployment,
-    *,
-    task_id: str,
-    agent_id: str,
-    offered: Sequence[Resource],
-    local_executor: str | None = None,
-) -> dict[str, Any]:
-    """`local_executor` is the executor's path, where the agent is on this machine."""
-    for_task, left = placement.take(offered, task_needs(job))
-    job, volumes = _with_paths_in_sandbox(job)
-    if job.processes and not (job.logs and job.logs.destination):
-        # So that there is something for `submit` to show.
-        job = replace(job, logs=replace(job.logs or LogSettings(), destination="both"))
-    container: dict[str, Any] = {"type": "MESOS", "volumes": volumes}
-    if deployment.taskfs:
-        volumes.append({"container_path": "taskfs", "mode": "RO", "image": _docker_image(deployment.taskfs)})
-    if deployment.executor_image:
-        container["mesos"] = {"image": _docker_image(deployment.executor_image)}
-        volumes += [_host_volume(path, path, path == CONFIG_FOLDER) for path in deployment.host_folders]
-    executor = {
-        # Mesos would reuse an executor of the same id, even with another image.
-        "executor_id": {"value": task_id},
-        "name": "gpuexec",
-        "command": _command(deployment, local_executor),
-        "resources": placement.take(left, EXECUTOR_NEEDS)[0],
-        "container": container,
-    }
-    if job.kill_grace is not None:
-        executor["shutdown_grace_period"] = {"nanoseconds": int((job.kill_grace + _SHUTDOWN_MARGIN) * 1e9)}
-    return {
-        "name": job.name or "gpuexec",
-        "task_id": {"value": task_id},
-        "agent_id": {"value": agent_id},
-        "resources": for_task,
-        "executor": executor,
-        "data": msgspec.json.encode(documents.plain(job)),
-    }
+def _gang_variables(job: Job, rank: int, host: str, port: int) -> dict[str, str]:
+    """torchrun reads each of its flags from PET_NAME. A program that it does not start is one rank."""
+    shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "NODE_RANK": rank}
+    flags = shared | {"NNODES": job.instances, "NPROC_PER_NODE": job.gpus.count or 1}
+    values = shared | {"RANK": rank, "WORLD_SIZE": job.instances} | {f"PET_{k}": v for k, v in flags.items()}
+    return {name: str(value) for name, value in values.items()}
+
+
+class TaskBuilder:
+    def __init__(self, job: Job, deployment: Deployment) -> None:
+        self._deployment, self._needs = deployment, task_needs(job)
+        job, self._volumes = _with_paths_in_sandbox(job)
+        if job.processes and not (job.logs and job.logs.destination):
+            # So that there is something for `submit` to show.
+            job = replace(job, logs=replace(job.logs or LogSettings(), destination="both"))
+        if deployment.taskfs:
+            image = _docker_image(deployment.taskfs)
+            self._volumes.append({"container_path": "taskfs", "mode": "RO", "image": image})
+        self._job = job
+        self._data = {key: value for key, value in documents.plain(job).items() if key not in _FOR_THE_CLIENT}
+        self._absent: set[tuple[str, str]] = set()
+
+    def learn_of_absent_folder(self, agent_id: str, status: TaskStatus) -> bool:
+        """Mesos cannot mount a folder only if it exists, so the executor is launched again without it."""
+        if self._deployment.executor_image and status.reason == "REASON_CONTAINER_LAUNCH_FAILED":
+            for folder in _HOST_FOLDERS:
+                if f"'{folder}'" in (status.message or ""):
+                    log.info("the agent has no %s, so the executor runs without it", folder)
+                    self._absent.add((agent_id, folder))
+                    return True
+        return False
+
+    def _executor(self, member: Member) -> dict[str, Any]:
+        container: dict[str, Any] = {"type": "MESOS", "volumes": self._volumes}
+        if image := self._deployment.executor_image:
+            shared = [f for f in _HOST_FOLDERS if (member.offer.agent_id.value, f) not in self._absent]
+            container["mesos"] = {"image": _docker_image(image)}
+            container["volumes"] = self._volumes + [_host_volume(f, f, f == CONFIG_FOLDER) for f in shared]
+        executor = {
+            # Mesos would reuse an executor of the same id, even with another image.
+            "executor_id": {"value": member.task_id},
+            "name": "gpuexec",
+            "command": _command(self._deployment, member.local_executor),
+            "resources": member.pool.take(EXECUTOR_NEEDS),
+            "container": container,
+        }
+        if (grace := self._job.kill_grace) is not None:
+            executor["shutdown_grace_period"] = {"nanoseconds": int((grace + _SHUTDOWN_MARGIN) * 1e9)}
+        return executor
+
+    def build(self, members: Sequence[Member]) -> list[dict[str, Any]]:
+        """Takes their resources from their pools. A gang comes whole, in the order of its ranks."""
+        job, tasks, meeting_point = self._job, [], None
+        for member in members:
+            resources = member.pool.take(self._needs)
+            ports = port_numbers(resources)
+            data = self._data | ({"instance": member.number} if member.number else {})
+            if job.gang:
+                address = member.offer.url.address
+                meeting_point = meeting_point or (address.ip or address.hostname, ports[-1])
+                data["env"] = _gang_variables(job, member.number, *meeting_point) | job.env
+            task = {
+                "name": job.name or "gpuexec",
+                "task_id": {"value": member.task_id},
+                "agent_id": {"value": member.offer.agent_id.value},
+                "resources": resources,
+                "executor": self._executor(member),
+                "data": msgspec.json.encode(data),
+            }
+            if job.ports:
+                named = [{"name": name, "number": n} for name, n in zip(job.ports, ports, strict=False)]
+                task["discovery"] = {"visibility": "FRAMEWORK", "ports": {"ports": named}}
+            tasks.append(task)
+        return tasks

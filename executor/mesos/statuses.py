@@ -11,6 +11,7 @@ from executor.mesos.wire import Id, Labels, TaskStatus
 from executor.request import Outcome
 from isolators.errors import Cause, printable
 
+SHUTDOWN_MESSAGE = "the task was killed because"
 _MAX_MESSAGE = 4096
 
 

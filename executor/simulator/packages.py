@@ -101,7 +101,7 @@ def _files(scenario: Scenario, version: str, places: _Places) -> tuple[dict[str,
 
 def _update_cache() -> None:
     if ldconfig := programs.find_program("ldconfig"):
-        programs.run([ldconfig, "-X", "-i"], 60).check("update the loader's cache", "Check /etc/ld.so.conf.")
+        programs.run([ldconfig, "-X", "-i"], 600).check("update the loader's cache", "Check /etc/ld.so.conf.")
 
 
 def hide_real_driver() -> None:

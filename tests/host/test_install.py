@@ -42,10 +42,11 @@ def wheel(repository):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_runs_a_gpu_task(folder, base_layer, repository, wheel, version, source):
     need(python := find_python(version), f"Python {version}")
-    subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
+    subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     package = wheel if source == "wheel" else f"git+file://{repository}"
     # With no compiler, a dependency that has no wheel fails.
-    subprocess.run(["env", "CC=false", folder / "venv/bin/pip", "-q", "install", package], check=True)
+    pip = BIN / "pip", "--python", folder / "venv", "-q"
+    subprocess.run(["env", "CC=false", *pip, "install", "--no-compile", package], check=True)
     images.docker_archive(folder / "FILE.tar", [base_layer])
     script = """gpuexec simulate -- gpuexec run --image FILE.tar --gpus 1 -- nvidia-smi
         gpuexec bundle image -o executor.tar

@@ -264,7 +264,7 @@ def test_a_broken_download_resumes_and_retry_after_is_respected(host, honours_ra
 def test_a_corrupt_layer_is_named_and_leaves_the_store_usable(host, app, where):
     def corrupt(handler):
         status, body = relay(handler)
-        if len(body := bytearray(body)) > len(NOISE):
+        if NOISE[5000:5032] in (body := bytearray(body)):
             body[where] ^= 1
         handler.reply(status, bytes(body))
 

@@ -3,25 +3,17 @@
 import signal
 import subprocess
 
+import msgspec
 import pytest
 from support import DRIVER, LIB64, assert_refused, images
 from support.cluster import MASTER, Framework
 from support.host import BIN
 
-from executor.framework.client import operator_call
+from executor import api
 
 DEPLOYMENTS = pytest.mark.parametrize(
     "deployment", [(), ("--executor-image", "gpuexec")], ids=["on-host", "own-rootfs"]
 )
-
-
-def frameworks(cluster):
-    with cluster.host.network():
-        return (
-            operator_call(MASTER, {"type": "GET_FRAMEWORKS"}, dict)
-            .get("get_frameworks", {})
-            .get("frameworks", [])
-        )
 
 
 @DEPLOYMENTS
@@ -30,7 +22,7 @@ def test_it_shows_the_tasks_output_and_returns_its_exit_code(cluster, deployment
     result = cluster.submit(*deployment, "--gpus", "2", "--taskfs", "driverless", "--", "sh", "-c", script)
     assert (result.returncode, result.stdout) == (42, f"{LIB64}/libcuda.so.1 {DRIVER}\n")
     assert [line for line in result.stderr.splitlines() if "gpuexec: warning" not in line] == ["oops"]
-    assert not frameworks(cluster)
+    assert not cluster.listed("frameworks")
 
 
 @DEPLOYMENTS
@@ -65,7 +57,7 @@ def test_ctrl_c_stops_the_task(cluster):
     assert client.stdout.readline() == "ready\n"
     client.send_signal(signal.SIGINT)
     assert (client.stdout.read(), client.wait()) == ("caught\n", 130)
-    assert not frameworks(cluster)
+    assert not cluster.listed("frameworks")
 
 
 def test_it_waits_for_busy_gpus_and_says_why(cluster):
@@ -94,8 +86,42 @@ def test_it_waits_for_busy_gpus_and_says_why(cluster):
         ("--master 127.0.0.1:1 -- true", 125, "cannot reach Mesos at 127.0.0.1:1: Connection refused"),
         ("--master 127.0.0.1:5051 -- true", 125, "Check that it is a Mesos master"),
         ("--master host:port -- true", 2, "not a master's address"),
+        ("--master zk://user:hunter2@127.0.0.1:2181 -- true", 2, "needs the masters' path"),
+        ("--master https://127.0.0.1:5050 --ca-file /absent -- true", 2, "cannot read the certificates"),
+        ("--role a/../b -- true", 125, "the master refused the framework"),
+        ("--credential /etc/passwd -- true", 2, "does not hold one credential"),
+        ("--constraint rack -- true", 2, "is not a constraint"),
+        ("--constraint rack=a -- true", 125, "needs rack=a; the agents have none"),
+        ("--instances 0 -- true", 2, "`instances` must be from 1"),
+        ("--instances 4 --gang --gpus 1 -- true", 125, "room for 4 at once; the agents have room for 3"),
     ],
 )
 def test_bad_input_gets_one_message(cluster, argv, code, phrase):
     assert_refused(cluster.submit(*argv.split()), phrase, code=code)
-    assert not frameworks(cluster)
+    assert not cluster.listed("frameworks")
+
+
+def test_the_python_api_builds_a_task_for_another_framework(framework, folder):
+    (folder / "token").write_text("hunter2\n")
+    keys = {"gpus": 1, "ports": ["http"], "secrets": {"T": f"file:{folder}/token"}}
+    job = api.load_job(keys | {"command": "probe cuda; echo $PORT_HTTP $T >&2; exit 3"})
+
+    def build(offer, task_id):
+        assert api.why_not(job, offer) is None
+        assert (
+            api.why_not(api.load_job({"gpus": 9}), [offer])
+            == "the task needs 9 GPUs; the largest offer has 3"
+        )
+        command = str(BIN / "gpuexec-executor")
+        return api.task_info(job, offer, task_id, taskfs="driverless", executor_command=command)
+
+    last = (task := framework.launch_info(build, {"gpus": 3})).until()
+    results = [api.result(msgspec.to_builtins(status)) for status in task.updates]
+    assert results == [None, None, ("TASK_FAILED", "task", 3, last.message)]
+    assert "devices=1" in task.read("stdout") and last.message.endswith("31000 ***")
+
+
+@pytest.mark.parametrize("keys", [{"secrets": {"A": "file:/etc/shadow"}}, {"files": ["/etc/shadow"]}])
+def test_an_executor_reads_no_file_that_a_job_names(framework, keys):
+    status = framework.launch({"command": "true", **keys}).until("TASK_FAILED")
+    assert status.label("cause") == "invalid" and "reads none of its host's" in status.message

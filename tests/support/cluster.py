@@ -11,59 +11,117 @@ from pathlib import Path
 
 import msgspec
 
-from executor.framework import placement, wire
-from executor.framework.client import Master, operator_call
+from executor.framework import transport
+from executor.framework.access import Access, Destination
+from executor.framework.client import Master
+from executor.framework.resources import Pool
 from executor.mesos.wire import TERMINAL_STATES
 from isolators.errors import Failure
 from support import eventually
 from support.host import BIN
 
 MASTER = "127.0.0.1:5050"
+AGENT = "127.0.0.1:5051"
+ZOOKEEPER = "zk://127.0.0.1:2181/mesos"
 
 
-class Cluster:
+class Daemons:
+    """Starts masters and agents. Each has a name, which is that of its work folder and its log."""
+
     def __init__(self, host, images):
         self.host, self.folder, self._images = host, host.folder, images
         self.has_memory_cgroup = host.path("/sys/fs/cgroup/memory").exists()
-        self.master = self._daemon("master", "--allocation_interval=50ms")
+        self.access = Access(Destination(master=MASTER))
+
+    def _daemon(self, role, name, flags):
+        flags = {"work_dir": self.folder / name, "hostname": "localhost"} | flags
+        with open(self.folder / f"{name}.log", "a") as log:
+            words = (f"--{key}={value}" for key, value in flags.items())
+            return self.host.spawn(f"mesos-{role}", *words, stdout=log, stderr=subprocess.STDOUT)
+
+    def spawn_master(self, name, **flags):
+        return self._daemon("master", name, {"allocation_interval": "50ms"} | flags)
+
+    def spawn_agent(self, name, **flags):
+        limits = ",cgroups/cpu,cgroups/mem" if self.has_memory_cgroup else ""
+        usual = {
+            "master": MASTER,
+            "systemd_enable_support": "false",
+            "registration_backoff_factor": "10ms",
+            "resources": "cpus:8;mem:8192;disk:10000",
+            "isolation": f"filesystem/linux,docker/runtime,cgroups/devices,gpu/nvidia{limits}",
+            "image_providers": "docker",
+            "docker_registry": self._images,
+            "docker_store_dir": self.folder / f"{name}-store",
+        }
+        return self._daemon("agent", name, usual | flags)
+
+    def ask(self, kind, address=MASTER, **body):
+        """An operator's call; None if nothing answers."""
+        with suppress(Failure), self.host.network():
+            call = {"type": kind, **({kind.lower(): body} if body else {})}
+            return transport.ask(address, self.access, call, dict).get(kind.lower(), {})
+
+    def listed(self, what, address=MASTER):
+        return (self.ask(f"GET_{what.upper()}", address) or {}).get(what, [])
+
+
+class Cluster(Daemons):
+    """One master and one agent."""
+
+    def __init__(self, host, images):
+        super().__init__(host, images)
+        self.master = self.spawn_master("master")
         self.start_agent()
 
-    def _daemon(self, role, *flags):
-        with open(self.folder / f"{role}.log", "a") as log:
-            common = f"--work_dir={self.folder}/{role}", "--hostname=localhost"
-            return self.host.spawn(f"mesos-{role}", *common, *flags, stdout=log, stderr=subprocess.STDOUT)
-
     def start_agent(self):
-        limits = ",cgroups/cpu,cgroups/mem" if self.has_memory_cgroup else ""
-        self.agent = self._daemon(
-            "agent",
-            f"--master={MASTER}",
-            "--no-systemd_enable_support",
-            "--registration_backoff_factor=10ms",
-            "--resources=cpus:8;mem:8192;disk:10000",
-            f"--isolation=filesystem/linux,docker/runtime,cgroups/devices,gpu/nvidia{limits}",
-            "--image_providers=docker",
-            f"--docker_registry={self._images}",
-            f"--docker_store_dir={self.folder}/store",
-        )
+        self.agent = self.spawn_agent("agent")
         eventually(self._agent_is_up, "the agent to register")
 
     def _agent_is_up(self):
         assert self.agent.poll() is None, (self.folder / "agent.log").read_text()[-3000:]
-        with suppress(Failure), self.host.network():
-            return operator_call(MASTER, {"type": "GET_AGENTS"}, wire.AgentsResponse).get_agents.agents
+        return self.listed("agents")
 
     def submit(self, *argv, **options):
         return self.host.gpuexec("submit", "--master", MASTER, *argv, **options)
 
     def wait_until_idle(self):
-        def containers():
-            with self.host.network():
-                return operator_call("127.0.0.1:5051", {"type": "GET_CONTAINERS"}, dict).get(
-                    "get_containers", {}
-                )
+        eventually(lambda: self.ask("GET_CONTAINERS", AGENT) == {}, "the agent's containers to end")
 
-        eventually(lambda: not containers().get("containers"), "the agent's containers to end")
+
+class Fleet(Daemons):
+    """Two agents with two GPUs each, `a` at 127.0.0.2 and `b` at 127.0.0.3, on a host that has four."""
+
+    def __init__(self, host, images, address=MASTER):
+        super().__init__(host, images)
+        self.address, self.agents = address, {}
+
+    def start_agent(self, name, **flags):
+        first = {"a": 0, "b": 2}[name]
+        own = {
+            "master": self.address,
+            "ip": f"127.0.0.{2 + first // 2}",
+            "hostname": f"agent-{name}",
+            "runtime_dir": f"/run/mesos-{name}",
+            "cgroups_root": f"mesos-{name}",
+            "nvidia_gpu_devices": f"{first},{first + 1}",
+            "resources": f"gpus:2;cpus:8;mem:8192;disk:10000;ports:[3{first}000-3{first}999]",
+        }
+        self.agents[name] = self.spawn_agent(name, **own | flags)
+
+    def wait_for_agents(self, count=2, address=MASTER):
+        eventually(
+            lambda: sum(a["active"] for a in self.listed("agents", address)) == count, "the agents", 60
+        )
+
+    def start(self, *argv, **options):
+        return self.host.spawn("gpuexec", "submit", "--master", self.address, *argv, **options)
+
+    def submit(self, *argv, **options):
+        return self.host.gpuexec("submit", "--master", self.address, *argv, **options)
+
+    def states(self, job_id):
+        return [instance["state"] for instance in self.host.json("ps", job_id)]
 
 
 def docker_image(name):
@@ -113,7 +171,7 @@ class Framework:
 
     def __init__(self, cluster, *, checkpoint=True, capabilities=("TASK_KILLING_STATE",)):
         self.cluster = cluster
-        self._master, self._offers, self._tasks = Master(MASTER), queue.Queue(), {}
+        self._master, self._offers, self._tasks = Master(Destination(master=MASTER)), queue.Queue(), {}
         kinds = [{"type": name} for name in ("GPU_RESOURCES", *capabilities)]
         info = {"user": "root", "name": "test", "checkpoint": checkpoint, "capabilities": kinds}
         with cluster.host.network():
@@ -149,7 +207,7 @@ class Framework:
                 self.call("DECLINE", {"offer_ids": [offer.id]})
 
     def _offer(self, needs):
-        while not placement.fits((offer := self._offers.get(timeout=60)).resources, needs):
+        while not Pool((offer := self._offers.get(timeout=60)).resources).fits(needs):
             self.call("DECLINE", {"offer_ids": [offer.id], "filters": {"refuse_seconds": 0}})
         return offer
 
@@ -184,7 +242,7 @@ class Framework:
             "task_id": {"value": task_id},
             "agent_id": msgspec.to_builtins(offer.agent_id),
             "resources": scalars(cpus=0.5, mem=mem, gpus=gpus, disk=disk)
-            + placement.take(offer.resources, {"ports": ports})[0],
+            + Pool(offer.resources).take({"ports": ports}),
             "data": base64.b64encode(job if isinstance(job, bytes) else json.dumps(job).encode()).decode(),
             "executor": {
                 "executor_id": {"value": task_id},
@@ -194,10 +252,21 @@ class Framework:
             },
         }
         launch = {"type": "LAUNCH", "launch": {"task_infos": [info | fields]}}
-        self.call(
-            "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
-        )
+        self._accept(offer, launch)
         return task
+
+    def launch_info(self, build, needs):
+        """`build` makes the TaskInfo from an offer, which it gets as JSON, and an id."""
+        offer, task_id = self._offer(needs), f"task-{uuid.uuid4().hex[:8]}"
+        task = self._tasks[task_id] = Launched(self, task_id)
+        info = json.loads(json.dumps(build(json.loads(msgspec.json.encode(offer)), task_id)))
+        self._accept(offer, {"type": "LAUNCH", "launch": {"task_infos": [info]}})
+        return task
+
+    def _accept(self, offer, operation):
+        self.call(
+            "ACCEPT", {"offer_ids": [offer.id], "operations": [operation], "filters": {"refuse_seconds": 0}}
+        )
 
     def launch_group(self, *members, gpus=0):
         """Each member is a TaskInfo's own fields, and gets `gpus` GPUs."""
@@ -227,7 +296,5 @@ class Framework:
             "type": "LAUNCH_GROUP",
             "launch_group": {"executor": executor, "task_group": {"tasks": infos}},
         }
-        self.call(
-            "ACCEPT", {"offer_ids": [offer.id], "operations": [launch], "filters": {"refuse_seconds": 0}}
-        )
+        self._accept(offer, launch)
         return tasks

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from executor.framework import placement
 from executor.mesos import statuses
 from executor.mesos.http import ResponseParser
 from executor.mesos.outbox import Outbox
@@ -59,14 +58,3 @@ def test_an_update_is_kept_in_order_until_it_is_acknowledged():
     }
     outbox.acknowledge(Acknowledged(task_id=task_id, uuid=first.uuid))
     assert not outbox
-
-
-def test_a_need_is_met_across_reservations_and_they_are_kept():
-    offered = [
-        {"name": "cpus", "scalar": {"value": 0.3}, "role": "ml"},
-        {"name": "cpus", "scalar": {"value": 1}},
-        {"name": "ports", "ranges": {}},
-    ]
-    taken, left = placement.take(offered, {"cpus": 1.1, "gpus": 0})
-    assert taken == [offered[0], {"name": "cpus", "scalar": {"value": 0.8}}]
-    assert placement.fits(left, {"cpus": 0.2}) and not placement.fits(left, {"cpus": 0.201})

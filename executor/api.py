@@ -1,0 +1,88 @@
+"""For other frameworks: builds the TaskInfo that runs a job under gpuexec-executor, and reads its end.
+
+Offers, TaskInfos and statuses are dicts, as in the JSON of the Mesos v1 API. docs/api.md is the manual.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from executor import carried, documents
+from executor.framework import placement
+from executor.framework.offers import Lot
+from executor.framework.task_builder import Deployment, Member, TaskBuilder, check_submittable, demand_of
+from executor.framework.wire import Offer
+from executor.job import Job
+from executor.job_files import anchored, read_job
+from executor.mesos.wire import TERMINAL_STATES, TaskStatus
+from isolators.errors import EXIT_USAGE, Failure, Invalid
+
+__all__ = ["Failure", "Job", "Result", "load_job", "result", "task_info", "why_not"]
+
+Json = Mapping[str, Any]
+
+
+class Result(NamedTuple):
+    state: str
+    cause: str | None
+    """With `exit_code`, None where Mesos and not the executor reported the end."""
+    exit_code: int | None
+    message: str
+
+
+def load_job(source: Json | str | os.PathLike[str]) -> Job:
+    """Checks a job's keys or its file, and reads the secrets and files that it names."""
+    if isinstance(source, Mapping):
+        return carried.packed(anchored(documents.convert(dict(source), Job, "the job"), "."))
+    return carried.packed(read_job(os.fspath(source)))
+
+
+def _lot(offers: Json | Sequence[Json]) -> Lot:
+    try:
+        parsed = msgspec.convert(
+            [offers] if isinstance(offers, Mapping) else offers, list[Offer], strict=False
+        )
+        if len({offer.agent_id.value for offer in parsed}) != 1:
+            raise ValueError("they must be of one agent")
+    except (msgspec.ValidationError, ValueError) as error:
+        raise Invalid(f"the offers cannot be used: {error}", "Pass them as they came.", EXIT_USAGE) from error
+    return Lot.of(parsed)
+
+
+def why_not(job: Job, offers: Json | Sequence[Json]) -> str | None:
+    """None if the job fits an offer, or one agent's offers together."""
+    return placement.shortfall(demand_of(job), 1, [_lot(offers).room], "offer")
+
+
+def task_info(
+    job: Job,
+    offers: Json | Sequence[Json],
+    task_id: str,
+    *,
+    taskfs: str | None = None,
+    executor_image: str | None = None,
+    executor_command: str | None = None,
+) -> dict[str, Any]:
+    deployment = Deployment(executor_image=executor_image, executor_command=executor_command, taskfs=taskfs)
+    check_submittable(job, deployment)
+    if job.gang:
+        raise Invalid("a gang is more than one TaskInfo", "Set each member's variables in `env`.", EXIT_USAGE)
+    if why := why_not(job, offers):
+        raise Failure(why, "Decline the offer.")
+    lot = _lot(offers)
+    [task] = TaskBuilder(job, deployment).build([Member(task_id, job.instance, lot.offers[0], lot.pool)])
+    return dict(msgspec.to_builtins(task))
+
+
+def result(status: Json) -> Result | None:
+    """None until the status is a terminal one."""
+    try:
+        parsed = msgspec.convert(status, TaskStatus, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"it is not a TaskStatus: {error}", "Pass `update.status`.", EXIT_USAGE) from error
+    if parsed.state not in TERMINAL_STATES:
+        return None
+    code = parsed.label("exit_code")
+    return Result(parsed.state, parsed.label("cause"), int(code) if code else None, parsed.message or "")

@@ -1,0 +1,92 @@
+"""`gpuexec cp`: copies from the sandbox of a submitted job, or of a task of this host."""
+
+import argparse
+import logging
+import os
+import stat
+import sys
+from collections.abc import Iterator
+
+from executor import sandbox_copy
+from executor.config import state_folder
+from executor.framework.agent_files import AgentFiles
+from executor.framework.observe import Observer
+from executor.framework.record import Jobs
+from executor.job_parts import is_job_reference
+from executor.sandbox_copy import LocalSandbox, RemoteSandbox, Sandbox
+from executor.supervisor.history import History
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, step
+from isolators.filesystem import SANDBOX_PATH
+from isolators.rootfs import Root
+
+log = logging.getLogger("gpuexec")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="ID:PATH", help="a job, JOB.INSTANCE or a task; a path in its sandbox"
+    )
+    parser.add_argument("target", metavar="DEST", help="a file or a folder, or - for standard output")
+
+
+def _in_sandbox(path: str) -> str:
+    relative = os.path.relpath(os.path.join(SANDBOX_PATH, path), SANDBOX_PATH)
+    if relative.split("/")[0] == "..":
+        remedy = f"Have the task write under {SANDBOX_PATH}, which is its $MESOS_SANDBOX."
+        raise Invalid(f"{path} is not in the task's sandbox", remedy, EXIT_USAGE)
+    return relative
+
+
+def _sandboxes(name: str) -> Iterator[tuple[int | None, Sandbox]]:
+    """Each comes with its instance's number where the job has several."""
+    if not is_job_reference(name):
+        task = History(state_folder()).find(name)
+        with step("open the task's sandbox"):
+            root = Root(f"{task.folder}/sandbox")
+        with root:
+            yield None, LocalSandbox(root)
+        return
+    record, number = Jobs(state_folder()).find(name)
+    observer, is_one = Observer(record), number is not None or record.job.instances == 1
+    if not (launched := [i for i in observer.progress().instances if i.agent and number in (None, i.number)]):
+        raise Failure(f"{name} has not been launched", "`gpuexec ps` shows its state.")
+    for instance in launched:
+        yield (
+            None if is_one else instance.number,
+            RemoteSandbox(AgentFiles(record, instance, observer.access)),
+        )
+
+
+def _copy(sandbox: Sandbox, path: str, target: str, *, contents_only: bool) -> None:
+    mode = sandbox_copy.mode_of(sandbox, path)
+    if target == "-":
+        if not stat.S_ISREG(mode):
+            raise Invalid(f"{path} is not a file", "Copy it to a folder.", EXIT_USAGE)
+        sys.stdout.buffer.writelines(sandbox.chunks(path))
+        return
+    with step(f"copy to {target}"):
+        if target.endswith("/"):
+            os.makedirs(target, exist_ok=True)
+        if os.path.isdir(target) and not contents_only:
+            target = os.path.join(target, os.path.basename(path))
+        if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
+            raise Invalid(f"{target} is not a file or a folder", "Use - for standard output.", EXIT_USAGE)
+        for left_out in sandbox_copy.copy(sandbox, path, mode, os.path.realpath(target)):
+            log.warning("left out: %s", left_out)
+
+
+def main(args: argparse.Namespace) -> int:
+    name, colon, given = args.source.partition(":")
+    if not (name and colon):
+        raise Invalid(f"{args.source!r} is not ID:PATH", "To send a file to a task, use --file.", EXIT_USAGE)
+    path, code = _in_sandbox(given), 0
+    for number, sandbox in _sandboxes(name):
+        target = args.target if number is None or args.target == "-" else f"{args.target}/{number}/"
+        try:
+            _copy(sandbox, path, target, contents_only=path == "." or given.endswith("/."))
+        except Failure as failure:
+            if number is None:
+                raise
+            log.error("instance %d: %s", number, failure)
+            code = EXIT_LAUNCH_FAILED
+    return code

@@ -1,0 +1,58 @@
+"""How the client proves itself to masters and agents, and checks them."""
+
+import base64
+import os
+import ssl
+
+from msgspec import Struct
+
+from executor import documents
+from executor.carried import secret_text
+from isolators.errors import EXIT_USAGE, Invalid
+
+
+class Destination(Struct, frozen=True, kw_only=True):
+    """Where a job goes. It is stored, so it names the credential's file and holds no secret."""
+
+    master: str
+    role: str = "*"
+    credential: str | None = None
+    tls: bool = False
+    ca_file: str | None = None
+
+
+def _credential_in(path: str) -> tuple[str, str]:
+    """Either of Mesos's own formats."""
+    text = secret_text(documents.read_bytes(path), path).strip()
+    words: list[object] = [*text.split(None, 1)]
+    if text.startswith("{"):
+        table = documents.parse(text.encode(), "json", path)
+        words = [table.get("principal"), table.get("secret")]
+    if len(words) != 2 or None in words or "\n" in str(words[1]):
+        raise Invalid(
+            f"{path} does not hold one credential",
+            'Write it as {"principal": "NAME", "secret": "SECRET"}, or as the two words.',
+            EXIT_USAGE,
+        )
+    return str(words[0]), str(words[1])
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        problem = f"cannot read the certificates in {ca_file}: {error.strerror}"
+        raise Invalid(problem, "Name a PEM file.", EXIT_USAGE) from error
+
+
+class Access:
+    def __init__(self, destination: Destination) -> None:
+        self.principal, secret = os.environ.get("GPUEXEC_PRINCIPAL"), os.environ.get("GPUEXEC_SECRET")
+        if destination.credential:
+            self.principal, secret = _credential_in(destination.credential)
+        if secret and not self.principal:
+            raise Invalid("GPUEXEC_SECRET is set without GPUEXEC_PRINCIPAL", "Set both.", EXIT_USAGE)
+        pair = base64.b64encode(os.fsencode(f"{self.principal}:{secret}")).decode()
+        self.headers = {"Authorization": f"Basic {pair}"} if secret else {}
+        is_tls = destination.tls or destination.ca_file
+        self.tls = _tls_context(destination.ca_file) if is_tls else None

@@ -1,0 +1,51 @@
+"""One task's Mesos sandbox, through its agent's file API."""
+
+from executor.framework import transport
+from executor.framework.access import Access
+from executor.framework.instance import Instance, task_id_of
+from executor.framework.record import JobRecord
+from executor.framework.transport import Refused
+from executor.framework.wire import FileInfo, ListFilesResponse, ReadFileResponse
+from isolators.errors import Failure
+
+# The agent gives 16 pages at most.
+_CHUNK = 1 << 20
+_LAST_LINE_BYTES = 4096
+
+
+class SandboxGone(Failure):
+    pass
+
+
+class AgentFiles:
+    def __init__(self, record: JobRecord, instance: Instance, access: Access) -> None:
+        assert instance.agent
+        self.agent, self._access, self.task_id = instance.agent, access, task_id_of(record.id, instance)
+        self._folder = f"/frameworks/{record.framework_id}/executors/{self.task_id}/runs/latest"
+
+    def _ask(self, verb: str, path: str, kind: type[transport.T], **fields: int) -> transport.T:
+        call = {"type": verb, verb.lower(): {"path": f"{self._folder}/{path}", **fields}}
+        try:
+            return transport.ask(self.agent.address, self._access, call, kind)
+        except Refused as error:
+            if error.status != 404:
+                raise
+            raise SandboxGone(
+                f"{self.agent.hostname} has no {path} for {self.task_id}",
+                "An agent keeps a sandbox for as long as its --gc_delay and its disk allow.",
+            ) from error
+
+    def read(self, path: str, offset: int) -> bytes:
+        return self._ask("READ_FILE", path, ReadFileResponse, offset=offset, length=_CHUNK).read_file.data
+
+    def entries(self, path: str) -> tuple[FileInfo, ...]:
+        return self._ask("LIST_FILES", path, ListFilesResponse).list_files.file_infos
+
+    def last_error_line(self) -> str:
+        """For an executor that never started."""
+        try:
+            size = self._ask("READ_FILE", "stderr", ReadFileResponse, offset=0, length=0).read_file.size
+            text = self.read("stderr", max(size - _LAST_LINE_BYTES, 0)).decode(errors="replace")
+        except Failure:
+            return ""
+        return "".join(text.strip().splitlines()[-1:])

@@ -1,0 +1,193 @@
+"""A client's time with a job, top to bottom: subscribe, follow it, and leave or close it."""
+
+import logging
+import os
+import queue
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from copy import copy
+from enum import Enum, auto
+
+from executor.framework import wording
+from executor.framework.agent_files import AgentFiles
+from executor.framework.client import Master
+from executor.framework.display import Display
+from executor.framework.instance import LIVE, Ending, Fate, Instance, State
+from executor.framework.output import Output
+from executor.framework.record import JobRecord
+from executor.framework.submission import Submission
+from executor.framework.subscription import Subscription, framework_info
+from executor.framework.task_builder import TaskBuilder, demand_of
+from executor.framework.waiting import SETTLE_SECONDS, Waiting
+from executor.framework.wire import SchedulerEvent
+from executor.job import Job
+from isolators.errors import EXIT_LAUNCH_FAILED, Failure
+
+log = logging.getLogger("gpuexec")
+
+_TICK_SECONDS = 0.2
+_EVENTS_PER_STEP = 500
+_TEARDOWN_SECONDS = 15.0
+
+
+class Mode(Enum):
+    FOLLOW = auto()
+    DETACH = auto()
+    """Leaves once all that can start now has."""
+    STOP = auto()
+
+
+class Attachment:
+    """The caller holds the record's lock. `job` is the record's, with its secrets."""
+
+    def __init__(self, record: JobRecord, job: Job, mode: Mode, wait: float | None = None) -> None:
+        self._record, self._mode, self.progress = record, mode, record.progress()
+        self._master = Master(record.order.destination, record.framework_id)
+        builder = TaskBuilder(job, record.order.deployment)
+        self._submission = Submission(record, self.progress, self._master, builder, self._on_change)
+        self._waiting = Waiting(self.progress, demand_of(job), self._submission.offers, self._master, wait)
+        self._display = Display(prefixed=job.instances > 1)
+        self._output = Output(self._display)
+        self._inbox: queue.SimpleQueue[SchedulerEvent | Failure | int] = queue.SimpleQueue()
+        self._signals: list[int] = []
+        self._gave_up: Failure | None = None
+        self._last_launch = 0.0
+
+    def run(self) -> int:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda received, _: self._inbox.put(received))
+        if not self._record.is_closed:
+            try:
+                self._take_part()
+            finally:
+                self._say_what_is_left()
+        if self._gave_up:
+            raise self._gave_up
+        return self._exit_code()
+
+    def _take_part(self) -> None:
+        job, destination = self._record.job, self._record.order.destination
+        name = f"gpuexec {job.name or ''}".strip() + f" ({self._record.id})"
+        info = framework_info(name, destination.role, self._master.access.principal)
+        subscription = Subscription(self._master, info, self._inbox.put)
+        for instance in self.progress.live.values():
+            self._on_change(instance)
+        with ExitStack() as stack:
+            redraw: Callable[[str], None] | None = None
+            if self._mode is Mode.FOLLOW and job.instances > 1 and os.isatty(2):
+                from executor.framework.live_table import live_table
+
+                redraw = stack.enter_context(live_table(self.progress, self._display))
+            next_redraw = 0.0
+            while not self.progress.is_over and not self._is_leaving():
+                self._step()
+                if redraw and (now := time.monotonic()) >= next_redraw:
+                    next_redraw = now + _TICK_SECONDS
+                    redraw("" if self.progress.live else self._waiting.why(now))
+            if self.progress.is_over:
+                self._close(subscription)
+                while len(self._signals) < 2 and not self._output.wait(_TICK_SECONDS):
+                    with suppress(queue.Empty):
+                        if isinstance(item := self._inbox.get_nowait(), int):
+                            self._signals += [item, item]
+
+    def _step(self) -> None:
+        with suppress(queue.Empty):
+            for count in range(_EVENTS_PER_STEP):
+                self._handle(self._inbox.get(not count, _TICK_SECONDS))
+        if isinstance(self._display.error, BrokenPipeError) and not self._signals:
+            self._handle(signal.SIGPIPE)
+        if not self.progress.is_stopping and self._record.is_asked_to_stop:
+            self.progress.stop()
+        if self._record.framework_id and (failure := self._waiting.check(time.monotonic())):
+            self._gave_up = failure
+            self.progress.stop(Ending(Fate.INVALID, failure.exit_code, failure.problem))
+        self._submission.act()
+
+    def _handle(self, item: SchedulerEvent | Failure | int) -> None:
+        if isinstance(item, Failure):
+            raise item
+        if not isinstance(item, int):
+            self._submission.on_event(item)
+            return
+        self._signals.append(item)
+        if item == signal.SIGHUP:
+            return
+        self.progress.stop()
+        with suppress(Failure):
+            self._record.ask_to_stop()
+        if len(self._signals) > 1 and self._submission.is_subscribed:
+            self.progress.abandon(Ending(Fate.KILLED, 128 + item, "the job was torn down", time.time()))
+
+    def _is_leaving(self) -> bool:
+        if signal.SIGHUP in self._signals or len(self._signals) > 1:
+            return True
+        counts = self.progress.counts
+        if self._mode is not Mode.DETACH or self.progress.is_stopping or not counts[State.RUNNING]:
+            return False
+        is_settled = not self.progress.waiting or time.monotonic() - self._last_launch > SETTLE_SECONDS
+        return is_settled and counts[State.RUNNING] == len(self.progress.live) and not self.progress.to_kill
+
+    def _close(self, subscription: Subscription) -> None:
+        deadline = time.monotonic() + _TEARDOWN_SECONDS
+        signals = len(self._signals)
+        while self._record.framework_id and len(self._signals) == signals and time.monotonic() < deadline:
+            # The master closes the stream at a teardown, and that is no cause for a warning.
+            subscription.is_quiet = True
+            if self._submission.tear_down():
+                break
+            self._step()
+        subscription.close()
+
+    def _on_change(self, instance: Instance) -> None:
+        if instance.state is State.LAUNCHING:
+            self._last_launch = time.monotonic()
+        is_live, ending = instance.state in LIVE, instance.ending
+        # An ending with no time is that of an instance which was stopped while it waited.
+        if instance.agent is None or (ending and not ending.at):
+            return
+        files = AgentFiles(self._record, instance, self._master.access)
+        # A short task's first and last updates may come in one step.
+        if self._mode is Mode.FOLLOW and instance.offsets is not None:
+            self._output.follow(files, instance.offsets, instance.number)
+        if is_live or ending is None:
+            return
+        ended, is_stopping = copy(instance), self.progress.is_stopping
+
+        def report() -> None:
+            if ended.state is not State.ENDED:
+                never_began = ending.by_mesos and ending.fate is Fate.HOST and ended.offsets is None
+                said = files.last_error_line() if never_began else ""
+                level, text = wording.verdict(self._record.job, ended, is_stopping, said)
+                log.log(level, "%s", text)
+
+        self._output.finish(files, is_patient=ending.fate is not Fate.LOST, then=report)
+
+    def _say_what_is_left(self) -> None:
+        progress, job_id = self.progress, self._record.id
+        if not any(instance.attempt for instance in progress.instances) and (
+            progress.is_over or not self._record.framework_id
+        ):
+            self._record.remove()
+        elif self._mode is Mode.DETACH and progress.waiting:
+            log.warning("%d instances wait until `gpuexec attach %s`", progress.waiting, job_id)
+        elif not progress.is_over and (self._mode is not Mode.DETACH or not progress.live):
+            log.warning(
+                "the job goes on (%s): `gpuexec attach` or `kill` %s", wording.tally(progress), job_id
+            )
+        elif progress.is_over and self._record.job.instances > 1 and self._exit_code():
+            log.error("%s: %s", job_id, wording.tally(progress))
+
+    def _exit_code(self) -> int:
+        if self._signals:
+            return 128 + self._signals[0]
+        if isinstance(self._display.error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        has_run = any(instance.has_run for instance in self.progress.instances)
+        if self._mode is Mode.STOP or (self._mode is Mode.DETACH and has_run):
+            return 0
+        ending = self.progress.deciding().ending
+        return (ending.exit_code if ending else 0) or EXIT_LAUNCH_FAILED * self._display.is_broken

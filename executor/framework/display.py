@@ -1,0 +1,66 @@
+"""Where tasks' output goes: as it is for one instance, and line by line with a prefix for several."""
+
+import logging
+import os
+import select
+import threading
+from collections.abc import Callable
+
+log = logging.getLogger("gpuexec")
+
+_LONGEST_LINE = 64 << 10
+
+
+class Writer:
+    """One stream of one task."""
+
+    def __init__(self, send: Callable[[bytes], None], prefix: bytes) -> None:
+        self._send, self._prefix, self._partial = send, prefix, b""
+
+    def write(self, data: bytes) -> None:
+        if not self._prefix:
+            self._send(data)
+            return
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        # A progress bar never ends its line, and redrawing it would wipe another instance's.
+        drawn, _, rest = self._partial.rstrip(b"\r").rpartition(b"\r")
+        if drawn or len(self._partial) > _LONGEST_LINE:
+            lines.append(rest)
+            self._partial = b""
+        shown = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
+        self._send(b"".join(self._prefix + line + b"\n" for line in shown))
+
+    def close(self) -> None:
+        if self._partial:
+            self.write(b"\n")
+
+
+class Display:
+    def __init__(self, *, prefixed: bool) -> None:
+        self._prefixed, self._lock = prefixed, threading.Lock()
+        self.above_table: Callable[[bytes], None] | None = None
+        """Takes what is meant for the terminal while a live table is on it."""
+        self.error: OSError | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        return self.error is not None
+
+    def writer(self, name: str, number: int) -> Writer:
+        fd, prefix = 2 if name == "stderr" else 1, f"[{number}] " if self._prefixed else ""
+        return Writer(lambda data: self._write(fd, data), prefix.encode())
+
+    def _write(self, fd: int, data: bytes) -> None:
+        with self._lock:
+            while data and not self.error:
+                try:
+                    if self.above_table and os.isatty(fd):
+                        self.above_table(data)
+                        return
+                    data = data[os.write(fd, data) :]
+                except BlockingIOError:
+                    select.select([], [fd], [])
+                except OSError as error:
+                    self.error = error
+                    if not isinstance(error, BrokenPipeError):
+                        log.error("cannot write the output: %s. `gpuexec logs` has it.", error.strerror)

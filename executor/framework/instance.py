@@ -1,0 +1,125 @@
+"""What is known of one instance of a job, and what a terminal status means for it. No I/O."""
+
+import re
+import signal
+from enum import StrEnum
+
+from msgspec import Struct
+
+from executor.mesos.statuses import SHUTDOWN_MESSAGE
+from executor.mesos.wire import TERMINAL_STATES, TaskStatus
+from isolators.errors import EXIT_LAUNCH_FAILED, Cause
+
+# With these two the task may yet be running, but nobody can tell.
+ENDING_STATES = TERMINAL_STATES | {"TASK_UNREACHABLE", "TASK_UNKNOWN"}
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    LAUNCHING = "launching"
+    STARTING = "starting"
+    RUNNING = "running"
+    ENDED = "ended"
+    """The rest of its gang has not."""
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+
+
+LIVE = frozenset((State.LAUNCHING, State.STARTING, State.RUNNING))
+FINAL = frozenset((State.FINISHED, State.FAILED, State.KILLED))
+
+
+class Fate(StrEnum):
+    """In a gang, the first of these that any member met decides for all."""
+
+    INVALID = "invalid"
+    GPU_FAULT = "gpu_fault"
+    LOST = "lost"
+    MISFIRE = "misfire"
+    """It never began, for a passing reason."""
+    HOST = "host"
+    FAILED = "failed"
+    KILLED = "killed"
+    FINISHED = "finished"
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    fate: Fate
+    exit_code: int
+    message: str
+    at: float = 0.0
+    is_plain: bool = False
+    """The command exited by itself, so its exit code says it all."""
+    by_mesos: bool = False
+    """The executor did not report it."""
+
+
+class Agent(Struct, frozen=True):
+    id: str
+    hostname: str
+    address: str
+
+
+class Instance(Struct, omit_defaults=True):
+    number: int
+    state: State = State.WAITING
+    attempt: int = 0
+    """Counts from 1. What follows is of the latest attempt."""
+    agent: Agent | None = None
+    launched: float | None = None
+    offsets: dict[str, int] | None = None
+    """Where its own output begins in the sandbox's stdout and stderr."""
+    has_run: bool = False
+    ending: Ending | None = None
+    retries: int = 0
+    moves: int = 0
+    misfires: int = 0
+
+
+def task_id_of(job_id: str, instance: Instance) -> str:
+    return f"{job_id}.{instance.number}.{instance.attempt}"
+
+
+def _executors_fate(status: TaskStatus, cause: str) -> Fate:
+    if status.state == "TASK_FINISHED":
+        return Fate.FINISHED
+    if status.reason == "REASON_AGENT_DRAINING" or (status.message or "").startswith(SHUTDOWN_MESSAGE):
+        return Fate.LOST
+    if cause == Cause.KILLED:
+        return Fate.FAILED if status.healthy is False else Fate.KILLED
+    return Fate(cause) if cause in (Cause.INVALID, Cause.GPU_FAULT, Cause.HOST) else Fate.FAILED
+
+
+def _mesos_fate(status: TaskStatus, has_begun: bool) -> Fate:
+    message = status.message or ""
+    if status.state == "TASK_FINISHED":
+        return Fate.FINISHED
+    if status.state == "TASK_ERROR":
+        return Fate.INVALID
+    if status.state == "TASK_KILLED" and status.reason != "REASON_AGENT_DRAINING":
+        return Fate.KILLED
+    if status.state != "TASK_FAILED":
+        return Fate.LOST if has_begun or status.state == "TASK_UNREACHABLE" else Fate.MISFIRE
+    # After a teardown the master offers GPUs again before the agent has them back. An agent that dies while
+    # it makes a container finds, on its return, one whose end it cannot explain.
+    is_passing = re.search(r"Requested \d+ gpus but only \d+ available", message) or (
+        status.reason == "REASON_EXECUTOR_TERMINATED"
+        and not re.search(r"exited with|terminated with", message)
+    )
+    return Fate.MISFIRE if is_passing and not has_begun else Fate.HOST
+
+
+def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
+    message, code = status.message or status.state, status.label("exit_code") or ""
+    if (cause := status.label("cause")) is None:
+        fate = _mesos_fate(status, has_begun=instance.state is not State.LAUNCHING)
+        exit_code = {Fate.FINISHED: 0, Fate.KILLED: 128 + signal.SIGTERM}.get(fate, EXIT_LAUNCH_FAILED)
+        return Ending(
+            fate, exit_code, f"the task ended as {status.state}: {message}", now, not exit_code, True
+        )
+    fate, exit_code = _executors_fate(status, cause), int(code) if code.isdecimal() else EXIT_LAUNCH_FAILED
+    if fate is not Fate.FINISHED:
+        exit_code = exit_code or 128 + signal.SIGTERM
+    is_plain = cause == Cause.TASK and not status.reason and status.healthy is not False
+    return Ending(fate, exit_code, message, now, is_plain and "the driver reported" not in message)

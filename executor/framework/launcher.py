@@ -1,0 +1,50 @@
+"""Turns a plan into ACCEPT calls. No I/O."""
+
+import os
+import socket
+import sysconfig
+from collections.abc import Sequence
+from typing import Any
+
+from executor.framework.instance import Agent, task_id_of
+from executor.framework.offers import Lot
+from executor.framework.progress import Progress
+from executor.framework.task_builder import Member, TaskBuilder
+from executor.framework.wire import Offer
+
+# Mesos offers an agent again at once when more of it comes free, so this delays nothing.
+FILTERS = {"refuse_seconds": 5}
+
+
+def _local_executor(offer: Offer) -> str | None:
+    """An agent on this machine can run the executor that is installed beside this client."""
+    is_here = offer.url.address.ip.startswith("127.") or offer.hostname == socket.gethostname()
+    path = os.path.join(sysconfig.get_path("scripts"), "gpuexec-executor")
+    return path if is_here and os.path.exists(path) else None
+
+
+def accepts(
+    lots: Sequence[Lot], builder: TaskBuilder, progress: Progress, by_name: bool, now: float
+) -> list[dict[str, Any]]:
+    """Launches the next waiting instance on each lot. `by_name` says to reach agents by their hostnames."""
+    members: list[Member] = []
+    agents: dict[str, tuple[Agent, str | None, list[Offer]]] = {}
+    for lot in lots:
+        if (agent_id := (offer := lot.offers[0]).agent_id.value) not in agents:
+            agent = Agent(agent_id, offer.hostname, offer.url.address.endpoint(by_name))
+            agents[agent_id] = agent, _local_executor(offer), lot.offers
+        agent, local_executor, _ = agents[agent_id]
+        instance = progress.launch_next(agent, now)
+        task_id = task_id_of(progress.job_id, instance)
+        members.append(Member(task_id, instance.number, offer, lot.pool, local_executor))
+    tasks: dict[str, list[dict[str, Any]]] = {agent_id: [] for agent_id in agents}
+    for task in builder.build(members):
+        tasks[task["agent_id"]["value"]].append(task)
+    return [
+        {
+            "offer_ids": [offer.id for offer in agents[agent_id][2]],
+            "operations": [{"type": "LAUNCH", "launch": {"task_infos": infos}}],
+            "filters": FILTERS,
+        }
+        for agent_id, infos in tasks.items()
+    ]

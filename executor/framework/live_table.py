@@ -1,0 +1,50 @@
+"""A table of instances that stays at the foot of a terminal, under their output."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from executor.framework.display import Display
+from executor.framework.progress import Progress
+from executor.framework.wording import HEADINGS, row, tally
+from isolators.errors import printable
+
+_MOST_ROWS = 12
+
+
+def _table(progress: Progress, note: str, rows: int) -> Group:
+    table = Table(*(Column(name, no_wrap=True) for name in HEADINGS[:-1]), box=None, pad_edge=False)
+    small = len(progress.instances) <= rows
+    for instance in progress.instances if small else islice(progress.live.values(), rows):
+        table.add_row(*(Text(printable(cell)) for cell in row(instance, time.time())[:-1]))
+    return Group(table, Text(printable(f"{progress.job_id}: {tally(progress)}{note and f' ({note})'}")))
+
+
+@contextmanager
+def live_table(progress: Progress, display: Display) -> Iterator[Callable[[str], None]]:
+    """Yields a function that redraws it, with a note."""
+    console = Console(file=sys.stderr)
+    handlers = [h for h in logging.getLogger("gpuexec").handlers if isinstance(h, logging.StreamHandler)]
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+
+        def above(data: bytes) -> None:
+            console.print(Text.from_ansi(data.decode(errors="replace").removesuffix("\n")), soft_wrap=True)
+
+        streams = [handler.setStream(sys.stderr) for handler in handlers]
+        display.above_table = above
+        try:
+            yield lambda note: live.update(
+                _table(progress, note, min(_MOST_ROWS, console.height // 2)), refresh=True
+            )
+        finally:
+            display.above_table = None
+            for handler, stream in zip(handlers, streams, strict=True):
+                handler.setStream(stream)

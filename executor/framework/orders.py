@@ -1,0 +1,47 @@
+"""Turns a job into what is stored of it, and back. Secrets stay where they came from."""
+
+import os
+import time
+
+from msgspec.structs import replace
+
+from executor import carried, documents
+from executor.framework.access import Destination
+from executor.framework.record import JobRecord, Order
+from executor.framework.task_builder import Deployment
+from executor.job import Job
+from isolators import storage
+from isolators.errors import EXIT_USAGE, Invalid
+
+_AUTH = "registry_auth"
+
+
+def new_order(job: Job, job_file: str | None, destination: Destination, deployment: Deployment) -> Order:
+    sources = {name: source for name, source in job.secrets.items() if not source.startswith("text:")}
+    withheld = [f"secrets.{name}" for name in job.secrets if name not in sources]
+    return Order(
+        id=f"job-{storage.random_name()}",
+        created=time.time(),
+        job=documents.plain(replace(job, secrets=sources, registry_auth=None)),
+        job_file=job_file and os.path.abspath(job_file),
+        withheld=withheld + [_AUTH] * bool(job.registry_auth),
+        destination=destination,
+        deployment=deployment,
+    )
+
+
+def job_to_launch(record: JobRecord) -> Job:
+    """The stored job, with its secrets read again."""
+    job, order = record.job, record.order
+    if order.withheld:
+        assert order.job_file
+        written = documents.convert(documents.read(order.job_file), Job, order.job_file)
+        found = {f"secrets.{name}": source for name, source in written.secrets.items()}
+        for key in order.withheld:
+            if not (written.registry_auth if key == _AUTH else found.get(key, "").startswith("text:")):
+                remedy = "Put it back: gpuexec stores no secret."
+                raise Invalid(f"{order.job_file} no longer holds `{key}`", remedy, EXIT_USAGE)
+        secrets = {key.removeprefix("secrets."): found[key] for key in order.withheld if key != _AUTH}
+        auth = written.registry_auth if _AUTH in order.withheld else None
+        job = replace(job, secrets=job.secrets | secrets, registry_auth=auth)
+    return carried.with_secrets_read(job)

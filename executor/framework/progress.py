@@ -1,0 +1,173 @@
+"""A job's state machine: what waits, what runs, and what becomes of an instance that ends. No I/O.
+
+    waiting -> launching -> starting -> running -> ended -> finished, failed or killed
+       ^-------------------------------------------/
+
+The instances of a gang leave `ended` together; any other instance is a gang of one.
+"""
+
+import heapq
+import signal
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from executor.framework.instance import (
+    ENDING_STATES,
+    FINAL,
+    LIVE,
+    Agent,
+    Ending,
+    Fate,
+    Instance,
+    State,
+    ending_of,
+    task_id_of,
+)
+from executor.job import Job
+from executor.mesos.wire import TaskStatus
+
+# A task that brings down each agent that it meets must stop somewhere.
+MAX_MOVES = 10
+MAX_MISFIRES = 30
+
+_LIVE_STATES = {"TASK_STARTING": State.STARTING, "TASK_RUNNING": State.RUNNING, "TASK_KILLING": State.RUNNING}
+_FINAL_STATES = {Fate.FINISHED: State.FINISHED, Fate.KILLED: State.KILLED}
+
+
+class Progress:
+    def __init__(self, job_id: str, job: Job, stored: Mapping[int, Instance]) -> None:
+        self.job_id, self._job = job_id, job
+        self.instances = [stored.get(number) or Instance(number) for number in range(job.instances)]
+        self.counts = Counter(instance.state for instance in self.instances)
+        self.live = {instance.number: instance for instance in self.instances if instance.state in LIVE}
+        self._queue = [instance.number for instance in self.instances if instance.state is State.WAITING]
+        self._changed: dict[int, Instance] = {}
+        self._is_doomed = job.gang and any(map(_spoils_its_gang, self.instances))
+        self.is_stopping = False
+
+    @property
+    def waiting(self) -> int:
+        return self.counts[State.WAITING]
+
+    @property
+    def is_over(self) -> bool:
+        return sum(self.counts[state] for state in FINAL) == len(self.instances)
+
+    @property
+    def to_kill(self) -> Iterable[Instance]:
+        return self.live.values() if self.is_stopping or self._is_doomed else ()
+
+    def deciding(self) -> Instance:
+        """The one whose exit code is the job's. In a gang the first failure brings on the others."""
+        ranks = {State.FAILED: 0, State.KILLED: 1}
+        return min(
+            self.instances,
+            key=lambda i: (ranks.get(i.state, 2), i.ending.at if self._job.gang and i.ending else 0),
+        )
+
+    def take_changes(self) -> list[Instance]:
+        changed, self._changed = self._changed, {}
+        return list(changed.values())
+
+    def _enter(self, instance: Instance, state: State) -> None:
+        self.counts[instance.state] -= 1
+        self.counts[state] += 1
+        instance.state, self._changed[instance.number] = state, instance
+        if state in LIVE:
+            self.live[instance.number] = instance
+        else:
+            self.live.pop(instance.number, None)
+        if state is State.WAITING:
+            heapq.heappush(self._queue, instance.number)
+
+    def launch_next(self, agent: Agent, now: float) -> Instance:
+        while (instance := self.instances[heapq.heappop(self._queue)]).state is not State.WAITING:
+            pass
+        instance.attempt += 1
+        instance.agent, instance.launched = agent, now
+        instance.offsets, instance.has_run, instance.ending = None, False, None
+        self._enter(instance, State.LAUNCHING)
+        return instance
+
+    def current(self, status: TaskStatus) -> Instance | None:
+        """The instance that the status still has a say over. One that was given up for lost is taken back
+        if nothing has been launched in its place."""
+        number = status.task_id.value.removeprefix(f"{self.job_id}.").partition(".")[0]
+        if not (number.isdecimal() and int(number) < len(self.instances)):
+            return None
+        instance = self.instances[int(number)]
+        if status.task_id.value != task_id_of(self.job_id, instance):
+            return None
+        was_lost = instance.state is State.WAITING and instance.ending and instance.ending.fate is Fate.LOST
+        is_back = was_lost and not self._job.gang and status.state in (*_LIVE_STATES, "TASK_FINISHED")
+        return instance if instance.state in LIVE or is_back else None
+
+    def on_status(self, status: TaskStatus, now: float) -> None:
+        if (instance := self.current(status)) is None:
+            return
+        if status.state in ENDING_STATES:
+            self.end(instance, ending_of(status, instance, now))
+        elif state := _LIVE_STATES.get(status.state):
+            if instance.offsets is None and status.label("stdout_offset"):
+                instance.offsets = {n: int(status.label(f"{n}_offset") or 0) for n in ("stdout", "stderr")}
+                self._changed[instance.number] = instance
+            if instance.state not in (state, State.RUNNING):
+                instance.has_run |= state is State.RUNNING
+                instance.ending = None
+                self._enter(instance, state)
+
+    def end(self, instance: Instance, ending: Ending, can_move: bool = False) -> None:
+        """`can_move` says that an agent's failure to start the task may be made good elsewhere."""
+        instance.ending = ending
+        self._enter(instance, State.ENDED)
+        if not self._job.gang:
+            self._judge([instance], can_move)
+        elif self.live:
+            self._is_doomed |= _spoils_its_gang(instance)
+        else:
+            self._is_doomed = False
+            self._judge(self.instances, can_move)
+
+    def _judge(self, gang: list[Instance], can_move: bool) -> None:
+        ended = [(member, member.ending) for member in gang if member.ending]
+        culprit, ending = min(ended, key=lambda pair: list(Fate).index(pair[1].fate))
+        allowance = None if self.is_stopping else self._allowance(culprit, ending.fate, can_move)
+        for member, own in ended:
+            if allowance:
+                setattr(member, allowance, getattr(member, allowance) + 1)
+            is_again = allowance is not None
+            self._enter(member, State.WAITING if is_again else _FINAL_STATES.get(own.fate, State.FAILED))
+
+    def _allowance(self, culprit: Instance, fate: Fate, can_move: bool) -> str | None:
+        """Which count another attempt goes on; empty if it is free, and None if there is to be none."""
+        if fate in (Fate.FINISHED, Fate.KILLED, Fate.INVALID):
+            return None
+        if fate is Fate.GPU_FAULT and not culprit.has_run:
+            return ""
+        if fate in (Fate.GPU_FAULT, Fate.LOST) and culprit.moves < MAX_MOVES:
+            return "moves"
+        never_began = fate is Fate.MISFIRE or (fate is Fate.HOST and can_move and not culprit.has_run)
+        if never_began and culprit.misfires < MAX_MISFIRES:
+            return "misfires"
+        return "retries" if culprit.retries < self._job.retries else None
+
+    def stop(self, ending: Ending | None = None) -> None:
+        """Nothing more is launched, and `ending` is that of the instances that wait."""
+        self.is_stopping = True
+        ending = ending or Ending(Fate.KILLED, 128 + signal.SIGTERM, "the job was stopped")
+        for instance in self.instances:
+            if instance.state is State.WAITING:
+                instance.ending = ending
+                self._enter(instance, _FINAL_STATES.get(ending.fate, State.FAILED))
+
+    def abandon(self, ending: Ending) -> None:
+        """For when the framework is gone, and its tasks with it."""
+        self.stop(ending)
+        for instance in list(self.live.values()):
+            self.end(instance, ending)
+
+
+def _spoils_its_gang(instance: Instance) -> bool:
+    return instance.state is State.ENDED and bool(
+        instance.ending and instance.ending.fate is not Fate.FINISHED
+    )

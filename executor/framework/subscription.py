@@ -1,0 +1,79 @@
+"""Keeps a framework subscribed, in a thread of its own."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tenacity
+
+from executor.framework.client import Master
+from executor.framework.transport import Unreachable
+from executor.framework.wire import SchedulerEvent
+from isolators.errors import Failure, as_failure
+
+log = logging.getLogger("gpuexec")
+
+FAILOVER_DAYS = 28
+_ELECTION_SECONDS = 30.0
+_CAPABILITIES = (
+    *("GPU_RESOURCES", "TASK_KILLING_STATE", "PARTITION_AWARE", "MULTI_ROLE", "RESERVATION_REFINEMENT"),
+)
+
+
+def framework_info(name: str, role: str, principal: str | None) -> dict[str, Any]:
+    return {
+        "user": "root",
+        "name": name,
+        "roles": [role],
+        "checkpoint": True,
+        "failover_timeout": FAILOVER_DAYS * 86400,
+        "capabilities": [{"type": capability} for capability in _CAPABILITIES],
+        **({"principal": principal} if principal else {}),
+    }
+
+
+class Subscription:
+    """Delivers events, and a Failure if it has to give up. Once it has been subscribed it never does so
+    for want of a master."""
+
+    def __init__(
+        self, master: Master, info: Mapping[str, Any], deliver: Callable[[SchedulerEvent | Failure], None]
+    ) -> None:
+        self._master, self._info, self._deliver = master, info, deliver
+        self._began = time.monotonic()
+        self._has_subscribed = self._has_warned = self._is_closed = self.is_quiet = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _listen(self) -> None:
+        if self._is_closed:
+            return
+        for event in self._master.events(self._info):
+            self._has_subscribed, self._has_warned = True, False
+            self._deliver(event)
+            if event.error:
+                return
+
+    def _is_worth_retrying(self, error: BaseException) -> bool:
+        if not isinstance(error, Unreachable) or self._is_closed:
+            return False
+        is_early = time.monotonic() - self._began < _ELECTION_SECONDS
+        if not (self._has_subscribed or (error.is_electing and is_early)):
+            return False
+        if not self._has_warned and not self.is_quiet:
+            self._has_warned = True
+            log.warning("%s; trying again", error.problem)
+        return True
+
+    def _run(self) -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self._is_worth_retrying), wait=tenacity.wait_random(0.2, 2)
+        )
+        try:
+            retrying(self._listen)
+        except Exception as error:
+            self._deliver(as_failure(error, "follow the master"))

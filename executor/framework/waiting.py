@@ -1,0 +1,66 @@
+"""Says why a job has nothing running, and how long it will put up with that."""
+
+import logging
+
+from executor.framework import attributes, placement
+from executor.framework.client import Master
+from executor.framework.offers import OfferBook
+from executor.framework.placement import Demand, Room
+from executor.framework.progress import Progress
+from executor.framework.resources import Pool
+from executor.framework.wire import AgentsResponse
+from isolators.errors import Failure
+
+log = logging.getLogger("gpuexec")
+
+# Agents take a moment to register with a new master, and a first offer to be made.
+SETTLE_SECONDS = 2.0
+_REPEAT_SECONDS = 30.0
+
+
+class Waiting:
+    def __init__(
+        self, progress: Progress, demand: Demand, offers: OfferBook, master: Master, limit: float | None
+    ) -> None:
+        self._progress, self._demand, self._offers, self._master = progress, demand, offers, master
+        self._limit = limit
+        self._since: float | None = None
+        self._said, self._quiet_until = "", 0.0
+
+    def why(self, now: float) -> str:
+        return self._offers.why_waiting(self._progress.waiting, now) if self._progress.waiting else ""
+
+    def check(self, now: float) -> Failure | None:
+        """Returns the reason to give up. A queue behind the job's own instances is no wait."""
+        if self._progress.live or not self._progress.waiting:
+            self._since = None
+            return None
+        self._since = self._since or now
+        if now - self._since < SETTLE_SECONDS:
+            return None
+        if self._limit is not None and now - self._since > self._limit:
+            problem = f"no offer fitted within {self._limit:g} s: {self.why(now)}"
+            return Failure(problem, "Ask for less, or wait longer.")
+        is_new = not self._said and not self._progress.instances[0].attempt
+        if is_new and self._limit is None and (never := self._why_never()):
+            return Failure(never, "Ask for less, or use --wait DURATION if an agent is about to join.")
+        if now >= self._quiet_until and (why := self.why(now)) != self._said:
+            self._said, self._quiet_until = why, now + _REPEAT_SECONDS
+            log.warning("waiting: %s", why)
+        return None
+
+    def _why_never(self) -> str | None:
+        try:
+            known = self._master.ask({"type": "GET_AGENTS"}, AgentsResponse).get_agents
+        except Failure:
+            return None
+        rooms = [
+            Room(
+                "",
+                Pool(agent.total_resources).free,
+                attributes.from_wire(agent.agent_info.attributes, agent.agent_info.hostname),
+            )
+            for agent in known.agents
+        ]
+        why = placement.shortfall(self._demand, self._progress.waiting, rooms, "agent")
+        return None if known.recovered_agents else why

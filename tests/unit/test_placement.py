@@ -1,0 +1,149 @@
+"""Resources, constraints, placement and the offers that a job holds."""
+
+from collections import Counter
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from executor.framework.attributes import constraints_of
+from executor.framework.offers import SHUN_SECONDS, OfferBook
+from executor.framework.placement import Demand, Room, place, shortfall
+from executor.framework.resources import Pool, port_numbers
+from executor.framework.wire import Offer
+from executor.job import Job
+from isolators.gpu.requirements import Needs
+
+ONE_GPU = Demand({"gpus": 1})
+
+
+def scalar(name, value, **more):
+    return {"name": name, "scalar": {"value": value}, **more}
+
+
+def rooms(**gpus):
+    return [Room(name, {"gpus": count, "cpus": 8}, {}) for name, count in gpus.items()]
+
+
+def offer(offer_id, gpus):
+    ids = {"id": {"value": offer_id}, "agent_id": {"value": offer_id[0]}, "hostname": offer_id[0]}
+    return msgspec.convert(
+        ids | {"url": {"address": {"port": 1}}, "resources": [scalar("gpus", gpus)]}, Offer
+    )
+
+
+def ids(offers):
+    return [each.id.value for each in offers]
+
+
+def test_reservations_go_first_and_volumes_and_revocable_resources_never():
+    reserved = scalar("cpus", 0.3, reservations=[{"role": "ml"}])
+    pool = Pool([scalar("cpus", 1), reserved, scalar("cpus", 9, revocable={}), scalar("disk", 9, disk={})])
+    assert pool.take({"cpus": 1.1, "gpus": 0}) == [reserved, scalar("cpus", 0.8)]
+    assert pool.fits({"cpus": 0.2}) and not pool.fits({"cpus": 0.201}) and not pool.fits({"disk": 1})
+
+
+def test_no_port_is_given_twice():
+    pool = Pool(
+        [{"name": "ports", "ranges": {"range": [{"begin": 1, "end": 3}, {"begin": "7", "end": "8"}]}}]
+    )
+    assert [port_numbers(pool.take({"ports": n})) for n in (2, 2, 1)] == [[1, 2], [3, 7], [8]]
+    assert not pool.fits({"ports": 1})
+
+
+def test_packing_keeps_whole_agents_and_spreading_evens_them_out():
+    assert place(ONE_GPU, 3, rooms(big=8, used=2, half=4)) == ["used", "used", "half"]
+    assert place(Demand({"cpus": 1}), 1, rooms(gpu=1, plain=0)) == ["plain"]
+    assert place(ONE_GPU._replace(gang=True), 3, rooms(big=8, used=2, half=4)) == ["half"] * 3
+    busy, idle = rooms(busy=8, idle=2)
+    assert (
+        place(ONE_GPU._replace(spread=True), 4, [busy._replace(occupants=3), idle])
+        == ["idle"] * 2 + ["busy"] * 2
+    )
+
+
+@given(
+    st.lists(st.integers(0, 8), max_size=6),
+    st.integers(1, 3),
+    st.integers(1, 12),
+    st.booleans(),
+    st.booleans(),
+)
+def test_placement_fills_what_fits_and_never_overfills(sizes, gpus, count, spread, gang):
+    demand, offered = (
+        Demand({"gpus": gpus}, (), spread, gang),
+        rooms(**{str(n): s for n, s in enumerate(sizes)}),
+    )
+    chosen, slots = place(demand, count, offered), sum(size // gpus for size in sizes)
+    assert len(chosen) == (0 if gang and slots < count else min(slots, count))
+    assert all(taken * gpus <= sizes[int(name)] for name, taken in Counter(chosen).items())
+    assert (shortfall(demand, count, offered, "offer") is None) == bool(chosen)
+
+
+@pytest.mark.parametrize(
+    ("text", "holds"),
+    {
+        "gpu_model~a100": True,
+        "gpu_model=NVIDIA A100 SXM4": True,
+        "gpu_memory>=40g": True,
+        "gpu_memory > 40GiB": False,
+        "gpu_cuda>=12.9": True,
+        "gpu_cuda=12.1": False,
+        "rack=r1|r2": True,
+        "rack!=r2": False,
+        "zone!=z": True,
+        "zone=z": False,
+        "rack>3": False,
+    }.items(),
+)
+def test_constraints(text, holds):
+    agent = {"gpu_model": "NVIDIA-A100-SXM4", "gpu_memory": "40960", "gpu_cuda": "v12.10", "rack": "r2"}
+    [constraint] = constraints_of(Job(constraints=(text,)))
+    assert constraint.holds(agent) is holds
+
+
+def test_requires_passes_over_only_agents_that_say_they_fall_short():
+    [hint] = constraints_of(Job(gpus=Job().gpus.parse(1), requires=Needs(driver="550")))
+    assert [hint.holds(agent) for agent in ({}, {"gpu_driver": "v535.1"}, {"gpu_driver": "v560.1"})] == [
+        1,
+        0,
+        1,
+    ]
+
+
+def test_the_reason_names_what_is_short():
+    assert shortfall(Demand({"gpus": 4}), 1, rooms(a=2, b=1), "offer").endswith(
+        "needs 4 GPUs; the largest offer has 2"
+    )
+    mixed = [Room("a", {"gpus": 1, "cpus": 1}, {}), Room("b", {"cpus": 9}, {})]
+    assert shortfall(Demand({"gpus": 1, "cpus": 2}), 1, mixed, "offer").endswith("with enough GPUs has 1")
+
+
+def test_one_agents_offers_are_combined_and_a_rescinded_one_is_not_used():
+    (book := OfferBook(Demand({"gpus": 2}), 1)).add(
+        [offer("a1", 1), offer("b1", 2), offer("a2", 1), offer("c1", 1)]
+    )
+    book.rescind("b1")
+    plan = book.plan(5, {}, 0)
+    assert [ids(lot.offers) for lot in plan.lots] == [["a1", "a2"]] and ids(plan.declined) == ["c1"]
+
+
+def test_a_gang_holds_offers_only_briefly():
+    (book := OfferBook(ONE_GPU._replace(gang=True), 1)).add([offer("a1", 1), offer("b1", 0)])
+    first = book.plan(2, {}, 0)
+    assert (first.lots, ids(first.declined), first.wants_more) == ([], ["b1"], True)
+    assert book.plan(2, {}, 0.9) == ([], [], False)
+    assert ids(book.plan(2, {}, 1.1).declined) == ["a1"]
+    book.add([offer("a2", 1)]), book.plan(2, {}, 6), book.add([offer("c1", 1)])
+    assert len(book.plan(2, {}, 6.5).lots) == 2
+
+
+@pytest.mark.parametrize("is_absolute", [True, False])
+def test_the_only_agent_is_shunned_only_for_a_gpu_fault_and_not_for_ever(is_absolute):
+    (book := OfferBook(ONE_GPU, 1)).shun("a", "XID 79", 0, is_absolute=is_absolute)
+    book.add([offer("a1", 1)])
+    assert bool(book.plan(1, {}, 1).lots) is not is_absolute
+    assert ("XID 79" in book.why_waiting(1, 1)) is is_absolute
+    book.add([offer("a2", 1)])
+    assert book.plan(1, {}, SHUN_SECONDS + 1).lots
