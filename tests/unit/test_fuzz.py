@@ -34,7 +34,7 @@ def mutants(draw, target):
         at = choose.choice([choose.randint(0, len(data)), choose.randrange(700), -choose.randrange(2000)])
         at %= len(data) + 1
         data[at : at + choose.choice([len(piece), len(piece), 0, choose.randrange(16)])] = piece
-    return bytes(data)
+    return bytes(data[: choose.randint(0, len(data))] if choose.random() < 0.1 else data)
 
 
 @pytest.mark.parametrize("name", TARGETS)
