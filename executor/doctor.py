@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from executor.config import Config
+from executor.integrations import cdi, cdi_files
 from executor.job import Job
 from executor.local_run import LocalRun
 from executor.request import TaskRequest
@@ -55,6 +56,7 @@ class Doctor:
             findings += attempt("volume", self._volume)
         if self.driver:
             findings += attempt("gpus", self._gpus) + attempt("fabric", self._fabric)
+            findings += attempt("cdi", self._cdi)
         containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
         if all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
@@ -144,6 +146,14 @@ class Doctor:
             )
         if kernel.nvswitch_count():
             yield Finding("fabric", "ok", "the fabric manager is running")
+
+    def _cdi(self) -> Iterator[Finding]:
+        for path, spec in cdi_files.installed(self._state_dir).items():
+            if why := cdi.why_stale(spec):
+                remedy = f"Run `{cdi.command_for(spec, path)}`, and do so at each boot."
+                yield Finding("cdi", "fault", f"{path} is stale: {why}", remedy)
+            else:
+                yield Finding("cdi", "ok", f"{path} is current")
 
     def _infiniband(self) -> Iterator[Finding]:
         if not os.path.isdir(INFINIBAND):

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 
 from executor.request import TaskRequest
 from executor.supervisor import records
@@ -16,7 +17,7 @@ from isolators.gpu.host_driver import driver_roots
 from isolators.gpu.isolator import Grant
 from isolators.gpu.locate import locate
 from isolators.gpu.model import Gpu
-from isolators.gpu.requirements import Host, Requirements
+from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
 from isolators.rootfs import Root
 
@@ -33,46 +34,67 @@ def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat 
     return unmet
 
 
+class GpuSetup:
+    """What this host has for one container. `keep` holds `gc` off the folders that are put in its list."""
+
+    def __init__(
+        self,
+        settings: GpuSettings,
+        state_dir: str,
+        image: Root | None,
+        env: Mapping[str, str],
+        needs: Needs,
+        keep: AbstractContextManager[list[str]],
+    ) -> None:
+        self._settings, self._state_dir = settings, state_dir
+        self._requested = capabilities.requested(env)
+        self._requirements = Requirements(needs, env)
+        with keep as in_use:
+            self.driver = driver = locate(settings, state_dir, self._requested)
+            in_use += filter(None, [driver.own_volume])
+        self.found = grant.survey(settings, state_dir, driver)
+        self._compat = find_compat(image) if image and settings.forward_compatibility else None
+        self.unmet = judge_of(self._requirements, driver.version, self.found.cuda_version, self._compat)
+
+    def lease(self, claim: grant.Claim, wait: float = 0.0) -> list[Gpu]:
+        return grant.lease_free(
+            claim,
+            self.found.gpus,
+            settings=self._settings,
+            state_dir=self._state_dir,
+            driver=self.driver,
+            wait=wait,
+            sweep=lambda: records.sweep(self._state_dir),
+        )
+
+    def grant_of(self, gpus: list[Gpu], imex_channels: Collection[int] = ()) -> Grant:
+        compat, cuda, settings = self._compat, self.found.cuda_version, self._settings
+        why_not = compat.why_not(self.driver.version, gpus) if compat else None
+        if compat:
+            verdict = f"unused: {why_not}" if why_not else "used"
+            log.info("the image's compat driver %s is %s", compat.version, verdict)
+        elif needed := self._requirements.newer_cuda_than(cuda):
+            log.warning(
+                "the image is for CUDA %s, but the driver has %s and no compat driver is used", needed, cuda
+            )
+        devices = Nodes(settings).for_task(gpus, self._requested, imex_channels)
+        use_compat = bool(compat and not why_not)
+        return Grant(gpus, self.driver, self._requested, devices, use_compat, driver_roots(settings))
+
+
 def acquire_gpus(
     request: TaskRequest, settings: GpuSettings, task_id: str, image: Root | None, env: Mapping[str, str]
 ) -> Grant:
     job, state_dir = request.job, request.state_dir
-    requested = capabilities.requested(env)
-    requirements = Requirements(job.requires, env)
-    with records.using(state_dir, task_id) as in_use:
-        driver = locate(settings, state_dir, requested)
-        in_use += filter(None, [driver.own_volume])
-    found = grant.survey(settings, state_dir, driver)
-    compat = find_compat(image) if image and settings.forward_compatibility else None
-    unmet = judge_of(requirements, driver.version, found.cuda_version, compat)
+    setup = GpuSetup(settings, state_dir, image, env, job.requires, records.using(state_dir, task_id))
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
-    allotted = None if request.agent else allotment(os.environ, found.gpus)
+    allotted = None if request.agent else allotment(os.environ, setup.found.gpus)
     claim = grant.Claim(
-        task_id=task_id, holder=request.holder, request=job.gpus, unmet=unmet, allotted=allotted
+        task_id=task_id, holder=request.holder, request=job.gpus, unmet=setup.unmet, allotted=allotted
     )
     if request.agent:
-        gpus = grant.accept_from_agent(claim, request.agent.gpus, found.gpus, state_dir)
+        gpus = grant.accept_from_agent(claim, request.agent.gpus, setup.found.gpus, state_dir)
     else:
-        gpus = grant.lease_free(
-            claim,
-            found.gpus,
-            settings=settings,
-            state_dir=state_dir,
-            driver=driver,
-            wait=request.wait,
-            sweep=lambda: records.sweep(state_dir),
-        )
+        gpus = setup.lease(claim, request.wait)
     log.info("granted: %s", ", ".join(map(str, gpus)))
-    why_not = compat.why_not(driver.version, gpus) if compat else None
-    if compat:
-        log.info(
-            "the image's compat driver %s is %s", compat.version, f"unused: {why_not}" if why_not else "used"
-        )
-    elif needed := requirements.newer_cuda_than(found.cuda_version):
-        log.warning(
-            "the image is for CUDA %s, but the driver has %s and no compat driver is used",
-            needed,
-            found.cuda_version,
-        )
-    devices = Nodes(settings).for_task(gpus, requested, job.imex_channels)
-    return Grant(gpus, driver, requested, devices, bool(compat and not why_not), driver_roots(settings))
+    return setup.grant_of(gpus, job.imex_channels)

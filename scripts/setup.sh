@@ -97,3 +97,23 @@ pymesos() {
   .lab/python3.10/bin/python -m venv --clear .lab/pymesos
   .lab/pymesos/bin/pip -qq install pymesos==0.3.15
 }
+
+conda_program() { # NAME
+  [ -x ".lab/$1/bin/$1" ] && return
+  command -v micromamba >/dev/null || { say "the tests of $1 need micromamba, to install it from conda-forge"; return; }
+  say "installing $1 from conda-forge in .lab"
+  micromamba create -qy -p "$PWD/.lab/$1" -c conda-forge "$1"
+}
+
+# The published schema, out of the distribution's package of the reference library, which has had two names.
+cdi_schema() {
+  [ -f .lab/cdi/schema.json ] && return
+  local pattern='^golang-.*container-device-interface-dev$' package download
+  package=$(apt-cache search --names-only "$pattern")
+  [ -n "$package" ] || { as_root apt-get update -qq; package=$(apt-cache search --names-only "$pattern"); }
+  say "unpacking the CDI schema in .lab/cdi"
+  mkdir -p .lab/cdi && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  (cd "$download" && apt-get -qq download $(cut -d' ' -f1 <<<"$package") 2>/dev/null && for package in *.deb; do dpkg -x "$package" .; done)
+  find "$download" \( -path '*/schema/schema.json' -o -path '*/schema/defs.json' \) -exec cp {} .lab/cdi \;
+  rm -r "$download"
+}

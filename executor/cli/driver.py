@@ -9,6 +9,7 @@ from typing import Any
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
+from executor.integrations.volume_users import used_elsewhere
 from executor.supervisor import records
 from isolators import storage
 from isolators.errors import Failure
@@ -28,11 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     build = add_verb(verbs, "build", "copy the loaded driver into a volume, and print its path")
     build.add_argument("--force", action="store_true", help="even if a sound one exists")
     add_json_flag(add_verb(verbs, "verify", "check every file of our volumes against its checksum"))
-    add_verb(verbs, "gc", "remove the volumes that no task uses, except the newest of the loaded driver")
+    add_verb(verbs, "gc", "remove the volumes that nothing uses, except the newest of the loaded driver")
 
 
 def _listing(store: VolumeStore, state_dir: str) -> list[dict[str, Any]]:
-    in_use = records.in_use(state_dir)
+    in_use = records.in_use(state_dir) | used_elsewhere(store, state_dir)
     return [
         {
             "version": volume.manifest.version,
@@ -94,7 +95,9 @@ def _gc(args: argparse.Namespace, settings: GpuSettings, state_dir: str) -> int:
     with records.collecting(state_dir) as in_use:
         sound = [volume for volume in store.volumes(version) if not volume.damage()]
         newest = {volume.manifest.version: volume.folder for volume in reversed(sound)}
-        keep = {os.path.basename(path) for path in (*in_use, *newest.values())}
+        keep = {
+            os.path.basename(path) for path in (*in_use, *used_elsewhere(store, state_dir), *newest.values())
+        }
         for path in store.remove_all_but(keep):
             print(path)
     return 0

@@ -10,6 +10,8 @@ from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
+from executor.integrations.docker_config import daemon_config
+from executor.integrations.installation import Installation
 from executor.supervisor import records
 from isolators.errors import EXIT_USAGE, Invalid, step
 from isolators.gpu import allocator, capabilities, grant, inventory
@@ -22,7 +24,11 @@ from isolators.units import Size
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
-    parser.add_argument(
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument(
+        "--docker-config", action="store_true", help="print what to merge into Docker's daemon.json"
+    )
+    formats.add_argument(
         "--mesos-attributes", action="store_true", help="print the value for a Mesos agent's --attributes"
     )
     clear = add_verb(parser.add_subparsers(dest="verb"), "clear", "return quarantined GPUs to use")
@@ -105,8 +111,12 @@ def main(args: argparse.Namespace) -> int:
     if args.mesos_attributes:
         print(agent_attributes(found.gpus, driver.version, found.cuda_version))
         return 0
+    leasable = allocator.leasable_gpus(found.gpus, settings.leasable)
+    if args.docker_config:
+        print_json(daemon_config(leasable, Installation.current(args.config)))
+        return 0
     links = inventory.read_links(driver.nvml, settings.nvml_timeout, found.gpus)
-    holders, leasable = Leases(state_dir).holders(), allocator.leasable_gpus(found.gpus, settings.leasable)
+    holders = Leases(state_dir).holders()
     entries = [_entry(gpu, holders.get(gpu.uuid), gpu in leasable, links) for gpu in found.gpus]
     if args.json:
         print_json({"driver": driver.version, "cuda": found.cuda_version, "gpus": entries})

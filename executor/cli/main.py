@@ -28,6 +28,7 @@ _COMMANDS = {
     "image": "pull, list or remove images",
     "config": "check, show or describe the config",
     "doctor": "check this host, and say what is wrong",
+    "cdi": "write a Container Device Interface spec, for Podman, containerd and Docker",
     "bundle": "pack the executor for agents",
     "simulate": "run a command on a simulated GPU host",
 }

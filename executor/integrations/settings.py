@@ -4,4 +4,10 @@ from isolators.container import Settings
 
 
 class WrapperSettings(Settings, frozen=True):
-    pass
+    accept_ids: bool = False
+    accept_all: bool = False
+    share: bool = False
+
+    def __post_init__(self) -> None:
+        if self.accept_all and not self.accept_ids:
+            raise ValueError("accept_all needs accept_ids too")

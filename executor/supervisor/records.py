@@ -199,9 +199,9 @@ def sweep(state_dir: str) -> None:
     with storage.locked(_tasks(state_dir)):
         names = storage.list_folder(_tasks(state_dir))
         crashed = [name for name in names if _supervisor_is_gone(folder_of(state_dir, name), wait=False)]
-        # A lease outlives its task's folder only where an operator has removed that.
+        # A lease with no folder is another engine's container's, or an operator has removed the folder.
         for name in {name.removesuffix(".json") for name in storage.list_folder(leases.folder)} - set(names):
-            leases.release(name)
+            leases.release_unless_tenant_lives(name)
     for task_id in crashed:
         try:
             _clean_up(state_dir, task_id, _SWEEP_PATIENCE)

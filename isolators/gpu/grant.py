@@ -21,6 +21,7 @@ from isolators.gpu.model import Gpu, Inventory
 from isolators.gpu.quarantine import Quarantine
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
+from isolators.gpu.tenant import Tenant
 
 log = logging.getLogger("gpuexec")
 
@@ -34,6 +35,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     request: GpuRequest
     unmet: allocator.Unmet
     allotted: Allotment | None = None
+    tenant: Tenant | None = None
 
 
 def survey(settings: GpuSettings, state_dir: str, driver: Driver) -> Inventory:
@@ -108,7 +110,9 @@ def lease_free(
     while True:
         choose = partial(allocator.best_connected, count=pool.needed, links=links)
         try:
-            chosen = leases.take(claim.task_id, claim.holder, *pool, choose, queue=bool(wait))
+            chosen = leases.take(
+                claim.task_id, claim.holder, *pool, choose, queue=bool(wait), tenant=claim.tenant
+            )
             break
         except Busy as busy:
             if not wait:

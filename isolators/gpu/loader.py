@@ -76,6 +76,11 @@ def _needs_no_cache(host: Root, driver: Driver) -> bool:
     return any(path.endswith(driver.version) for path, _ in filter(None, found))
 
 
+def _put_first(ours: bytes, theirs: bytes) -> bytes:
+    """An engine keeps a container's files from one start to the next, so ours may be there already."""
+    return ours + theirs.removeprefix(ours)
+
+
 def loader_files(
     container: ContainerConfig, driver: Driver, compat_folder: str | None, state_dir: str
 ) -> dict[str, bytes]:
@@ -86,8 +91,8 @@ def loader_files(
     if container.has_image:
         ours = "".join(f"{folder}\n" for folder in library_folders(driver, compat_folder)).encode()
         # At the top of the main file, these still come first after the task reruns ldconfig.
-        files[_CONFIG] = ours + (rootfs.read(_CONFIG) or b"include /etc/ld.so.conf.d/*.conf\n")
+        files[_CONFIG] = _put_first(ours, rootfs.read(_CONFIG) or b"include /etc/ld.so.conf.d/*.conf\n")
         if rootfs.is_file(f"/lib/ld-musl-{machine}.so.1"):
             path = f"/etc/ld-musl-{machine}.path"
-            files[path] = ours + (rootfs.read(path) or _MUSL_DEFAULT + b"\n")
+            files[path] = _put_first(ours, rootfs.read(path) or _MUSL_DEFAULT + b"\n")
     return files

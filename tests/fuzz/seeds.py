@@ -80,6 +80,7 @@ def documents_in(syntax: str) -> list[bytes]:
     samples = [
         (documents.syntax_of(path.name), path.read_bytes())
         for path in sorted(_REPOSITORY.glob("configs/**/*.*"))
+        if path.parent.name != "recipes"
     ]
     write = {"json": json.dumps, "yaml": yaml.safe_dump}.get(syntax)
     return [

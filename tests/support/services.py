@@ -126,10 +126,10 @@ def serving(host, respond):
 
 
 class Dockerd:
-    def __init__(self, host):
+    def __init__(self, host, daemon_json="{}"):
         need(shutil.which("dockerd"), "dockerd")
         self._host, folder = host, host.folder / "docker"
-        (config := host.folder / "daemon.json").write_text("{}")
+        (config := host.folder / "daemon.json").write_text(daemon_json)
         flags = (
             "--iptables=false",
             "--bridge=none",

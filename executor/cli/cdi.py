@@ -1,0 +1,29 @@
+"""`gpuexec cdi`: this host's GPUs as a Container Device Interface spec."""
+
+import argparse
+import sys
+
+from executor.integrations import cdi, cdi_files
+from executor.integrations.installation import Installation
+from isolators import storage
+from isolators.errors import EXIT_USAGE, Invalid
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="FILE", help="such as /etc/cdi/gpuexec.json; by default standard output")
+    add("--capabilities", default="", metavar="LIST", help="as in NVIDIA_DRIVER_CAPABILITIES")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.output is not None and not args.output.endswith((".json", ".yaml")):
+        raise Invalid(f"no engine would read {args.output!r}", "End its name in .json or .yaml.", EXIT_USAGE)
+    installation = Installation.current(args.config)
+    # This keeps `gc` out until the spec names the volume.
+    with storage.locked(installation.state_dir, shared=True):
+        spec = cdi.generate(installation, args.capabilities)
+        if args.output:
+            cdi_files.write(spec, args.output, installation.state_dir)
+        else:
+            sys.stdout.buffer.write(cdi_files.render(spec))
+    return 0

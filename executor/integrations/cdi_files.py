@@ -1,0 +1,97 @@
+"""The Container Device Interface's format, as far as we use it, and where our specs are."""
+
+import os
+import zlib
+from contextlib import suppress
+from glob import glob
+
+import msgspec
+from msgspec import Struct
+
+from executor import documents
+from executor.integrations.installation import HOOKS_MODULE
+from isolators import storage
+from isolators.errors import Failure, step
+
+_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+
+
+class _Part(Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class DeviceNode(_Part, frozen=True):
+    path: str
+    type: str
+    major: int
+    minor: int
+    permissions: str
+
+
+class Mount(_Part, frozen=True):
+    host_path: str
+    container_path: str
+    type: str
+    options: tuple[str, ...]
+
+
+class Hook(_Part, frozen=True):
+    hook_name: str
+    path: str
+    args: tuple[str, ...]
+    env: tuple[str, ...]
+
+
+class ContainerEdits(_Part, frozen=True):
+    env: tuple[str, ...] = ()
+    device_nodes: tuple[DeviceNode, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+
+
+class Device(_Part, frozen=True):
+    name: str
+    container_edits: ContainerEdits
+
+
+class Spec(_Part, frozen=True):
+    cdi_version: str
+    kind: str
+    devices: tuple[Device, ...]
+    container_edits: ContainerEdits
+
+
+class _Written(storage.Record):
+    path: str
+
+
+def render(spec: Spec, path: str = "") -> bytes:
+    if path.endswith(".yaml"):
+        return msgspec.yaml.encode(spec)
+    return msgspec.json.format(msgspec.json.encode(spec)) + b"\n"
+
+
+def write(spec: Spec, path: str, state_dir: str) -> None:
+    """Engines watch the folder, so the file appears whole. Its place is noted for `doctor` and `gc`."""
+    path = os.path.abspath(path)
+    with step(f"write {path}"):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        storage.write_atomically(path, render(spec, path))
+        os.chmod(path, 0o644)
+        notes = storage.make_folder(f"{state_dir}/cdi")
+        storage.write_record(f"{notes}/{zlib.crc32(os.fsencode(path)):08x}.json", _Written(path=path))
+
+
+def installed(state_dir: str) -> dict[str, Spec]:
+    """Our specs, by path: those in the engines' folders, and those that `write` put elsewhere."""
+    names = storage.list_folder(notes := f"{state_dir}/cdi")
+    written = filter(None, (storage.read_record(f"{notes}/{name}", _Written) for name in names))
+    paths = [path for folder in _FOLDERS for end in ("json", "yaml") for path in glob(f"{folder}/*.{end}")]
+    found = {}
+    for path in filter(os.path.isfile, map(os.path.realpath, [*paths, *(note.path for note in written)])):
+        # Other vendors' specs are in those folders too.
+        with suppress(Failure, msgspec.ValidationError):
+            spec = msgspec.convert(documents.read(path), Spec)
+            if any(HOOKS_MODULE in hook.args for hook in spec.container_edits.hooks):
+                found[path] = spec
+    return found

@@ -1,0 +1,22 @@
+"""The driver volumes that something other than a gpuexec task depends on."""
+
+import os
+
+from executor.integrations import cdi_files
+from isolators.gpu.leases import Leases
+from isolators.gpu.volume import VolumeStore
+from isolators.storage import read_text
+
+
+def used_elsewhere(store: VolumeStore, state_dir: str) -> set[str]:
+    """A volume's name has a random part, so finding it in a path is enough, whatever the namespace."""
+    paths = [f"{lease.tenant.volume}/" for lease in Leases(state_dir).all() if lease.tenant]
+    paths += [
+        mount.host_path
+        for spec in cdi_files.installed(state_dir).values()
+        for mount in spec.container_edits.mounts
+    ]
+    # Apptainer, or anything else that was given the volume as a bind, tells us nothing.
+    paths += {read_text(f"/proc/{pid}/mountinfo") for pid in os.listdir("/proc") if pid.isdecimal()}
+    folders = (volume.folder for volume in store.volumes())
+    return {folder for folder in folders if any(f"/{os.path.basename(folder)}/" in path for path in paths)}

@@ -1,0 +1,68 @@
+"""What `gpuexec-runtime` does for a container whose spec mentions GPUs."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import ExitStack
+
+from executor import messages
+from executor.config import load_config
+from executor.integrations.asks import asked
+from executor.integrations.installation import Installation
+from executor.integrations.oci_bundle import Bundle
+from executor.integrations.runtime import Call, refuse
+from isolators.errors import as_failure
+
+
+def _start_detached(call: Call, runtime: str) -> tuple[int, int | None]:
+    """Returns the runtime's status, and the PID of the container's first process."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = list(call.passed_on)
+        if not (pid_file := call.flags.get("pid-file")):
+            pid_file = f"{folder}/pid"
+            arguments.insert(call.after_verb, f"--pid-file={pid_file}")
+        # The engine may be passing descriptors to the container.
+        if status := subprocess.run([runtime, *arguments], close_fds=False).returncode:
+            return (status if status > 0 else 128 - status), None
+        with open(pid_file) as file:
+            return 0, int(file.read())
+
+
+def _serve(call: Call, runtime: str) -> int | None:
+    bundle = Bundle(call.bundle, call.spec_path)
+    if bundle.has_gpus_already:
+        return None
+    installation = Installation.current(call.flags.get("gpuexec-config"), call.flags.get("gpuexec-state-dir"))
+    config = load_config(installation.config)
+    if (ask := asked(bundle.env, config.wrapper)) is None:
+        return None
+    from executor.integrations.guests import Guest
+    from isolators.gpu.leases import Leases
+    from isolators.gpu.tenant import ProcessId
+    from isolators.rootfs import Root
+
+    leases = Leases(installation.state_dir)
+    with Root(bundle.rootfs) as rootfs, ExitStack() as undo:
+        guest = Guest(call.words[-1], rootfs, bundle.env, config, installation.state_dir)
+        undo.callback(leases.release, guest.lease_id)
+        bundle.apply(guest.prepare(guest.lease(ask, os.getpid())))
+        bundle.add_hook("poststop", *installation.hook("release", guest.lease_id))
+        bundle.save()
+        if call.words[0] == "run" and not {"d", "detach"} & set(call.flags):
+            # This process becomes the runtime, which stays for as long as the container.
+            undo.pop_all()
+            return None
+        status, pid = _start_detached(call, runtime)
+        if pid:
+            leases.hand_over(guest.lease_id, ProcessId.of(pid))
+            undo.pop_all()
+        return status
+
+
+def serve(call: Call, runtime: str) -> int | None:
+    """Returns an exit status, or None if the runtime has yet to be run."""
+    messages.set_up()
+    try:
+        return _serve(call, runtime)
+    except Exception as error:
+        return refuse(call, str(as_failure(error, "give the container its GPUs")))
