@@ -210,6 +210,7 @@ def _loosen_table(table: dict[Any, Any], kind: Any, where: str) -> dict[str, Any
 
 def _loosen(value: Any, kind: Any, where: str) -> Any:
     """Turns what was meant into what `kind` accepts. msgspec then judges the result."""
+    value = list(value) if isinstance(value, tuple) else value
     options, by_origin = _shape(kind)
     is_pairs = isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value)
     if dict in by_origin and is_pairs:

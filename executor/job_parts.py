@@ -137,7 +137,7 @@ def predecessors(processes: Sequence[ProcessSpec], order: Sequence[Sequence[str]
         raise ValueError(f"each process needs a name of its own, and there can be {MAX_PROCESSES} at most")
     before: dict[str, set[str]] = {name: set() for name in by_name}
     for chain in order:
-        for name in set(chain) - set(by_name):
+        for name in (name for name in chain if name not in by_name):
             raise ValueError(f"`order` names {name!r}, which is not a process")
         for first, second in pairwise(by_name[name] for name in chain):
             for is_wrong, why in (

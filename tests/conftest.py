@@ -168,7 +168,6 @@ def _shared_fleet(boot_for_module, agent_images):
     attributes = fleet.host.output("gpuexec", "gpus", "--mesos-attributes").strip()
     fleet.start_agent("a", attributes=f"{attributes};rack:r1")
     fleet.start_agent("b", attributes="rack:r2")
-    fleet.wait_for_agents()
     return fleet
 
 

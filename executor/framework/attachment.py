@@ -44,7 +44,8 @@ class Attachment:
 
     def __init__(self, record: JobRecord, job: Job, mode: Mode, wait: float | None = None) -> None:
         self._record, self._mode, self.progress = record, mode, record.progress()
-        self._master = Master(record.order.destination, record.framework_id)
+        # Were the master to choose the id, a SUBSCRIBE whose answer is lost would leave a framework behind.
+        self._master = Master(record.order.destination, record.id)
         builder = TaskBuilder(job, record.order.deployment)
         self._submission = Submission(record, self.progress, self._master, builder, self._on_change)
         self._waiting = Waiting(self.progress, demand_of(job), self._submission.offers, self._master, wait)

@@ -91,8 +91,8 @@ def _executors_fate(status: TaskStatus, cause: str) -> Fate:
     return Fate(cause) if cause in (Cause.INVALID, Cause.GPU_FAULT, Cause.HOST) else Fate.FAILED
 
 
-def _mesos_fate(status: TaskStatus, has_begun: bool) -> Fate:
-    message = status.message or ""
+def _mesos_fate(status: TaskStatus, instance: Instance) -> Fate:
+    message, has_begun = status.message or "", instance.state is not State.LAUNCHING
     if status.state == "TASK_FINISHED":
         return Fate.FINISHED
     if status.state == "TASK_ERROR":
@@ -101,11 +101,10 @@ def _mesos_fate(status: TaskStatus, has_begun: bool) -> Fate:
         return Fate.KILLED
     if status.state != "TASK_FAILED":
         return Fate.LOST if has_begun or status.state == "TASK_UNREACHABLE" else Fate.MISFIRE
-    # After a teardown the master offers GPUs again before the agent has them back. An agent that dies while
-    # it makes a container finds, on its return, one whose end it cannot explain.
+    # After a teardown the master offers GPUs again before the agent has them back. An executor that ends
+    # without a word may be broken, or its agent may have died while starting it, so it gets a second chance.
     is_passing = re.search(r"Requested \d+ gpus but only \d+ available", message) or (
-        status.reason == "REASON_EXECUTOR_TERMINATED"
-        and not re.search(r"exited with|terminated with", message)
+        status.reason == "REASON_EXECUTOR_TERMINATED" and not instance.misfires
     )
     return Fate.MISFIRE if is_passing and not has_begun else Fate.HOST
 
@@ -113,7 +112,7 @@ def _mesos_fate(status: TaskStatus, has_begun: bool) -> Fate:
 def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     message, code = status.message or status.state, status.label("exit_code") or ""
     if (cause := status.label("cause")) is None:
-        fate = _mesos_fate(status, has_begun=instance.state is not State.LAUNCHING)
+        fate = _mesos_fate(status, instance)
         exit_code = {Fate.FINISHED: 0, Fate.KILLED: 128 + signal.SIGTERM}.get(fate, EXIT_LAUNCH_FAILED)
         return Ending(
             fate, exit_code, f"the task ended as {status.state}: {message}", now, not exit_code, True

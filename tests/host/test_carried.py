@@ -52,3 +52,19 @@ def test_bad_input_gets_one_message(host, flags, phrase):
     result = host.run(None, "true", *flags.split())
     assert_refused(result, phrase, code=2)
     assert "hunter2" not in result.stderr
+
+
+def test_cp_reads_a_running_tasks_sandbox_and_no_link_leads_out_of_it(host, rootfs, folder):
+    script = (
+        "cd $MESOS_SANDBOX; mkdir d; echo one > d/f; chmod 4755 d/f; ln -s /etc/passwd d/out; ln -s f d/in"
+    )
+    task = host.start(rootfs, "--name", "copied", before=script)
+    host.output("gpuexec", "cp", "copied:d", folder / "new")
+    assert {path.name: path.read_text() for path in (folder / "new").iterdir()} == {
+        "f": "one\n",
+        "in": "one\n",
+    }
+    assert (folder / "new/f").stat().st_mode & 0o7000 == 0
+    assert_refused(host.gpuexec("cp", "copied:d/f", "/absent/f"), "cannot copy to /absent/f")
+    assert host.json("ps", "copied")[0]["state"] == "running"
+    task.communicate("\n")

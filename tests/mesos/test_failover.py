@@ -23,7 +23,7 @@ def test_fifty_instances_finish_once_although_leader_agent_and_client_are_killed
     ZooKeeper(fleet.host)
     elected = {"zk": ZOOKEEPER, "quorum": 2, "zk_session_timeout": "4secs"}
     masters = {port: fleet.spawn_master(f"master{port}", port=port, **elected) for port in (5050, 5060, 5070)}
-    fleet.start_agent("a"), fleet.start_agent("b"), fleet.wait_for_agents()
+    fleet.start_agent("a"), fleet.start_agent("b")
     script = "probe cuda && echo {{instance}} >> /out/done"
     job = (
         "--taskfs=driverless",
@@ -65,13 +65,13 @@ def test_fifty_instances_finish_once_although_leader_agent_and_client_are_killed
     # Each of the others is found by a redirect, if it does not lead.
     for port in masters:
         assert fleet.submit(f"--master=127.0.0.1:1,127.0.0.1:{port}", "--", "echo", "hi").stdout == "hi\n"
-    assert fleet.ask("GET_FRAMEWORKS", f"127.0.0.1:{port}").keys() == {"completed_frameworks"}
+    assert not fleet.ask("GET_FRAMEWORKS", f"127.0.0.1:{port}").get("frameworks")
     assert_refused(fleet.submit("--master=zk://127.0.0.1/absent", "--", "true"), "ZooKeeper has no /absent")
 
 
 def test_a_lost_agents_task_moves_for_free_and_is_killed_when_the_agent_returns(new_fleet, folder):
     (fleet := new_fleet()).spawn_master("master", agent_ping_timeout="1secs", max_agent_ping_timeouts=3)
-    fleet.start_agent("a"), fleet.wait_for_agents(1)
+    fleet.start_agent("a")
     script = f"trap 'touch {folder}/$1; exit' TERM; echo $1; until [ -e {folder}/go ]; do sleep 0.05; done"
     client = fleet.start("--gpus=1", "--", "sh", "-c", script, "sh", "{{task_id}}")
     first = client.stdout.readline().strip()
@@ -94,7 +94,7 @@ def test_an_agent_that_cannot_start_the_job_is_passed_over(new_fleet):
         fleet.host.configure(""),
         fleet.host.path("/etc/gpuexec/broken.toml").write_text('runtime.program = "absent"'),
     )
-    fleet.start_agent("b"), fleet.wait_for_agents()
+    fleet.start_agent("b")
     result = fleet.submit("--instances=5", "--gpus=1", "--", "echo", "hi")
     assert result.returncode == 0 and result.stdout.count("hi") == 5, result.stderr
     assert "on agent-a: it is launched again, because no OCI runtime" in result.stderr
@@ -111,7 +111,6 @@ def test_roles_reservations_credentials_and_https(new_fleet, folder):
     resources = "gpus:2;cpus(ml):1;cpus:1;mem(ml):4096;ports(ml):[7000-7000];ports:[6000-6001]"
     fleet.start_agent("a", hostname="127.0.0.9", resources=resources, http_credentials=everyone, **guarded)
     fleet.access = Access(Destination(master=MASTER, credential=str(mine)))
-    fleet.wait_for_agents(1)
     (job := folder / "job.yaml").write_text("ports: [a, b]\ngpus: 1\ncommand: echo $PORT_A $PORT_B")
 
     assert_refused(fleet.submit(job), "401 Unauthorized", "--credential")

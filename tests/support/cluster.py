@@ -3,6 +3,7 @@
 import base64
 import json
 import queue
+import re
 import subprocess
 import threading
 import uuid
@@ -35,7 +36,7 @@ class Daemons:
 
     def _daemon(self, role, name, flags):
         flags = {"work_dir": self.folder / name, "hostname": "localhost"} | flags
-        with open(self.folder / f"{name}.log", "a") as log:
+        with open(self.folder / f"{name}.log", "w") as log:
             words = (f"--{key}={value}" for key, value in flags.items())
             return self.host.spawn(f"mesos-{role}", *words, stdout=log, stderr=subprocess.STDOUT)
 
@@ -86,7 +87,7 @@ class Cluster(Daemons):
         return self.host.gpuexec("submit", "--master", MASTER, *argv, **options)
 
     def wait_until_idle(self):
-        eventually(lambda: self.ask("GET_CONTAINERS", AGENT) == {}, "the agent's containers to end")
+        eventually(lambda: not self.listed("containers", AGENT), "the agent's containers to end")
 
 
 class Fleet(Daemons):
@@ -108,11 +109,12 @@ class Fleet(Daemons):
             "resources": f"gpus:2;cpus:8;mem:8192;disk:10000;ports:[3{first}000-3{first}999]",
         }
         self.agents[name] = self.spawn_agent(name, **own | flags)
+        # One at a time, because two new agents on one host race to build Mesos's driver volume.
+        eventually(lambda: self._has_registered(name), f"agent {name}", 60)
 
-    def wait_for_agents(self, count=2, address=MASTER):
-        eventually(
-            lambda: sum(a["active"] for a in self.listed("agents", address)) == count, "the agents", 60
-        )
+    def _has_registered(self, name):
+        assert self.agents[name].poll() is None, (self.folder / f"{name}.log").read_text()[-3000:]
+        return re.search(r"[Rr]egistered with master", (self.folder / f"{name}.log").read_text())
 
     def start(self, *argv, **options):
         return self.host.spawn("gpuexec", "submit", "--master", self.address, *argv, **options)
