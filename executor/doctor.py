@@ -149,7 +149,9 @@ class Doctor:
 
     def _cdi(self) -> Iterator[Finding]:
         for path, spec in cdi_files.installed(self._state_dir).items():
-            if why := cdi.why_stale(spec):
+            if os.geteuid() != 0 and cdi.Origin.of(spec).installation.state_dir != self._state_dir:
+                yield Finding("cdi", "warning", f"{path} is another user's", "Run as root to check it.")
+            elif why := cdi.why_stale(spec):
                 remedy = f"Run `{cdi.command_for(spec, path)}`, and do so at each boot."
                 yield Finding("cdi", "fault", f"{path} is stale: {why}", remedy)
             else:

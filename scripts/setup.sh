@@ -111,6 +111,7 @@ cdi_schema() {
   local pattern='^golang-.*container-device-interface-dev$' package download
   package=$(apt-cache search --names-only "$pattern")
   [ -n "$package" ] || { as_root apt-get update -qq; package=$(apt-cache search --names-only "$pattern"); }
+  [ -n "$package" ] || { say "this distribution has no package with the CDI schema"; return; }
   say "unpacking the CDI schema in .lab/cdi"
   mkdir -p .lab/cdi && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
   (cd "$download" && apt-get -qq download $(cut -d' ' -f1 <<<"$package") 2>/dev/null && for package in *.deb; do dpkg -x "$package" .; done)

@@ -8,10 +8,9 @@ from glob import glob
 import msgspec
 from msgspec import Struct
 
-from executor import documents
 from executor.integrations.installation import HOOKS_MODULE
 from isolators import storage
-from isolators.errors import Failure, step
+from isolators.errors import step
 
 _FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
@@ -90,8 +89,10 @@ def installed(state_dir: str) -> dict[str, Spec]:
     found = {}
     for path in filter(os.path.isfile, map(os.path.realpath, [*paths, *(note.path for note in written)])):
         # Other vendors' specs are in those folders too.
-        with suppress(Failure, msgspec.ValidationError):
-            spec = msgspec.convert(documents.read(path), Spec)
+        with suppress(OSError, msgspec.DecodeError, RecursionError), open(path, "rb") as file:
+            if HOOKS_MODULE.encode() not in (content := file.read()):
+                continue
+            spec = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode(content, type=Spec)
             if any(HOOKS_MODULE in hook.args for hook in spec.container_edits.hooks):
                 found[path] = spec
     return found

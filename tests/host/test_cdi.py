@@ -38,6 +38,7 @@ def test_the_spec_is_valid_against_the_published_schema(boot):
     assert [name for name in names if "-" not in name] == ["0", "1:0", "1:1", "all"]
     host.output("gpuexec", "cdi", "-o", "spec.yaml")
     assert yaml.safe_load((host.folder / "spec.yaml").read_text()) == spec
+    assert [finding["detail"] for finding in cdi_findings(host)] == [f"{host.folder}/spec.yaml is current"]
     assert_refused(host.gpuexec("cdi", "-o", "spec.txt"), "End its name in .json or .yaml", code=2)
     spec["containerEdits"]["deviceNodes"][0]["major"] = "195"
     assert not validator.is_valid(spec)
@@ -73,6 +74,7 @@ def test_a_stale_spec_is_noticed_and_keeps_its_volume(run_in_podman):
     host, command = run_in_podman
     put(host.path("/etc/cdi"), "other.json", '{"cdiVersion": "0.5.0", "kind": "a.example/b"}')
     assert [finding["status"] for finding in cdi_findings(host)] == ["ok"]
+    assert [finding["status"] for finding in cdi_findings(host.as_user(4321))] == ["warning"]
     host.path("/etc/cdi/other.json").unlink()
     for change, phrase in (
         ("gpuexec-sim reload --uvm-major 507", "device numbers have changed"),

@@ -43,14 +43,16 @@ def test_slurm_jobs_get_the_gpus_that_slurm_chose_and_scancel_leaves_nothing(boo
 
 def test_apptainer_takes_the_volume_as_a_bind_and_gc_leaves_it(boot, own_rootfs):
     need((LAB / "apptainer/bin/apptainer").exists(), "Apptainer")
-    host = boot()
+    host = boot().as_user(4321)
+    with open(host.path("/etc/passwd"), "a") as users, open(host.path("/etc/group"), "a") as groups:
+        users.write(f"scientist:x:4321:4321::{host.folder}:/bin/sh\n")
+        groups.write("scientist:x:4321:\n")
     script = "echo $(probe load libcuda.so.1) $(probe cuda) $(which nvidia-smi); read _"
     container = host.spawn(
         *(RECIPES / "apptainer-gpu", own_rootfs, "/bin/sh", "-c", script),
         env={
             "PATH": f"{host.env['PATH']}:{LAB}/apptainer/bin",
             "CUDA_VISIBLE_DEVICES": uuid_of(1),
-            "APPTAINER_USERNS": "1",
         },
         stdin=subprocess.PIPE,
     )
