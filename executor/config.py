@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, Literal
 
 from executor import documents
 from executor.framework.settings import SubmitSettings
@@ -24,6 +24,13 @@ STATE_FOLDER = "/var/lib/gpuexec"
 class RuntimeSettings(Settings, frozen=True):
     program: str | None = None
     init: str | None = None
+    backend: Literal["oci", "docker"] = "oci"
+    docker_socket: str = "/run/docker.sock"
+    docker_timeout: Duration = Duration(60)
+
+    def __post_init__(self) -> None:
+        if not self.docker_socket.startswith("/") or not 0.1 <= self.docker_timeout <= 86400:
+            raise ValueError("docker_socket must be an absolute path, and docker_timeout from 100ms to 24h")
 
 
 class IdRange:

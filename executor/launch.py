@@ -3,6 +3,7 @@ killed at any point, and change its own namespaces; what it imports is gone when
 
 import os
 import signal
+from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec.structs import replace
 
@@ -21,12 +22,17 @@ from isolators import linux, programs
 from isolators.child import Send
 from isolators.container import ContainerConfig, Isolator
 from isolators.edits import Mount, User, merge
-from isolators.errors import EXIT_USAGE, Invalid, step
+from isolators.errors import EXIT_USAGE, Invalid, require_root, step
 from isolators.filesystem import SANDBOX_PATH, FilesystemIsolator
 from isolators.gpu.isolator import GpuIsolator
 from isolators.resources import ResourcesIsolator
 from isolators.rootfs import Root
 from isolators.security import SecurityIsolator
+
+if TYPE_CHECKING:
+    from executor.runtimes.docker.runtime import DockerRuntime
+
+Runtime: TypeAlias = "OciRuntime | DockerRuntime"
 
 
 def _host_path(path: str, writable: bool, request: TaskRequest, config: Config, scratch: str) -> str:
@@ -35,7 +41,9 @@ def _host_path(path: str, writable: bool, request: TaskRequest, config: Config, 
     return os.path.realpath(path)
 
 
-def _image(request: TaskRequest, config: Config, record: records.TaskRecord) -> Image | None:
+def _image(
+    request: TaskRequest, config: Config, record: records.TaskRecord, runtime: Runtime
+) -> Image | None:
     job, agent = request.job, request.agent
     taskfs = f"{agent.sandbox}/taskfs" if agent and os.path.isdir(f"{agent.sandbox}/taskfs") else None
     if agent:
@@ -45,10 +53,10 @@ def _image(request: TaskRequest, config: Config, record: records.TaskRecord) -> 
         raise Invalid(problem, "Leave out --backend, and the right one is chosen.", EXIT_USAGE)
     if not job.image:
         return Image(layers=[taskfs]) if taskfs else None
-    from executor.images.resolve import ImageRequest, resolve_image
+    from executor.images.resolve import ImageRequest
 
     is_pinned = agent and is_local_image(job.image)
-    return resolve_image(
+    return runtime.find_image(
         ImageRequest(
             reference=job.image,
             state_dir=request.state_dir,
@@ -140,7 +148,16 @@ def _workdir(request: TaskRequest, image: Image | None, container: ContainerConf
     return "/" if image else os.getcwd()
 
 
-def _runtime(request: TaskRequest, config: Config, record: records.TaskRecord) -> OciRuntime:
+def _runtime(request: TaskRequest, config: Config, record: records.TaskRecord) -> Runtime:
+    if record.backend == "docker":
+        if not request.job.image:
+            raise Invalid(
+                "the docker backend needs an image", "Give one, or leave out --backend.", EXIT_USAGE
+            )
+        require_root("use the docker backend", "Use sudo, or leave out --backend.")
+        from executor.runtimes.docker.runtime import DockerRuntime
+
+        return DockerRuntime(config, record, request)
     if record.rootless:
         from executor.runtimes.rootless import RootlessRuntime
 
@@ -156,7 +173,7 @@ def launch(
     plugins = load_isolators(config.isolators)
     with step("make a mount namespace"):
         linux.enter_private_mounts()
-    image = _image(request, config, record)
+    image = _image(request, config, record, runtime)
     argv = _argv(request, image)
     rootfs = runtime.open_root(image)
     user = (request.thermos and request.thermos.user) or runtime.user(

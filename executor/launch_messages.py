@@ -3,9 +3,20 @@
 import signal
 from typing import Any
 
+from msgspec import Struct
+
+from isolators.cgroups import TaskCgroups
 from isolators.child import Message
 from isolators.edits import Device
 from isolators.gpu.model import Gpu
+
+
+class DockerContainer(Struct, frozen=True):
+    """Its init is not the supervisor's child."""
+
+    lifeline: str
+    """A FIFO. The container falls when nobody has it open."""
+    cgroups: TaskCgroups
 
 
 class Launched(Message, kw_only=True):
@@ -24,6 +35,7 @@ class Launched(Message, kw_only=True):
     """The folders that take what the task writes to its root."""
     has_own_network: bool
     stop_signal: int = signal.SIGTERM.value
+    docker: DockerContainer | None = None
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     driver_version: str = ""

@@ -80,7 +80,10 @@ class Task:
         request, job, agent = self._request, self._request.job, self._request.agent
         records.sweep(request.state_dir)
         controllers = job.resources(self._config.resources).controllers
-        self._record = record = records.create(request.state_dir, request.holder, controllers, agent)
+        backend = request.backend or (
+            self._config.runtime.backend if job.image and os.geteuid() == 0 else None
+        )
+        self._record = record = records.create(request.state_dir, request.holder, controllers, agent, backend)
         self._guard = Guard(request.state_dir, record.id)
         if not request.thermos:
             job = templates.bound(job, request.ports, agent.task_id if agent else record.id)
@@ -152,10 +155,10 @@ class Task:
         assert record
         self._container = container = Container(self._loop, launched, launcher_pid, record)
         self._close_launcher()
-        self._loop.on_exit(launched.pid, self._container_ended)
+        container.when_ended(self._container_ended)
         if launched.gpus:
             self._gpu_watch = GpuWatch(
-                self._loop, launched, record.cgroups, self._config.gpu, request.state_dir, self._fail
+                self._loop, launched, container.cgroups, self._config.gpu, request.state_dir, self._fail
             )
             self._held.callback(self._gpu_watch.close)
         # Opened before any of the task's code runs, which could put a link in its place.
@@ -176,7 +179,7 @@ class Task:
             container,
             request,
             wiring,
-            record.cgroups.oom_kills,
+            container.oom_kills,
             self._on_process_started,
             self._on_stopping,
         )
@@ -240,13 +243,12 @@ class Task:
     def _fail(self, failure: Failure) -> None:
         self.stop(_GRACE_AFTER_FAULT, Outcome.of(failure))
 
-    def _container_ended(self, _: int) -> None:
-        assert self._container and self._execution
-        self._container.gone = True
+    def _container_ended(self) -> None:
+        assert self._execution
         self._finish(self._outcome(self._execution))
 
     def _outcome(self, execution: Execution) -> Outcome:
-        assert self._record
+        assert self._container
         ending = execution.deciding_ending()
         if stopped := execution.stopped_by:
             keeps_code = stopped.cause is Cause.KILLED and stopped.healthy is None and ending
@@ -256,8 +258,8 @@ class Task:
             return outcome
         if self._gpu_watch and (fault := self._gpu_watch.last_look()):
             return Outcome.of(fault)
-        if ending.out_of_memory if outcome and ending else self._record.cgroups.oom_kills():
-            limit, peak = self._request.job.memory, self._record.cgroups.peak_memory()
+        if ending.out_of_memory if outcome and ending else self._container.oom_kills():
+            limit, peak = self._request.job.memory, self._container.peak_memory
             facts = f"its limit is {limit}" if limit else "it has no limit of its own"
             facts += f", and its peak was {Size(peak)}" if peak else ""
             return Outcome(
@@ -265,6 +267,13 @@ class Task:
                 128 + signal.SIGKILL,
                 f"the task ran out of memory and was killed: {facts}",
                 "Give it more memory.",
+            )
+        if self._container.was_ended_by_docker:
+            return Outcome(
+                Cause.HOST,
+                128 + signal.SIGKILL,
+                "Docker ended the task's container",
+                "Someone stopped it, or restarted a daemon that has no live-restore.",
             )
         if outcome and ending and ending.error:
             return replace(outcome, remedy="Check the command.")
@@ -299,7 +308,9 @@ class Task:
         self._listener.task_ended(outcome)
 
     def _release(self, outcome: Outcome) -> None:
-        if self._record and not records.release(self._request.state_dir, self._record):
+        record = self._record
+        # Docker's clean-up gives its own reason.
+        if record and not records.release(self._request.state_dir, record) and record.backend != "docker":
             log.warning("a process of the task cannot be killed; its GPUs stay leased until it ends")
         if self._execution:
             self._execution.drain_output()

@@ -26,9 +26,9 @@ _V2_LEAF = "task"
 _RETRY_SECONDS = 0.005
 
 
-def own_cgroups() -> dict[str, str]:
-    """Maps each hierarchy, named by its controllers, to this process's cgroup in it."""
-    with open("/proc/self/cgroup") as file:
+def own_cgroups(pid: int | str = "self") -> dict[str, str]:
+    """Maps each hierarchy, named by its controllers, to the process's cgroup in it."""
+    with open(f"/proc/{pid}/cgroup") as file:
         return {name: path for _, name, path in (line.rstrip("\n").split(":", 2) for line in file)}
 
 
@@ -135,6 +135,8 @@ class TaskCgroups(Struct, frozen=True):
     namespace: int
     controllers: tuple[str, ...]
     """Those that can limit the task."""
+    leaf: str = _V2_LEAF
+    """On v2, the one below `name` that has the processes."""
 
     @classmethod
     def plan(cls, name: str, limited: Collection[str], *, confined: bool) -> "TaskCgroups":
@@ -161,6 +163,14 @@ class TaskCgroups(Struct, frozen=True):
     def none(cls) -> "TaskCgroups":
         """For a user who is not root, whose task stays in the caller's."""
         return cls("", {}, _namespace(), ())
+
+    def as_made_for(self, pid: int) -> "TaskCgroups":
+        """In place of these, the cgroups that someone else made for a container with this init."""
+        paths = {hierarchy: path for hierarchy, path in own_cgroups(pid).items() if hierarchy in self.parents}
+        parents = {hierarchy: os.path.dirname(path) for hierarchy, path in paths.items()}
+        return TaskCgroups(
+            os.path.basename(max(paths.values())), parents, self.namespace, self.controllers, ""
+        )
 
     @property
     def runtime_path(self) -> str:
@@ -198,7 +208,7 @@ class TaskCgroups(Struct, frozen=True):
         for hierarchy, parent in self.parents.items():
             if hierarchy == UNIFIED or controller in hierarchy.split(","):
                 with opened(hierarchy, parent) as path:
-                    yield f"{path}/{self.name}" + (f"/{_V2_LEAF}" if hierarchy == UNIFIED else "")
+                    yield f"{path}/{self.name}" + (f"/{self.leaf}" if hierarchy == UNIFIED else "")
                 return
         yield None
 

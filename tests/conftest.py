@@ -10,6 +10,7 @@ from hypothesis import settings
 from support import images, need
 from support.cluster import Cluster, Fleet, Framework
 from support.host import BIN, Host
+from support.services import Dockerd
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -19,6 +20,8 @@ os.environ["PATH"] += f":{LAB}:/usr/sbin:/sbin"
 
 
 def pytest_collection_modifyitems(items):
+    # A task with no image is never Docker's.
+    items[:] = [i for i in items if (_chosen(i, "runtime"), _chosen(i, "either_root")) != ("docker", "host")]
     for item in items:
         if item.path.parent.name != "unit":
             item.add_marker("root")
@@ -97,19 +100,34 @@ def _shared_host(boot_for_module):
     return boot_for_module()
 
 
+@pytest.fixture(scope="module")
+def shared_dockerd(_shared_host, rootfs):
+    daemon = Dockerd(_shared_host)
+    # Its first container leaves a mount of the host's network namespace.
+    _shared_host.says(rootfs, ":", "--backend", "docker")
+    return daemon
+
+
+def _chosen(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
 @pytest.fixture
-def host(_shared_host):
+def host(request, _shared_host):
     """Two GPUs. It is shared within a file, so each test must leave it as it was."""
+    if _chosen(request.node, "runtime") == "docker":
+        request.getfixturevalue("shared_dockerd")
     before = _shared_host.snapshot()
     yield _shared_host
     _shared_host.configure("")
     _shared_host.wait_until_like(before)
 
 
-@pytest.fixture(params=["crun", "runc"])
+@pytest.fixture(params=["crun", "runc", "docker"])
 def runtime(request, host):
-    """Runs the test on each OCI runtime. Returns the config that chooses it."""
-    host.configure(config := f'runtime.program = "{request.param}"\n')
+    """Runs the test on each OCI runtime, and on Docker. Returns the config that chooses it."""
+    key = "backend" if request.param == "docker" else "program"
+    host.configure(config := f'runtime.{key} = "{request.param}"\n')
     return config
 
 

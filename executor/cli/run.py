@@ -21,7 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_job_flags(parser)
     add = parser.add_argument
     add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
-    add("--backend", choices=("oci", "host"), help="by default oci with an image, and host without")
+    add(
+        "--backend",
+        choices=("oci", "docker", "host"),
+        help="by default the config's with an image, and host without",
+    )
     add(
         "-i", "--interactive", action="store_true", help="changes nothing: standard input is always passed on"
     )

@@ -75,7 +75,11 @@ class Container:
     def __init__(self, loop: Loop, launched: Launched, launcher: int, record: TaskRecord) -> None:
         self._loop, self.launched, self._scratch = loop, launched, record.scratch
         self._held = ExitStack()
-        self.processes: Members = record.cgroups
+        self._init = self._hold(os.pidfd_open(launched.pid))
+        self.cgroups = launched.docker.cgroups if launched.docker else record.cgroups
+        if launched.docker:
+            self._hold(os.open(launched.docker.lifeline, os.O_RDWR))
+        self.processes: Members = self.cgroups
         if record.rootless:
             from executor.runtimes.pid_namespace import PidNamespace
 
@@ -87,11 +91,33 @@ class Container:
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
         self._waiting_on: int | None = None
-        self.gone = False
+        self._gone = self._was_killed = False
+        self.peak_memory: int | None = None
+        """Known once a process has run out of memory."""
 
     def _hold(self, fd: int) -> int:
         self._held.callback(os.close, fd)
         return fd
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        def ended(_: int = 0) -> None:
+            self._gone = True
+            callback()
+
+        if self.launched.docker:
+            self._loop.watch(self._init, ended)
+        else:
+            self._loop.on_exit(self.launched.pid, ended)
+
+    @property
+    def was_ended_by_docker(self) -> bool:
+        return bool(self.launched.docker) and not self._was_killed
+
+    def oom_kills(self) -> int:
+        if kills := self.cgroups.oom_kills():
+            # Docker removes its cgroups as soon as the container ends.
+            self.peak_memory = self.cgroups.peak_memory()
+        return kills
 
     def _enter_views(self, parent: int) -> None:
         for fd in self._views:
@@ -206,14 +232,21 @@ class Container:
     def kill(self) -> None:
         """When a PID namespace's init dies, the kernel kills the rest, and only then reports the exit."""
         self._stop_waiting()
-        if not self.gone:
-            os.kill(self.launched.pid, signal.SIGKILL)
+        if not self._gone:
+            self._kill_init()
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
+
+    def _kill_init(self) -> None:
+        # An init that has let go of its program is dying already, and has taken the task with it.
+        if self.launched.docker and os.path.exists(f"/proc/{self.launched.pid}/exe"):
+            self._was_killed = True
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._init, signal.SIGKILL)
 
     def _reap_stray(self) -> None:
         """A runtime that fails halfway can leave us a child that we never heard of, and the init cannot
         finish dying until that is reaped."""
-        if not self.gone:
+        if not self._gone:
             dead = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if (
                 dead
@@ -225,11 +258,15 @@ class Container:
 
     def close(self) -> None:
         self._stop_waiting()
-        for pid in [*(process.pid for process in self._execs), None if self.gone else self.launched.pid]:
+        self._loop.unwatch(self._init)
+        if self.launched.docker:
+            self._kill_init()
+        init = None if self._gone or self.launched.docker else self.launched.pid
+        for pid in [*(process.pid for process in self._execs), init]:
             if pid:
                 self._loop.forget(pid)
                 end_process(pid)
-        self.gone = True
+        self._gone = True
         self._held.close()
 
 

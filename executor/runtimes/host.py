@@ -39,12 +39,15 @@ def _existing_part(path: str) -> str:
     return path
 
 
+def file_mount(path: str, content: bytes, scratch: str, read_only: bool = False) -> Mount:
+    with Root(scratch) as files:
+        files.write(f"files{path}", content)
+    return Mount(path, f"{scratch}/files{path}", read_only)
+
+
 def prepare(edits: Edits, workdir: str, scratch: str, *, rootless: bool) -> str:
     """Returns the root for the runtime. The edits' files become mounts, since the host's stay as they are."""
-    for index, (path, content) in enumerate(edits.files.items()):
-        with Root(scratch) as files:
-            files.write(f"files/{index}", content)
-        edits.mounts.append(Mount(path, f"{scratch}/files/{index}"))
+    edits.mounts += [file_mount(path, content, scratch) for path, content in edits.files.items()]
     if not os.path.isdir(workdir) and not any(workdir.startswith(m.container_path) for m in edits.mounts):
         raise Invalid(f"the working folder {workdir} does not exist", "Create it, or use an image.")
     os.mkdir(root := f"{scratch}/rootfs")

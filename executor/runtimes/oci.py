@@ -6,7 +6,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from executor.config import RuntimeSettings
 from executor.images.model import Image
@@ -22,6 +22,9 @@ from isolators.edits import Edits, User
 from isolators.errors import ASK_DOCTOR, Failure, step
 from isolators.rootfs import Root
 from isolators.users import resolve_user
+
+if TYPE_CHECKING:
+    from executor.images.resolve import ImageRequest
 
 log = logging.getLogger("gpuexec")
 
@@ -66,6 +69,11 @@ class OciRuntime:
         # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
         self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
         self._devices_to_limit: str | None = None
+
+    def find_image(self, request: "ImageRequest") -> Image:
+        from executor.images.resolve import resolve_image
+
+        return resolve_image(request)
 
     def open_root(self, image: Image | None) -> Root:
         return Root(

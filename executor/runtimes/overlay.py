@@ -50,7 +50,7 @@ def is_inside_a_mount(path: str, edits: Edits) -> bool:
     return any(path != folder and is_within(path, folder) for folder in outer)
 
 
-def _check_target(rootfs: Root, path: str) -> None:
+def check_target(rootfs: Root, path: str) -> None:
     found = rootfs.find(path)
     if found and (found[0] == "/" or any(is_within(found[0], folder) for folder in KERNEL_FOLDERS)):
         raise Invalid(
@@ -70,7 +70,7 @@ def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
             if not is_inside_a_mount(path := mount.container_path, edits):
                 is_folder = mount.host_path is None or os.path.isdir(mount.host_path)
                 (rootfs.make_folder if is_folder else rootfs.make_file)(path)
-                _check_target(rootfs, path)
+                check_target(rootfs, path)
         if not is_inside_a_mount(path := workdir, edits):
             rootfs.make_folder(path)
     except OSError as error:

@@ -73,13 +73,13 @@ def _own_mounts(host: HostFeatures) -> list[Mount]:
     ]
 
 
-def _resources(edits: Edits, host: HostFeatures) -> dict[str, Any]:
+def resources_spec(edits: Edits, swap_accounting: bool) -> dict[str, Any]:
     limits = edits.limits or Limits()
     rules = map(device_rule, edits.devices)
     resources: dict[str, Any] = {"devices": [{"allow": False, "access": "rwm"}, *rules]}
     if limits.memory:
         resources["memory"] = {"limit": int(limits.memory)}
-        if host.swap_accounting:
+        if swap_accounting:
             resources["memory"]["swap"] = limits.memory + (limits.swap or 0)
         elif len(read_text("/proc/swaps").splitlines()) > 1:
             raise Failure(
@@ -124,7 +124,7 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
         ],
         "devices": list(map(device_spec, edits.devices)),
         "cgroupsPath": host.cgroups_path,
-        "resources": _resources(edits, host),
+        "resources": resources_spec(edits, host.swap_accounting),
         "maskedPaths": privileges.masked_paths,
         "readonlyPaths": privileges.read_only_paths,
     }

@@ -20,6 +20,8 @@ from isolators.gpu.leases import Leases
 
 log = logging.getLogger("gpuexec")
 
+DOCKER_FILE = "docker.json"
+
 _OWN_PATIENCE = 10.0
 _SWEEP_PATIENCE = 1.0
 
@@ -38,6 +40,7 @@ class TaskRecord(storage.Record):
     sandbox: str
     """The one folder of ours that the task may write to."""
     rootless: bool = False
+    backend: str | None = None
 
 
 class _Uses(storage.Record):
@@ -65,6 +68,7 @@ def create(
     holder: str,
     controllers: Collection[str] | None = None,
     agent: AgentContainer | None = None,
+    backend: str | None = None,
 ) -> TaskRecord:
     """`controllers` names those that will have a limit. With None there will be no cgroups."""
     task_id = storage.random_name()
@@ -80,6 +84,7 @@ def create(
         created=time.time(),
         boot_id=linux.boot_id(),
         rootless=rootless,
+        backend=backend,
         cgroups=TaskCgroups.none()
         if rootless or controllers is None
         else TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
@@ -149,6 +154,11 @@ def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE)
             return False
     elif record.boot_id == linux.boot_id() and not record.cgroups.remove(patience):
         return False
+    if record.backend == "docker":
+        from executor.runtimes.docker import leftovers
+
+        if not leftovers.remove(state_dir, record.id, patience):
+            return False
     Leases(state_dir).release(record.id)
     return True
 

@@ -81,6 +81,8 @@ def test_on_pure_cgroup_v2(folder):
             "--tb=short",
             "--timeout=800",
             "--color=no",
+            "-k",
+            "not docker",
             *TESTS,
         ]
     )

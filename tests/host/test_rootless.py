@@ -20,6 +20,11 @@ def _user(_shared_host):
     return _shared_host.as_user(UID)
 
 
+@pytest.fixture(params=["crun", "runc"])
+def runtime(request, host):
+    host.configure(f'runtime.program = "{request.param}"')
+
+
 @pytest.fixture
 def user(host, _user):
     yield _user
@@ -138,6 +143,7 @@ def test_ps_logs_exec_checks_and_kill(user, runtime, image, folder):
     assert (row["state"], row["gpus"], row["memory"] > 0) == ("running", [uuid_of(0)], True)
     result = user.gpuexec("exec", "mine", "sh", "-c", "probe cuda; exit 5")
     assert (result.returncode, result.stdout) == (5, "error=0 devices=1\n")
+    assert user.output("gpuexec", "exec", "-t", "mine", "tty") == "/dev/pts/0\n"
     user.output("gpuexec", "kill", "mine")
     assert task.wait() == 143 and user.output("gpuexec", "logs", "mine") == "ready\norphan done\n"
 

@@ -128,17 +128,22 @@ def serving(host, respond):
 class Dockerd:
     def __init__(self, host, daemon_json="{}"):
         need(shutil.which("dockerd"), "dockerd")
-        self._host, folder = host, host.folder / "docker"
-        (config := host.folder / "daemon.json").write_text(daemon_json)
+        self._host, self._daemon_json = host, daemon_json
+        self.start()
+
+    def start(self, *more_flags):
+        host, folder = self._host, self._host.folder / "docker"
+        (config := host.folder / "daemon.json").write_text(self._daemon_json)
         flags = (
             "--iptables=false",
             "--bridge=none",
             "--ip-forward=false",
             "--ip-masq=false",
             "--exec-opt=native.cgroupdriver=cgroupfs",
+            *more_flags,
         )
         with open(host.folder / "dockerd.log", "w") as log:
-            daemon = host.spawn(
+            self.process = daemon = host.spawn(
                 "dockerd", *flags, f"--config-file={config}", f"--data-root={folder}", stdout=log, stderr=log
             )
 
@@ -149,6 +154,9 @@ class Dockerd:
         # Debian's own client, which matches the daemon. /run is the simulated host's, so the socket is too.
         self._client = "/usr/bin/docker", "-H", "unix:///run/docker.sock"
         eventually(is_up, "dockerd", 90)
+
+    def stop(self):
+        self.process.terminate(), self.process.wait()
 
     def __call__(self, *argv, **options):
         return self._host.output(*self._client, *argv, **options)
