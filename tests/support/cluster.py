@@ -6,6 +6,7 @@ import queue
 import re
 import subprocess
 import threading
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -138,6 +139,7 @@ class Launched:
     def __init__(self, framework, task_id):
         self._framework, self.id, self.executor_id = framework, task_id, task_id
         self.updates = []
+        self.accepted = self.heard = time.perf_counter()
 
     @property
     def states(self):
@@ -187,7 +189,8 @@ class Framework:
                     self._offers.put(offer)
                 if event.update:
                     status = event.update.status
-                    updates = self._tasks[status.task_id.value].updates
+                    task = self._tasks[status.task_id.value]
+                    task.heard, updates = time.perf_counter(), task.updates
                     if not status.uuid or all(status.uuid != earlier.uuid for earlier in updates):
                         updates.append(status)
                     if status.uuid:

@@ -1,0 +1,31 @@
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from support import images
+
+from bench import chart
+
+PARTS = "launch", "mesos", "pull", "scaling", "placement"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the figures, as SVG")
+    args, figures = parser.parse_args(), []
+    for part in set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {part!r}; choose from {', '.join(PARTS)}")
+    with tempfile.TemporaryDirectory(prefix="gpuexec-bench-", dir="/var/tmp") as name:
+        (workspace := Path(name)).chmod(0o755)
+        base_layer = images.tar_of_folder(images.make_rootfs(workspace / "rootfs"))
+        for part in args.parts or PARTS:
+            for figure in importlib.import_module(f"bench.{part}").measure(workspace, base_layer):
+                print(figure, flush=True)
+                figures.append(figure)
+    if args.chart:
+        args.chart.write_text(chart.svg(figures))
+
+
+main()

@@ -1,0 +1,49 @@
+"""Timings that are taken inside the simulated host, so that entering it is not counted. Prints seconds."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+REAL_DRIVERS_EXTRA_LIBRARIES = 30
+
+
+def timed(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def commands(runs, *argvs):
+    """They take turns, so that a slow moment costs each alike. The first round only warms up."""
+
+    def run(argv):
+        return timed(lambda: subprocess.run(argv, check=True, stdout=subprocess.DEVNULL))
+
+    return list(zip(*[list(map(run, argvs)) for _ in range(runs + 1)][1:], strict=True))
+
+
+def pad_driver():
+    from executor.simulator.compiler import Markers
+    from isolators.gpu import kernel
+
+    version, markers = kernel.loaded_version(), Markers()
+    for number in range(REAL_DRIVERS_EXTRA_LIBRARIES):
+        path = Path(f"/usr/lib/{os.uname().machine}-linux-gnu/libnvidia-extra{number}.so.{version}")
+        path.write_bytes(markers.library(f"libnvidia-extra{number}.so.1", version))
+
+
+def locate(runs):
+    from executor.config import state_folder
+    from isolators.gpu import capabilities, locate
+    from isolators.gpu.settings import GpuSettings
+
+    return [
+        timed(lambda: locate.locate(GpuSettings(), state_folder(), capabilities.DEFAULT)) for _ in range(runs)
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -1,0 +1,33 @@
+"""`gpuexec run` beside `docker run`, and the driver volume's look-up."""
+
+from statistics import median
+
+from support import images
+from support.services import Dockerd
+
+from bench.common import Figure, booted, inside
+
+
+def measure(workspace, base_layer):
+    with booted(workspace) as host:
+        docker, archive = Dockerd(host), images.docker_archive(host.folder / "image.tar", [base_layer])
+        image = docker("load", "-qi", archive).split()[-1]
+        host.output("gpuexec", "driver", "build")
+        volume = host.json("driver", "show")["path"]
+        devices = [
+            f"--device=/dev/{name}" for name in ("nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+        ]
+        driver = (
+            f"--volume={volume}:/usr/local/nvidia:ro",
+            "-eLD_LIBRARY_PATH=/usr/local/nvidia/lib64",
+        )
+        task = "/usr/local/nvidia/bin/nvidia-smi"
+        ours = "gpuexec", "run", "--image", archive, "--gpus", "1", "--", task
+        theirs = "/usr/bin/docker", "run", "--rm", "--network=host", *devices, *driver, image, task
+        times = [median(each) * 1000 for each in inside(host, "commands", 40, ours, theirs)]
+        yield Figure("gpuexec run", "ms", times[0], "docker run", times[1], most_ratio=0.6)
+        [listing] = inside(host, "commands", 300, ("ldconfig", "-p"))
+        located = median(inside(host, "locate", 300)) * 1000
+        yield Figure(
+            "locate and verify the driver", "ms", located, "ldconfig -p", median(listing) * 1000, most=5
+        )

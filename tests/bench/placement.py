@@ -1,0 +1,46 @@
+"""From offers as they arrive to each task's own resources."""
+
+from statistics import median
+
+import msgspec
+
+from bench.common import Figure
+from bench.inside import timed
+from executor.framework.offers import OfferBook
+from executor.framework.task_builder import demand_of
+from executor.framework.wire import Offer
+from executor.job import Job
+from isolators.gpu.request import GpuRequest
+
+DEMAND = demand_of(
+    Job(gpus=GpuRequest(1), ports=("http",), constraints=("gpu_memory>=40g",), placement="spread")
+)
+
+
+def offer(number):
+    amounts = {"gpus": 10 + number % 7, "cpus": 64, "mem": 1 << 19, "disk": 1 << 20}
+    resources = [{"name": name, "scalar": {"value": value}} for name, value in amounts.items()]
+    resources.append({"name": "ports", "ranges": {"range": [{"begin": 31000, "end": 32000}]}})
+    ids = {"id": {"value": f"o{number}"}, "agent_id": {"value": f"a{number}"}, "hostname": f"gpu{number}"}
+    attributes = [{"name": "gpu_memory", "scalar": {"value": 81920}}]
+    return msgspec.convert(
+        ids | {"url": {"address": {"port": 1}}, "resources": resources, "attributes": attributes}, Offer
+    )
+
+
+def seconds(tasks):
+    offers = list(map(offer, range(tasks // 10)))
+
+    def place():
+        (book := OfferBook(DEMAND, 1)).add(offers)
+        assert sum(bool(lot.pool.take(DEMAND.needs)) for lot in book.plan(tasks, {}, 0).lots) == tasks
+
+    return median(timed(place) for _ in range(7))
+
+
+def measure(*_):
+    small = seconds(10_000)
+    yield Figure("placing 10,000 tasks on 1,000 offers", "s", small, most=1)
+    yield Figure(
+        "100,000 tasks on 10,000 offers", "s", seconds(100_000), "a tenth takes", small, most_ratio=12
+    )
