@@ -1,0 +1,20 @@
+"""A short soak. scripts/soak runs the long one."""
+
+import shutil
+
+import pytest
+from soak.faults import FAULTS
+from soak.plan import make_plan
+from soak.run import soak
+from support import need
+
+
+@pytest.mark.timeout(600)
+def test_every_rule_holds_through_one_fault_of_each_kind(folder):
+    need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
+    result = soak(folder, make_plan(1, 30, 8, list(FAULTS), 3), 8)
+    assert not {rule: breaches for rule, breaches in result.breaches.items() if breaches}
+    # A process to kill may not turn up in time, but these need none.
+    assert len(result.reports) == 30 and all(
+        result.struck[kind] for kind in ("disk", "gpu", "driver", "master")
+    )

@@ -1,0 +1,62 @@
+"""What a seed decides: the tasks, the faults and their order. Timing is left to the machine."""
+
+import random
+from typing import NamedTuple
+
+_LARGEST_JOB = 5
+
+
+class Work(NamedTuple):
+    """One `gpuexec run`, or one submitted job."""
+
+    name: str
+    on_mesos: bool
+    instances: int
+    gpus: int
+    filesystem: str
+    runtime: str
+    milliseconds: int
+    exit_code: int
+    leaves_a_daemon: bool
+
+
+class Fault(NamedTuple):
+    kind: str
+    seed: int
+
+
+# After the last fault, these must run, and each needs all of the GPUs that it may have.
+LAST_ROUND = [
+    Work("last-run", False, 1, 6, "archive", "crun", 0, 0, False),
+    Work("last-job", True, 2, 4, "archive", "crun", 0, 0, False),
+]
+
+
+def _work(dice, name, on_mesos, instances):
+    return Work(
+        name,
+        on_mesos,
+        instances,
+        gpus=dice.choice([0, 1, 1, 1, 2]),
+        filesystem=dice.choice(["folder", "archive", "host", *["taskfs"] * on_mesos]),
+        runtime=dice.choice(["crun", "runc"]),
+        milliseconds=dice.choice([0, 100, 500, 1500, 3000]),
+        exit_code=dice.choice([0, 0, 0, 7]),
+        leaves_a_daemon=dice.random() < 0.3,
+    )
+
+
+def make_plan(seed, tasks, at_once, fault_kinds, fault_every):
+    """Half of the tasks are Mesos's. Faults are dealt from a deck, so each kind comes before any repeats."""
+    dice, plan, deck, faults = random.Random(seed), [], [], 0
+    counts = {True: 0, False: 0}
+    while left := tasks - sum(counts.values()):
+        on_mesos = counts[True] < counts[False]
+        instances = dice.randint(1, min(_LARGEST_JOB, at_once, left)) if on_mesos else 1
+        plan.append(_work(dice, f"w{len(plan)}", on_mesos, instances))
+        counts[on_mesos] += instances
+        while fault_kinds and faults < sum(counts.values()) // fault_every:
+            deck = deck or dice.sample(fault_kinds, len(fault_kinds))
+            plan.append(Fault(deck.pop(), dice.getrandbits(32)))
+            faults += 1
+    return plan

@@ -1,0 +1,39 @@
+/* The soak's task: witness NAME MILLISECONDS EXIT_CODE LEAVES_A_DAEMON.
+   It writes what it can really open and load to the ledger, and locks a file for each GPU. The kernel keeps
+   that lock until the task's last process is gone, so a second holder is seen without trusting gpuexec. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+static const char *version_of(const char *name) {
+  void *library = dlopen(name, RTLD_NOW);
+  const char *(*version)(void) = library ? dlsym(library, "simulated_version") : NULL;
+  return version ? version() : "none";
+}
+
+int main(int argc, char **argv) {
+  char path[64], gpus[256] = "";
+  int ledger = open("/witness/ledger", O_WRONLY | O_APPEND);
+  if (argc != 5 || ledger < 0) return perror("witness"), 99;
+  for (int minor = 0; minor < 64; minor++) {
+    sprintf(path, "/dev/nvidia%d", minor);
+    /* With no driver behind it, a node that may be opened gives ENXIO. */
+    if (open(path, O_RDWR) < 0 && errno != ENXIO) continue;
+    sprintf(gpus + strlen(gpus), " %d", minor);
+    sprintf(path, "/witness/gpu%d", minor);
+    if (flock(open(path, O_RDWR | O_CREAT, 0666), LOCK_EX | LOCK_NB)) dprintf(ledger, "clash %s %d\n", argv[1], minor);
+  }
+  dprintf(ledger, "start %s %s %s%s\n", argv[1], version_of("libcuda.so.1"), version_of("libnvidia-ml.so.1"), gpus);
+  if (atoi(argv[4]) && !fork())
+    for (setsid();;) pause();
+  puts(argv[1]);
+  fflush(stdout);
+  usleep(atoi(argv[2]) * 1000);
+  dprintf(ledger, "end %s\n", argv[1]);
+  return atoi(argv[3]);
+}
