@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from executor.request import TaskRequest
 from executor.supervisor import records
 from isolators.errors import Failure
-from isolators.gpu import capabilities, grant
+from isolators.gpu import capabilities, grant, kernel
 from isolators.gpu.allocator import Unmet
 from isolators.gpu.allotment import allotment
 from isolators.gpu.compat import Compat, find_compat
@@ -96,5 +96,8 @@ def acquire_gpus(
         gpus = grant.accept_from_agent(claim, request.agent.gpus, setup.found.gpus, state_dir)
     else:
         gpus = setup.lease(claim, request.wait)
+        if (loaded := kernel.loaded_version()) and loaded != setup.driver.version:
+            log.info("the driver %s was loaded while the task waited", loaded)
+            return acquire_gpus(request, settings, task_id, image, env)
     log.info("granted: %s", ", ".join(map(str, gpus)))
     return setup.grant_of(gpus, job.imex_channels)

@@ -305,6 +305,16 @@ def test_b10_eight_builders_make_one_volume(boot, rootfs):
     assert len(volumes(host)) == 1
 
 
+def test_a_queued_task_gets_the_driver_that_is_loaded_when_its_turn_comes(boot, rootfs):
+    host = boot(gpus=1)
+    holder = host.start(rootfs, *GPU)
+    queued = host.spawn("gpuexec", "run", "--image", rootfs, *GPU, "--wait=5m", "--", *LOAD.split())
+    assert "waiting" in queued.stderr.readline()
+    host.sh("gpuexec-sim upgrade 570.86.10; gpuexec-sim reload")
+    holder.communicate("\n")
+    assert queued.communicate()[0] == f"{LIB64}/libcuda.so.1 570.86.10\n"
+
+
 def test_b11_each_launch_resolves_the_version_and_gc_spares_a_volume_in_use(boot, rootfs):
     host = boot()
     old = host.start(rootfs, *GPU, after=f"read _; {LOAD}")
