@@ -275,6 +275,8 @@ class Task:
                 "Docker ended the task's container",
                 "Someone stopped it, or restarted a daemon that has no live-restore.",
             )
+        if outcome and ending and ending.error and ending.code < 0:
+            return Outcome(Cause.HOST, EXIT_LAUNCH_FAILED, outcome.summary, _LOOK_IN_DMESG)
         if outcome and ending and ending.error:
             return replace(outcome, remedy="Check the command.")
         return outcome or Outcome(Cause.HOST, EXIT_LAUNCH_FAILED, "the container's init died", _LOOK_IN_DMESG)

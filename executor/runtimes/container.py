@@ -182,8 +182,9 @@ class Container:
             with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:
                 process.terminal = socket.recv_fds(connection, 4096, 1)[1][0]
         if code or not pid:
-            process.error = process.error or f"the runtime exited with status {code}"
-            self._ended(process, EXIT_NOT_FOUND)
+            how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+            process.error = process.error or f"the runtime {how}"
+            self._ended(process, code if code < 0 else EXIT_NOT_FOUND)
             return
         process.pid = int(pid)
         self._loop.on_exit(process.pid, partial(self._ended, process), process.end_group)

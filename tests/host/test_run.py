@@ -288,6 +288,12 @@ def test_no_runtime_and_no_static_init(host, rootfs):
     assert_refused(host.run(rootfs, ":"), "no statically linked init")
 
 
+def test_a_runtime_that_is_killed_is_the_hosts_fault_and_not_the_commands(host, rootfs, folder):
+    dying = put(folder, "crun", '#!/bin/sh\ncase " $* " in *" exec "*) kill -9 $$; esac\nexec crun "$@"\n')
+    host.configure(f'runtime.program = "{dying}"')
+    assert_refused(host.run(rootfs, ":"), "the runtime was ended by signal 9", "dmesg")
+
+
 def test_tini_serves_as_the_init(host, rootfs):
     host.configure('runtime.init = "tini-static"')
     assert "tini" in host.says(rootfs, "/proc/1/exe --version")[0]
