@@ -20,6 +20,7 @@ from executor.supervisor.execution import Execution, Stage
 from executor.supervisor.gpu_watch import GpuWatch
 from executor.supervisor.guard import Guard, Lifeline
 from executor.supervisor.history import LOG_FILE, History, Summary
+from executor.supervisor.preload import preload
 from executor.supervisor.processes import Wiring
 from executor.supervisor.streams import Streams
 from executor.supervisor.watchers import HealthListener, Watchers, check_before_launch
@@ -89,6 +90,7 @@ class Task:
             job = templates.bound(job, request.ports, agent.task_id if agent else record.id)
             self._request = replace(request, job=job)
         check_before_launch(self._request, self._config)
+        preload(job, self._config, record)
         folder = storage.make_folder(self._history.folder_of(record.id))
         if not request.dry_run:
             self._summary = Summary(

@@ -1,4 +1,4 @@
-"""Calls into NVML. Any of them can hang, so this module is imported only in a child process."""
+"""Calls into NVML. Any of them can hang, so they are made only in a child process."""
 
 import ctypes
 import os

@@ -1,14 +1,11 @@
 """The package as users install it, outside the checkout."""
 
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from support import images, need
 from support.host import BIN
-
-CHECKOUT = Path(__file__).parents[2]
+from support.packaging import CHECKOUT, copy_source
 
 
 def find_python(version):
@@ -18,12 +15,7 @@ def find_python(version):
 
 @pytest.fixture(scope="module")
 def repository(workspace):
-    """The working tree as a repository of its own, so that a build leaves nothing in the checkout."""
-    copy = workspace / "repository"
-    for name in ("executor", "isolators"):
-        shutil.copytree(CHECKOUT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(CHECKOUT / name, copy)
+    copy = copy_source(workspace / "repository")
     commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm test"
     subprocess.run(commit, shell=True, cwd=copy, check=True)
     return copy

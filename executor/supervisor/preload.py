@@ -1,0 +1,24 @@
+"""Imports, before a task starts, what its supervisor and the children that it forks will need later.
+
+By then an upgrade may have replaced the package, or removed it for a moment. The standard library is not
+replaced, so it can wait. Children share these pages, and need not import the same again.
+"""
+
+from importlib import import_module
+
+from executor.config import Config
+from executor.job import Job
+from executor.supervisor.records import TaskRecord
+
+
+def preload(job: Job, config: Config, record: TaskRecord) -> None:
+    needs = {
+        "isolators.gpu.monitor": job.gpus,
+        "kazoo.client": job.announce and config.announcer.ensemble,
+        "executor.runtimes.pid_namespace": record.rootless,
+        "executor.runtimes.docker.leftovers": record.backend == "docker",
+        "executor.runtimes.docker.engine": record.backend == "docker",
+    }
+    for module, is_needed in needs.items():
+        if is_needed:
+            import_module(module)
