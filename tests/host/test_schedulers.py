@@ -66,6 +66,10 @@ def test_indices_count_what_the_cgroup_allows_and_the_task_stays_in_it(host, roo
     task = host.spawn(
         "sh", "-c", enter, "-", *command, env={"CUDA_VISIBLE_DEVICES": "1"}, stdin=subprocess.PIPE
     )
+    if "docker" in runtime:
+        assert "which denies devices. Use the oci backend." in task.communicate()[1]
+        job.rmdir()
+        return
     assert (task.stdout.readline() or task.stderr.read()) == f"/dev/nvidia1 {uuid_of(2)} error=0 devices=1\n"
     [below] = job.glob("gpuexec-*")
     assert (below / "cgroup.procs").read_text()

@@ -37,13 +37,13 @@ def state_label(state_dir: str) -> str:
 
 def folders_made_for(parent: str) -> list[str]:
     """Docker takes one parent for every v1 hierarchy, even for those where the caller is elsewhere. The
-    top folder stays, because another container's start may be about to use it."""
+    top of a longer path stays, because other jobs' containers may be about to use it."""
     names = parent.strip("/").split("/")
-    paths = ["/" + "/".join(names[:depth]) for depth in range(len(names), 1, -1)]
+    paths = ["/" + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
     return [
         f"{cgroups.TOP}/{hierarchy.removeprefix('name=') or 'unified'}{path}"
         for hierarchy, own in cgroups.own_cgroups().items()
-        for path in paths
+        for path in paths[:-1] or paths
         if not is_within(own, path)
     ]
 

@@ -12,6 +12,7 @@ from typing import Any
 from executor.config import Config
 from executor.images.model import Image
 from executor.images.resolve import ImageRequest, resolve_image
+from executor.integrations.schedulers import scheduler_of
 from executor.job import is_local_image
 from executor.launch_messages import DockerContainer, Launched
 from executor.request import TaskRequest
@@ -98,6 +99,14 @@ class DockerRuntime:
                 "Docker's systemd cgroup driver cannot put a container inside the Mesos container",
                 "Start dockerd with --exec-opt native.cgroupdriver=cgroupfs, or use the oci backend.",
             )
+        if (
+            (cgroups.is_v2() or not self._parent)
+            and not request.agent
+            and (scheduler := scheduler_of(os.environ))
+        ):
+            raise Failure(
+                f"on this host Docker would take the task out of its {scheduler} job's cgroup", _USE_OCI
+            )
         left = leftovers.Leftovers(
             socket=engine.socket,
             timeout=float(engine.timeout),
@@ -170,9 +179,17 @@ class DockerRuntime:
             raise Failure(
                 f"Docker cannot enforce a limit: {dropped[0]}", "Drop the limit, or enable its cgroup."
             )
-        with engine.doing("start the container"):
-            engine.api.start(created["Id"])
-            details: dict[str, Any] = engine.api.inspect_container(created["Id"])
+        try:
+            with engine.doing("start the container"):
+                engine.api.start(created["Id"])
+                details: dict[str, Any] = engine.api.inspect_container(created["Id"])
+        except Failure as failure:
+            # Its runc always allows mknod of every device, which the kernel refuses there.
+            if "devices.allow: operation not permitted" in failure.problem:
+                raise Failure(
+                    "Docker cannot start a container below this cgroup, which denies devices", _USE_OCI
+                ) from failure
+            raise
         if not details["State"]["Running"]:
             raise Failure("the container ended as soon as Docker started it", LOOK_IN_ITS_LOG)
         if created["Id"] not in storage.read_text(f"/proc/{details['State']['Pid']}/cgroup"):
