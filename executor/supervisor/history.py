@@ -34,7 +34,7 @@ class Summary(storage.Record):
 
 class History:
     def __init__(self, state_dir: str) -> None:
-        self._folder = f"{state_dir}/history"
+        self._folder, self._live = f"{state_dir}/history", f"{state_dir}/tasks"
 
     def folder_of(self, task_id: str) -> str:
         return f"{self._folder}/{task_id}"
@@ -45,7 +45,13 @@ class History:
             storage.write_record(f"{storage.make_folder(self.folder_of(summary.id))}/summary.json", summary)
 
     def get(self, task_id: str) -> Summary | None:
-        return storage.read_record(f"{self.folder_of(task_id)}/summary.json", Summary)
+        # Looked for before and after, because the task may end or begin in between.
+        is_live = os.path.exists(f"{self._live}/{task_id}")
+        summary = storage.read_record(f"{self.folder_of(task_id)}/summary.json", Summary)
+        if summary and summary.ended is None and not (is_live or os.path.exists(f"{self._live}/{task_id}")):
+            summary.state, summary.ended = "lost", summary.created
+            summary.message = "its end could not be recorded, as when the disk is full"
+        return summary
 
     def all(self) -> list[Summary]:
         """Newest first."""

@@ -294,6 +294,15 @@ def test_a_runtime_that_is_killed_is_the_hosts_fault_and_not_the_commands(host, 
     assert_refused(host.run(rootfs, ":"), "the runtime was ended by signal 9", "dmesg")
 
 
+def test_a_task_that_ends_on_a_full_disk_is_not_listed_as_running(boot, rootfs):
+    (host := boot()).sh(f"mount -t tmpfs -o size=4m small {STATE}")
+    task = host.start(rootfs)
+    host.sh(f"! cat /dev/zero > {STATE}/filler")
+    task.communicate("\n")
+    assert task.returncode == 0 and not host.json("ps")
+    assert [entry["state"] for entry in host.json("ps", "--all")] == ["lost"]
+
+
 def test_tini_serves_as_the_init(host, rootfs):
     host.configure('runtime.init = "tini-static"')
     assert "tini" in host.says(rootfs, "/proc/1/exe --version")[0]
