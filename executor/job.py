@@ -151,6 +151,10 @@ class Job(Settings, frozen=True, omit_defaults=True):
         if not all(path.startswith("/dev/") for path in self.devices):
             raise ValueError("each of `devices` must be a path under /dev")
 
+    def __repr__(self) -> str:
+        """Frameworks log their jobs, and this one may hold secrets."""
+        return f"Job(name={self.name!r}, image={self.image!r}, command={self.command!r}, ...)"
+
     def _check_plan(self) -> None:
         predecessors(self.processes, self.order)
         if self.processes and (self.command or self.entrypoint):

@@ -72,7 +72,7 @@ def _copy_file(sandbox: Sandbox, path: str, mode: int, target: str) -> None:
 
 
 def copy(sandbox: Sandbox, path: str, mode: int, target: str, depth: int = 0) -> Iterator[str]:
-    """Yields what was left out, and why. A link within the sandbox is copied as what it leads to."""
+    """Yields what was left out, and why. A relative link within the sandbox is copied as what it leads to."""
     try:
         if stat.S_ISREG(mode):
             _copy_file(sandbox, path, mode, target)

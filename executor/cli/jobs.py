@@ -18,9 +18,10 @@ from executor.framework.output import Output
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs
 from executor.supervisor.history import LOG_FILE
-from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Invalid
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 
 _LOOK_SECONDS = 0.5
+_CLIENT_SECONDS = 20.0
 
 
 def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
         "created": record.order.created,
         "attached": record.has_client,
         "instances": {state.value: count for state, count in progress.counts.items() if count},
-        "exit_code": ending and ending.exit_code,
+        "exit_code": ending and ending.known_code,
     }
 
 
@@ -72,7 +73,7 @@ def _instance_entry(record: JobRecord, instance: Instance) -> dict[str, Any]:
         "mesos_task_id": task_id_of(record.id, instance) if instance.attempt else None,
         "agent_id": instance.agent and instance.agent.id,
         "hostname": instance.agent and instance.agent.hostname,
-        "exit_code": ending and ending.exit_code,
+        "exit_code": ending and ending.known_code,
         "message": ending and ending.message,
     }
 
@@ -102,7 +103,7 @@ def show_logs(args: argparse.Namespace) -> int:
         for instance in instances:
             earlier, is_done = shown.get(instance.number, (None, False))
             if earlier and earlier.task_id != task_id_of(record.id, instance):
-                output.finish(earlier, is_patient=False)
+                output.finish(earlier, is_needed=False)
                 del shown[instance.number]
             elif is_done:
                 continue
@@ -111,7 +112,7 @@ def show_logs(args: argparse.Namespace) -> int:
                 output.follow(files, {LOG_FILE: 0} if args.executor else instance.offsets, instance.number)
                 shown[instance.number] = files, is_done
                 if is_done or not goes_on:
-                    output.finish(files, is_patient=False)
+                    output.finish(files)
             if not args.follow:
                 output.wait()
         if not goes_on or display.error:
@@ -121,6 +122,23 @@ def show_logs(args: argparse.Namespace) -> int:
         return 128 + signal.SIGPIPE if isinstance(display.error, BrokenPipeError) else EXIT_LAUNCH_FAILED
     output.wait()
     return EXIT_LAUNCH_FAILED * output.is_cut_short
+
+
+def _take_over(record: JobRecord) -> bool:
+    """Returns False once an attached client has stopped the job itself."""
+    job = record.job
+    stopping = (job.kill_grace or 0) + sum(call.wait for call in job.lifecycle)
+    stopping += job.finalization_wait if job.processes else 0
+    deadline = time.monotonic() + stopping + _CLIENT_SECONDS
+    while not record.attach():
+        if record.progress().is_over and record.is_closed:
+            return False
+        if time.monotonic() > deadline:
+            raise Failure(
+                f"the client that is attached to {record.id} has not stopped it",
+                "It may be suspended or have no master. Resume it, or end it and try again.",
+            )
+    return True
 
 
 def kill_jobs(references: Sequence[str], args: argparse.Namespace) -> int:
@@ -134,9 +152,6 @@ def kill_jobs(references: Sequence[str], args: argparse.Namespace) -> int:
     for record, _ in found:
         record.ask_to_stop()
     for record, _ in found:
-        # An attached client stops the job itself.
-        while not record.attach():
-            time.sleep(_LOOK_SECONDS / 5)
-        if code := Attachment(record, record.job, Mode.STOP).run():
+        if _take_over(record) and (code := Attachment(record, record.job, Mode.STOP).run()):
             return code
     return 0

@@ -83,7 +83,9 @@ def main(args: argparse.Namespace) -> int:
         return 0
     (jobs := Jobs(state_folder())).prune(config.history)
     record = jobs.create(new_order(job, args.job[0] if args.job else None, destination, deployment))
-    code = Attachment(record, with_secrets, Mode.DETACH if args.detach else Mode.FOLLOW, args.wait).run()
-    if args.detach and not code:
-        print(record.id)
-    return code
+    attachment = Attachment(record, with_secrets, Mode.DETACH if args.detach else Mode.FOLLOW, args.wait)
+    try:
+        return attachment.run()
+    finally:
+        if args.detach and attachment.progress.has_launched:
+            print(record.id)

@@ -30,6 +30,7 @@ log = logging.getLogger("gpuexec")
 _TICK_SECONDS = 0.2
 _EVENTS_PER_STEP = 500
 _TEARDOWN_SECONDS = 15.0
+_AGENT_RESTART_SECONDS = 15.0
 
 
 class Mode(Enum):
@@ -54,7 +55,9 @@ class Attachment:
         self._inbox: queue.SimpleQueue[SchedulerEvent | Failure | int] = queue.SimpleQueue()
         self._signals: list[int] = []
         self._gave_up: Failure | None = None
-        self._last_launch = 0.0
+        self._first_launch: float | None = None
+        self._has_run = False
+        self._is_resumed = record.framework_id is not None
 
     def run(self) -> int:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -99,13 +102,15 @@ class Attachment:
         with suppress(queue.Empty):
             for count in range(_EVENTS_PER_STEP):
                 self._handle(self._inbox.get(not count, _TICK_SECONDS))
-        if isinstance(self._display.error, BrokenPipeError) and not self._signals:
-            self._handle(signal.SIGPIPE)
         if not self.progress.is_stopping and self._record.is_asked_to_stop:
             self.progress.stop()
-        if self._record.framework_id and (failure := self._waiting.check(time.monotonic())):
+        if failure := self._waiting.check(now := time.monotonic(), self._submission.is_subscribed):
             self._gave_up = failure
-            self.progress.stop(Ending(Fate.INVALID, failure.exit_code, failure.problem))
+            # A job that has come some way is kept for a later client.
+            if not self._is_resumed and self.progress.waiting == len(self.progress.instances):
+                self.progress.stop(Ending(Fate.INVALID, failure.exit_code, failure.problem))
+        if self._mode is Mode.DETACH and self._has_run and self._first_launch:
+            self._submission.may_launch = now - self._first_launch < SETTLE_SECONDS
         self._submission.act()
 
     def _handle(self, item: SchedulerEvent | Failure | int) -> None:
@@ -124,13 +129,13 @@ class Attachment:
             self.progress.abandon(Ending(Fate.KILLED, 128 + item, "the job was torn down", time.time()))
 
     def _is_leaving(self) -> bool:
-        if signal.SIGHUP in self._signals or len(self._signals) > 1:
+        has_no_reader = signal.SIGHUP in self._signals or isinstance(self._display.error, BrokenPipeError)
+        if (has_no_reader and not self.progress.is_stopping) or len(self._signals) > 1 or self._gave_up:
             return True
-        counts = self.progress.counts
-        if self._mode is not Mode.DETACH or self.progress.is_stopping or not counts[State.RUNNING]:
+        if self._mode is not Mode.DETACH or not self._has_run or self.progress.to_kill:
             return False
-        is_settled = not self.progress.waiting or time.monotonic() - self._last_launch > SETTLE_SECONDS
-        return is_settled and counts[State.RUNNING] == len(self.progress.live) and not self.progress.to_kill
+        is_settled = not (self.progress.waiting and self._submission.may_launch)
+        return is_settled and self.progress.counts[State.RUNNING] == len(self.progress.live)
 
     def _close(self, subscription: Subscription) -> None:
         deadline = time.monotonic() + _TEARDOWN_SECONDS
@@ -144,8 +149,8 @@ class Attachment:
         subscription.close()
 
     def _on_change(self, instance: Instance) -> None:
-        if instance.state is State.LAUNCHING:
-            self._last_launch = time.monotonic()
+        self._first_launch = self._first_launch or time.monotonic()
+        self._has_run |= instance.has_run
         is_live, ending = instance.state in LIVE, instance.ending
         # An ending with no time is that of an instance which was stopped while it waited.
         if instance.agent is None or (ending and not ending.at):
@@ -165,13 +170,12 @@ class Attachment:
                 level, text = wording.verdict(self._record.job, ended, is_stopping, said)
                 log.log(level, "%s", text)
 
-        self._output.finish(files, is_patient=ending.fate is not Fate.LOST, then=report)
+        is_needed = ending.fate is not Fate.LOST
+        self._output.finish(files, _AGENT_RESTART_SECONDS * is_needed, is_needed=is_needed, then=report)
 
     def _say_what_is_left(self) -> None:
         progress, job_id = self.progress, self._record.id
-        if not any(instance.attempt for instance in progress.instances) and (
-            progress.is_over or not self._record.framework_id
-        ):
+        if not progress.has_launched and (progress.is_over or not self._record.framework_id):
             self._record.remove()
         elif self._mode is Mode.DETACH and progress.waiting:
             log.warning("%d instances wait until `gpuexec attach %s`", progress.waiting, job_id)
@@ -187,8 +191,10 @@ class Attachment:
             return 128 + self._signals[0]
         if isinstance(self._display.error, BrokenPipeError):
             return 128 + signal.SIGPIPE
-        has_run = any(instance.has_run for instance in self.progress.instances)
-        if self._mode is Mode.STOP or (self._mode is Mode.DETACH and has_run):
+        if self._mode is Mode.STOP or not self.progress.is_over:
             return 0
-        ending = self.progress.deciding().ending
-        return (ending.exit_code if ending else 0) or EXIT_LAUNCH_FAILED * self._display.is_broken
+        ending, lacks_output = (
+            self.progress.deciding().ending,
+            self._display.is_broken or self._output.is_cut_short,
+        )
+        return (ending.exit_code if ending else 0) or EXIT_LAUNCH_FAILED * lacks_output

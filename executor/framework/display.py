@@ -14,8 +14,8 @@ _LONGEST_LINE = 64 << 10
 class Writer:
     """One stream of one task."""
 
-    def __init__(self, send: Callable[[bytes], None], prefix: bytes) -> None:
-        self._send, self._prefix, self._partial = send, prefix, b""
+    def __init__(self, send: Callable[[bytes], None], prefix: bytes, is_terminal: bool) -> None:
+        self._send, self._prefix, self._is_terminal, self._partial = send, prefix, is_terminal, b""
 
     def write(self, data: bytes) -> None:
         if not self._prefix:
@@ -23,12 +23,13 @@ class Writer:
             return
         *lines, self._partial = (self._partial + data).split(b"\n")
         # A progress bar never ends its line, and redrawing it would wipe another instance's.
-        drawn, _, rest = self._partial.rstrip(b"\r").rpartition(b"\r")
-        if drawn or len(self._partial) > _LONGEST_LINE:
-            lines.append(rest)
-            self._partial = b""
-        shown = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-        self._send(b"".join(self._prefix + line + b"\n" for line in shown))
+        if self._is_terminal and (cut := self._partial.rfind(b"\r", 0, -1)) > 0:
+            lines, self._partial = [*lines, self._partial[:cut]], self._partial[cut + 1 :]
+        if len(self._partial) > _LONGEST_LINE:
+            lines, self._partial = [*lines, self._partial], b""
+        if self._is_terminal:
+            lines = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines]
+        self._send(b"".join(self._prefix + line + b"\n" for line in lines))
 
     def close(self) -> None:
         if self._partial:
@@ -48,7 +49,7 @@ class Display:
 
     def writer(self, name: str, number: int) -> Writer:
         fd, prefix = 2 if name == "stderr" else 1, f"[{number}] " if self._prefixed else ""
-        return Writer(lambda data: self._write(fd, data), prefix.encode())
+        return Writer(lambda data: self._write(fd, data), prefix.encode(), os.isatty(fd))
 
     def _write(self, fd: int, data: bytes) -> None:
         with self._lock:

@@ -10,6 +10,9 @@ from executor.mesos.statuses import SHUTDOWN_MESSAGE
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
 
+NOT_KNOWN = -1
+"""An exit code that is still with the agent."""
+
 # With these two the task may yet be running, but nobody can tell.
 ENDING_STATES = TERMINAL_STATES | {"TASK_UNREACHABLE", "TASK_UNKNOWN"}
 
@@ -53,6 +56,10 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """The command exited by itself, so its exit code says it all."""
     by_mesos: bool = False
     """The executor did not report it."""
+
+    @property
+    def known_code(self) -> int | None:
+        return None if self.exit_code == NOT_KNOWN else self.exit_code
 
 
 class Agent(Struct, frozen=True):

@@ -14,8 +14,7 @@ from isolators.errors import Failure
 log = logging.getLogger("gpuexec")
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-# An agent that is restarting is back by then.
-_PATIENCE = 15.0
+_QUIET_SECONDS = 5.0
 
 
 class _Tail:
@@ -25,7 +24,9 @@ class _Tail:
         self.give_up_at: float | None = None
         """Set once the task has ended."""
         self.afterwards: list[Callable[[], None]] = []
+        self.is_needed = True
         self.problem: Failure | None = None
+        self.last_read = time.monotonic()
 
     def _show_more(self) -> bool:
         shown = False
@@ -39,19 +40,21 @@ class _Tail:
         """Returns whether that was the last of it."""
         give_up_at, shown, self.problem = self.give_up_at, False, None
         try:
-            shown = self._show_more()
+            shown, self.last_read = self._show_more(), time.monotonic()
         except Failure as failure:
             self.problem = failure
         self._pause = 0 if shown else min(max(self._pause * 1.5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         self.due = time.monotonic() + self._pause if give_up_at == self.give_up_at else 0
-        if give_up_at is None or shown:
-            return False
-        return not isinstance(self.problem, Unreachable) or time.monotonic() >= give_up_at
+        return give_up_at is not None and not shown and not isinstance(self.problem, Unreachable)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.give_up_at is not None and time.monotonic() >= self.give_up_at
 
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
-        if self.problem:
+        if self.problem and self.is_needed:
             log.warning("the output of %s may be cut short: %s", self.files.task_id, self.problem)
 
 
@@ -77,11 +80,18 @@ class Output:
             self._by_agent[address][files.task_id] = _Tail(files, shown, writers)
             self._changed.notify_all()
 
-    def finish(self, files: AgentFiles, *, is_patient: bool, then: Callable[[], None] = lambda: None) -> None:
-        """`then` is called once the task's output has been shown."""
+    def finish(
+        self,
+        files: AgentFiles,
+        patience: float = 0,
+        *,
+        is_needed: bool = True,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """An agent that is away gets `patience` seconds. `then` is called once the output has been shown."""
         with self._changed:
             if tail := self._by_agent.get(files.agent.address, {}).get(files.task_id):
-                tail.give_up_at, tail.due = time.monotonic() + _PATIENCE * is_patient, 0
+                tail.give_up_at, tail.due, tail.is_needed = time.monotonic() + patience, 0, is_needed
                 tail.afterwards.append(then)
                 self._changed.notify_all()
         if not tail:
@@ -104,11 +114,25 @@ class Output:
             return None
 
     def _serve(self, address: str) -> None:
+        has_warned = False
         while tail := self._next(address):
             if (self._display.is_broken and tail.give_up_at is not None) or tail.poll():
-                tail.close()
-                self.is_cut_short |= bool(tail.problem)
+                self._close(tail)
+            elif problem := tail.problem:
+                if not has_warned and time.monotonic() - tail.last_read > _QUIET_SECONDS:
+                    has_warned = True
+                    log.warning("cannot read the output on %s: %s", tail.files.agent.hostname, problem)
+                # Each would otherwise wait out the same silence in turn.
                 with self._changed:
-                    del self._by_agent[address][tail.files.task_id]
-                for callback in tail.afterwards:
-                    callback()
+                    overdue = [each for each in self._by_agent[address].values() if each.is_overdue]
+                for each in overdue if isinstance(problem, Unreachable) else ():
+                    each.problem = problem
+                    self._close(each)
+
+    def _close(self, tail: _Tail) -> None:
+        tail.close()
+        self.is_cut_short |= bool(tail.problem) and tail.is_needed
+        with self._changed:
+            del self._by_agent[tail.files.agent.address][tail.files.task_id]
+        for callback in tail.afterwards:
+            callback()

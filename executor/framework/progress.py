@@ -54,6 +54,10 @@ class Progress:
         return sum(self.counts[state] for state in FINAL) == len(self.instances)
 
     @property
+    def has_launched(self) -> bool:
+        return self.instances[0].attempt > 0
+
+    @property
     def to_kill(self) -> Iterable[Instance]:
         return self.live.values() if self.is_stopping or self._is_doomed else ()
 

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from executor.framework import launcher
 from executor.framework.client import Master
 from executor.framework.instance import ENDING_STATES, Ending, Fate, Instance, ending_of, task_id_of
+from executor.framework.observe import listed_statuses
 from executor.framework.offers import OfferBook
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Step
 from executor.framework.reminders import Kills, Reconciliation
 from executor.framework.subscription import FAILOVER_DAYS
 from executor.framework.task_builder import TaskBuilder, demand_of
-from executor.framework.transport import Refused
+from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
 from executor.mesos.wire import Id, TaskStatus
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
@@ -28,6 +29,7 @@ log = logging.getLogger("gpuexec")
 # Unequal, so that of two gangs with half of the offers each, one outlasts the other.
 _HOLD_SECONDS = 1.0, 2.0
 _MISFIRE_PAUSE = 1.0
+_OWN_ENDS = "TASK_FINISHED", "TASK_FAILED"
 
 
 class Submission:
@@ -47,6 +49,7 @@ class Submission:
         self._is_suppressed = False
         self._paused_until = 0.0
         self.is_subscribed = False
+        self.may_launch = True
 
     def _call(self, kind: str, body: dict[str, Any] | None = None) -> bool:
         """A call that fails is never repeated: subscribing again voids it, and then reconciles."""
@@ -56,9 +59,12 @@ class Submission:
             except Failure as failure:
                 level = logging.WARNING if isinstance(failure, Refused) else logging.INFO
                 log.log(level, "%s failed: %s", kind, failure.problem)
-                self.is_subscribed = False
-                self._master.hang_up()
+                self._start_over()
         return self.is_subscribed
+
+    def _start_over(self) -> None:
+        self.is_subscribed = False
+        self._master.hang_up()
 
     def on_event(self, event: SchedulerEvent) -> None:
         if event.subscribed:
@@ -102,10 +108,24 @@ class Submission:
                 status.task_id.value, time.monotonic()
             ):
                 self._owed.append(("KILL", reference))
-        elif is_accepted:
-            self._apply(status)
+        elif is_accepted and (believed := self._best_word(status)):
+            self._apply(believed)
         if status.uuid:
             self._owed.append(("ACKNOWLEDGE", {**reference, "uuid": status.uuid}))
+
+    def _best_word(self, status: TaskStatus) -> TaskStatus | None:
+        """The master calls a task lost with its agent, even if it has heard of the task's end, which no
+        client has acknowledged. None leaves it to the next subscription."""
+        if status.source != "SOURCE_MASTER" or status.state not in ENDING_STATES - set(_OWN_ENDS):
+            return status
+        try:
+            listed = listed_statuses(self._master, self._record.id, task_id=status.task_id.value)
+            return next((each for each in listed if each.state in _OWN_ENDS), status)
+        except Unreachable:
+            self._start_over()
+            return None
+        except Failure:
+            return status
 
     def _apply(self, status: TaskStatus) -> None:
         instance, now = self._progress.current(status), time.monotonic()
@@ -162,24 +182,26 @@ class Submission:
 
     def _use_offers(self, now: float) -> None:
         progress = self._progress
+        wanted = progress.waiting * self.may_launch
         occupants = Counter(
-            instance.agent.id for instance in progress.live.values() if progress.waiting and instance.agent
+            instance.agent.id for instance in progress.live.values() if wanted and instance.agent
         )
-        plan = self.offers.plan(progress.waiting, occupants, now)
+        plan = self.offers.plan(wanted, occupants, now)
         accepts = launcher.accepts(
             plan.lots, self._builder, progress, bool(self._master.access.tls), time.time()
         )
         self._save()
+        wanted -= len(plan.lots)
         # First, so that what the launches leave over is not offered back.
-        if not progress.waiting and not self._is_suppressed:
+        if not wanted and not self._is_suppressed:
             self._call("SUPPRESS")
         for accept in accepts:
             self._call("ACCEPT", accept)
         if plan.declined:
             self._call("DECLINE", {"offer_ids": [o.id for o in plan.declined], "filters": launcher.FILTERS})
-        if progress.waiting and (self._is_suppressed or plan.wants_more):
+        if wanted and (self._is_suppressed or plan.wants_more):
             self._call("REVIVE")
-        self._is_suppressed = not progress.waiting
+        self._is_suppressed = not wanted
 
     def tear_down(self) -> bool:
         """It kills whatever still runs, so no fault of this client ever leads here."""

@@ -30,9 +30,9 @@ class Waiting:
     def why(self, now: float) -> str:
         return self._offers.why_waiting(self._progress.waiting, now) if self._progress.waiting else ""
 
-    def check(self, now: float) -> Failure | None:
+    def check(self, now: float, is_subscribed: bool) -> Failure | None:
         """Returns the reason to give up. A queue behind the job's own instances is no wait."""
-        if self._progress.live or not self._progress.waiting:
+        if self._progress.live or not self._progress.waiting or not is_subscribed:
             self._since = None
             return None
         self._since = self._since or now
@@ -41,7 +41,7 @@ class Waiting:
         if self._limit is not None and now - self._since > self._limit:
             problem = f"no offer fitted within {self._limit:g} s: {self.why(now)}"
             return Failure(problem, "Ask for less, or wait longer.")
-        is_new = not self._said and not self._progress.instances[0].attempt
+        is_new = not self._said and not self._progress.has_launched
         if is_new and self._limit is None and (never := self._why_never()):
             return Failure(never, "Ask for less, or use --wait DURATION if an agent is about to join.")
         if now >= self._quiet_until and (why := self.why(now)) != self._said:

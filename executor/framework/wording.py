@@ -27,7 +27,7 @@ def clock(seconds: float) -> str:
 
 def row(instance: Instance, now: float) -> tuple[str, ...]:
     ending = instance.ending
-    code = f" ({ending.exit_code})" if ending and instance.state is State.FAILED else ""
+    code = f" ({ending.exit_code})" if ending and ending.known_code and instance.state is State.FAILED else ""
     is_placed, until = instance.state is not State.WAITING, ending.at if ending else now
     return (
         str(instance.number),

@@ -1,4 +1,7 @@
 /* A stand-in for libnvidia-ml, with the calls that gpuexec, pynvml and a Mesos agent make. */
+#include <poll.h>
+#include <sys/inotify.h>
+
 #include "host.h"
 
 enum {
@@ -15,7 +18,7 @@ typedef struct { char legacy_id[16]; unsigned domain, bus, device, device_id, su
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } FabricInfo;
 typedef struct { Handle device; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
-typedef struct { off_t offset; unsigned long long types[MAX_GPUS]; } EventSet;
+typedef struct { off_t offset; int changes; unsigned long long types[MAX_GPUS]; } EventSet;
 
 static void nap(long ms) { nanosleep(&(struct timespec){0, ms * 1000000}, NULL); }
 
@@ -189,11 +192,12 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle h, unsigned link, PciInfo *info) 
 }
 
 int nvmlDeviceGetSupportedEventTypes(Handle h, unsigned long long *types) { WITH_GPU(h); *types = 11; return OK; }
-int nvmlEventSetFree(EventSet *set) { free(set); return OK; }
+int nvmlEventSetFree(EventSet *set) { close(set->changes), free(set); return OK; }
 
 int nvmlEventSetCreate(EventSet **set) {
   int fd = open(CONTROL "/events", O_RDONLY);
   *set = calloc(1, sizeof **set);
+  inotify_add_watch((*set)->changes = inotify_init1(IN_CLOEXEC), CONTROL, IN_MODIFY);
   if (fd >= 0) (*set)->offset = lseek(fd, 0, SEEK_END), close(fd);
   return OK;
 }
@@ -222,8 +226,12 @@ static int next_event(EventSet *set, Event *event) {
   return close(fd), 0;
 }
 
+/* It sleeps until there is news, as the real one does. */
 int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned timeout_ms) {
-  for (unsigned waited = 0; !next_event(set, event); waited += 10, nap(10))
-    if (waited >= timeout_ms) return TIMEOUT;
+  char news[4096];
+  while (!next_event(set, event)) {
+    if (poll(&(struct pollfd){set->changes, POLLIN}, 1, timeout_ms) == 0) return TIMEOUT;
+    if (read(set->changes, news, sizeof news) < 0) nap(10);
+  }
   return OK;
 }

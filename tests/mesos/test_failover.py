@@ -87,6 +87,21 @@ def test_a_lost_agents_task_moves_for_free_and_is_killed_when_the_agent_returns(
     )
 
 
+def test_a_task_that_ended_unheard_is_not_run_again_when_its_agent_is_gone(new_fleet, folder):
+    (fleet := new_fleet()).spawn_master("master")
+    fleet.start_agent("a")
+    script = f"until [ -e {folder}/go ]; do sleep 0.05; done; echo ran >> {folder}/runs"
+    job = fleet.submit("--detach", "--", "sh", "-c", script).stdout.strip()
+    (folder / "go").touch()
+    eventually(lambda: fleet.states(job) == ["finished"])
+    fleet.agents["a"].send_signal(signal.SIGUSR1)
+    eventually(lambda: not fleet.listed("agents"), "the agent to leave")
+    fleet.agents["a"].kill(), fleet.start_agent("b")
+    result = fleet.host.gpuexec("attach", job)
+    assert result.returncode == 125 and "may be cut short" in result.stderr
+    assert (written(folder / "runs"), fleet.states(job)) == (["ran"], ["finished"])
+
+
 def test_an_agent_that_cannot_start_the_job_is_passed_over(new_fleet):
     (fleet := new_fleet()).spawn_master("master")
     fleet.start_agent("a", executor_environment_variables='{"GPUEXEC_CONFIG": "/etc/gpuexec/broken.toml"}')

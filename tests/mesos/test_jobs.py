@@ -51,11 +51,11 @@ def test_packing_spreading_and_constraints(fleet, folder):
 def test_a_gang_spans_both_agents_and_meets_at_master_addr(fleet):
     script = f"""{WHERE}; echo $PET_NODE_RANK/$PET_NNODES $PET_NPROC_PER_NODE
         [ $PET_MASTER_ADDR:$PET_MASTER_PORT = $MASTER_ADDR:$MASTER_PORT ] || exit 9
-        if [ $NODE_RANK = 0 ]; then echo $MASTER_ADDR; echo from-0 | nc -l -p $MASTER_PORT
-        else until echo from-1 | nc $MASTER_ADDR $MASTER_PORT 2>/dev/null; do sleep 0.1; done; fi"""
+        if [ $NODE_RANK = 0 ]; then echo $MASTER_ADDR; nc -l -p $MASTER_PORT -e echo from-0
+        else until nc $MASTER_ADDR $MASTER_PORT 2>/dev/null; do sleep 0.1; done; fi"""
     said = lines(fleet.submit(*IMAGE, "--instances=2", "--gang", "--gpus=2", "--", "sh", "-c", script))
     first, second, address = ("a", "b", "127.0.0.2") if "[0] a" in said else ("b", "a", "127.0.0.3")
-    expected = f"[0] {first}|[0] 0/2 2|[0] {address}|[0] from-1|[1] {second}|[1] 1/2 2|[1] from-0"
+    expected = f"[0] {first}|[0] 0/2 2|[0] {address}|[1] {second}|[1] 1/2 2|[1] from-0"
     assert said == sorted(expected.split("|"))
 
 
@@ -197,11 +197,25 @@ def test_a_terminal_gets_a_live_table_under_the_output(fleet):
     assert re.search(rb"1 +running +agent-", screen) and b": 2 running" in screen
 
 
-def test_a_reader_that_leaves_stops_the_job(fleet):
+def test_a_reader_that_leaves_does_not_take_the_job_with_it(fleet):
     client = fleet.start("--", "sh", "-c", "while echo y; do sleep 0.05; done")
     assert client.stdout.readline() == "y\n"
     client.stdout.close()
-    assert (client.wait(), client.stderr.read()) == (141, "")
+    assert client.wait() == 141
+    job = re.search(r"the job goes on .*(job-\w+)", client.stderr.read())[1]
+    assert fleet.states(job) == ["running"]
+    fleet.host.output("gpuexec", "kill", job)
+
+
+def test_detach_leaves_a_queue_of_short_tasks_and_a_wait_that_runs_out_keeps_it(fleet):
+    job = fleet.submit(
+        "-d", "--instances=99", "--gpus=2", "--constraint=rack=r1", "--", "true"
+    ).stdout.strip()
+    holder = fleet.submit("-d", "--gpus=2", "--constraint=rack=r1", "--", "sleep", "1000").stdout.strip()
+    result = fleet.host.gpuexec("attach", "--wait=1s", job)
+    assert result.returncode == 125 and "no offer fitted" in result.stderr
+    assert set(fleet.states(job)) == {"finished", "waiting"}
+    fleet.host.output("gpuexec", "kill", job, holder)
 
 
 def test_a_gpu_fault_moves_the_task_without_spending_a_retry(fleet):

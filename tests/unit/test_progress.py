@@ -136,9 +136,13 @@ def test_a_torn_last_line_of_the_journal_is_dropped_and_other_damage_is_named(tm
         other.progress()
 
 
-def test_prefixed_output_keeps_lines_whole_and_shows_a_progress_bars_latest():
-    writer = Writer((sent := []).append, b"[1] ")
-    for data in (b"on", b"e\r", b"\ntwo\n", b"\r1%\r2%", b"last"):
+@pytest.mark.parametrize(
+    ("is_terminal", "shown"),
+    [(True, b"[1] one\n[1] 2%\n[1] 3% done\n"), (False, b"[1] one\r\n[1] \r1%\r2%\r3% done\n")],
+)
+def test_prefixed_output_keeps_lines_whole_and_a_terminal_gets_a_progress_bars_latest(is_terminal, shown):
+    writer = Writer((sent := []).append, b"[1] ", is_terminal)
+    for data in (b"on", b"e\r", b"\n\r1%\r2%\r3%", b" done"):
         writer.write(data)
     writer.close()
-    assert b"".join(sent) == b"[1] one\n[1] two\n[1] 2%\n[1] last\n"
+    assert b"".join(sent) == shown
