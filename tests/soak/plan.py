@@ -37,7 +37,8 @@ def _work(dice, name, on_mesos, instances):
         name,
         on_mesos,
         instances,
-        gpus=dice.choice([0, 1, 1, 1, 2]),
+        # Large requests keep a queue for the GPUs of `run`, so that faults meet tasks that wait.
+        gpus=dice.choice([0, 1, 1, 2, 1 if on_mesos else 6]),
         filesystem=dice.choice(["folder", "archive", "host", *["taskfs"] * on_mesos]),
         runtime=dice.choice(["crun", "runc"]),
         milliseconds=dice.choice([0, 100, 500, 1500, 3000]),

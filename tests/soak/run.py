@@ -71,6 +71,7 @@ async def _soak(site, plan, at_once, on_progress):
     ledger = [line.split() for line in (site.witness / "ledger").read_text().splitlines()]
     reports, logs = list(work.reports(site, exit_codes)), {w.name: work.log_of(site, w) for w in exit_codes}
     agent_logs = [path.read_text(errors="replace") for path in site.agent_logs()]
+    operator_log = (site.folder / "logs/operator.log").read_text(errors="replace")
     found = {
         "no GPU is in two tasks": checks.gpus_are_exclusive(
             ledger, {w.name: w for w in exit_codes | last_codes}
@@ -81,7 +82,7 @@ async def _soak(site, plan, at_once, on_progress):
         ],
         "no task starts with the wrong driver": checks.drivers_match(ledger),
         "nothing is left": left,
-        "every error is an expected one": checks.no_bug_is_reported(logs),
+        "every error is an expected one": checks.no_bug_is_reported(logs | {"operator": operator_log}),
         "tasks run again afterwards": (
             f"{r.name}: {r.state}: {r.message}" for r in work.reports(site, last_codes) if not r.is_as_planned
         ),

@@ -20,6 +20,7 @@ gpu.leasable = [8, 9, 10, 11, 12, 13]
 gpu.health.sample_interval = "500ms"
 """
 _POLL_SECONDS = 0.05
+_TRIES = 20
 
 
 async def until(check, seconds):
@@ -114,4 +115,9 @@ class Site:
         return None
 
     async def operate(self, *argv):
-        assert await self.call("operator", *argv) == 0, f"{argv} failed; see logs/operator.log"
+        """Another fault may be in the way, as a full disk is of the compiler that makes a driver."""
+        for _ in range(_TRIES):
+            if await self.call("operator", *argv) == 0:
+                return
+            await asyncio.sleep(1)
+        raise AssertionError(f"{argv} keeps failing; see logs/operator.log")
