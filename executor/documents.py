@@ -1,7 +1,6 @@
 """Reads jobs and configs from TOML, YAML or JSON, as people really write and save them."""
 
 import codecs
-import json
 import os
 import re
 import types
@@ -95,6 +94,8 @@ def _invisible_cause(text: str, syntax: str) -> str:
 def _parse(text: str, syntax: str) -> Any:
     # Fractions stay text until their type is known, or CUDA 12.10 would become 12.1.
     if syntax == "json":
+        import json
+
         decoder = json.JSONDecoder(parse_float=str, parse_constant=str, object_pairs_hook=without_duplicates)
         with suppress(json.JSONDecodeError):
             return decoder.decode(text)

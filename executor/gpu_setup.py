@@ -1,12 +1,12 @@
 """The GPU steps of a launch, in order: driver, inventory, requirements, lease, nodes."""
 
-import logging
 import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 
 from executor.request import TaskRequest
 from executor.supervisor import records
+from isolators import log
 from isolators.errors import Failure
 from isolators.gpu import capabilities, grant, kernel
 from isolators.gpu.allocator import Unmet
@@ -20,8 +20,6 @@ from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
 from isolators.rootfs import Root
-
-log = logging.getLogger("gpuexec")
 
 
 def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:

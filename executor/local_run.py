@@ -1,6 +1,5 @@
 """Runs one task in the foreground, and passes this process's signals on to it."""
 
-import logging
 import signal
 
 from executor.config import Config
@@ -9,9 +8,8 @@ from executor.loop import Loop
 from executor.request import Outcome, TaskRequest
 from executor.supervisor.streams import Streams
 from executor.task import Task
+from isolators import log
 from isolators.errors import Cause
-
-log = logging.getLogger("gpuexec")
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)

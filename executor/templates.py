@@ -1,8 +1,8 @@
 """Fills `{{name}}` in a job's commands and variables, and gives its named ports their numbers."""
 
+import os
 import re
-import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -24,8 +24,12 @@ def substitute(text: str, value_of: Callable[[str], object | None]) -> str:
     )
 
 
-def free_ports(names: Iterable[str]) -> dict[str, int]:
+def free_ports(names: Sequence[str]) -> dict[str, int]:
     """With no cluster, the kernel chooses. Another program could still take one before the task does."""
+    if not names:
+        return {}
+    import socket
+
     with ExitStack() as stack:
         return {
             name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
@@ -43,7 +47,7 @@ def port_number(port: str, ports: Mapping[str, int]) -> int:
 
 def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
     """Other braces are left alone, since commands often hold another program's templates."""
-    values = {"task_id": task_id, "instance": job.instance, "hostname": socket.gethostname()}
+    values = {"task_id": task_id, "instance": job.instance, "hostname": os.uname().nodename}
 
     def value_of(name: str) -> object | None:
         port = re.fullmatch(r"ports(?:\.(.+)|\[(.+)\])", name)

@@ -1,7 +1,6 @@
 """Runs work that is heavy or can hang in a forked child, which reports in messages."""
 
 import gc
-import logging
 import os
 import select
 import signal
@@ -11,10 +10,8 @@ from typing import Any
 
 import msgspec
 
-from isolators import linux
+from isolators import linux, log
 from isolators.errors import Cause, Failure, as_failure
-
-log = logging.getLogger("gpuexec")
 
 _REAP_SECONDS = 1.0
 
@@ -33,7 +30,7 @@ class _Failed(Message):
 Send = Callable[[Message], None]
 
 
-def _close_all_but(keep: Collection[int]) -> None:
+def close_all_but(keep: Collection[int]) -> None:
     low = 3
     for fd in [*sorted(keep), os.sysconf("SC_OPEN_MAX")]:
         if low < fd:
@@ -50,7 +47,7 @@ def _serve(work: Callable[[Send], None], doing: str, pipe: int) -> None:
     except Exception as error:
         failure = as_failure(error, doing)
         if failure is not error:
-            log.debug("cannot %s", doing, exc_info=True)
+            log.trace(doing, error)
         problem = failure.problem.encode(errors="backslashreplace").decode()
         send(_Failed(problem, failure.remedy, failure.cause, failure.exit_code))
 
@@ -82,8 +79,7 @@ class Child:
                 # The parent decides what a signal means.
                 signal.set_wakeup_fd(-1)
                 os.setsid()
-                logs = [h.stream.fileno() for h in log.handlers if isinstance(h, logging.StreamHandler)]
-                _close_all_but({pipe, *keep, *logs})
+                close_all_but({pipe, *keep, *log.files})
                 _serve(work, doing, pipe)
             finally:
                 os._exit(0)

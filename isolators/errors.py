@@ -11,6 +11,7 @@ EXIT_LAUNCH_FAILED = 125
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
 
+LOOK_IN_DMESG = "Something killed it; look for an out-of-memory kill in `dmesg`."
 ASK_DOCTOR = "`gpuexec doctor` checks this host."
 
 

@@ -1,18 +1,20 @@
 """Runs the host's helper programs with a fixed environment and a time limit."""
 
 import os
-import shlex
 import signal
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from isolators import linux
-from isolators.child import end_process, wait_readable
+from isolators.child import close_all_but, end_process, wait_readable
 from isolators.errors import Failure
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OUTPUT_SHOWN = 2000
+
+Stdio = Sequence[int | None]
+"""None stands for /dev/null."""
+Enter = Callable[[], None]
 
 
 class Result(NamedTuple):
@@ -22,6 +24,8 @@ class Result(NamedTuple):
     limit: float
 
     def __str__(self) -> str:
+        import shlex
+
         ended = f"exited with status {self.status}"
         if self.status is None:
             ended = f"did not finish within {self.limit:g} s"
@@ -43,29 +47,55 @@ def find_program(name: str, folders: Sequence[str] | None = None) -> str | None:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
-def run(argv: Sequence[str], limit: float, stdio: Sequence[int] | None = None) -> Result:
+def _become(argv: Sequence[str], stdio: Stdio, keep: Collection[int], parent: int, enter: Enter) -> None:
+    os.setsid()
+    enter()
+    linux.die_with_parent(parent)
+    null = os.open(os.devnull, os.O_RDWR)
+    # Copied first, in case one of them is itself 0, 1 or 2.
+    for target, fd in enumerate([os.dup(null if fd is None else fd) for fd in stdio]):
+        os.dup2(fd, target)
+    close_all_but(keep)
+    # Python ignores these, and a program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(argv[0], list(argv), {"PATH": SYSTEM_PATH})
+
+
+def spawn(argv: Sequence[str], stdio: Stdio, enter: Enter, passed: Collection[int] = ()) -> int:
+    """Starts a program that dies with this process, in a session of its own, after calling `enter`.
+    `subprocess` would do the same, but takes longer to import than the runtime takes to run."""
+    parent, (reader, writer) = os.getpid(), os.pipe()
+    with open(reader, "rb") as failure:
+        try:
+            if (pid := os.fork()) == 0:
+                try:
+                    for fd in passed:
+                        os.set_inheritable(fd, True)
+                    _become(argv, stdio, {writer, *passed}, parent, enter)
+                except OSError as error:
+                    os.write(writer, b"%d" % (error.errno or 0))
+                finally:
+                    os._exit(1)
+        finally:
+            os.close(writer)
+        if code := failure.read():
+            os.waitpid(pid, 0)
+            raise OSError(int(code), os.strerror(int(code)), argv[0])
+    return pid
+
+
+def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None) -> Result:
     """With `stdio` the program gets those three descriptors, and no output is collected."""
-    parent = os.getpid()
     with open(os.memfd_create("output"), "rb") as output:
-        stdin, stdout, stderr = stdio or (subprocess.DEVNULL, output.fileno(), output.fileno())
-        process = subprocess.Popen(
-            argv,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            env={"PATH": SYSTEM_PATH},
-            cwd="/",
-            start_new_session=True,
-            preexec_fn=lambda: linux.die_with_parent(parent),
-        )
-        # Popen.wait would poll.
-        pidfd = os.pidfd_open(process.pid)
-        finished = wait_readable(pidfd, limit)
+        pid = spawn(argv, stdio or (None, output.fileno(), output.fileno()), lambda: os.chdir("/"))
+        pidfd, status = os.pidfd_open(pid), None
+        if wait_readable(pidfd, limit):
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        else:
+            os.killpg(pid, signal.SIGKILL)
+            end_process(pid)
         os.close(pidfd)
-        if not finished:
-            os.killpg(process.pid, signal.SIGKILL)
-            end_process(process.pid)
-            process.returncode = -signal.SIGKILL
         output.seek(0)
         text = output.read()[-_OUTPUT_SHOWN:].decode(errors="replace").strip()
-    return Result(argv, process.wait() if finished else None, text, limit)
+    return Result(argv, status, text, limit)

@@ -1,17 +1,15 @@
 """How much of the machine a task may use."""
 
-import logging
 import os
 import resource
 from collections.abc import Iterable, Iterator, Mapping
 
+from isolators import log
 from isolators.container import ContainerConfig, Settings
 from isolators.edits import Edits, Limits, Mount, Rlimit
 from isolators.errors import Failure
 from isolators.storage import read_text
 from isolators.units import Duration, Size
-
-log = logging.getLogger("gpuexec")
 
 RLIMITS = (
     "as",

@@ -2,15 +2,16 @@
 
 import fcntl
 import os
-import shutil
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 from isolators.errors import Failure
+
+if TYPE_CHECKING:
+    import socket
 
 FORMAT = 1
 
@@ -109,6 +110,8 @@ def _open_up(top: str) -> None:
 
 def remove_tree(path: str) -> None:
     """Safe to repeat, and to run in two processes at once."""
+    import shutil
+
     try:
         if os.geteuid() != 0 and not os.path.islink(path):
             _open_up(path)
@@ -144,7 +147,9 @@ def short_path(path: str) -> Iterator[str]:
         os.close(fd)
 
 
-def listen(path: str, kind: socket.SocketKind) -> socket.socket:
+def listen(path: str, kind: "socket.SocketKind") -> "socket.socket":
+    import socket
+
     listener = socket.socket(socket.AF_UNIX, kind)
     with short_path(path) as short:
         listener.bind(short)

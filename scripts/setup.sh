@@ -47,6 +47,8 @@ python_environment() { # EXTRAS
     .venv/bin/pip -qq install -e ".$1"
     cp pyproject.toml "$stamp"
   fi
+  # An installed package has its bytecode, and without that each launch would compile it again.
+  .venv/bin/python -m compileall -q executor isolators
 }
 
 other_python() { # VERSION

@@ -5,6 +5,7 @@ import argparse
 from msgspec.structs import replace
 
 from executor import __version__
+from executor.cli.parser import Parser
 from executor.config import Config
 from isolators.filesystem import SANDBOX_PATH
 
@@ -15,9 +16,7 @@ _IGNORED_SWITCHES = ("--no-create-user", "--nosetuid-health-checks")
 
 def parse_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Also returns those that are not known, which must not stop a task."""
-    parser = argparse.ArgumentParser(
-        prog="gpuexec-executor", description="What a Mesos agent starts.", allow_abbrev=False
-    )
+    parser = Parser(prog="gpuexec-executor", description="What a Mesos agent starts.", allow_abbrev=False)
     add = parser.add_argument
     add("--version", action="version", version=f"gpuexec-executor {__version__}, which a Mesos agent starts")
     add("--config", metavar="FILE", help="the operator's config")

@@ -1,7 +1,6 @@
 """`gpuexec cp`: copies from the sandbox of a submitted job, or of a task of this host."""
 
 import argparse
-import logging
 import os
 import stat
 import sys
@@ -15,11 +14,10 @@ from executor.framework.record import Jobs
 from executor.job_parts import is_job_reference
 from executor.sandbox_copy import LocalSandbox, RemoteSandbox, Sandbox
 from executor.supervisor.history import History
+from isolators import log
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, step
 from isolators.filesystem import SANDBOX_PATH
 from isolators.rootfs import Root
-
-log = logging.getLogger("gpuexec")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

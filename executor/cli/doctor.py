@@ -1,13 +1,13 @@
 """`gpuexec doctor`: says what is wrong with this host. Exits 1 on a fault."""
 
 import argparse
-import logging
 import os
 
 from executor.cli.tables import add_json_flag, print_json
 from executor.config import Config, load_config, state_folder
 from executor.doctor import Doctor, attempt, fault
 from executor.image_doctor import examine_image
+from isolators import log
 from isolators.errors import Failure, printable
 
 _INDENT = " " * 20
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.verbose:
         # The findings say the same.
-        logging.getLogger("gpuexec").setLevel(logging.ERROR)
+        log.shown_from = log.ERROR
     findings, config, state_dir = [], Config(), state_folder()
     try:
         config = load_config(args.config)

@@ -1,7 +1,6 @@
 """`gpuexec driver`: the driver volumes."""
 
 import argparse
-import logging
 import os
 import sys
 from typing import Any
@@ -11,14 +10,12 @@ from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.integrations.volume_users import used_elsewhere
 from executor.supervisor import records
-from isolators import storage
+from isolators import log, storage
 from isolators.errors import Failure
 from isolators.gpu import capabilities, host_driver, locate
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.volume import VolumeStore
 from isolators.units import Size
-
-log = logging.getLogger("gpuexec")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

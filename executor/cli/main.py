@@ -1,17 +1,16 @@
 """Picks the command, and turns every error into one message and an exit code."""
 
 import argparse
+import gc
 import importlib
-import logging
-import os
 import signal
 import sys
 from typing import NoReturn
 
-from executor import __version__, messages
-from isolators.errors import EXIT_USAGE, Invalid, as_failure
-
-log = logging.getLogger("gpuexec")
+from executor import __version__, process
+from executor.cli.parser import Parser
+from isolators import log
+from isolators.errors import as_failure
 
 # Each is a module here with `configure(parser)` and `main(args)`, imported only when it is called.
 _COMMANDS = {
@@ -32,11 +31,6 @@ _COMMANDS = {
     "bundle": "pack the executor for agents",
     "simulate": "run a command on a simulated GPU host",
 }
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Invalid(message, f"See `{self.prog} --help`.", EXIT_USAGE)
 
 
 def _common_options() -> argparse.ArgumentParser:
@@ -67,31 +61,39 @@ def _dispatch(arguments: list[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gpuexec {__version__}")
     verbs = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, text in _COMMANDS.items():
-        subparser = add_verb(verbs, name, text)
-        if name == next((word for word in ours if word in _COMMANDS), None):
+    chosen = next((word for word in ours if word in _COMMANDS), None)
+    # The others are needed only for help, and for the error that lists them.
+    for name in [chosen] if chosen and chosen == ours[0] else _COMMANDS:
+        subparser = add_verb(verbs, name, _COMMANDS[name])
+        if name == chosen:
             importlib.import_module(f"executor.cli.{name}").configure(subparser)
     args = parser.parse_args(ours, argparse.Namespace(config=None, verbose=False, command=command))
-    messages.set_up(verbose=args.verbose)
+    log.shown_from = log.DEBUG if args.verbose else log.WARNING
+    gc.freeze()
+    gc.enable()
     code = int(importlib.import_module(f"executor.cli.{args.subcommand}").main(args))
     if sys.stdout:
         sys.stdout.flush()
     return code
 
 
-def main() -> int:
-    messages.set_up()
+def _exit_code() -> int:
     try:
         return _dispatch(sys.argv[1:])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Python would complain again while flushing at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
     except Exception as error:
         failure = as_failure(error, "finish the command")
         if failure is not error:
-            log.debug("the command failed", exc_info=True)
+            log.trace("finish the command", error)
         log.error("%s", failure)
         return failure.exit_code
+
+
+def main() -> NoReturn:
+    process.begin()
+    # Importing makes no garbage, and looking for some only slows it.
+    gc.disable()
+    process.end(_exit_code())

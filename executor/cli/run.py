@@ -1,7 +1,6 @@
 """`gpuexec run`: a task on this host, with no cluster."""
 
 import argparse
-import logging
 import os
 
 from executor import carried
@@ -11,10 +10,9 @@ from executor.integrations.schedulers import check_stays_inside
 from executor.local_run import LocalRun
 from executor.request import TaskRequest
 from executor.templates import free_ports
+from isolators import log
 from isolators.cgroups import is_v2
 from isolators.errors import EXIT_USAGE, Cause, Invalid
-
-log = logging.getLogger("gpuexec")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,5 +64,5 @@ def main(args: argparse.Namespace) -> int:
         )
     # A single command's exit code says it all.
     is_news = outcome.remedy or (job.processes and outcome.exit_code and outcome.cause is not Cause.KILLED)
-    log.log(logging.ERROR if is_news else logging.INFO, "%s", outcome.message)
+    log.at(log.ERROR if is_news else log.INFO, "%s", outcome.message)
     return outcome.exit_code

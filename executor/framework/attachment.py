@@ -1,6 +1,5 @@
 """A client's time with a job, top to bottom: subscribe, follow it, and leave or close it."""
 
-import logging
 import os
 import queue
 import signal
@@ -23,9 +22,8 @@ from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.waiting import SETTLE_SECONDS, Waiting
 from executor.framework.wire import SchedulerEvent
 from executor.job import Job
+from isolators import log
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
-
-log = logging.getLogger("gpuexec")
 
 _TICK_SECONDS = 0.2
 _EVENTS_PER_STEP = 500
@@ -168,7 +166,7 @@ class Attachment:
                 never_began = ending.by_mesos and ending.fate is Fate.HOST and ended.offsets is None
                 said = files.last_error_line() if never_began else ""
                 level, text = wording.verdict(self._record.job, ended, is_stopping, said)
-                log.log(level, "%s", text)
+                log.at(level, "%s", text)
 
         is_needed = ending.fate is not Fate.LOST
         self._output.finish(files, _AGENT_RESTART_SECONDS * is_needed, is_needed=is_needed, then=report)

@@ -1,12 +1,11 @@
 """Where tasks' output goes: as it is for one instance, and line by line with a prefix for several."""
 
-import logging
 import os
 import select
 import threading
 from collections.abc import Callable
 
-log = logging.getLogger("gpuexec")
+from isolators import log
 
 _LONGEST_LINE = 64 << 10
 

@@ -1,6 +1,5 @@
 """A table of instances that stays at the foot of a terminal, under their output."""
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from rich.text import Text
 from executor.framework.display import Display
 from executor.framework.progress import Progress
 from executor.framework.wording import HEADINGS, row, tally
+from isolators import log
 from isolators.errors import printable
 
 _MOST_ROWS = 12
@@ -32,19 +32,16 @@ def _table(progress: Progress, note: str, rows: int) -> Group:
 def live_table(progress: Progress, display: Display) -> Iterator[Callable[[str], None]]:
     """Yields a function that redraws it, with a note."""
     console = Console(file=sys.stderr)
-    handlers = [h for h in logging.getLogger("gpuexec").handlers if isinstance(h, logging.StreamHandler)]
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
 
         def above(data: bytes) -> None:
             console.print(Text.from_ansi(data.decode(errors="replace").removesuffix("\n")), soft_wrap=True)
 
-        streams = [handler.setStream(sys.stderr) for handler in handlers]
-        display.above_table = above
+        plain, display.above_table = log.show, above
+        log.show = lambda line: console.print(Text(line), soft_wrap=True)
         try:
             yield lambda note: live.update(
                 _table(progress, note, min(_MOST_ROWS, console.height // 2)), refresh=True
             )
         finally:
-            display.above_table = None
-            for handler, stream in zip(handlers, streams, strict=True):
-                handler.setStream(stream)
+            log.show, display.above_table = plain, None

@@ -1,6 +1,5 @@
 """How a job stands, from the master's list of tasks. That needs no subscription, and outlasts an agent."""
 
-import logging
 from collections.abc import Iterator
 from urllib.parse import urlencode
 
@@ -10,9 +9,8 @@ from executor.framework.progress import Progress
 from executor.framework.record import JobRecord
 from executor.framework.wire import TaskList
 from executor.mesos.wire import Id, Labels, TaskStatus
+from isolators import log
 from isolators.errors import Failure
-
-log = logging.getLogger("gpuexec")
 
 _EVERY_TASK = 1_000_000
 

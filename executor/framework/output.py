@@ -1,7 +1,6 @@
 """Follows tasks' output. The agents' file API has no stream, so it is polled: a thread for each agent, so
 that one that is down delays no other, and less often while a task is silent."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -9,9 +8,8 @@ from collections.abc import Callable, Mapping
 from executor.framework.agent_files import AgentFiles
 from executor.framework.display import Display, Writer
 from executor.framework.transport import Unreachable
+from isolators import log
 from isolators.errors import Failure
-
-log = logging.getLogger("gpuexec")
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _QUIET_SECONDS = 5.0

@@ -1,6 +1,5 @@
 """One job's dealings with the master: events in, the journal, then calls out."""
 
-import logging
 import random
 import time
 from collections import Counter
@@ -22,9 +21,8 @@ from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
 from executor.mesos.wire import Id, TaskStatus
+from isolators import log
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
-
-log = logging.getLogger("gpuexec")
 
 # Unequal, so that of two gangs with half of the offers each, one outlasts the other.
 _HOLD_SECONDS = 1.0, 2.0
@@ -57,8 +55,8 @@ class Submission:
             try:
                 self._master.call(kind, body)
             except Failure as failure:
-                level = logging.WARNING if isinstance(failure, Refused) else logging.INFO
-                log.log(level, "%s failed: %s", kind, failure.problem)
+                level = log.WARNING if isinstance(failure, Refused) else log.INFO
+                log.at(level, "%s failed: %s", kind, failure.problem)
                 self._start_over()
         return self.is_subscribed
 

@@ -1,6 +1,5 @@
 """Keeps a framework subscribed, in a thread of its own."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -11,9 +10,8 @@ import tenacity
 from executor.framework.client import Master
 from executor.framework.transport import Unreachable
 from executor.framework.wire import SchedulerEvent
+from isolators import log
 from isolators.errors import Failure, as_failure
-
-log = logging.getLogger("gpuexec")
 
 FAILOVER_DAYS = 28
 _ELECTION_SECONDS = 30.0

@@ -1,6 +1,5 @@
 """Builds the TaskInfo that runs a job under gpuexec-executor."""
 
-import logging
 import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,9 +16,8 @@ from executor.framework.wire import Offer
 from executor.job import Job, is_local_image
 from executor.job_parts import LogSettings
 from executor.mesos.wire import TaskStatus
+from isolators import log
 from isolators.errors import EXIT_USAGE, Invalid
-
-log = logging.getLogger("gpuexec")
 
 EXECUTOR_NEEDS = {"cpus": 0.1, "mem": 192.0}
 _DEFAULT_CPUS, _DEFAULT_MEMORY = 1.0, 1 << 30

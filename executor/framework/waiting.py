@@ -1,7 +1,5 @@
 """Says why a job has nothing running, and how long it will put up with that."""
 
-import logging
-
 from executor.framework import attributes, placement
 from executor.framework.client import Master
 from executor.framework.offers import OfferBook
@@ -9,9 +7,8 @@ from executor.framework.placement import Demand, Room
 from executor.framework.progress import Progress
 from executor.framework.resources import Pool
 from executor.framework.wire import AgentsResponse
+from isolators import log
 from isolators.errors import Failure
-
-log = logging.getLogger("gpuexec")
 
 # Agents take a moment to register with a new master, and a first offer to be made.
 SETTLE_SECONDS = 2.0

@@ -1,6 +1,5 @@
 """A job's progress, in words for people. No I/O."""
 
-import logging
 import shlex
 
 from executor.carried import as_file
@@ -10,6 +9,7 @@ from executor.framework.placement import Demand
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
 from executor.job import Job, argv_of
+from isolators import log
 from isolators.errors import printable
 
 HEADINGS = ("INSTANCE", "STATE", "AGENT", "ATTEMPT", "TIME", "MESSAGE")
@@ -51,12 +51,12 @@ def verdict(job: Job, instance: Instance, is_stopping: bool, executor_said: str)
     who = f"instance {instance.number} on {instance.agent.hostname}: " if job.instances > 1 else ""
     is_bystander = ending.fate in (Fate.KILLED, Fate.FINISHED) and (job.gang or is_stopping)
     if instance.state is State.WAITING:
-        level = logging.INFO if is_bystander or ending.fate is Fate.MISFIRE else logging.WARNING
+        level = log.INFO if is_bystander or ending.fate is Fate.MISFIRE else log.WARNING
         return level, f"{who}{'the gang is' if job.gang else 'it is'} launched again, because {text}"
     if ending.by_mesos and ending.fate in (Fate.HOST, Fate.INVALID):
         text = f"{text.rstrip('. ')}. {_ASK_THE_AGENT}"
     says_itself = ending.is_plain and not (ending.exit_code and (job.processes or job.instances > 1))
-    return logging.INFO if says_itself or is_bystander else logging.ERROR, who + text
+    return log.INFO if says_itself or is_bystander else log.ERROR, who + text
 
 
 def describe(job: Job, demand: Demand, to: Destination, principal: str | None, deployment: Deployment) -> str:

@@ -1,7 +1,6 @@
 """Brings an image into the store. Only a launch that finds none there imports this, and all that it needs."""
 
 import io
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -15,15 +14,13 @@ from executor.images.reference import Reference
 from executor.images.source import ImageSource
 from executor.images.store import ImageRecord, ImageStore
 from executor.images.streams import CHUNK, decompressed
-from isolators import storage
+from isolators import log, storage
 from isolators.errors import Failure
 from isolators.units import Size
 
 if TYPE_CHECKING:
     from executor.images.registry import Repository
     from executor.images.resolve import ImageRequest
-
-log = logging.getLogger("gpuexec")
 
 
 class Importer:

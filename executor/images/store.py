@@ -5,7 +5,6 @@ images/layers/DIGEST/diff/        the files
 images/names/HASH/image.json      what a reference last resolved to
 """
 
-import hashlib
 import io
 import os
 import time
@@ -15,6 +14,12 @@ from typing import TYPE_CHECKING
 from executor.images.model import Image, ImageConfig, ImageError
 from isolators import linux, storage
 from isolators.errors import step
+
+try:
+    # The same function as hashlib's, without loading OpenSSL on each launch.
+    from _blake2 import blake2b
+except ImportError:
+    from hashlib import blake2b
 
 if TYPE_CHECKING:
     from executor.images.source import ImageSource, LayerSource
@@ -46,7 +51,7 @@ class ImageStore:
         return f"{self.folder}/layers/{diff_id.removeprefix('sha256:')}"
 
     def name_folder(self, reference: str) -> str:
-        return f"{self.folder}/names/{hashlib.sha256(os.fsencode(reference)).hexdigest()[:32]}"
+        return f"{self.folder}/names/{blake2b(os.fsencode(reference), digest_size=16).hexdigest()}"
 
     def layer(self, diff_id: str) -> LayerRecord | None:
         return storage.read_record(f"{self.layer_folder(diff_id)}/layer.json", LayerRecord)

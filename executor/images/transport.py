@@ -3,7 +3,6 @@
 import glob
 import http.client
 import ipaddress
-import logging
 import ssl
 import time
 import urllib.error
@@ -18,9 +17,8 @@ import tenacity
 
 from executor import __version__
 from executor.images.settings import ImageSettings, RegistrySettings
+from isolators import log
 from isolators.errors import Failure, describe_os_error
-
-log = logging.getLogger("gpuexec")
 
 T = TypeVar("T")
 Response = http.client.HTTPResponse
@@ -47,9 +45,7 @@ def _pause(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     assert isinstance(error, Transient)
     pause = error.retry_after or tenacity.wait_exponential_jitter(0.2, 10, jitter=0.2)(state)
-    log.log(
-        logging.WARNING if pause > 5 else logging.INFO, "%s; trying again in %.1f s", error.problem, pause
-    )
+    log.at(log.WARNING if pause > 5 else log.INFO, "%s; trying again in %.1f s", error.problem, pause)
     return pause
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from executor import messages
+from executor import process
+from isolators import log
 from isolators.errors import Failure, as_failure
 from isolators.gpu.leases import Leases
 
@@ -59,11 +60,11 @@ def _release(arguments: Sequence[str]) -> None:
 
 
 def main(verb: str, *arguments: str) -> int:
-    messages.set_up()
+    process.begin()
     try:
         {"admit": _admit, "release": _release}[verb](arguments)
     except Exception as error:
-        messages.log.error("%s", as_failure(error, f"{verb} the container"))
+        log.error("%s", as_failure(error, f"{verb} the container"))
         return 1
     return 0
 

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 
-from executor import messages
+from executor import process
 from executor.config import load_config
 from executor.integrations.asks import asked
 from executor.integrations.installation import Installation
@@ -61,7 +61,7 @@ def _serve(call: Call, runtime: str) -> int | None:
 
 def serve(call: Call, runtime: str) -> int | None:
     """Returns an exit status, or None if the runtime has yet to be run."""
-    messages.set_up()
+    process.begin()
     try:
         return _serve(call, runtime)
     except Exception as error:

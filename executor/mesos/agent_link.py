@@ -1,6 +1,5 @@
 """The executor's connection to its agent: subscribes, delivers updates in order, and rides out restarts."""
 
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -15,8 +14,7 @@ from executor.mesos.http import Post
 from executor.mesos.outbox import Outbox
 from executor.mesos.recordio import RecordReader
 from executor.mesos.wire import ExecutorEvent, TaskStatus
-
-log = logging.getLogger("gpuexec")
+from isolators import log
 
 _PATH = "/api/v1/executor"
 _UPDATE_RETRY_SECONDS = 0.25

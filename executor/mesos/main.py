@@ -2,15 +2,15 @@
 has their ends."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import msgspec
 
-from executor import messages
+from executor import process
 from executor.aurora.flags import parse_flags, with_flags
 from executor.config import load_config
 from executor.loop import Loop
@@ -23,9 +23,8 @@ from executor.request import Outcome
 from executor.supervisor.history import LOG_FILE
 from executor.supervisor.streams import Streams
 from executor.task import Task
+from isolators import log
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause, Invalid, as_failure
-
-log = logging.getLogger("gpuexec")
 
 _IDLE_SECONDS = 60.0
 # During a framework's teardown the agent takes updates and never acknowledges them.
@@ -180,19 +179,23 @@ class Executor:
             self._loop.stop()
 
 
-def main() -> int:
-    messages.set_up()
-    flags, unknown = parse_flags(sys.argv[1:])
+def _exit_code() -> int:
     try:
+        flags, unknown = parse_flags(sys.argv[1:])
         env = AgentEnvironment.read(os.environ)
         os.environ.pop(TOKEN, None)
-        messages.add_log_file(f"{env.sandbox}/{LOG_FILE}")
+        log.add_file(f"{env.sandbox}/{LOG_FILE}")
         if unknown:
             log.warning("these flags are not known, and are ignored: %s", " ".join(unknown))
         return Executor(env, flags).run()
     except Exception as error:
         failure = as_failure(error, "run the executor")
         if failure is not error:
-            log.debug("the executor failed", exc_info=True)
+            log.trace("run the executor", error)
         log.error("%s", failure)
         return failure.exit_code
+
+
+def main() -> NoReturn:
+    process.begin()
+    process.end(_exit_code())

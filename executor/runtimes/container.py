@@ -1,12 +1,10 @@
 """The supervisor's hold on a running container: starts processes in it, signals them, and ends it."""
 
 import itertools
-import json
 import os
 import signal
 import socket
 import stat
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -14,20 +12,13 @@ from typing import Protocol
 
 from executor.launch_messages import Launched
 from executor.loop import Loop
+from executor.runtimes.runtime_files import encoded, runtime_errors
 from executor.supervisor.records import TaskRecord
 from isolators import linux, programs, storage
 from isolators.child import end_process
 from isolators.errors import EXIT_NOT_FOUND
 
 _STRAY_SECONDS = 1.0
-
-
-def runtime_errors(log_path: str) -> str:
-    messages = []
-    for line in storage.read_text(log_path).splitlines():
-        with suppress(ValueError, KeyError):
-            messages.append(json.loads(line)["msg"].strip())
-    return "; ".join(messages[-3:])
 
 
 def _namespace_depth(pid: int | str) -> int:
@@ -119,10 +110,9 @@ class Container:
             self.peak_memory = self.cgroups.peak_memory()
         return kills
 
-    def _enter_views(self, parent: int) -> None:
+    def _enter_views(self) -> None:
         for fd in self._views:
             linux.setns(fd)
-        linux.die_with_parent(parent)
         os.chdir(self._scratch)
 
     def spawn(
@@ -140,28 +130,18 @@ class Container:
         variables = ({} if stdio else {"TERM": "xterm"}) | variables
         spec = {**base, "args": argv or base["args"], "env": [f"{k}={v}" for k, v in variables.items()]}
         # In memory, because the variables hold the job's secrets.
-        with open(spec_fd := os.memfd_create(name), "w", closefd=False) as file:
-            json.dump({**spec, "terminal": stdio is None}, file)
+        with open(spec_fd := os.memfd_create(name), "wb", closefd=False) as file:
+            file.write(encoded({**spec, "terminal": stdio is None}))
         flags = ["--detach", "--process", f"/proc/self/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
         listener = None
         if stdio is None:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
             listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
-        stdin, stdout, stderr = stdio or [subprocess.DEVNULL] * 3
         owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
-        runtime = subprocess.Popen(
-            [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name],
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            env={"PATH": programs.SYSTEM_PATH},
-            pass_fds=[spec_fd],
-            start_new_session=True,
-            preexec_fn=partial(self._enter_views, os.getpid()),
-        )
+        command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
+        runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd])
 
         def returned(code: int) -> None:
-            runtime.returncode = code
             os.close(spec_fd)
             # The runtime gives these to the task's user, who must not be left owning the caller's terminal.
             for fd, before in owners:
@@ -171,7 +151,7 @@ class Container:
             self._adopt(process, f"{self._scratch}/{name}", code, listener)
 
         self._execs.add(process)
-        self._loop.on_exit(runtime.pid, returned)
+        self._loop.on_exit(runtime, returned)
         return process
 
     def _adopt(self, process: Exec, files: str, code: int, listener: socket.socket | None) -> None:

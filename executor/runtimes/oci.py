@@ -1,10 +1,6 @@
 """Drives crun or runc. Neither stays resident: the container's init becomes the supervisor's child."""
 
-import json
-import logging
 import os
-import subprocess
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +8,10 @@ from executor.config import RuntimeSettings
 from executor.images.model import Image
 from executor.launch_messages import Launched
 from executor.runtimes import device_rules, host, overlay
-from executor.runtimes.container import runtime_errors
+from executor.runtimes.runtime_files import encoded, runtime_errors
 from executor.runtimes.spec import HostFeatures, Process, container_spec, process_spec
 from executor.supervisor.records import TaskRecord
-from isolators import elf, linux, programs
+from isolators import elf, linux, log, programs
 from isolators.cgroups import TOP
 from isolators.container import ContainerConfig
 from isolators.edits import Edits, User
@@ -26,7 +22,6 @@ from isolators.users import resolve_user
 if TYPE_CHECKING:
     from executor.images.resolve import ImageRequest
 
-log = logging.getLogger("gpuexec")
 
 _RUNTIMES = ("crun", "runc")
 _INITS = ("catatonit", "tini-static", "docker-init")
@@ -83,7 +78,7 @@ class OciRuntime:
     def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
         return resolve_user(rootfs, spec or "0")
 
-    def _call(self, verb: str, *arguments: str, stdio: Sequence[int] | None = None) -> None:
+    def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
         log_path = f"{self._bundle}/runtime.log"
         result = programs.run(
             [*self.command, "--log", log_path, verb, *arguments, self._record.id], _PATIENCE, stdio
@@ -107,8 +102,8 @@ class OciRuntime:
             self.command += device_rules.leave_to_us(spec, self.command[0])
         return spec
 
-    def _init_input(self) -> int:
-        return subprocess.DEVNULL
+    def _init_input(self) -> int | None:
+        return None
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
         with step("prepare the task's filesystem"):
@@ -117,11 +112,11 @@ class OciRuntime:
                 root = container.rootfs.path
             else:
                 root = host.prepare(edits, process.cwd, self._bundle, rootless=self._record.rootless)
-        with open(f"{self._bundle}/config.json", "w") as file:
-            file.write(json.dumps(self._spec(root, edits)))
+        with open(f"{self._bundle}/config.json", "wb") as file:
+            file.write(encoded(self._spec(root, edits)))
         log.info("starting container %s with %s", self._record.id, self.command[0])
         os.umask(0o022)
-        stdio = self._init_input(), lifeline, subprocess.DEVNULL
+        stdio = self._init_input(), lifeline, None
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
         if self._devices_to_limit:
             with step("limit the task's devices"):

@@ -24,6 +24,8 @@ def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False) -> str
     here, *fds = [os.open(path, os.O_PATH) for path in (".", upper, work, *reversed(layers))]
     options = f"upperdir={fds[0]},workdir={fds[1]},lowerdir={':'.join(map(str, fds[2:]))}"
     options += ",userxattr" * rootless
+    # Unmounting would otherwise flush the whole filesystem, for the sake of files that are about to go.
+    options += ",volatile" * linux.kernel_at_least(5, 10)
     try:
         os.chdir("/proc/self/fd")
         linux.mount("gpuexec", target, "overlay", linux.MS_NODEV, options)

@@ -1,6 +1,5 @@
 """Makes a container for a user who is not root, inside a user namespace that has only that user's id."""
 
-import logging
 import os
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ from executor.runtimes import pid_namespace
 from executor.runtimes.oci import OciRuntime
 from executor.runtimes.spec import HostFeatures, container_spec
 from executor.supervisor.records import TaskRecord
-from isolators import linux, userns
+from isolators import linux, log, userns
 from isolators.cgroups import TOP
 from isolators.edits import Device, Edits, User
 from isolators.errors import Failure, Invalid
@@ -20,8 +19,6 @@ from isolators.gpu.capabilities import COMPUTE
 from isolators.gpu.devices import Nodes, node_major
 from isolators.rootfs import Root
 from isolators.users import resolve_user
-
-log = logging.getLogger("gpuexec")
 
 
 def _bind(path: str, *options: str) -> dict[str, Any]:

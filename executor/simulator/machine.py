@@ -1,7 +1,6 @@
 """Boots a simulated host in namespaces of its own, runs a command in it, and leaves the machine as it was."""
 
 import fcntl
-import logging
 import os
 import signal
 import socket
@@ -18,7 +17,7 @@ from executor.runtimes.host import shadow
 from executor.simulator import control, kernel, packages
 from executor.simulator.cgroup_tree import CgroupTree
 from executor.simulator.scenario import Scenario
-from isolators import linux, programs, storage
+from isolators import linux, log, programs, storage
 from isolators.errors import (
     EXIT_NOT_EXECUTABLE,
     EXIT_NOT_FOUND,
@@ -27,8 +26,6 @@ from isolators.errors import (
     require_root,
     step,
 )
-
-log = logging.getLogger("gpuexec")
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _KEPT_NODES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "kmsg", "fuse", "net/tun")
@@ -179,7 +176,7 @@ def simulate(scenario: Scenario, command: Sequence[str], *, private_network: boo
             code = _wait_for(_start(command))
         except Exception as error:
             failure = as_failure(error, "make the simulated host")
-            log.debug("the simulator failed", exc_info=True)
+            log.trace("simulate", error)
             log.error("%s", failure)
             code = failure.exit_code
         os._exit(code)

@@ -1,7 +1,5 @@
 """Announces a task in a ZooKeeper ServerSet. kazoo has threads and can block, so it runs in a child."""
 
-import json
-import logging
 import os
 import signal
 import socket
@@ -9,15 +7,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from executor import documents
 from executor.config import AnnouncerSettings
 from executor.job_parts import Announce
 from executor.loop import Loop
+from isolators import log
 from isolators.child import Child, Message, Send, wait_readable
 from isolators.container import Settings
 from isolators.errors import Failure, Invalid
-
-log = logging.getLogger("gpuexec")
 
 _LEAVE, _REJOIN = signal.SIGUSR1, signal.SIGUSR2
 _LEAVE_SECONDS = 1.0
@@ -58,9 +57,9 @@ def serverset_path(announce: Announce, settings: AnnouncerSettings) -> str:
 def member(announce: Announce, host: str, ports: Mapping[str, int], shard: int) -> bytes:
     endpoints = {name: {"host": host, "port": port} for name, port in ports.items()}
     primary = {"host": host, "port": ports.get(announce.primary_port, 0)}
-    return json.dumps(
+    return msgspec.json.encode(
         {"serviceEndpoint": primary, "additionalEndpoints": endpoints, "status": "ALIVE", "shard": shard}
-    ).encode()
+    )
 
 
 def _client(settings: AnnouncerSettings) -> Any:
@@ -80,6 +79,8 @@ def _client(settings: AnnouncerSettings) -> Any:
         )
         for entry in auth.acl
     ]
+    import logging
+
     logging.getLogger("kazoo").addHandler(logging.NullHandler())
     identities = {(identity.scheme, identity.credential) for identity in auth.auth}
     retry = {"max_tries": -1, "max_delay": 10}

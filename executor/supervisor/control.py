@@ -1,7 +1,6 @@
 """A supervisor's socket, tasks/ID/control, which `ps`, `kill` and `exec` use. Only its owner can reach
 it, and it works across PID and mount namespaces."""
 
-import logging
 import os
 import signal
 import socket
@@ -14,12 +13,10 @@ import msgspec
 
 from executor.loop import Loop
 from executor.runtimes.container import Container, Exec
-from isolators import storage
+from isolators import log, storage
 from isolators.child import Message
 from isolators.errors import Failure
 from isolators.gpu.health import Sample
-
-log = logging.getLogger("gpuexec")
 
 _MAX_MESSAGE = 1 << 18
 

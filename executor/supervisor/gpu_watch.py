@@ -1,20 +1,18 @@
 """The supervisor's side of GPU health: hears the monitor, quarantines, and fails the task."""
 
-import logging
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 
 from executor.launch_messages import Launched
 from executor.loop import Loop
+from isolators import log
 from isolators.cgroups import TaskCgroups, is_forbidden
 from isolators.child import Child, Send
 from isolators.errors import Cause, Failure
 from isolators.gpu.health import Fault, Health, Incident, Sample
 from isolators.gpu.quarantine import Quarantine
 from isolators.gpu.settings import GpuSettings
-
-log = logging.getLogger("gpuexec")
 
 _LAST_LOOK = signal.SIGUSR1
 _LAST_LOOK_SECONDS = 2.0

@@ -1,14 +1,12 @@
 """Log files in a folder that the task can write to. They are made beneath a held descriptor, as new
 regular files, following no link."""
 
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 
 from executor.job_parts import LogSettings
-
-log = logging.getLogger("gpuexec")
+from isolators import log
 
 LOGS_FOLDER = ".logs"
 SNOOZE_FILE = ".healthchecksnooze"

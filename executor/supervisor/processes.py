@@ -1,6 +1,5 @@
 """Runs one plan's processes in the container, with their logs."""
 
-import logging
 import os
 import signal
 import time
@@ -15,8 +14,7 @@ from executor.runtimes.container import Container, Exec
 from executor.supervisor.logs import LOGS_FOLDER, LogFile
 from executor.supervisor.planner import Planner
 from executor.supervisor.streams import Relay, Streams
-
-log = logging.getLogger("gpuexec")
+from isolators import log
 
 _STREAMS = ("stdout", "stderr")
 

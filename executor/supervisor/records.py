@@ -5,7 +5,6 @@ crashed task's. Nothing here relies on a PID, because processes in other PID nam
 """
 
 import fcntl
-import logging
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,12 +12,10 @@ from contextlib import contextmanager, suppress
 
 from executor.request import PRIVATE_FOLDER, AgentContainer
 from executor.supervisor.history import History
-from isolators import linux, storage
+from isolators import linux, log, storage
 from isolators.cgroups import TaskCgroups
 from isolators.errors import Failure
 from isolators.gpu.leases import Leases
-
-log = logging.getLogger("gpuexec")
 
 DOCKER_FILE = "docker.json"
 

@@ -4,21 +4,18 @@ A task gets pipes, never our own regular files: given one, it could reopen it th
 it, and the runtime would give it to the task's user.
 """
 
+import _socket
 import fcntl
-import logging
 import os
 import select
-import socket
 import stat
 import termios
-import tty
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from executor.loop import Loop
 from executor.supervisor.logs import LogFile
-
-log = logging.getLogger("gpuexec")
+from isolators import log
 
 _CHUNK = 1 << 16
 _TAIL_BYTES = 1000
@@ -34,7 +31,7 @@ class Outlet:
         self.has_no_reader = False
         self._waiting: list[Callable[[], None]] = []
         mode = os.fstat(fd).st_mode
-        self._socket = socket.socket(fileno=os.dup(fd)) if stat.S_ISSOCK(mode) else None
+        self._socket = _socket.socket(fileno=os.dup(fd)) if stat.S_ISSOCK(mode) else None
         self._fd = self._socket.fileno() if self._socket else os.dup(fd)
         if not is_shared:
             os.set_blocking(self._fd, False)
@@ -58,7 +55,7 @@ class Outlet:
     def _send(self) -> None:
         try:
             while self._pending:
-                flags = socket.MSG_DONTWAIT
+                flags = _socket.MSG_DONTWAIT
                 sent = (
                     self._socket.send(self._pending, flags)
                     if self._socket
@@ -212,6 +209,8 @@ class Streams:
         self.resize_terminal()
         if with_input:
             if os.isatty(0):
+                import tty
+
                 self._terminal_mode = termios.tcgetattr(0)
                 tty.setraw(0, termios.TCSANOW)
             self._feed(terminal)

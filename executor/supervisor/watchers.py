@@ -1,6 +1,5 @@
 """Everything that can end a running task from outside its plan: checks, limits and the announcer."""
 
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -20,9 +19,8 @@ from executor.supervisor.logs import SNOOZE_FILE
 from executor.supervisor.probes import Answer, Checker
 from executor.supervisor.records import TaskRecord
 from executor.templates import port_number
+from isolators import log
 from isolators.errors import Cause
-
-log = logging.getLogger("gpuexec")
 
 _KILLED = 137
 
@@ -42,8 +40,8 @@ def check_before_launch(request: TaskRequest, config: Config) -> None:
     if job.announce and config.announcer.ensemble:
         serverset_path(job.announce, config.announcer)
     elif job.announce:
-        log.log(
-            logging.INFO if request.thermos else logging.WARNING,
+        log.at(
+            log.INFO if request.thermos else log.WARNING,
             "the task is not announced: no announcer.ensemble is set",
         )
 

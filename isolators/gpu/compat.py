@@ -1,17 +1,14 @@
 """Decides whether an image's forward-compatible CUDA driver is used in place of the host's."""
 
-import logging
 import re
 from collections.abc import Sequence
 
 import msgspec
 
-from isolators import elf
+from isolators import elf, log
 from isolators.gpu.model import BRANDS, Gpu
 from isolators.rootfs import Root
 from isolators.units import version_key
-
-log = logging.getLogger("gpuexec")
 
 FOLDER = "/usr/local/cuda/compat"
 _NOTE = ".note.cuda.fwd_compatibility"

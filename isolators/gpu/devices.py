@@ -1,12 +1,11 @@
 """The device nodes that go with a grant. Majors are read from the running kernel at each launch."""
 
-import logging
 import os
 import re
 import stat
 from collections.abc import Collection, Iterator, Sequence
 
-from isolators import programs
+from isolators import log, programs
 from isolators.cgroups import can_open, is_forbidden
 from isolators.edits import Device
 from isolators.errors import Failure, Invalid
@@ -18,8 +17,6 @@ from isolators.gpu.model import Gpu
 from isolators.gpu.settings import GpuSettings
 from isolators.rootfs import Root
 from isolators.storage import read_text
-
-log = logging.getLogger("gpuexec")
 
 CONTROL = "/dev/nvidiactl"
 UVM = "/dev/nvidia-uvm"

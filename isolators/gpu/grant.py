@@ -1,6 +1,5 @@
 """Gets a task its GPUs: those that its Mesos agent granted, or free ones under a lease."""
 
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from isolators import linux, storage
+from isolators import linux, log, storage
 from isolators.cgroups import is_forbidden
 from isolators.child import wait_readable
 from isolators.errors import Cause, Failure
@@ -22,8 +21,6 @@ from isolators.gpu.quarantine import Quarantine
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.tenant import Tenant
-
-log = logging.getLogger("gpuexec")
 
 # A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
 _SWEEP_SECONDS = 10.0

@@ -1,19 +1,17 @@
 """Turns a GPU grant into edits: the driver, the loader's files, the nodes and the environment."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from isolators import log
 from isolators.container import ContainerConfig
 from isolators.edits import Device, Edits, Mount
 from isolators.gpu import compat, loader
 from isolators.gpu.locate import MOUNT_POINT, Driver
 from isolators.gpu.model import Gpu
-
-log = logging.getLogger("gpuexec")
 
 _SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
 _SAFE = ("nosuid", "nodev")

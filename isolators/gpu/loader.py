@@ -1,17 +1,14 @@
 """Makes the task's dynamic loader find the driver, whatever becomes of LD_LIBRARY_PATH."""
 
-import logging
 import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from isolators import elf, ldcache, storage
+from isolators import elf, ldcache, log, storage
 from isolators.container import ContainerConfig
 from isolators.gpu.locate import MOUNT_POINT, Driver
 from isolators.rootfs import Root
-
-log = logging.getLogger("gpuexec")
 
 _CONFIG = "/etc/ld.so.conf"
 _MUSL_DEFAULT = b"/lib:/usr/local/lib:/usr/lib"

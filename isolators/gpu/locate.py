@@ -1,20 +1,18 @@
 """Chooses the driver volume for a launch. docs/driver.md states the rule."""
 
-import logging
 import os
 from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from isolators import log
 from isolators.errors import Failure
 from isolators.gpu import host_driver, inventory, kernel
 from isolators.gpu.driver_files import ESSENTIAL, DriverFile, Scanner, has_essentials
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.volume import Volume, VolumeStore
 from isolators.rootfs import Root
-
-log = logging.getLogger("gpuexec")
 
 MOUNT_POINT = "/usr/local/nvidia"
 
@@ -78,8 +76,8 @@ def _foreign(origin: str, path: str, version: str) -> Iterator[_Candidate]:
     if has_essentials(files, version) and all(f"lib64/{name}.1" in links for name in ESSENTIAL):
         yield _Candidate(origin, path, files)
     else:
-        level = logging.WARNING if origin == "operator" else logging.INFO
-        log.log(level, "passing over %s: it has no whole libcuda and libnvidia-ml %s", path, version)
+        level = log.WARNING if origin == "operator" else log.INFO
+        log.at(level, "passing over %s: it has no whole libcuda and libnvidia-ml %s", path, version)
 
 
 def _usable(

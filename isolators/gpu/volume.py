@@ -8,7 +8,6 @@ A volume appears by one rename and is never repaired in place, so a running task
 """
 
 import os
-import shutil
 import stat
 import time
 from collections.abc import Collection, Iterable, Sequence
@@ -158,6 +157,8 @@ def _use_standard_loader(path: str) -> None:
 
 def _copy(file: DriverFile, folder: str) -> StoredFile:
     # A hard link would cost nothing, but an installer that rewrites a file in place would change it.
+    import shutil
+
     shutil.copyfile(file.source, path := _place(folder, file.path))
     if file.kind == "binary":
         _use_standard_loader(path)

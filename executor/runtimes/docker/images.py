@@ -1,7 +1,6 @@
 """Gets an image into Docker's store: a registry's by a pull, and an archive's or a folder's by a copy."""
 
 import hashlib
-import logging
 import os
 import stat
 import tarfile
@@ -15,11 +14,9 @@ from executor.images.model import Image, ImageConfig, ImageError
 from executor.images.reference import Reference
 from executor.images.resolve import ImageRequest
 from executor.runtimes.docker.engine import Engine
-from isolators import storage
+from isolators import log, storage
 from isolators.errors import Failure
 from isolators.rootfs import Root
-
-log = logging.getLogger("gpuexec")
 
 _COPIES = "gpuexec.invalid"
 _CHUNK = 1 << 20

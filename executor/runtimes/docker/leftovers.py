@@ -1,17 +1,14 @@
 """What a task may leave in Docker, and its removal by any process, within a time limit."""
 
-import logging
 import os
 from contextlib import suppress
 from functools import partial
 
 from executor.supervisor import records
-from isolators import cgroups, storage
+from isolators import cgroups, log, storage
 from isolators.child import Child, Message, Send
 from isolators.errors import Failure
 from isolators.paths import is_within
-
-log = logging.getLogger("gpuexec")
 
 # Loading the SDK and removing a container take longer than a sweep gives a cgroup.
 _LEAST_PATIENCE = 5.0

@@ -1,6 +1,5 @@
 """Has Docker make the container. Like any other, it starts with nothing of the task's in it."""
 
-import logging
 import os
 import re
 import socket
@@ -24,15 +23,13 @@ from executor.runtimes.host import file_mount
 from executor.runtimes.oci import find_init
 from executor.runtimes.spec import INIT_PATH, Process, process_spec, resources_spec
 from executor.supervisor import records
-from isolators import cgroups, elf, linux, storage
+from isolators import cgroups, elf, linux, log, storage
 from isolators.container import ContainerConfig
 from isolators.edits import Edits, Mount, User
 from isolators.errors import Failure, step
 from isolators.paths import is_within
 from isolators.rootfs import Root
 from isolators.users import resolve_user
-
-log = logging.getLogger("gpuexec")
 
 # The init's one child is the host's dynamic loader, asked to load a FIFO that the supervisor holds open.
 # So the container stays up whatever the image has, and falls with the supervisor, even if Docker is down.

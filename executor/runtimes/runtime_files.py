@@ -1,0 +1,23 @@
+"""The JSON that passes between gpuexec and crun or runc."""
+
+from contextlib import suppress
+
+import msgspec
+
+from isolators import storage
+from isolators.errors import Invalid
+
+
+def encoded(spec: object) -> bytes:
+    try:
+        return msgspec.json.encode(spec)
+    except UnicodeEncodeError as error:
+        raise Invalid("a path or variable of the task is not UTF-8 text", "Rename it.") from error
+
+
+def runtime_errors(log_path: str) -> str:
+    messages = []
+    for line in storage.read_text(log_path).splitlines():
+        with suppress(msgspec.DecodeError, KeyError):
+            messages.append(msgspec.json.decode(line)["msg"].strip())
+    return "; ".join(messages[-3:])
