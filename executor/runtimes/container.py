@@ -228,13 +228,11 @@ class Container:
         """A runtime that fails halfway can leave us a child that we never heard of, and the init cannot
         finish dying until that is reaped."""
         if not self._gone:
-            dead = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if (
-                dead
-                and not self._loop.awaits(dead.si_pid)
-                and _namespace_depth(dead.si_pid) > _namespace_depth("self")
-            ):
-                os.waitpid(dead.si_pid, 0)
+            # Each is tried by number, because waiting for any would only ever show the first that is dead.
+            for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+                if not self._loop.awaits(pid) and _namespace_depth(pid) > _namespace_depth("self"):
+                    with suppress(ChildProcessError):
+                        os.waitpid(pid, os.WNOHANG)
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
 
     def close(self) -> None:

@@ -111,6 +111,8 @@ class Site:
             process = self.host.spawn(*argv, stdout=file, stderr=file, **options)
         if await until(lambda: process.poll() is not None, seconds):
             return process.returncode
+        listing = self.host.call("ps", "-eo", "pid,ppid,stat,wchan:20,args").stdout
+        (self.folder / f"logs/{log}.hung").write_text(listing)
         process.kill(), process.wait()
         return None
 
