@@ -58,7 +58,7 @@ class Host:
             *flags,
         ]
         self._simulator = subprocess.Popen(
-            [*command, "--", "sh", "-c", "echo; exec cat"],
+            [*command, "--", "sh", "-c", "echo; read _"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self.env,
