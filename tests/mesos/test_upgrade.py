@@ -145,6 +145,8 @@ def test_a_task_that_starts_while_there_is_no_package_is_watched_and_announced(b
     holder = host.start(rootfs, "--gpus=1")
     task = installed.start("queued", "run", "--wait=5m")
     assert "waiting" in task.stderr.readline()
+    # That was the launcher. The supervisor lists the task once it is ready too.
+    eventually(lambda: any(entry["name"] == "queued" for entry in host.json("ps")), "the task to be listed")
     with installed.absent():
         holder.communicate("\n")
         installed.wait_until_supervised("queued")
