@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import ExitStack
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -70,14 +71,13 @@ class Task:
         return record
 
     def _start_launcher(self, record: records.TaskRecord) -> None:
+        if self._request.job.gpus:
+            # Once, for both the launcher's survey and the monitor.
+            import_module("isolators.gpu.nvml")
         lifeline = Lifeline()
         self._held.callback(lifeline.close)
 
         def work(send: Send) -> None:
-            if self._request.job.gpus:
-                from isolators.gpu import inventory
-
-                inventory.warm_up()
             from executor.launch import launch
 
             launch(self._request, self._config, record, lifeline.far_end, send)

@@ -102,6 +102,13 @@ class OciRuntime:
             self.command += device_rules.leave_to_us(spec, self.command[0])
         return spec
 
+    def _seal_runtime(self) -> None:
+        """A runtime keeps a task from rewriting it through /proc by starting itself again from a read-only
+        mount, on every call. Finding itself on one already, it does not."""
+        with suppress(OSError):
+            linux.bind(program := self.command[0], program)
+            linux.restrict_mount(program, ["ro"])
+
     def _init_input(self) -> int | None:
         return None
 
@@ -115,6 +122,7 @@ class OciRuntime:
         with open(f"{self._bundle}/config.json", "wb") as file:
             file.write(encoded(self._spec(root, edits)))
         log.info("starting container %s with %s", self._record.id, self.command[0])
+        self._seal_runtime()
         os.umask(0o022)
         stdio = self._init_input(), lifeline, None
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)

@@ -5,7 +5,6 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
-from urllib.parse import urljoin, urlsplit
 
 from executor.job import argv_of
 from executor.job_parts import HealthCheck
@@ -30,6 +29,7 @@ class Answer(Message):
 def _http(method: str, url: str) -> tuple[int, str]:
     import http.client
     import ssl
+    from urllib.parse import urljoin, urlsplit
 
     for _ in range(_MAX_REDIRECTS):
         parts = urlsplit(url)

@@ -1,15 +1,12 @@
 """Lists the GPUs through NVML, in children with a time limit, so that a hung GPU hides only itself."""
 
-import os
+import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 
-import msgspec
 from msgspec.structs import replace
 
-from isolators import log
 from isolators.cgroups import can_open
 from isolators.child import Child, Message, Send
 from isolators.errors import Failure
@@ -17,9 +14,9 @@ from isolators.gpu import kernel
 from isolators.gpu.devices import gpu_node, openable_minors
 from isolators.gpu.model import Gpu, Inventory, Link
 
-HUNG = "NVML did not answer for it"
+log = logging.getLogger("gpuexec")
 
-_warm: list[tuple[Child, int]] = []
+HUNG = "NVML did not answer for it"
 
 
 class _Started(Message):
@@ -76,26 +73,6 @@ def _survey(library: str, first: int | None, avoid: Mapping[str, str], send: Sen
             send(_Described(nvml.describe(index)))
 
 
-def _survey_when_told(orders: int, send: Send) -> None:
-    import_module("isolators.gpu.nvml")
-    with open(orders, "rb") as file:
-        library, first, avoid = msgspec.json.decode(file.read())
-    _survey(library, first, avoid, send)
-
-
-def _new_surveyor() -> tuple[Child, int]:
-    """Also returns the pipe that takes its one order."""
-    reader, writer = os.pipe()
-    child = Child(partial(_survey_when_told, reader), "ask NVML", _Started | _Described, [reader])
-    os.close(reader)
-    return child, writer
-
-
-def warm_up() -> None:
-    """Has the next survey's child import pynvml now, while the caller does other things."""
-    _warm.append(_new_surveyor())
-
-
 def _survey_links(library: str, gpus: Collection[Gpu], send: Send) -> None:
     from isolators.gpu import nvml
 
@@ -108,10 +85,8 @@ def _ask(
 ) -> tuple[_Started, list[_Described]]:
     """The answers stop short at a GPU that hangs NVML or crashes it."""
     answers = []
-    child, orders = _warm.pop() if _warm else _new_surveyor()
-    with child, suppress(TimeoutError):
-        with suppress(BrokenPipeError), open(orders, "wb") as file:
-            file.write(msgspec.json.encode((library, first, avoid)))
+    work = partial(_survey, library, first, avoid)
+    with Child(work, "ask NVML", _Started | _Described) as child, suppress(TimeoutError):
         for message in child.messages(patience):
             answers.append(message)
     if not answers:

@@ -6,10 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import pynvml
-
 from isolators.child import Send
 from isolators.gpu import nvml
+from isolators.gpu.binding import pynvml
 from isolators.gpu.health import Incident, Sample
 from isolators.gpu.model import Gpu
 

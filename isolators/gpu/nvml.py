@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import Any, TypeVar
 
-import pynvml
 from msgspec.structs import replace
 
 from isolators.errors import Failure
 from isolators.gpu import kernel
+from isolators.gpu.binding import pynvml
 from isolators.gpu.model import BRANDS, Gpu, Link, MigInstance
 
 T = TypeVar("T")
