@@ -70,7 +70,7 @@ class Doctor:
         needed = [
             devices.CONTROL,
             devices.UVM,
-            *(devices.gpu_node(gpu.minor) for gpu in kernel.gpus() if gpu.minor is not None),
+            *(kernel.gpu_node(gpu.minor) for gpu in kernel.gpus() if gpu.minor is not None),
         ]
         missing = [path for path in needed if devices.node_major(path) is None]
         nodes = devices.Nodes(self._config.gpu)

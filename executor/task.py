@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import ExitStack
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from executor.supervisor.streams import Streams
 from isolators import linux, log, storage
 from isolators.child import Child, Send
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, require_root, step
+from isolators.gpu.survey import Standby
 
 if TYPE_CHECKING:
     from executor.supervisor.supervision import Listener, Supervision
@@ -32,13 +32,13 @@ class Task:
         self._loop, self._request, self._config = loop, request, config
         self._streams, self._listener = streams, listener
         self._history = History(request.state_dir)
-        self._held = ExitStack()
+        self._held, self._launching = ExitStack(), ExitStack()
         self._record: records.TaskRecord | None = None
         self._summary: Summary | None = None
         self._guard: Guard | None = None
         self._launcher: Child | None = None
         self._supervision: Supervision | None = None
-        self.ended = False
+        self.ended = self._is_released = False
 
     def start(self) -> None:
         try:
@@ -50,6 +50,7 @@ class Task:
                 # The launcher takes longest, so the rest is done while it works.
                 self._start_launcher(record)
                 self._guard = Guard(self._request.state_dir, record.id)
+                record.cgroups.expect_moves(self._guard.pid)
                 self._prepare_to_supervise(record)
         except Exception as error:
             self.abort(error, "launch the task")
@@ -71,22 +72,23 @@ class Task:
         return record
 
     def _start_launcher(self, record: records.TaskRecord) -> None:
-        if self._request.job.gpus:
-            # Once, for both the launcher's survey and the monitor.
-            import_module("isolators.gpu.nvml")
-        lifeline = Lifeline()
+        lifeline, standby = Lifeline(), Standby() if self._request.job.gpus else None
         self._held.callback(lifeline.close)
 
         def work(send: Send) -> None:
             from executor.launch import launch
 
+            if standby:
+                standby.use_next()
             launch(self._request, self._config, record, lifeline.far_end, send)
 
-        self._launcher = Child(
-            work, "launch the task", Launched, (lifeline.far_end, records.lock_of(record.id))
-        )
+        kept = lifeline.far_end, records.lock_of(record.id), *(standby.launchers_ends if standby else ())
+        self._launcher = self._launching.enter_context(Child(work, "launch the task", Launched, kept))
         lifeline.handed_over()
         self._loop.watch(self._launcher.fd, self._hear_launcher)
+        self._launching.callback(self._loop.unwatch, self._launcher.fd)
+        if standby:
+            self._launching.enter_context(standby.start_child())
 
     def _prepare_to_supervise(self, record: records.TaskRecord) -> None:
         from executor.supervisor.supervision import Supervision
@@ -116,18 +118,12 @@ class Task:
         try:
             for launched in self._launcher.read():
                 self._supervision.run(launched, self._launcher.pid, self._streams)
-                self._close_launcher()
+                self._launching.close()
         except Failure as failure:
             self._finish(Outcome.of(failure))
         except EOFError:
             killed = Outcome.of(Failure("the launch ended with no word", LOOK_IN_DMESG))
             self._finish(Outcome(Cause.TASK, 0, "nothing was run") if self._request.dry_run else killed)
-
-    def _close_launcher(self) -> None:
-        if launcher := self._launcher:
-            self._launcher = None
-            self._loop.unwatch(launcher.fd)
-            launcher.close()
 
     def _note(self, **changes: object) -> None:
         if self._summary:
@@ -164,15 +160,16 @@ class Task:
                 steps.callback(self._release, outcome)
                 if self._supervision:
                     steps.callback(self._supervision.halt)
-                steps.callback(self._close_launcher)
+                steps.callback(self._launching.close)
         except Exception as error:
             log.warning("%s", as_failure(error, "clean up after the task"))
         self._listener.task_ended(outcome)
 
     def _release(self, outcome: Outcome) -> None:
         record = self._record
+        self._is_released = bool(record and records.release(self._request.state_dir, record))
         # Docker's clean-up gives its own reason.
-        if record and not records.release(self._request.state_dir, record) and record.backend != "docker":
+        if record and not self._is_released and record.backend != "docker":
             log.warning("a process of the task cannot be killed; its GPUs stay leased until it ends")
         if self._supervision:
             self._supervision.drain_output()
@@ -188,7 +185,11 @@ class Task:
     def discard(self) -> None:
         """Removes the task's files. They can be large, so this comes after the report."""
         if self._record:
-            records.remove(self._request.state_dir, self._record)
+            (records.remove_files if self._is_released else records.remove)(
+                self._request.state_dir, self._record
+            )
             self._history.prune(self._config.history, records.live_ids(self._request.state_dir))
+        if self._supervision:
+            self._supervision.reap()
         if self._guard:
             self._guard.dismiss()

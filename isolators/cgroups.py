@@ -177,6 +177,19 @@ class TaskCgroups(Struct, frozen=True):
         """The OCI cgroupsPath, for a runtime that runs after `expose`."""
         return f"/{_V2_LEAF if UNIFIED in self.parents else self.name}"
 
+    def expect_moves(self, child: int) -> None:
+        """The first move into any cgroup waits for an RCU grace period, some 15 ms, and those soon after it
+        do not. Moving a child to where it already is gets that over with before the runtime's."""
+        for hierarchy, cgroup in own_cgroups().items():
+            if hierarchy in self.parents:
+                with (
+                    suppress(OSError),
+                    opened(hierarchy, cgroup) as at,
+                    open(f"{at}/cgroup.procs", "w") as file,
+                ):
+                    file.write(str(child))
+                return
+
     def expose(self) -> dict[str, str]:
         """Replaces /sys/fs/cgroup in a private mount namespace. Returns where the task should see each
         of its cgroups, and where that is here."""

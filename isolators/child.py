@@ -6,7 +6,7 @@ import select
 import signal
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -52,41 +52,13 @@ def _serve(work: Callable[[Send], None], doing: str, pipe: int) -> None:
         send(_Failed(problem, failure.remedy, failure.cause, failure.exit_code))
 
 
-class Child:
-    """The child dies with its parent and holds only the descriptors in `keep`: one that hangs in the
-    driver must not keep a lock or a socket open."""
+class Inbox:
+    """The pipe that a child reports on."""
 
-    def __init__(
-        self,
-        work: Callable[[Send], None],
-        doing: str,
-        messages: Any,
-        keep: Collection[int] = (),
-        awaited_signals: Collection[int] = (),
-    ) -> None:
-        self._decoder = msgspec.json.Decoder(messages | _Failed)
-        self._partial = b""
-        self.fd, pipe = os.pipe()
-        parent = os.getpid()
-        # The child inherits the mask, so these wait for its sigwait however early they come.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited_signals)
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                linux.die_with_parent(parent)
-                # A collection would copy the parent's pages, and could close a descriptor twice.
-                gc.freeze()
-                # The parent decides what a signal means.
-                signal.set_wakeup_fd(-1)
-                os.setsid()
-                close_all_but({pipe, *keep, *log.files})
-                _serve(work, doing, pipe)
-            finally:
-                os._exit(0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(pipe)
+    def __init__(self, fd: int, messages: Any) -> None:
+        self.fd, self._decoder, self._partial = fd, msgspec.json.Decoder(messages | _Failed), b""
 
-    def __enter__(self) -> "Child":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -110,11 +82,52 @@ class Child:
                 yield from self.read()
             raise TimeoutError
 
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+class Child(Inbox):
+    """The child dies with its parent and holds only the descriptors in `keep`: one that hangs in the
+    driver must not keep a lock or a socket open."""
+
+    def __init__(
+        self,
+        work: Callable[[Send], None],
+        doing: str,
+        messages: Any,
+        keep: Collection[int] = (),
+        awaited_signals: Collection[int] = (),
+        answer_to: int | None = None,
+    ) -> None:
+        """With `answer_to`, it reports to whoever reads that pipe instead."""
+        ours, pipe = os.pipe()
+        super().__init__(ours, messages)
+        if answer_to is not None:
+            os.dup2(answer_to, pipe, inheritable=False)
+        parent = os.getpid()
+        # The child inherits the mask, so these wait for its sigwait however early they come.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited_signals)
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                linux.die_with_parent(parent)
+                # A collection would copy the parent's pages, and could close a descriptor twice.
+                gc.freeze()
+                # The parent decides what a signal means.
+                signal.set_wakeup_fd(-1)
+                os.setsid()
+                close_all_but({pipe, *keep, *log.files})
+                _serve(work, doing, pipe)
+            finally:
+                os._exit(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(pipe)
+
     def signal(self, number: int) -> None:
         os.kill(self.pid, number)
 
     def close(self) -> None:
-        os.close(self.fd)
+        super().close()
         end_process(self.pid)
 
 

@@ -92,6 +92,12 @@ class GpuWatch:
                     return failure
         return None
 
+    def stop(self) -> None:
+        """Letting go of the driver takes the monitor a while, which the task's report need not wait for."""
+        if self._monitor:
+            self._loop.unwatch(self._monitor.fd)
+            self._monitor.signal(signal.SIGKILL)
+
     def close(self) -> None:
         if monitor := self._monitor:
             self._monitor = None

@@ -38,7 +38,7 @@ class Guard:
     def __init__(self, state_dir: str, task_id: str) -> None:
         reader, self._writer = os.pipe()
         with step("start the task's guard"):
-            self._pid = os.posix_spawn(
+            self.pid = os.posix_spawn(
                 "/bin/sh",
                 ["sh", "-c", _SCRIPT, "gpuexec-guard", sys.executable, "-Pm", __name__, state_dir, task_id],
                 {name: os.environ[name] for name in _PASSED_ON if name in os.environ},
@@ -52,7 +52,7 @@ class Guard:
         os.close(reader)
 
     def dismiss(self) -> None:
-        end_process(self._pid)
+        end_process(self.pid)
         os.close(self._writer)
 
 

@@ -162,13 +162,16 @@ def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE)
 
 def remove(state_dir: str, record: TaskRecord, patience: float = 0.0) -> None:
     if release(state_dir, record, patience):
-        History(state_dir).close(record.id)
-        for folder in dict.fromkeys(
-            (record.scratch, record.scratch_on_host, folder_of(state_dir, record.id))
-        ):
-            # A damaged record must not aim the removal at anything else.
-            if os.path.basename(folder) == record.id:
-                storage.remove_tree(folder)
+        remove_files(state_dir, record)
+
+
+def remove_files(state_dir: str, record: TaskRecord) -> None:
+    """Only for a task that has been released."""
+    History(state_dir).close(record.id)
+    for folder in dict.fromkeys((record.scratch, record.scratch_on_host, folder_of(state_dir, record.id))):
+        # A damaged record must not aim the removal at anything else.
+        if os.path.basename(folder) == record.id:
+            storage.remove_tree(folder)
 
 
 def _clean_up(state_dir: str, task_id: str, patience: float) -> None:

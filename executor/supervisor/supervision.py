@@ -93,11 +93,11 @@ class Supervision:
             self._on_stopping,
         )
         self._execution.main.advance()
+        record.cgroups.expect_moves(launcher_pid)
         if launched.gpus:
             self._gpu_watch = GpuWatch(
                 self._loop, launched, container.cgroups, self._config.gpu, request.state_dir, self._fail
             )
-            self._held.callback(self._gpu_watch.close)
 
     def _on_process_started(self) -> None:
         assert self._execution and self._container
@@ -197,6 +197,8 @@ class Supervision:
     def halt(self) -> None:
         """Ends every process. Each step runs, last to first, whatever becomes of the others."""
         with ExitStack() as steps:
+            if self._gpu_watch:
+                steps.callback(self._gpu_watch.stop)
             for closer in (self._container, self._watchers):
                 if closer:
                     steps.callback(closer.close)
@@ -206,6 +208,10 @@ class Supervision:
     def drain_output(self) -> None:
         if self._execution:
             self._execution.drain_output()
+
+    def reap(self) -> None:
+        if self._gpu_watch:
+            self._gpu_watch.close()
 
     def close(self) -> None:
         """Comes last, because whoever asked for the stop waits for the control socket to close."""

@@ -25,17 +25,13 @@ _MAIN = ("nvidia", "nvidia-frontend")
 _CONTROL_MINOR, _MODESET_MINOR = 255, 254
 
 
-def gpu_node(minor: int) -> str:
-    return f"/dev/nvidia{minor}"
-
-
 def _node_minors() -> set[int]:
     matches = (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev"))
     return {int(match[1]) for match in matches if match}
 
 
 def openable_minors() -> set[int]:
-    return {minor for minor in _node_minors() if can_open(gpu_node(minor))}
+    return {minor for minor in _node_minors() if can_open(kernel.gpu_node(minor))}
 
 
 def node_major(path: str) -> int | None:
@@ -98,14 +94,14 @@ class Nodes:
         """NVML skips a GPU whose node is missing, so this comes before the inventory."""
         self.control()
         for gpu in kernel.gpus() if len(_node_minors()) < len(kernel.gpu_addresses()) else ():
-            if gpu.minor is not None and not os.path.exists(gpu_node(gpu.minor)):
+            if gpu.minor is not None and not os.path.exists(kernel.gpu_node(gpu.minor)):
                 try:
                     self._gpu(gpu.minor)
                 except Failure as failure:
                     log.warning("%s", failure)
 
     def _gpu(self, minor: int) -> Device:
-        return self._require(gpu_node(minor), _MAIN, minor, "-c", str(minor))
+        return self._require(kernel.gpu_node(minor), _MAIN, minor, "-c", str(minor))
 
     def _mig(self, gpu: Gpu) -> Iterator[Device]:
         assert gpu.mig

@@ -50,7 +50,7 @@ def survey(settings: GpuSettings, state_dir: str, driver: Driver) -> Inventory:
     found.gpus = [
         gpu
         for gpu in quarantine.applied_to(found.gpus)
-        if gpu.minor is None or not is_forbidden(devices.gpu_node(gpu.minor))
+        if gpu.minor is None or not is_forbidden(kernel.gpu_node(gpu.minor))
     ]
     if kernel.nvswitch_count() and not kernel.is_running(kernel.FABRIC_MANAGER):
         # NVML says so itself only from Hopper on. From a PID namespace, the manager may be out of sight.
@@ -75,7 +75,7 @@ def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_
     if silent := minors - {gpu.minor for gpu in granted}:
         fault = next((gpu.fault for gpu in gpus if gpu.minor is None), "NVML does not list it")
         raise Failure(
-            f"the granted GPU {devices.gpu_node(min(silent))} has a hardware fault: {fault}",
+            f"the granted GPU {kernel.gpu_node(min(silent))} has a hardware fault: {fault}",
             "Look for Xid errors in `dmesg` on the agent, and reset or replace the GPU.",
             Cause.GPU_FAULT,
         )

@@ -1,49 +1,23 @@
 """Lists the GPUs through NVML, in children with a time limit, so that a hung GPU hides only itself."""
 
-import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
-from isolators.cgroups import can_open
+from isolators import log
 from isolators.child import Child, Message, Send
 from isolators.errors import Failure
-from isolators.gpu import kernel
-from isolators.gpu.devices import gpu_node, openable_minors
+from isolators.gpu import kernel, survey
+from isolators.gpu.devices import openable_minors
 from isolators.gpu.model import Gpu, Inventory, Link
-
-log = logging.getLogger("gpuexec")
 
 HUNG = "NVML did not answer for it"
 
 
-class _Started(Message):
-    driver_version: str
-    cuda_version: str
-    count: int
-
-
-class _Described(Message):
-    gpus: list[Gpu]
-
-
 class _Linked(Message):
     links: list[Link]
-
-
-def _named_by_kernel(count: int) -> dict[int, Gpu]:
-    """NVML cannot name a GPU that does not answer. Both count in PCI order, so the kernel's list can,
-    if it is of the same GPUs: all of them, or those that this process may open."""
-    known = kernel.gpus()
-    if len(known) != count:
-        known = [gpu for gpu in known if gpu.minor is not None and can_open(gpu_node(gpu.minor))]
-    return {index: _from_kernel(index, gpu) for index, gpu in enumerate(known if len(known) == count else [])}
-
-
-def _from_kernel(index: int, gpu: kernel.KernelGpu) -> Gpu:
-    return Gpu(index=index, uuid=gpu.uuid or f"PCI-{gpu.pci}", minor=gpu.minor, model=gpu.model, pci=gpu.pci)
 
 
 def _unlisted(gpus: list[Gpu], count: int) -> list[Gpu]:
@@ -54,23 +28,9 @@ def _unlisted(gpus: list[Gpu], count: int) -> list[Gpu]:
         return []
     lost = [gpu for gpu in kernel.gpus() if gpu.minor in minors]
     return [
-        replace(_from_kernel(count + n, gpu), fault="the kernel has it, but NVML does not")
+        replace(survey.from_kernel(count + n, gpu), fault="the kernel has it, but NVML does not")
         for n, gpu in enumerate(lost)
     ]
-
-
-def _survey(library: str, first: int | None, avoid: Mapping[str, str], send: Send) -> None:
-    from isolators.gpu import nvml
-
-    nvml.start(library)
-    count = nvml.count()
-    send(_Started(nvml.driver_version(), nvml.cuda_version(), count))
-    named = _named_by_kernel(count) if avoid else {}
-    for index in range(count if first is None else first, count):
-        if index in named and named[index].uuid in avoid:
-            send(_Described([replace(named[index], fault=avoid[named[index].uuid])]))
-        else:
-            send(_Described(nvml.describe(index)))
 
 
 def _survey_links(library: str, gpus: Collection[Gpu], send: Send) -> None:
@@ -82,16 +42,15 @@ def _survey_links(library: str, gpus: Collection[Gpu], send: Send) -> None:
 
 def _ask(
     library: str, first: int | None, avoid: Mapping[str, str], patience: float
-) -> tuple[_Started, list[_Described]]:
+) -> tuple[survey.Started, list[survey.Described]]:
     """The answers stop short at a GPU that hangs NVML or crashes it."""
     answers = []
-    work = partial(_survey, library, first, avoid)
-    with Child(work, "ask NVML", _Started | _Described) as child, suppress(TimeoutError):
+    with survey.start(library, first, avoid) as child, suppress(TimeoutError):
         for message in child.messages(patience):
             answers.append(message)
     if not answers:
         raise Failure(
-            f"NVML did not start within {patience:g} s",
+            f"NVML crashed, or did not start within {patience:g} s",
             "Look for Xid errors in `dmesg`. On a host that is only slow, raise gpu.nvml_timeout.",
         )
     return answers[0], answers[1:]
@@ -113,7 +72,7 @@ def read_inventory(library: str, patience: float, avoid: Mapping[str, str]) -> I
         if (index := index + 1) >= started.count:
             break
     if any(not gpu.uuid for gpu in gpus):
-        named = _named_by_kernel(started.count)
+        named = survey.named_by_kernel(started.count)
         gpus = [gpu if gpu.uuid else replace(named.get(gpu.index, gpu), fault=gpu.fault) for gpu in gpus]
     return Inventory(started.cuda_version, gpus + _unlisted(gpus, started.count))
 

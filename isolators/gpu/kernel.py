@@ -123,3 +123,7 @@ def no_driver(detail: str) -> Failure:
     if owner != "nvidia":
         remedy = f"The {owner} module holds the GPU: unbind or blacklist it. {remedy}"
     return Failure(f"an NVIDIA GPU is on the PCI bus at {cards[0]}, but no NVIDIA driver is loaded", remedy)
+
+
+def gpu_node(minor: int) -> str:
+    return f"/dev/nvidia{minor}"

@@ -16,10 +16,12 @@ def timed(action):
     return time.perf_counter() - began
 
 
-def commands(runs, *argvs):
-    """They take turns, so that a slow moment costs each alike. The first round only warms up."""
+def commands(runs, pause, *argvs):
+    """They take turns, so that a slow moment costs each alike. The first round only warms up.
+    In the pause, the kernel and the daemon finish with the one before."""
 
     def run(argv):
+        time.sleep(pause)
         return timed(lambda: subprocess.run(argv, check=True, stdout=subprocess.DEVNULL))
 
     return list(zip(*[list(map(run, argvs)) for _ in range(runs + 1)][1:], strict=True))

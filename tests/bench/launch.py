@@ -24,9 +24,9 @@ def measure(workspace, base_layer):
         task = "/usr/local/nvidia/bin/nvidia-smi"
         ours = "gpuexec", "run", "--image", archive, "--gpus", "1", "--", task
         theirs = "/usr/bin/docker", "run", "--rm", "--network=host", *devices, *driver, image, task
-        times = [median(each) * 1000 for each in inside(host, "commands", 40, ours, theirs)]
+        times = [median(each) * 1000 for each in inside(host, "commands", 40, 0.3, ours, theirs)]
         yield Figure("gpuexec run", "ms", times[0], "docker run", times[1], most_ratio=0.6)
-        [listing] = inside(host, "commands", 300, ("ldconfig", "-p"))
+        [listing] = inside(host, "commands", 300, 0, ("ldconfig", "-p"))
         located = median(inside(host, "locate", 300)) * 1000
         yield Figure(
             "locate and verify the driver", "ms", located, "ldconfig -p", median(listing) * 1000, most=5
