@@ -5,7 +5,7 @@ import re
 from executor import documents
 from executor.documents import DocumentError
 
-_LINE = re.compile(r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?")
+_LINE = r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?"
 
 
 def entries(path: str) -> list[str]:
@@ -20,7 +20,7 @@ def entries(path: str) -> list[str]:
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):
             continue
-        if not (match := _LINE.fullmatch(line)):
+        if not (match := re.fullmatch(_LINE, line)):
             raise DocumentError(path, f"line {number} is not a variable", "Write it as NAME=VALUE.")
         name, value = match[1], (match[2] or "").strip()
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":

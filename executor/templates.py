@@ -15,12 +15,14 @@ from isolators.errors import EXIT_USAGE, Invalid
 
 C = TypeVar("C", bound=Command | None)
 
-_TEMPLATE = re.compile(r"\{\{\s*([\w.\[\]-]{1,200})\s*\}\}")
+_TEMPLATE = r"\{\{\s*([\w.\[\]-]{1,200})\s*\}\}"
 
 
 def substitute(text: str, value_of: Callable[[str], object | None]) -> str:
-    return _TEMPLATE.sub(
-        lambda match: match[0] if (value := value_of(match[1])) is None else str(value), text
+    if "{{" not in text:
+        return text
+    return re.sub(
+        _TEMPLATE, lambda match: match[0] if (value := value_of(match[1])) is None else str(value), text
     )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import tenacity
 
 from executor.framework.client import Master
-from executor.framework.transport import Unreachable
+from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
 from isolators import log
 from isolators.errors import Failure, as_failure
 
 FAILOVER_DAYS = 28
 _ELECTION_SECONDS = 30.0
+_STARTING_SECONDS = 2.0
 _CAPABILITIES = (
     *("GPU_RESOURCES", "TASK_KILLING_STATE", "PARTITION_AWARE", "MULTI_ROLE", "RESERVATION_REFINEMENT"),
 )
@@ -57,6 +58,9 @@ class Subscription:
                 return
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
+        if isinstance(error, Refused) and error.status == 404:
+            # A master that is starting has no routes yet; anything else never has these.
+            return time.monotonic() - self._began < _STARTING_SECONDS
         if not isinstance(error, Unreachable) or self._is_closed:
             return False
         is_early = time.monotonic() - self._began < _ELECTION_SECONDS

@@ -9,10 +9,10 @@ DOCKER_HUB = "docker.io"
 
 # Each part has its own limit, so that a reference stays valid when its defaults are written out.
 _MAX_NAME, _MAX_LENGTH = 255, 1024
-_HOST = re.compile(r"([a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?")
-_COMPONENT = re.compile(r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*")
-_TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_HOST = r"([a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?"
+_COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_TAG = r"(?a)\w[\w.-]{0,127}"
+_DIGEST = r"sha256:[0-9a-f]{64}"
 
 
 def _is_host(word: str) -> bool:
@@ -41,10 +41,10 @@ class Reference(NamedTuple):
         if (
             len(text) > _MAX_LENGTH
             or max(len(registry), len(repository)) > _MAX_NAME
-            or not _HOST.fullmatch(registry)
-            or not all(map(_COMPONENT.fullmatch, repository.split("/")))
-            or (colon and not _TAG.fullmatch(tag))
-            or (at and not _DIGEST.fullmatch(digest))
+            or not re.fullmatch(_HOST, registry)
+            or not all(re.fullmatch(_COMPONENT, part) for part in repository.split("/"))
+            or (colon and not re.fullmatch(_TAG, tag))
+            or (at and not re.fullmatch(_DIGEST, digest))
         ):
             raise ImageError(
                 "it is not an image reference",

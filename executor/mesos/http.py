@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from executor.loop import Loop
@@ -101,7 +102,11 @@ class Post:
         self._socket.setblocking(False)
         self._timer = loop.after(_ANSWER_SECONDS, lambda: self._end("no answer came"))
         try:
-            self._socket.connect(endpoint.address)
+            with suppress(BlockingIOError):
+                self._socket.connect(endpoint.address)
+            # On loopback it is connected already, and the loop may now be busy for a while.
+            if not endpoint.tls:
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
         except BlockingIOError:
             pass
         except OSError as error:
