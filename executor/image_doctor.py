@@ -9,7 +9,7 @@ from executor.gpu_setup import judge_of
 from executor.images.resolve import ImageRequest, resolve_image
 from executor.runtimes import overlay
 from executor.supervisor import records
-from isolators import elf, linux
+from isolators import elf, linux, userns
 from isolators.child import Child, Message, Send
 from isolators.errors import Failure
 from isolators.gpu import capabilities
@@ -65,6 +65,8 @@ def examine_image(
     reference: str, config: Config, state_dir: str, driver: Driver | None, found: Inventory | None
 ) -> Iterator[Finding]:
     def work(record: records.TaskRecord, send: Send) -> None:
+        if record.rootless:
+            userns.enter()
         hold = records.holder(state_dir, record.id)
         image = resolve_image(
             ImageRequest(reference=reference, state_dir=state_dir, settings=config.images, hold=hold)
@@ -74,7 +76,7 @@ def examine_image(
                 "the image opens, but with no driver its needs cannot be judged", "Mend the faults above."
             )
         linux.enter_private_mounts()
-        rootfs = Root(overlay.mount(image.layers, record.scratch))
+        rootfs = Root(overlay.mount(image.layers, record.scratch, rootless=record.rootless))
         for finding in _examine(rootfs, image.config.variables, config, driver, found):
             send(_Found(finding))
 

@@ -55,15 +55,18 @@ def check_rlimit_names(rlimits: Iterable[str]) -> None:
         raise ValueError(f"{min(unknown)!r} is not an rlimit; they are {', '.join(RLIMITS)}")
 
 
-class ResourceSettings(Settings, frozen=True):
-    """Defaults for every task, and the most that a framework's job may ask for."""
-
+class _Defaultable(Settings, frozen=True):
     swap: Size = Size(0)
     pids: int | None = None
     shm_size: Size | None = None
     disk: Size | None = None
     rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
     near_gpus: bool = False
+
+
+class ResourceSettings(_Defaultable, frozen=True):
+    """Defaults for every task, and the most that a framework's job may ask for."""
+
     disk_interval: Duration = Duration(15)
 
     def __post_init__(self) -> None:
@@ -127,18 +130,12 @@ def _near(nodes: set[int]) -> tuple[str, str]:
     return ",".join(map(str, sorted(chosen[0]))), ",".join(map(str, sorted(chosen[1])))
 
 
-class ResourceRequest(Settings, frozen=True):
+class ResourceRequest(_Defaultable, frozen=True):
     """A job's limits, with the operator's defaults filled in."""
 
     cpus: float | None = None
     cpu_shares: int | None = None
     memory: Size | None = None
-    swap: Size = Size(0)
-    pids: int | None = None
-    shm_size: Size | None = None
-    disk: Size | None = None
-    rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
-    near_gpus: bool = False
 
     @property
     def controllers(self) -> list[str]:

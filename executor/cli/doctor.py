@@ -1,7 +1,6 @@
 """`gpuexec doctor`: says what is wrong with this host. Exits 1 on a fault."""
 
 import argparse
-import os
 
 from executor.cli.tables import add_json_flag, print_json
 from executor.config import Config, load_config, state_folder
@@ -29,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
         findings.append(fault("config", failure))
     doctor = Doctor(config, state_dir)
     findings += doctor.examine()
-    if args.image and os.geteuid() == 0:
+    if args.image:
         findings += attempt(
             "image", lambda: examine_image(args.image, config, state_dir, doctor.driver, doctor.inventory)
         )

@@ -99,9 +99,8 @@ def main(args: argparse.Namespace) -> int:
     if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
         _clear(args.gpus, quarantine, [])
         return 0
-    if os.geteuid() == 0:
-        records.sweep(state_dir)
-    else:
+    records.sweep(state_dir)
+    if os.geteuid() != 0:
         print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
     driver = locate(settings, state_dir, capabilities.DEFAULT)
     found = grant.survey(settings, state_dir, driver)

@@ -181,3 +181,12 @@ def test_a_host_that_allows_no_user_namespace(user):
     # The limit belongs to the namespace that this makes, and the second one hides our privileges in it.
     script = "echo 1 > /proc/sys/user/max_user_namespaces; exec unshare --map-user=7 --map-group=7 gpuexec run -- true"
     assert_refused(user.call("unshare", "-r", "sh", "-c", script), "cannot make a user namespace", "sudo")
+
+
+def test_doctor_examines_an_image(user, base_layer):
+    needs = {"Env": ["NVIDIA_REQUIRE_CUDA=cuda>=99.0"]}
+    image = images.docker_archive(user.folder / "too-new.tar", [base_layer], needs)
+    findings = user.json("doctor", "--image", image)["findings"]
+    assert [(f["check"], "cuda>=99.0" in f["detail"]) for f in findings if f["status"] == "fault"] == [
+        ("image", True)
+    ]
