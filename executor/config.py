@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import Any, Literal
 
 from executor import documents
@@ -97,8 +98,16 @@ class Config(Settings, frozen=True):
 
 
 def config_path(flag: str | None = None) -> str | None:
+    if chosen := flag or os.environ.get("GPUEXEC_CONFIG"):
+        return chosen
     default = f"{CONFIG_FOLDER}/config.toml"
-    return flag or os.environ.get("GPUEXEC_CONFIG") or (default if os.path.lexists(default) else None)
+    try:
+        # One that cannot be reached is an error when it is read, and never taken for absent.
+        with suppress(PermissionError):
+            os.lstat(default)
+    except OSError:
+        return None
+    return default
 
 
 def config_document(path: str) -> dict[str, Any]:

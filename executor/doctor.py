@@ -58,6 +58,8 @@ class Doctor:
             findings += attempt("gpus", self._gpus) + attempt("fabric", self._fabric)
             findings += attempt("cdi", self._cdi)
         containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
+        if self._config.runtime.backend == "docker" and os.geteuid() == 0:
+            containers += attempt("docker", self._docker)
         if all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
         return findings + containers + attempt("infiniband", self._infiniband)
@@ -183,6 +185,16 @@ class Doctor:
         version = re.sub(r"\s.*", "", result.output.partition("version ")[2], flags=re.DOTALL)
         yield Finding(
             "runtime", "ok", f"{program} {version}, with the init {find_init(self._config.runtime)}"
+        )
+
+    def _docker(self) -> Iterator[Finding]:
+        from executor.runtimes.docker.engine import Engine
+
+        engine = Engine(self._config.runtime.docker_socket, self._config.runtime.docker_timeout)
+        with engine.doing("describe itself"):
+            info = engine.api.info()
+        yield Finding(
+            "docker", "ok", f"{info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver"
         )
 
     def _launch(self) -> Iterator[Finding]:

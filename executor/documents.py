@@ -231,7 +231,11 @@ def _loosen(value: Any, kind: Any, where: str) -> Any:
     if isinstance(value, list):
         inner = by_origin.get(tuple, [Any])[0]
         # One list where a list of them is wanted, as in order = ["a", "b"], is that one list.
-        if typing.get_origin(inner) is tuple and value and not any(isinstance(item, list) for item in value):
+        if (
+            typing.get_origin(inner) is tuple
+            and value
+            and not any(isinstance(item, list | tuple) for item in value)
+        ):
             value = [value]
         return [_loosen(item, inner, f"{where[:-1]}[{index}].") for index, item in enumerate(value)]
     if value is None:

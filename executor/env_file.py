@@ -4,6 +4,7 @@ import re
 
 from executor import documents
 from executor.documents import DocumentError
+from isolators import log
 
 _LINE = r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?"
 
@@ -25,5 +26,9 @@ def entries(path: str) -> list[str]:
         name, value = match[1], (match[2] or "").strip()
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             value = value[1:-1]
+        elif re.search(r"\s#", value):
+            log.warning(
+                "%s: as in Docker, the # on line %d is part of the value; quote it to say so", path, number
+            )
         found.append(name if match[2] is None else f"{name}={value}")
     return found

@@ -46,7 +46,7 @@ _REMEDIES = {
     errno.ENOSPC: "Free some space, or set GPUEXEC_STATE_DIR to a folder on a larger disk.",
     errno.EDQUOT: "Raise the quota, or set GPUEXEC_STATE_DIR to a folder on another disk.",
     errno.EROFS: "Use a writable filesystem.",
-    errno.EACCES: "Check the permissions, or run as root.",
+    errno.EACCES: "Check the permissions, or run as root. GPUEXEC_STATE_DIR moves the state folder.",
     errno.EPERM: "Run as root; inside a container, that container must be privileged.",
     errno.ENOENT: "Check the path.",
 }

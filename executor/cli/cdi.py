@@ -6,7 +6,7 @@ import sys
 from executor.integrations import cdi, cdi_files
 from executor.integrations.installation import Installation
 from isolators import storage
-from isolators.errors import EXIT_USAGE, Invalid
+from isolators.errors import EXIT_USAGE, Invalid, require_root
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.output is not None and not args.output.endswith((".json", ".yaml")):
         raise Invalid(f"no engine would read {args.output!r}", "End its name in .json or .yaml.", EXIT_USAGE)
+    require_root("write a spec for root's engine")
     installation = Installation.current(args.config)
     # This keeps `gc` out until the spec names the volume.
     with storage.locked(installation.state_dir, shared=True):

@@ -13,7 +13,7 @@ from executor.framework.attributes import agent_attributes
 from executor.integrations.docker_config import daemon_config
 from executor.integrations.installation import Installation
 from executor.supervisor import records
-from isolators.errors import EXIT_USAGE, Invalid, step
+from isolators.errors import EXIT_USAGE, Invalid, require_root, step
 from isolators.gpu import allocator, capabilities, grant, inventory
 from isolators.gpu.leases import Leases
 from isolators.gpu.locate import locate
@@ -95,6 +95,8 @@ def _clear(names: list[str], quarantine: Quarantine, gpus: Sequence[Gpu]) -> Non
 
 def main(args: argparse.Namespace) -> int:
     settings, state_dir = load_config(args.config).gpu, state_folder()
+    if args.docker_config:
+        require_root("describe the state folder that Docker will use")
     quarantine = Quarantine(state_dir)
     if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
         _clear(args.gpus, quarantine, [])

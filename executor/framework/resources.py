@@ -60,9 +60,6 @@ class Pool:
     def free(self) -> Amounts:
         return {name: round(sum(map(_size, parts)), _PLACES) for name, parts in self._by_name.items()}
 
-    def fits(self, needed: Amounts) -> bool:
-        return capacity(self.free, needed) > 0
-
     def take(self, needed: Amounts) -> list[Resource]:
         """The caller has checked that it fits. One need may be met from several reservations."""
         taken = []

@@ -43,7 +43,7 @@ def _from_swarm(env: Mapping[str, str]) -> Ask | None:
     names: dict[str, list[str]] = {}
     counted = None
     for variable, entries in granted.items():
-        is_for_gpus = "GPU" in variable.upper()
+        is_for_gpus = variable.upper().endswith(("GPU", "GPUS"))
         # A node that lists `gpu=4` has its tasks told how many they got, and not which.
         if is_for_gpus and len(entries) == 1 and re.fullmatch("[0-9]{1,4}", entries[0]):
             counted = Ask(variable, count=int(entries[0]))

@@ -44,6 +44,7 @@ def _admit(arguments: Sequence[str]) -> None:
         grant = guest.lease(Ask("the CDI spec", uuids), state.pid)
         if moved := [device.path for device in grant.devices if device not in bundle.devices]:
             raise Failure(f"the CDI spec is stale: it lacks {moved[0]} as the kernel now has it", _REWRITE)
+        bundle.refuse_other_gpus(grant.devices)
         guest.prepare(grant)
 
 

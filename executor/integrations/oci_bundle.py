@@ -3,17 +3,18 @@
 import json
 import os
 import stat
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from executor.runtimes.spec import device_rule, device_spec, mount_spec
+from executor.integrations.installation import HOOKS_MODULE
+from executor.runtimes.spec import DOCKER_LIFELINE, device_rule, device_spec, mount_spec
 from isolators import storage
 from isolators.edits import Device, Edits
 from isolators.errors import Invalid, step
-from isolators.gpu.devices import CONTROL
-from isolators.gpu.locate import MOUNT_POINT
+from isolators.gpu.devices import is_gpu
 from isolators.programs import SYSTEM_PATH
 
 
@@ -35,8 +36,17 @@ class _Device(Struct):
     minor: int = 0
 
 
+class _Rule(Struct):
+    allow: bool = False
+    type: str | None = None
+
+
 class _Resources(Struct):
-    devices: list[Any] | None = None
+    devices: list[_Rule] | None = None
+
+
+class _Hook(Struct):
+    args: list[str] | None = None
 
 
 class _Linux(Struct):
@@ -51,7 +61,7 @@ class _Spec(Struct):
     root: _Root
     linux: _Linux
     mounts: list[_Mount] | None = None
-    hooks: dict[str, list[Any] | None] | None = None
+    hooks: dict[str, list[_Hook] | None] | None = None
 
 
 def _part(parent: dict[str, Any], key: str, empty: Any) -> Any:
@@ -73,12 +83,22 @@ class Bundle:
         self.env = dict(entry.partition("=")[::2] for entry in spec.process.env or ())
         self.devices = {Device(node.path, node.major, node.minor) for node in spec.linux.devices or ()}
         self._mount_points = [os.path.normpath(mount.destination) for mount in spec.mounts or ()]
+        hooks = (hook for stage in (spec.hooks or {}).values() for hook in stage or ())
+        self.is_served = DOCKER_LIFELINE in self._mount_points or any(
+            HOOKS_MODULE in (hook.args or ()) for hook in hooks
+        )
+        """By gpuexec's docker backend, by its CDI spec, or by an earlier pass through the wrapper."""
+        rules = spec.linux.resources.devices if spec.linux.resources else None
+        self._is_privileged = any(rule.allow and (rule.type or "a") == "a" for rule in rules or ())
 
-    @property
-    def has_gpus_already(self) -> bool:
-        """As it does from a CDI spec, from gpuexec's docker backend, or from an earlier pass through here."""
-        nodes = {*self._mount_points, *(device.path for device in self.devices)}
-        return MOUNT_POINT in self._mount_points and CONTROL in nodes
+    def refuse_other_gpus(self, granted: Collection[Device]) -> None:
+        """Another task may hold them. Nothing can keep a privileged container from any."""
+        others = sorted(device.path for device in self.devices - set(granted) if is_gpu(device))
+        if others and not self._is_privileged:
+            raise Invalid(
+                f"the container also asks for {others[0]}, which is not among the GPUs that it was granted",
+                "Remove that device; the granted GPUs' nodes are added for it.",
+            )
 
     def apply(self, edits: Edits) -> None:
         """Ours replace the engine's in the same place, such as the volume of a driver that is long gone."""

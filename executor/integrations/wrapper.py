@@ -30,7 +30,7 @@ def _start_detached(call: Call, runtime: str) -> tuple[int, int | None]:
 
 def _serve(call: Call, runtime: str) -> int | None:
     bundle = Bundle(call.bundle, call.spec_path)
-    if bundle.has_gpus_already:
+    if bundle.is_served:
         return None
     installation = Installation.current(call.flags.get("gpuexec-config"), call.flags.get("gpuexec-state-dir"))
     config = load_config(installation.config)
@@ -45,7 +45,9 @@ def _serve(call: Call, runtime: str) -> int | None:
     with Root(bundle.rootfs) as rootfs, ExitStack() as undo:
         guest = Guest(call.words[-1], rootfs, bundle.env, config, installation.state_dir)
         undo.callback(leases.release, guest.lease_id)
-        bundle.apply(guest.prepare(guest.lease(ask, os.getpid())))
+        grant = guest.lease(ask, os.getpid())
+        bundle.refuse_other_gpus(grant.devices)
+        bundle.apply(guest.prepare(grant))
         bundle.add_hook("poststop", *installation.hook("release", guest.lease_id))
         bundle.save()
         if call.words[0] == "run" and not {"d", "detach"} & set(call.flags):

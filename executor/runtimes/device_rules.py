@@ -4,11 +4,11 @@ crun and runc always allow mknod of every device. The kernel refuses that rule b
 denies any device, which is how Slurm keeps a job to its GPUs.
 """
 
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from executor.runtimes.runtime_files import is_crun
 from isolators.edits import Device
 
 # null, zero, full, random, urandom, tty, ptmx and the terminals.
@@ -31,7 +31,7 @@ def runtime_is_refused(cgroup: str) -> bool:
 def leave_to_us(spec: dict[str, Any], program: str) -> list[str]:
     """Changes the spec so that the runtime leaves the inherited rules alone. Returns the flags for that."""
     resources = spec["linux"]["resources"]
-    if os.path.basename(program).startswith("crun"):
+    if is_crun(program):
         del resources["devices"]
         return []
     # runc takes no rules to mean deny all. The flag only makes it pass over a rule that is refused.

@@ -9,6 +9,7 @@ from executor.images.model import Image
 from executor.job import Job
 from executor.runtimes import pid_namespace
 from executor.runtimes.oci import OciRuntime
+from executor.runtimes.runtime_files import is_crun
 from executor.runtimes.spec import HostFeatures, container_spec
 from executor.supervisor.records import TaskRecord
 from isolators import linux, log, userns
@@ -40,7 +41,7 @@ class RootlessRuntime(OciRuntime):
         super().__init__(config.runtime, record)
         self._caller = User(os.geteuid(), os.getegid(), home=os.path.expanduser("~"))
         self._job_user, self._user = job.user, User()
-        self._is_crun = "crun" in os.path.basename(os.path.realpath(self.command[0]))
+        self._is_crun = is_crun(self.command[0])
         self.command += ["--cgroup-manager=disabled"] if self._is_crun else ["--rootless=true"]
         if job.gpus:
             # nvidia-modprobe is setuid, which counts for nothing once inside. The grant reports failures.

@@ -1,11 +1,16 @@
-"""The JSON that passes between gpuexec and crun or runc."""
+"""Speaking to crun or runc: which it is, and the JSON that goes each way."""
 
+import os
 from contextlib import suppress
 
 import msgspec
 
 from isolators import storage
 from isolators.errors import Invalid
+
+
+def is_crun(program: str) -> bool:
+    return "crun" in os.path.basename(os.path.realpath(program))
 
 
 def encoded(spec: object) -> bytes:

@@ -10,6 +10,7 @@ from isolators.errors import Failure
 from isolators.storage import read_text
 
 INIT_PATH = "/dev/init"
+DOCKER_LIFELINE = "/dev/lifeline"
 
 _INIT_PROCESSES = 2
 _CPU_PERIOD_US = 100_000

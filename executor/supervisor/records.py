@@ -212,8 +212,13 @@ def sweep(state_dir: str) -> None:
         # A lease with no folder is another engine's container's, or an operator has removed the folder.
         for name in {name.removesuffix(".json") for name in storage.list_folder(leases.folder)} - set(names):
             leases.release_unless_tenant_lives(name)
+    docker_is_silent = False
     for task_id in crashed:
+        in_docker = f"{folder_of(state_dir, task_id)}/{DOCKER_FILE}"
+        if docker_is_silent and os.path.exists(in_docker):
+            continue
         try:
             _clean_up(state_dir, task_id, _SWEEP_PATIENCE)
         except (OSError, Failure) as error:
             log.warning("cannot clean up %s: %s", folder_of(state_dir, task_id), error)
+        docker_is_silent |= os.path.exists(in_docker)

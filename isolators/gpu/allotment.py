@@ -59,6 +59,8 @@ def _listed(setting: str, value: str, gpus: Sequence[Gpu]) -> list[str]:
 def allotment(env: Mapping[str, str], gpus: Sequence[Gpu]) -> Allotment | None:
     """`gpus` are those that the caller can open. Where both variables are set, both must allow a GPU."""
     values = {name: env[name].strip() for name in (_CUDA, _NVIDIA) if name in env}
+    if env.get("SLURM_JOB_ID") and _CUDA not in env:
+        return Allotment((), f"a Slurm job with no {_CUDA}")
     if values.get(_NVIDIA, "").lower() in _NO_STATEMENT:
         values.pop(_NVIDIA, None)
     if values.get(_CUDA, "").lower() == "all":

@@ -22,12 +22,16 @@ CONTROL = "/dev/nvidiactl"
 UVM = "/dev/nvidia-uvm"
 # The module's name in /proc/devices changed with driver 550.40.
 _MAIN = ("nvidia", "nvidia-frontend")
-_CONTROL_MINOR, _MODESET_MINOR = 255, 254
+_GPU_MAJOR, _CONTROL_MINOR, _MODESET_MINOR = 195, 255, 254
 
 
 def _node_minors() -> set[int]:
     matches = (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev"))
     return {int(match[1]) for match in matches if match}
+
+
+def is_gpu(device: Device) -> bool:
+    return device.major == _GPU_MAJOR and device.minor < _MODESET_MINOR
 
 
 def openable_minors() -> set[int]:
@@ -80,6 +84,8 @@ class Nodes:
             log.warning(
                 "%s has major %s, but the kernel now uses %s, which the task gets", path, stale, major
             )
+        elif is_forbidden(path) and os.geteuid() != os.stat(path).st_uid:
+            raise Failure(f"this user may not open {path}", "Check its mode and group, and the job's cgroup.")
         elif is_forbidden(path):
             raise Failure(
                 f"the cgroup that gpuexec runs in does not allow {path}",

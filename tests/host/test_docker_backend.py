@@ -120,9 +120,13 @@ def test_a_container_that_was_created_too_late_is_reaped(docker, host, rootfs):
     task = host.start(rootfs, *DOCKER)
     [live] = json.loads(docker("inspect", docker("ps", "-q").strip()))
     labels = live["Config"]["Labels"] | {"gpuexec.task": "long-gone"}
-    docker("create", *(f"--label={key}={value}" for key, value in labels.items()), live["Image"], "true")
+    flags = *(f"--label={key}={value}" for key, value in labels.items()), live["Image"], "true"
+    docker("create", "--name=gpuexec-long-gone", *flags)
+    # As one from a `docker commit` of a task has.
+    someone_elses = docker("create", *flags).strip()
     host.says(rootfs, ":", *DOCKER)
-    assert docker("ps", "-aq", "--no-trunc").split() == [live["Id"]]
+    assert docker("ps", "-aq", "--no-trunc").split() == [someone_elses, live["Id"]]
+    docker("rm", someone_elses)
     task.communicate("\n")
 
 

@@ -77,3 +77,9 @@ def test_a_lost_gpu_a_bad_config_and_no_runtime(boot):
     assert set(findings(host)[1]) == {("gpus", "fault"), ("runtime", "fault")}
     host.configure("[gpu]\nleasible = [0]")
     assert "did you mean `gpu.leasable`" in findings(host)[1]["config", "fault"]
+
+
+def test_a_docker_backend_with_no_daemon(host):
+    host.configure('runtime.backend = "docker"')
+    result = host.gpuexec("doctor")
+    assert result.returncode == 1 and "cannot reach Docker" in result.stdout

@@ -1,6 +1,7 @@
 """Pulls from a real registry. A small proxy in front of it makes the faults that it cannot."""
 
 import base64
+import gzip
 import http.client
 import json
 import os
@@ -264,7 +265,7 @@ def test_a_broken_download_resumes_and_retry_after_is_respected(host, honours_ra
 def test_a_corrupt_layer_is_named_and_leaves_the_store_usable(host, app, where):
     def corrupt(handler):
         status, body = relay(handler)
-        if NOISE[5000:5032] in (body := bytearray(body)):
+        if len(body := bytearray(body)) > len(NOISE) and gzip.decompress(body) == HELLO:
             body[where] ^= 1
         handler.reply(status, bytes(body))
 

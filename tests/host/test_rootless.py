@@ -190,3 +190,12 @@ def test_doctor_examines_an_image(user, base_layer):
     assert [(f["check"], "cuda>=99.0" in f["detail"]) for f in findings if f["status"] == "fault"] == [
         ("image", True)
     ]
+
+
+def test_a_config_that_cannot_be_reached_is_not_taken_for_none(host, user):
+    host.configure("")
+    host.path("/etc/gpuexec").chmod(0o700)
+    try:
+        assert_refused(user.run(None, "true"), "cannot read Permission denied", code=2)
+    finally:
+        host.path("/etc/gpuexec").chmod(0o755)

@@ -114,6 +114,15 @@ def test_a_restarted_container_keeps_a_working_loader_and_loses_an_old_volume(do
     assert [docker.daemon("start", "-a", name) for _ in range(2)] == [seen(0) + "1\n"] * 2
 
 
+def test_nvidia_docker_1s_flags_get_the_current_driver_and_no_other_gpu(docker, folder):
+    old = "-eNVIDIA_VISIBLE_DEVICES=1", "--device=/dev/nvidiactl", f"-v{folder}:/usr/local/nvidia:ro"
+    assert docker.run(SEES, *old, "--device=/dev/nvidia0", "-eDOCKER_RESOURCE_GPU_MEM=16000").stdout == seen(
+        0
+    )
+    assert "also asks for /dev/nvidia2" in docker.run(SEES, *old, "--device=/dev/nvidia2").stderr
+    assert docker.run("probe load libcuda.so.1", *old, "--privileged").stdout.endswith(f"{DRIVER}\n")
+
+
 @pytest.fixture
 def bundle(host, own_rootfs, folder):
     """Makes the bundle that `runc spec` suggests, around a script."""

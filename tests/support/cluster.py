@@ -16,7 +16,7 @@ import msgspec
 from executor.framework import transport
 from executor.framework.access import Access, Destination
 from executor.framework.client import Master
-from executor.framework.resources import Pool
+from executor.framework.resources import Pool, capacity
 from executor.mesos.wire import TERMINAL_STATES
 from isolators.errors import Failure
 from support import eventually
@@ -212,7 +212,7 @@ class Framework:
                 self.call("DECLINE", {"offer_ids": [offer.id]})
 
     def _offer(self, needs):
-        while not Pool((offer := self._offers.get(timeout=60)).resources).fits(needs):
+        while not capacity(Pool((offer := self._offers.get(timeout=60)).resources).free, needs):
             self.call("DECLINE", {"offer_ids": [offer.id], "filters": {"refuse_seconds": 0}})
         return offer
 

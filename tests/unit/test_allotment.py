@@ -63,3 +63,8 @@ def test_a_limit_may_not_take_a_task_out_of_a_schedulers_cgroup():
     check_stays_inside(job, ["memory"], is_v2=False)
     with pytest.raises(Failure, match="a memory limit would take the task out of its Slurm job's cgroup"):
         check_stays_inside(job, ["memory"], is_v2=True)
+
+
+def test_a_slurm_job_that_was_given_no_gpu_gets_none():
+    assert allotment({"SLURM_JOB_ID": "5"}, GPUS).uuids == ()
+    assert allotment({"SLURM_JOB_ID": "5", "CUDA_VISIBLE_DEVICES": "all"}, GPUS) is None

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from executor.framework.attributes import constraints_of
 from executor.framework.offers import SHUN_SECONDS, OfferBook
 from executor.framework.placement import Demand, Room, place, shortfall
-from executor.framework.resources import Pool, port_numbers
+from executor.framework.resources import Pool, capacity, port_numbers
 from executor.framework.wire import Offer
 from executor.job import Job
 from isolators.gpu.requirements import Needs
@@ -41,7 +41,7 @@ def test_reservations_go_first_and_volumes_and_revocable_resources_never():
     reserved = scalar("cpus", 0.3, reservations=[{"role": "ml"}])
     pool = Pool([scalar("cpus", 1), reserved, scalar("cpus", 9, revocable={}), scalar("disk", 9, disk={})])
     assert pool.take({"cpus": 1.1, "gpus": 0}) == [reserved, scalar("cpus", 0.8)]
-    assert pool.fits({"cpus": 0.2}) and not pool.fits({"cpus": 0.201}) and not pool.fits({"disk": 1})
+    assert pool.free == {"cpus": 0.2} and [capacity(pool.free, {"cpus": n}) for n in (0.1, 0.201)] == [2, 0]
 
 
 def test_no_port_is_given_twice():
@@ -49,7 +49,7 @@ def test_no_port_is_given_twice():
         [{"name": "ports", "ranges": {"range": [{"begin": 1, "end": 3}, {"begin": "7", "end": "8"}]}}]
     )
     assert [port_numbers(pool.take({"ports": n})) for n in (2, 2, 1)] == [[1, 2], [3, 7], [8]]
-    assert not pool.fits({"ports": 1})
+    assert pool.free == {"ports": 0}
 
 
 def test_packing_keeps_whole_agents_and_spreading_evens_them_out():

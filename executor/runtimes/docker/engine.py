@@ -1,4 +1,4 @@
-"""Calls to the Docker daemon, each with a time limit and one kind of error. It runs only in children."""
+"""Calls to Docker, each with a time limit and one kind of error. A supervisor calls it only in children."""
 
 import json
 import signal

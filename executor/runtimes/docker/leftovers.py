@@ -54,7 +54,10 @@ def _remove_containers(left: Leftovers, state_dir: str, task_id: str, patience: 
     # A stalled daemon can create a container after its task has been cleaned up; such a one goes too.
     others = set(records.live_ids(state_dir)) - {task_id}
     for container in found:
-        if container["Labels"].get(TASK_LABEL) not in others:
+        task = container["Labels"].get(TASK_LABEL)
+        # `docker commit` passes the labels on to other people's containers, but not the name.
+        is_ours = {f"/gpuexec-{task}", f"/gpuexec-{task}-image"} & set(container["Names"] or ())
+        if is_ours and task not in others:
             engine.remove(container["Id"])
     send(_Removed())
 

@@ -21,7 +21,7 @@ from executor.runtimes.docker.engine import LOOK_IN_ITS_LOG, STATE_LABEL, TASK_L
 from executor.runtimes.docker.host_config import bind, host_config
 from executor.runtimes.host import file_mount
 from executor.runtimes.oci import find_init
-from executor.runtimes.spec import INIT_PATH, Process, process_spec, resources_spec
+from executor.runtimes.spec import DOCKER_LIFELINE, INIT_PATH, Process, process_spec, resources_spec
 from executor.supervisor import records
 from isolators import cgroups, elf, linux, log, storage
 from isolators.container import ContainerConfig
@@ -33,7 +33,7 @@ from isolators.users import resolve_user
 
 # The init's one child is the host's dynamic loader, asked to load a FIFO that the supervisor holds open.
 # So the container stays up whatever the image has, and falls with the supervisor, even if Docker is down.
-_LOADER_PATH, _LIFELINE_PATH = "/dev/keeper", "/dev/lifeline"
+_LOADER_PATH = "/dev/keeper"
 _DOCKERS_OWN_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
 _USE_OCI = "Use the oci backend."
 
@@ -143,11 +143,11 @@ class DockerRuntime:
 
     def _run(self, suffix: str, workdir: str, asked: dict[str, Any]) -> dict[str, Any]:
         engine, task_id = self._engine, self._record.id
-        own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, _LOADER_PATH, _LIFELINE_PATH))
+        own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, _LOADER_PATH, DOCKER_LIFELINE))
         config = {
             "Image": self._image,
             "Entrypoint": [INIT_PATH, "--", _LOADER_PATH],
-            "Cmd": [_LIFELINE_PATH],
+            "Cmd": [DOCKER_LIFELINE],
             "User": "0:0",
             "WorkingDir": workdir,
             "Hostname": socket.gethostname(),
