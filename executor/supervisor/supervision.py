@@ -159,8 +159,10 @@ class Supervision:
         assert self._container
         ending = execution.deciding_ending()
         if stopped := execution.stopped_by:
-            keeps_code = stopped.cause is Cause.KILLED and stopped.healthy is None and ending
-            return replace(stopped, exit_code=ending.exit_code) if keeps_code and ending else stopped
+            keeps_code = stopped.cause is Cause.KILLED and stopped.healthy is None
+            # A command that the stop caught while it was starting has no code of its own.
+            code = ending.exit_code if keeps_code and ending and not ending.error else stopped.exit_code
+            return replace(stopped, exit_code=code)
         outcome = execution.own_outcome()
         if outcome and not outcome.exit_code:
             return outcome

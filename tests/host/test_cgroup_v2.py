@@ -79,7 +79,6 @@ def test_on_pure_cgroup_v2(folder):
             "-p",
             "no:cacheprovider",
             "--tb=short",
-            "--durations=8",
             "--timeout=800",
             "--color=no",
             "-k",
@@ -130,6 +129,5 @@ def test_on_pure_cgroup_v2(folder):
     output = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     ).stdout
-    print(output)
     assert "0::/\n" in output and ":devices:" not in output.partition("0::/")[0], output
     assert f"{2 * len(TESTS)} passed" in output and "status=0" in output, output
