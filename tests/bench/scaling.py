@@ -10,7 +10,7 @@ from bench.common import Figure, booted, inside
 
 def tenfold(host, what, size, command_for):
     small, large = (
-        median(each) for each in inside(host, "commands", 3, 0.3, command_for(size), command_for(size * 10))
+        median(each) for each in inside(host, "commands", 7, 0.3, command_for(size), command_for(size * 10))
     )
     return Figure(f"{size * 10:,} {what}", "s", large, f"{size:,} take", small, most_ratio=12)
 

@@ -120,7 +120,8 @@ def test_nvidia_docker_1s_flags_get_the_current_driver_and_no_other_gpu(docker, 
         0
     )
     assert "also asks for /dev/nvidia2" in docker.run(SEES, *old, "--device=/dev/nvidia2").stderr
-    assert docker.run("probe load libcuda.so.1", *old, "--privileged").stdout.endswith(f"{DRIVER}\n")
+    privileged = "--device=/dev/nvidia2", "--device-cgroup-rule=a *:* rwm"
+    assert docker.run("probe load libcuda.so.1", *old, *privileged).stdout.endswith(f"{DRIVER}\n")
 
 
 @pytest.fixture
