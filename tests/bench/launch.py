@@ -1,5 +1,6 @@
 """`gpuexec run` beside `docker run`, and the driver volume's look-up."""
 
+import sys
 from statistics import median
 
 from support import images
@@ -26,6 +27,13 @@ def measure(workspace, base_layer):
         theirs = "/usr/bin/docker", "run", "--rm", "--network=host", *devices, *driver, image, task
         times = [median(each) * 1000 for each in inside(host, "commands", 40, 0.3, ours, theirs)]
         yield Figure("gpuexec run", "ms", times[0], "docker run", times[1], most_ratio=0.6)
+        floor = sys.executable, "-c", "import msgspec, os; os._exit(0)"
+        calls = inside(
+            host, "commands", 60, 0, floor, ("gpuexec-runtime", "--version"), ("runc", "--version")
+        )
+        python, wrapped, plain = (median(each) * 1000 for each in calls)
+        yield Figure("Python and msgspec alone", "ms", python)
+        yield Figure("a call through gpuexec-runtime", "ms", wrapped, "runc", plain)
         [listing] = inside(host, "commands", 300, 0, ("ldconfig", "-p"))
         located = median(inside(host, "locate", 300)) * 1000
         yield Figure(
