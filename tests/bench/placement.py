@@ -28,19 +28,17 @@ def offer(number):
     )
 
 
-def seconds(tasks):
-    offers = list(map(offer, range(tasks // 10)))
-
+def seconds(offers):
     def place():
         (book := OfferBook(DEMAND, 1)).add(offers)
-        assert sum(bool(lot.pool.take(DEMAND.needs)) for lot in book.plan(tasks, {}, 0).lots) == tasks
+        lots = book.plan(tasks := len(offers) * 10, {}, 0).lots
+        assert sum(bool(lot.pool.take(DEMAND.needs)) for lot in lots) == tasks
 
-    return median(timed(place) for _ in range(7))
+    return timed(place)
 
 
 def measure(*_):
-    small = seconds(10_000)
+    few, many = (list(map(offer, range(count))) for count in (1000, 10_000))
+    small, large = map(median, zip(*[(seconds(few), seconds(many)) for _ in range(9)], strict=True))
     yield Figure("placing 10,000 tasks on 1,000 offers", "s", small, most=1)
-    yield Figure(
-        "100,000 tasks on 10,000 offers", "s", seconds(100_000), "a tenth takes", small, most_ratio=12
-    )
+    yield Figure("100,000 tasks on 10,000 offers", "s", large, "a tenth takes", small, most_ratio=12)
