@@ -30,17 +30,20 @@ find_python() {
   return 0
 }
 
-python_environment() { # EXTRAS
-  if [ ! -x .venv/bin/pip ]; then
-    if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-      system_packages python3 python3-venv
-      python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || system_packages python3.11 python3.11-venv
-    fi
-    say "making the virtual environment .venv"
-    local python=python3
-    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || python=python3.11
-    rm -rf .venv && hash -r && "$python" -m venv .venv
+virtual_environment() {
+  [ -x .venv/bin/pip ] && return
+  if ! python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    system_packages python3 python3-venv
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || system_packages python3.11 python3.11-venv
   fi
+  say "making the virtual environment .venv"
+  local python=python3
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || python=python3.11
+  rm -rf .venv && hash -r && "$python" -m venv .venv
+}
+
+python_environment() { # EXTRAS
+  virtual_environment
   local stamp=".venv/installed$1"
   if ! cmp -s pyproject.toml "$stamp"; then
     say "installing gpuexec$1 and its dependencies in .venv"
@@ -78,7 +81,6 @@ mesos() {
 # Debian's kernel, unpacked and not installed, for a guest that has only cgroup v2.
 guest_kernel() {
   [ "$(uname -m)" = x86_64 ] || return 0
-  system_packages qemu-system-x86 xz-utils zstd
   [ -d .lab/kernel ] && return
   local packages download
   # Ubuntu keeps the modules in packages of their own.
