@@ -28,6 +28,12 @@ TESTS = [
     ),
     "tests/host/test_run.py::test_the_guard_ends_a_task_whose_supervisor_is_killed",
 ]
+# Plugins that these tests do not use take long to load under emulation.
+PYTEST_FLAGS = shlex.split(
+    "-q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider --tb=short --timeout=800 --color=no -k 'not docker'"
+)
+# With `norandmaps`, QEMU translates Python's code once, and not again for each process.
+KERNEL_LINE = "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps"
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 for module in /modules/*; do insmod $module; done
@@ -70,22 +76,7 @@ def test_on_pure_cgroup_v2(folder):
         shutil.which("qemu-system-x86_64") and (kernel := next(KERNEL.glob("boot/vmlinuz*"), None)),
         "QEMU and a kernel",
     )
-    pytest_line = shlex.join(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            "--tb=short",
-            "--timeout=800",
-            "--color=no",
-            "-k",
-            "not docker",
-            *TESTS,
-        ]
-    )
+    pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *TESTS])
     script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {pytest_line}; echo status=$?; busybox poweroff -f"
     # A checkout under /tmp would be covered by the guest's own.
     rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
@@ -104,27 +95,8 @@ def test_on_pure_cgroup_v2(folder):
         f"local,path=/,mount_tag={tag},security_model=none,readonly=on,multidevs=remap"
         for tag in ("host", "again")
     ]
-    command = [
-        "qemu-system-x86_64",
-        "-accel",
-        "tcg",
-        "-smp",
-        "2",
-        "-m",
-        "2g",
-        "-nic",
-        "none",
-        "-nographic",
-        "-no-reboot",
-    ]
-    command += [
-        "-kernel",
-        kernel,
-        "-initrd",
-        folder / "initrd",
-        "-append",
-        "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off",
-    ]
+    command = shlex.split("qemu-system-x86_64 -accel tcg -smp 2 -m 2g -nic none -nographic -no-reboot")
+    command += ["-kernel", kernel, "-initrd", folder / "initrd", "-append", KERNEL_LINE]
     command += [word for share in shares for word in ("-virtfs", share)]
     output = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
