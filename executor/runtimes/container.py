@@ -12,11 +12,10 @@ from typing import Protocol
 
 from executor.launch_messages import Launched
 from executor.loop import Loop
-from executor.runtimes.runtime_files import encoded, runtime_errors
+from executor.runtimes.runtime_files import encoded, exit_code_for, runtime_errors
 from executor.supervisor.records import TaskRecord
 from isolators import linux, programs, storage
 from isolators.child import end_process
-from isolators.errors import EXIT_NOT_FOUND
 
 _STRAY_SECONDS = 1.0
 
@@ -164,7 +163,7 @@ class Container:
         if code or not pid:
             how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
             process.error = process.error or f"the runtime {how}"
-            self._ended(process, code if code < 0 else EXIT_NOT_FOUND)
+            self._ended(process, code if code < 0 else exit_code_for(process.error))
             return
         process.pid = int(pid)
         self._loop.on_exit(process.pid, partial(self._ended, process), process.end_group)

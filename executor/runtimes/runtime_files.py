@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from isolators import storage
-from isolators.errors import Invalid
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid
 
 
 def is_crun(program: str) -> bool:
@@ -26,3 +26,11 @@ def runtime_errors(log_path: str) -> str:
         with suppress(msgspec.DecodeError, KeyError):
             messages.append(msgspec.json.decode(line)["msg"].strip())
     return "; ".join(messages[-3:])
+
+
+def exit_code_for(error: str) -> int:
+    """Of a process that the runtime could not start. Only its words tell the command's fault from its own."""
+    if not any(phrase in error for phrase in ("executable file", "open executable", 'exec: "')):
+        return EXIT_LAUNCH_FAILED
+    is_refused = error.lower().endswith(("permission denied", "operation not permitted", "is a directory"))
+    return EXIT_NOT_EXECUTABLE if is_refused else EXIT_NOT_FOUND

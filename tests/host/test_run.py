@@ -306,7 +306,7 @@ def test_a_task_that_ends_on_a_full_disk_is_not_listed_as_running(boot, rootfs):
 def test_a_task_ends_although_a_failed_runtime_has_left_orphans_outside_and_inside(host, rootfs, folder):
     script = '#!/bin/sh\ncase " $* " in *" exec "*) (true &); crun "$@"; exit 1; esac\nexec crun "$@"\n'
     host.configure(f'runtime.program = "{put(folder, "crun", script)}"')
-    assert_refused(host.run(rootfs, "sleep 1000"), "the runtime exited with status 1", code=127)
+    assert_refused(host.run(rootfs, "sleep 1000"), "the runtime exited with status 1", "doctor")
 
 
 def test_tini_serves_as_the_init(host, rootfs):

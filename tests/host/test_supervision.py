@@ -253,7 +253,8 @@ def test_exec(host, runtime, rootfs):
         input="in\n",
     )
     assert (result.returncode, result.stdout) == (5, "in\nalice\nb\nerror=0 devices=1\n")
-    assert host.gpuexec("exec", "target", "absent").returncode == 127
+    for command, code in (("absent", 127), ("/absent", 127), ("/etc/passwd", 126), ("/etc", 126)):
+        assert host.gpuexec("exec", "target", command).returncode == code, command
     client = host.spawn("gpuexec", "exec", "target", "sh", "-c", "echo; exec sleep 1003")
     client.stdout.readline(), client.kill()
     eventually(lambda: "sleep 1003 " not in host.processes().values())
