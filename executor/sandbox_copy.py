@@ -21,6 +21,9 @@ class Sandbox(Protocol):
 
     def chunks(self, path: str) -> Iterator[bytes]: ...
 
+    def resolved(self, folder: str) -> str:
+        """Where its links lead, as far as that can be known."""
+
 
 class LocalSandbox:
     def __init__(self, root: Root) -> None:
@@ -34,6 +37,9 @@ class LocalSandbox:
         with self._root.open(path) as fd:
             while data := os.read(fd, _CHUNK):
                 yield data
+
+    def resolved(self, folder: str) -> str:
+        return found[0] if (found := self._root.find(folder)) else folder
 
 
 class RemoteSandbox:
@@ -50,6 +56,10 @@ class RemoteSandbox:
         while data := self._files.read(f"sandbox/{path}", offset):
             offset += len(data)
             yield data
+
+    def resolved(self, folder: str) -> str:
+        # An agent shows neither links nor inodes, so only the limit on depth ends a loop.
+        return folder
 
 
 def mode_of(sandbox: Sandbox, path: str) -> int:
@@ -71,25 +81,27 @@ def _copy_file(sandbox: Sandbox, path: str, mode: int, target: str) -> None:
         storage.remove_file(partial)
 
 
-def copy(sandbox: Sandbox, path: str, mode: int, target: str, depth: int = 0) -> Iterator[str]:
+def copy(sandbox: Sandbox, path: str, mode: int, target: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Yields what was left out, and why. A relative link within the sandbox is copied as what it leads to."""
     try:
         if stat.S_ISREG(mode):
             _copy_file(sandbox, path, mode, target)
         elif not stat.S_ISDIR(mode):
             yield f"{path} is neither a file nor a folder"
-        elif depth > _MAX_DEPTH:
+        elif (folder := sandbox.resolved(path)) in above:
+            yield f"{path} leads back to a folder that holds it"
+        elif len(above) > _MAX_DEPTH:
             raise Failure(f"{path} is more than {_MAX_DEPTH} folders deep", "Look for a link that loops.")
-        elif depth and os.path.islink(target):
+        elif above and os.path.islink(target):
             yield f"{target} is a link"
         else:
             entries = sandbox.modes(path)
             os.makedirs(target, exist_ok=True)
             for name in sorted(entries.keys() - {"", ".", ".."}):
                 inside = os.path.normpath(f"{path}/{name}")
-                yield from copy(sandbox, inside, entries[name], f"{target}/{name}", depth + 1)
+                yield from copy(sandbox, inside, entries[name], f"{target}/{name}", (*above, folder))
     except Refused as refusal:
         # The agent follows no link that leads out of the sandbox.
-        if not depth:
+        if not above:
             raise
         yield f"{path}: {refusal.problem}"

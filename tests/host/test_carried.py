@@ -58,8 +58,9 @@ def test_cp_reads_a_running_tasks_sandbox_and_no_link_leads_out_of_it(host, root
     script = (
         "cd $MESOS_SANDBOX; mkdir d; echo one > d/f; chmod 4755 d/f; ln -s /etc/passwd d/out; ln -s f d/in"
     )
-    task = host.start(rootfs, "--name", "copied", before=script)
-    host.output("gpuexec", "cp", "copied:d", folder / "new")
+    task = host.start(rootfs, "--name", "copied", before=f"{script}; ln -s . d/again")
+    result = host.gpuexec("cp", "copied:d", folder / "new")
+    assert result.returncode == 0 and "left out: d/again leads back" in result.stderr, result.stderr
     assert {path.name: path.read_text() for path in (folder / "new").iterdir()} == {
         "f": "one\n",
         "in": "one\n",
