@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -150,6 +151,9 @@ class Doctor:
             yield Finding("fabric", "ok", "the fabric manager is running")
 
     def _cdi(self) -> Iterator[Finding]:
+        for path in cdi_files.damaged(self._state_dir):
+            remedy = f"Write it again with `gpuexec cdi -o {shlex.quote(path)}`, or remove it."
+            yield Finding("cdi", "fault", f"{path} is damaged", remedy)
         for path, spec in cdi_files.installed(self._state_dir).items():
             if os.geteuid() != 0 and cdi.Origin.of(spec).installation.state_dir != self._state_dir:
                 yield Finding("cdi", "warning", f"{path} is another user's", "Run as root to check it.")

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
 
@@ -81,18 +82,32 @@ def write(spec: Spec, path: str, state_dir: str) -> None:
         storage.write_record(f"{notes}/{zlib.crc32(os.fsencode(path)):08x}.json", _Written(path=path))
 
 
-def installed(state_dir: str) -> dict[str, Spec]:
-    """Our specs, by path: those in the engines' folders, and those that `write` put elsewhere."""
+def _read_ours(state_dir: str) -> Iterator[tuple[str, Spec | None]]:
+    """Those in the engines' folders, and those that `write` put elsewhere. A damaged one comes as None."""
     names = storage.list_folder(notes := f"{state_dir}/cdi")
-    written = filter(None, (storage.read_record(f"{notes}/{name}", _Written) for name in names))
+    records = filter(None, (storage.read_record(f"{notes}/{name}", _Written) for name in names))
+    written = [os.path.realpath(record.path) for record in records]
     paths = [path for folder in _FOLDERS for end in ("json", "yaml") for path in glob(f"{folder}/*.{end}")]
-    found = {}
-    for path in filter(os.path.isfile, map(os.path.realpath, [*paths, *(note.path for note in written)])):
-        # Other vendors' specs are in those folders too.
-        with suppress(OSError, msgspec.DecodeError, RecursionError), open(path, "rb") as file:
-            if HOOKS_MODULE.encode() not in (content := file.read()):
+    for path in filter(os.path.isfile, dict.fromkeys([*map(os.path.realpath, paths), *written])):
+        # Other vendors' specs are in those folders too, and one may have replaced ours.
+        with suppress(OSError), open(path, "rb") as file:
+            if not ((is_marked := HOOKS_MODULE.encode() in (content := file.read())) or path in written):
                 continue
-            spec = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode(content, type=Spec)
+            decode = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode
+            try:
+                if not is_marked and decode(content):
+                    continue
+                spec = decode(content, type=Spec)
+            except (msgspec.DecodeError, RecursionError):
+                yield path, None
+                continue
             if any(HOOKS_MODULE in hook.args for hook in spec.container_edits.hooks):
-                found[path] = spec
-    return found
+                yield path, spec
+
+
+def installed(state_dir: str) -> dict[str, Spec]:
+    return {path: spec for path, spec in _read_ours(state_dir) if spec}
+
+
+def damaged(state_dir: str) -> list[str]:
+    return [path for path, spec in _read_ours(state_dir) if spec is None]

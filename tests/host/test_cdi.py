@@ -44,6 +44,19 @@ def test_the_spec_is_valid_against_the_published_schema(boot):
     assert not validator.is_valid(spec)
 
 
+def test_doctor_reports_a_spec_that_is_cut_short_but_not_one_that_another_vendor_has_replaced(boot):
+    (host := boot()).output("gpuexec", "cdi", "-o", "spec.json")
+    spec = host.folder / "spec.json"
+    for keep in (-10, 100, 0):
+        spec.write_bytes(spec.read_bytes()[:keep])
+        [finding] = cdi_findings(host)
+        assert (finding["status"], finding["detail"]) == ("fault", f"{spec} is damaged")
+        host.sh(finding["remedy"].split("`")[1])
+        assert [finding["status"] for finding in cdi_findings(host)] == ["ok"]
+    spec.write_text('{"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu"}')
+    assert cdi_findings(host) == []
+
+
 @pytest.fixture
 def run_in_podman(boot, own_rootfs):
     host = boot(gpus=SHUFFLED)
