@@ -26,7 +26,7 @@ class TlsFront:
         """Listens at `ip`, on each port of `targets`."""
         names = f"-subj /CN=test -addext subjectAltName=IP:{ip}"
         openssl(folder, f"req -x509 -newkey rsa:2048 -nodes {names} -keyout front.key -out front.pem")
-        self.authority, self._ready, self._done = folder / "front.pem", threading.Event(), threading.Event()
+        self.authority, self._ready, self._done = folder / "front.pem", threading.Event(), asyncio.Event()
         (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(
             self.authority, folder / "front.key"
         )
@@ -39,8 +39,9 @@ class TlsFront:
             await asyncio.start_server(partial(_relay, to), ip, port, ssl=context)
             for port, to in targets.items()
         ]
+        self._loop = asyncio.get_running_loop()
         self._ready.set()
-        await asyncio.to_thread(self._done.wait)
+        await self._done.wait()
         for server in servers:
             server.close()
 
@@ -49,5 +50,5 @@ class TlsFront:
         return self
 
     def __exit__(self, *_):
-        self._done.set()
+        self._loop.call_soon_threadsafe(self._done.set)
         self._thread.join()
