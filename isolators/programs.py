@@ -1,6 +1,7 @@
 """Runs the host's helper programs with a fixed environment and a time limit."""
 
 import os
+import resource
 import signal
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -47,7 +48,7 @@ def find_program(name: str, folders: Sequence[str] | None = None) -> str | None:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
-def _become(argv: Sequence[str], stdio: Stdio, keep: Collection[int], parent: int, enter: Enter) -> None:
+def _prepare(stdio: Stdio, keep: Collection[int], parent: int, enter: Enter) -> None:
     os.setsid()
     enter()
     linux.die_with_parent(parent)
@@ -59,10 +60,15 @@ def _become(argv: Sequence[str], stdio: Stdio, keep: Collection[int], parent: in
     # Python ignores these, and a program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execve(argv[0], list(argv), {"PATH": SYSTEM_PATH})
 
 
-def spawn(argv: Sequence[str], stdio: Stdio, enter: Enter, passed: Collection[int] = ()) -> int:
+def spawn(
+    argv: Sequence[str],
+    stdio: Stdio,
+    enter: Enter,
+    passed: Collection[int] = (),
+    nofile: tuple[int, int] | None = None,
+) -> int:
     """Starts a program that dies with this process, in a session of its own, after calling `enter`.
     `subprocess` would do the same, but takes longer to import than the runtime takes to run."""
     parent, (reader, writer) = os.getpid(), os.pipe()
@@ -72,7 +78,10 @@ def spawn(argv: Sequence[str], stdio: Stdio, enter: Enter, passed: Collection[in
                 try:
                     for fd in passed:
                         os.set_inheritable(fd, True)
-                    _become(argv, stdio, {writer, *passed}, parent, enter)
+                    _prepare(stdio, {writer, *passed}, parent, enter)
+                    if nofile:
+                        resource.setrlimit(resource.RLIMIT_NOFILE, nofile)
+                    os.execve(argv[0], list(argv), {"PATH": SYSTEM_PATH})
                 except OSError as error:
                     os.write(writer, b"%d" % (error.errno or 0))
                 finally:

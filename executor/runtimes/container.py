@@ -12,7 +12,7 @@ from typing import Protocol
 
 from executor.launch_messages import Launched
 from executor.loop import Loop
-from executor.runtimes.runtime_files import encoded, exit_code_for, runtime_errors
+from executor.runtimes.runtime_files import encoded, exit_code_for, nofile_of, runtime_errors
 from executor.supervisor.records import TaskRecord
 from isolators import linux, programs, storage
 from isolators.child import end_process
@@ -138,7 +138,7 @@ class Container:
             listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
         owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
         command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
-        runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd])
+        runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd], nofile_of(base))
 
         def returned(code: int) -> None:
             os.close(spec_fd)

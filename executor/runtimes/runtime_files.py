@@ -1,12 +1,16 @@
 """Speaking to crun or runc: which it is, and the JSON that goes each way."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from isolators import storage
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid
+
+_RUNTIMES_OWN_FILES = 64
 
 
 def is_crun(program: str) -> bool:
@@ -18,6 +22,15 @@ def encoded(spec: object) -> bytes:
         return msgspec.json.encode(spec)
     except UnicodeEncodeError as error:
         raise Invalid("a path or variable of the task is not UTF-8 text", "Rename it.") from error
+
+
+def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The limit to start the runtime with. Under a race in runc's exec, a process keeps the one that runc
+    inherited: https://github.com/opencontainers/runc/issues/4195"""
+    for limit in process["rlimits"]:
+        if limit["type"] == "RLIMIT_NOFILE" and limit["soft"] >= _RUNTIMES_OWN_FILES:
+            return limit["soft"], limit["hard"]
+    return None
 
 
 def runtime_errors(log_path: str) -> str:

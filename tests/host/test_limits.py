@@ -60,12 +60,18 @@ def test_shared_memory(host, runtime, rootfs):
 
 def test_rlimits(host, runtime, rootfs):
     host.configure(runtime + 'resources.rlimits = {nofile = "100:200", core = 0}')
-    assert host.says(rootfs, "ulimit -n; ulimit -Hn; ulimit -Hc; ulimit -l", "--ulimit", "memlock=64k") == [
-        "100",
-        "200",
-        "0",
-        "64",
-    ]
+    script = "ulimit -Hn; ulimit -Hc; ulimit -l; ulimit -Hl; ulimit -n"
+    *limits, files = host.says(rootfs, script, "--ulimit", "memlock=32k:64k")
+    assert limits == ["200", "0", "32", "64"]
+    # Go raises the soft limit inside runc, if it starts after runc has set it.
+    assert files == "100" or (files in ("199", "200") and "crun" not in runtime)
+
+
+def test_the_runtime_starts_under_the_tasks_limit_on_files(host, rootfs, folder):
+    script = f'#!/bin/bash\ncase " $* " in *" exec "*) echo $(ulimit -Sn) $(ulimit -Hn) > {folder}/seen; esac\nexec runc "$@"\n'
+    host.configure(f'runtime.program = "{put(folder, "runc", script)}"')
+    host.says(rootfs, ":", "--ulimit", "nofile=100:200")
+    assert (folder / "seen").read_text() == "100 200\n"
 
 
 def test_memlock_is_as_high_as_it_can_be_and_a_limit_that_cannot_be_set_is_refused(host, rootfs):
