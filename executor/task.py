@@ -47,9 +47,9 @@ class Task:
             linux.become_subreaper()
             with step(f"use the state folder {self._request.state_dir}"):
                 record = self._register()
+                self._guard = Guard(self._request.state_dir, record.id)
                 # The launcher takes longest, so the rest is done while it works.
                 self._start_launcher(record)
-                self._guard = Guard(self._request.state_dir, record.id)
                 record.cgroups.expect_moves(self._guard.pid)
                 self._prepare_to_supervise(record)
         except Exception as error:
