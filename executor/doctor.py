@@ -151,10 +151,11 @@ class Doctor:
             yield Finding("fabric", "ok", "the fabric manager is running")
 
     def _cdi(self) -> Iterator[Finding]:
-        for path in cdi_files.damaged(self._state_dir):
+        specs, damaged = cdi_files.installed(self._state_dir)
+        for path in damaged:
             remedy = f"Write it again with `gpuexec cdi -o {shlex.quote(path)}`, or remove it."
             yield Finding("cdi", "fault", f"{path} is damaged", remedy)
-        for path, spec in cdi_files.installed(self._state_dir).items():
+        for path, spec in specs.items():
             if os.geteuid() != 0 and cdi.Origin.of(spec).installation.state_dir != self._state_dir:
                 yield Finding("cdi", "warning", f"{path} is another user's", "Run as root to check it.")
             elif why := cdi.why_stale(spec):

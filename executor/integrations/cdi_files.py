@@ -2,9 +2,9 @@
 
 import os
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -65,6 +65,11 @@ class _Written(storage.Record):
     path: str
 
 
+class Installed(NamedTuple):
+    specs: dict[str, Spec]
+    damaged: list[str]
+
+
 def render(spec: Spec, path: str = "") -> bytes:
     if path.endswith(".yaml"):
         return msgspec.yaml.encode(spec)
@@ -82,32 +87,27 @@ def write(spec: Spec, path: str, state_dir: str) -> None:
         storage.write_record(f"{notes}/{zlib.crc32(os.fsencode(path)):08x}.json", _Written(path=path))
 
 
-def _read_ours(state_dir: str) -> Iterator[tuple[str, Spec | None]]:
-    """Those in the engines' folders, and those that `write` put elsewhere. A damaged one comes as None."""
+def _our_spec(path: str, content: bytes, *, was_written: bool) -> Spec | None:
+    """Other vendors' specs are in the same folders, and one may have replaced ours. Raises for damage."""
+    decode = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode
+    if HOOKS_MODULE.encode() not in content and (not was_written or decode(content)):
+        return None
+    spec = decode(content, type=Spec)
+    return spec if any(HOOKS_MODULE in hook.args for hook in spec.container_edits.hooks) else None
+
+
+def installed(state_dir: str) -> Installed:
+    """Our specs: those in the engines' folders, and those that `write` put elsewhere."""
     names = storage.list_folder(notes := f"{state_dir}/cdi")
     records = filter(None, (storage.read_record(f"{notes}/{name}", _Written) for name in names))
     written = [os.path.realpath(record.path) for record in records]
     paths = [path for folder in _FOLDERS for end in ("json", "yaml") for path in glob(f"{folder}/*.{end}")]
+    found = Installed({}, [])
     for path in filter(os.path.isfile, dict.fromkeys([*map(os.path.realpath, paths), *written])):
-        # Other vendors' specs are in those folders too, and one may have replaced ours.
-        with suppress(OSError), open(path, "rb") as file:
-            if not ((is_marked := HOOKS_MODULE.encode() in (content := file.read())) or path in written):
-                continue
-            decode = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode
-            try:
-                if not is_marked and decode(content):
-                    continue
-                spec = decode(content, type=Spec)
-            except (msgspec.DecodeError, RecursionError):
-                yield path, None
-                continue
-            if any(HOOKS_MODULE in hook.args for hook in spec.container_edits.hooks):
-                yield path, spec
-
-
-def installed(state_dir: str) -> dict[str, Spec]:
-    return {path: spec for path, spec in _read_ours(state_dir) if spec}
-
-
-def damaged(state_dir: str) -> list[str]:
-    return [path for path, spec in _read_ours(state_dir) if spec is None]
+        try:
+            with suppress(OSError), open(path, "rb") as file:
+                if spec := _our_spec(path, file.read(), was_written=path in written):
+                    found.specs[path] = spec
+        except (msgspec.DecodeError, RecursionError):
+            found.damaged.append(path)
+    return found

@@ -13,7 +13,7 @@ def used_elsewhere(store: VolumeStore, state_dir: str) -> set[str]:
     paths = [f"{lease.tenant.volume}/" for lease in Leases(state_dir).all() if lease.tenant]
     paths += [
         mount.host_path
-        for spec in cdi_files.installed(state_dir).values()
+        for spec in cdi_files.installed(state_dir).specs.values()
         for mount in spec.container_edits.mounts
     ]
     # Apptainer, or anything else that was given the volume as a bind, tells us nothing.
