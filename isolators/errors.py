@@ -10,6 +10,7 @@ EXIT_USAGE = 2
 EXIT_LAUNCH_FAILED = 125
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
+EXITS_OF_A_BAD_COMMAND = EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND
 
 LOOK_IN_DMESG = "Something killed it; look for an out-of-memory kill in `dmesg`."
 ASK_DOCTOR = "`gpuexec doctor` checks this host."

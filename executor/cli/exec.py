@@ -11,7 +11,7 @@ from executor.loop import Loop
 from executor.supervisor import control, records
 from executor.supervisor.history import History
 from executor.supervisor.streams import Streams
-from isolators.errors import ASK_DOCTOR, EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, EXIT_USAGE, Failure, Invalid
+from isolators.errors import ASK_DOCTOR, EXIT_USAGE, EXITS_OF_A_BAD_COMMAND, Failure, Invalid
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,6 @@ def main(args: argparse.Namespace) -> int:
         streams.drain()
         streams.close()
     if done.error:
-        is_commands = done.exit_code in (EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND)
-        remedy = "Check the command." if is_commands else ASK_DOCTOR
+        remedy = "Check the command." if done.exit_code in EXITS_OF_A_BAD_COMMAND else ASK_DOCTOR
         raise Failure(f"cannot run {argv[0]!r}: {done.error}", remedy, exit_code=done.exit_code)
     return done.exit_code

@@ -21,7 +21,14 @@ from executor.supervisor.preload import preload
 from executor.supervisor.processes import Wiring
 from executor.supervisor.streams import Streams
 from executor.supervisor.watchers import HealthListener, Watchers, check_before_launch
-from isolators.errors import ASK_DOCTOR, EXIT_LAUNCH_FAILED, LOOK_IN_DMESG, Cause, Failure
+from isolators.errors import (
+    ASK_DOCTOR,
+    EXIT_LAUNCH_FAILED,
+    EXITS_OF_A_BAD_COMMAND,
+    LOOK_IN_DMESG,
+    Cause,
+    Failure,
+)
 from isolators.units import Size
 
 _GRACE_AFTER_FAULT = 3.0
@@ -185,11 +192,11 @@ class Supervision:
                 "Docker ended the task's container",
                 "Someone stopped it, or restarted a daemon that has no live-restore.",
             )
-        if outcome and ending and ending.error and (ending.code < 0 or ending.code == EXIT_LAUNCH_FAILED):
+        if outcome and ending and ending.error:
+            if ending.code in EXITS_OF_A_BAD_COMMAND:
+                return replace(outcome, remedy="Check the command.")
             remedy = LOOK_IN_DMESG if ending.code < 0 else ASK_DOCTOR
             return Outcome(Cause.HOST, EXIT_LAUNCH_FAILED, outcome.summary, remedy)
-        if outcome and ending and ending.error:
-            return replace(outcome, remedy="Check the command.")
         return outcome or Outcome(Cause.HOST, EXIT_LAUNCH_FAILED, "the container's init died", LOOK_IN_DMESG)
 
     def with_gpu_report(self, outcome: Outcome) -> Outcome:
