@@ -37,9 +37,11 @@ class Daemons:
 
     def _daemon(self, role, name, flags):
         flags = {"work_dir": self.folder / name, "hostname": "localhost"} | flags
+        # A killed agent leaves a temporary folder for each image that it has mounted.
+        env = {"TMPDIR": self.host.env.get("TMPDIR", str(self.folder))}
         with open(self.folder / f"{name}.log", "w") as log:
             words = (f"--{key}={value}" for key, value in flags.items())
-            return self.host.spawn(f"mesos-{role}", *words, stdout=log, stderr=subprocess.STDOUT)
+            return self.host.spawn(f"mesos-{role}", *words, env=env, stdout=log, stderr=subprocess.STDOUT)
 
     def spawn_master(self, name, **flags):
         return self._daemon("master", name, {"allocation_interval": "50ms"} | flags)
