@@ -157,6 +157,35 @@ def test_a_kill_at_any_point_of_the_launch_leaves_nothing(host, runtime, rootfs)
             host.wait_until_like(before)
 
 
+def test_none_of_a_tasks_mounts_shows_on_the_host(host, rootfs, folder):
+    before = host.sh("cat /proc/self/mountinfo")
+    task = host.start(rootfs, *GPU, "-v", f"{folder}:/data")
+    assert host.sh("cat /proc/self/mountinfo") == before
+    task.communicate("\n")
+    assert host.sh("cat /proc/self/mountinfo") == before
+
+
+def test_a_launch_that_fails_at_any_step_undoes_only_its_own_work(host, rootfs, folder):
+    holder = host.start(rootfs, "--gpus=device=0", "--name=holder", after="read _; probe cuda")
+    before = host.snapshot()
+
+    def fails(flags, phrase):
+        assert_refused(host.run(rootfs, ":", *flags.split()), phrase)
+        host.wait_until_like(before)
+        assert host.snapshot()["files"] == before["files"]
+
+    fails("--gpus=1 --image=./absent.tar", "No such file")
+    fails("--gpus=1 -u nobody-at-all", "no user")
+    fails("--gpus=1 -v /absent:/x", "does not exist")
+    fails("--gpus=2", "holder")
+    fails("--gpus=1 -v /tmp:/usr/local/nvidia", "different things")
+    for verb in ("create", "start", "exec"):
+        script = f'#!/bin/sh\ncase " $* " in *" {verb} "*) exit 1; esac\nexec crun "$@"\n'
+        host.configure(f'runtime.program = "{put(folder, "crun", script)}"')
+        fails("--gpus=1", "exited with status 1")
+    assert holder.communicate("\n")[0] == "error=0 devices=1\n"
+
+
 def test_two_runs_never_share_a_gpu(host, rootfs):
     tasks = [
         host.start(rootfs, *GPU, "--name", name, before="ls /dev/nvidia?") for name in ("first", "second")
