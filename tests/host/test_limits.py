@@ -64,7 +64,7 @@ def test_rlimits(host, runtime, rootfs):
     *limits, files = host.says(rootfs, script, "--ulimit", "memlock=32k:64k")
     assert limits == ["200", "0", "32", "64"]
     # Go raises the soft limit inside runc, if it starts after runc has set it.
-    assert files == "100" or (files in ("199", "200") and "crun" not in runtime)
+    assert files == "100" or (files == "200" and "crun" not in runtime)
 
 
 def test_the_runtime_starts_under_the_tasks_limit_on_files(host, rootfs, folder):

@@ -126,8 +126,10 @@ def test_running_tasks_outlive_an_upgrade(new_cluster, wheels, rootfs, verb):
     host.output(installed.gpuexec, "kill", "killed")
     assert_ends(tasks["killed"], 143)
     # The old guard cleans up with the new code. The supervisor is its parent.
-    guards = {line.split()[-1]: pid for pid, line in host.processes().items() if "gpuexec-guard" in line}
-    guard = guards[listed["crashed"]["id"]]
+    crashed = f" {listed['crashed']['id']} "
+    [guard] = [
+        pid for pid, line in host.processes().items() if "gpuexec-guard" in line and line.endswith(crashed)
+    ]
     host.sh(f"kill -9 $(cut -d' ' -f4 /proc/{guard}/stat)")
     assert_ends(tasks["crashed"], -9 if verb == ["run"] else 125)
     installed.tell("survivor", "probe cuda")
