@@ -101,6 +101,7 @@ class Job(Settings, frozen=True, omit_defaults=True):
     near_gpus: bool = False
     requires: Needs = Needs()
     imex_channels: tuple[int, ...] = ()
+    inherit: bool = False
     kill_grace: Duration | None = None
     deadline: Duration | None = None
     processes: tuple[ProcessSpec, ...] = ()
