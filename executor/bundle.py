@@ -16,7 +16,7 @@ import executor
 import isolators
 from executor.config import RuntimeSettings
 from executor.images.writer import Link, Tree
-from executor.runtimes.oci import find_init, find_runtime
+from executor.runtimes.installed import find_init, find_runtime
 from isolators import elf, ldcache, programs
 from isolators.errors import Failure
 from isolators.gpu.locate import MOUNT_POINT

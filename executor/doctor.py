@@ -13,7 +13,7 @@ from executor.integrations import cdi, cdi_files
 from executor.job import Job
 from executor.local_run import LocalRun
 from executor.request import TaskRequest
-from executor.runtimes.oci import find_init, find_runtime
+from executor.runtimes.installed import find_init, find_runtime
 from isolators import cgroups, programs
 from isolators.errors import ASK_DOCTOR, Failure, as_failure
 from isolators.filesystem import INFINIBAND

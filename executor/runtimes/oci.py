@@ -8,10 +8,11 @@ from executor.config import RuntimeSettings
 from executor.images.model import Image
 from executor.launch_messages import Launched
 from executor.runtimes import device_rules, host, overlay
+from executor.runtimes.installed import find_init, find_runtime
 from executor.runtimes.runtime_files import encoded, runtime_errors
 from executor.runtimes.spec import HostFeatures, Process, container_spec, process_spec
 from executor.supervisor.records import TaskRecord
-from isolators import elf, linux, log, programs
+from isolators import linux, log, programs
 from isolators.cgroups import TOP
 from isolators.container import ContainerConfig
 from isolators.edits import Edits, User
@@ -23,37 +24,7 @@ if TYPE_CHECKING:
     from executor.images.resolve import ImageRequest
 
 
-_RUNTIMES = ("crun", "runc")
-_INITS = ("catatonit", "tini-static", "docker-init")
-_INIT_FOLDERS = ("/usr/libexec/podman", "/usr/libexec/catatonit", "/usr/libexec/docker")
 _PATIENCE = 120.0
-
-
-def find_runtime(settings: RuntimeSettings) -> str:
-    names = [settings.program] if settings.program else _RUNTIMES
-    if found := next(filter(None, map(programs.find_program, names)), None):
-        return found
-    raise Failure(
-        f"no OCI runtime was found (looked for {' and '.join(names)})",
-        "Install one (`apt-get install crun`), or name it in the config as runtime.program.",
-    )
-
-
-def _is_static(path: str) -> bool:
-    with suppress(elf.ElfError), open(path, "rb") as file:
-        return elf.read_elf(file.fileno()).interpreter is None
-    return False
-
-
-def find_init(settings: RuntimeSettings) -> str:
-    names = [settings.init] if settings.init else _INITS
-    found = (programs.find_program(name, [*programs.search_path(), *_INIT_FOLDERS]) for name in names)
-    if init := next(filter(_is_static, filter(None, found)), None):
-        return init
-    raise Failure(
-        f"no statically linked init was found (looked for {', '.join(names)})",
-        "Install one (`apt-get install catatonit`), or name it in the config as runtime.init.",
-    )
 
 
 class OciRuntime:

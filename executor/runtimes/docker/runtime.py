@@ -20,7 +20,7 @@ from executor.runtimes.docker import images, leftovers, shim
 from executor.runtimes.docker.engine import LOOK_IN_ITS_LOG, STATE_LABEL, TASK_LABEL, Engine
 from executor.runtimes.docker.host_config import bind, host_config
 from executor.runtimes.host import file_mount
-from executor.runtimes.oci import find_init
+from executor.runtimes.installed import find_init
 from executor.runtimes.spec import DOCKER_LIFELINE, INIT_PATH, Process, process_spec, resources_spec
 from executor.supervisor import records
 from isolators import cgroups, elf, linux, log, storage
