@@ -19,6 +19,7 @@ from executor.job_parts import (
     ProcessSpec,
     predecessors,
     split_constraint,
+    split_warning,
 )
 from isolators.container import Settings
 from isolators.filesystem import Network
@@ -103,7 +104,9 @@ class Job(Settings, frozen=True, omit_defaults=True):
     imex_channels: tuple[int, ...] = ()
     inherit: bool = False
     kill_grace: Duration | None = None
+    stop_all: bool = False
     deadline: Duration | None = None
+    warn_signal: str | None = None
     processes: tuple[ProcessSpec, ...] = ()
     order: tuple[tuple[str, ...], ...] = ()
     max_failures: int = 1
@@ -132,6 +135,8 @@ class Job(Settings, frozen=True, omit_defaults=True):
         for key in self.__struct_fields__:
             for text in _texts(getattr(self, key)):
                 _check_text(text, key)
+        if self.warn_signal is not None:
+            split_warning(self.warn_signal)
         if self.image is not None and not self.image.strip():
             raise ValueError("`image` is empty")
         if isinstance(self.command, str) and not self.command.strip():

@@ -1,7 +1,9 @@
 """The tables and lists of a job."""
 
 import re
+import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Literal
@@ -128,6 +130,31 @@ def split_constraint(text: str) -> tuple[str, str, str]:
             f"{text[:80]!r} is not a constraint; write one like rack=a, gpu_model~A100 or gpu_memory>=40g"
         )
     return match[1], match[2].replace("==", "="), match[3]
+
+
+def signal_named(text: str) -> signal.Signals:
+    """Reads USR1, sigusr1 or 10."""
+    with suppress(KeyError, ValueError):
+        if text.isdecimal():
+            return signal.Signals(int(text))
+        return signal.Signals[f"SIG{text.upper().removeprefix('SIG')}"]
+    raise ValueError(f"{text[:80]!r} is not a signal")
+
+
+def split_warning(text: str) -> tuple[signal.Signals, Duration]:
+    """The signal of a `warn_signal`, and how long before the deadline it is sent."""
+    name, at, notice = text.partition("@")
+    try:
+        if not at:
+            raise ValueError(f"{text[:80]!r} does not say how long before the deadline")
+        number, seconds = signal_named(name.strip()), Duration.parse(notice[:80])
+        if number in (signal.SIGKILL, signal.SIGSTOP):
+            raise ValueError(f"no program can catch {number.name}")
+        if not seconds:
+            raise ValueError("a warning at the deadline itself leaves no time")
+    except ValueError as error:
+        raise ValueError(f"`warn_signal` takes SIGNAL@DURATION, as in USR1@2m: {error}") from error
+    return number, seconds
 
 
 def predecessors(processes: Sequence[ProcessSpec], order: Sequence[Sequence[str]]) -> dict[str, set[str]]:

@@ -16,7 +16,7 @@ from isolators.units import Duration
 _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
-    *("instances", "gang", "retries", "placement"),
+    *("instances", "gang", "retries", "placement", "stop_all", "warn_signal"),
 )
 _ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities", "files", "constraints")
 
@@ -83,6 +83,8 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--deadline", metavar="DURATION", help="kill the task after this long")
     add("--name", help="names the task in messages")
     add("--kill-grace", metavar="DURATION", help="how long a stopped task has before SIGKILL")
+    add("--stop-all", action="store_const", const=True, help="send the stop signal to every process")
+    add("--warn-signal", metavar="SIGNAL@DURATION", help="signal the command this long before the deadline")
 
 
 def _from_file(words: list[str]) -> Job:

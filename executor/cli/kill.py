@@ -1,25 +1,13 @@
 """`gpuexec kill`: stops tasks or submitted jobs, and waits for their ends."""
 
 import argparse
-import signal
-from contextlib import suppress
 
 from executor.cli.job_flags import argument_type, duration
 from executor.config import state_folder
-from executor.job_parts import is_job_reference
+from executor.job_parts import is_job_reference, signal_named
 from executor.supervisor import control, records
 from executor.supervisor.history import History
 from isolators.errors import Failure
-
-
-def _signal(text: str) -> int:
-    with suppress(KeyError, ValueError):
-        return (
-            signal.Signals(int(text))
-            if text.isdecimal()
-            else signal.Signals[f"SIG{text.upper().removeprefix('SIG')}"]
-        )
-    raise ValueError(f"{text!r} is not a signal")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a job's or a task's id or its start, a name, or a Mesos task id",
     )
     parser.add_argument("--grace", type=duration, metavar="DURATION", help="by default the task's own")
-    parser.add_argument("-s", "--signal", type=argument_type(_signal), help="only send this to its processes")
+    parser.add_argument(
+        "-s", "--signal", type=argument_type(signal_named), help="only send this to its processes"
+    )
 
 
 def _kill_tasks(names: list[str], args: argparse.Namespace) -> None:
