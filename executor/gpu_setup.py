@@ -15,11 +15,16 @@ from isolators.gpu.compat import Compat, find_compat
 from isolators.gpu.devices import Nodes
 from isolators.gpu.host_driver import driver_roots
 from isolators.gpu.isolator import Grant
-from isolators.gpu.locate import locate
+from isolators.gpu.locate import DriverAbsent, locate
 from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
 from isolators.rootfs import Root
+
+_ASK_MESOS = (
+    "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
+    "the executor /var/lib/gpuexec as a volume."
+)
 
 
 def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
@@ -84,7 +89,12 @@ def acquire_gpus(
     request: TaskRequest, settings: GpuSettings, task_id: str, image: Root | None, env: Mapping[str, str]
 ) -> Grant:
     job, state_dir = request.job, request.state_dir
-    setup = GpuSetup(settings, state_dir, image, env, job.requires, records.using(state_dir, task_id))
+    try:
+        setup = GpuSetup(settings, state_dir, image, env, job.requires, records.using(state_dir, task_id))
+    except DriverAbsent as absent:
+        if request.agent and request.agent.sandbox != request.agent.sandbox_on_host:
+            raise Failure("Mesos mounted no usable driver in the executor's image", _ASK_MESOS) from absent
+        raise
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
     allotted = None if request.agent else allotment(os.environ, setup.found.gpus)
     claim = grant.Claim(

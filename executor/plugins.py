@@ -8,6 +8,7 @@ from isolators.edits import Edits
 from isolators.errors import Failure
 
 GROUP = "gpuexec.isolators"
+_WHERE = "beside gpuexec; if this executor is a bundle, then build it again."
 
 
 class _Plugin:
@@ -20,7 +21,7 @@ class _Plugin:
         if not (found := list(entry_points(group=GROUP, name=name))):
             raise Failure(
                 f"the config names the isolator {name!r}, which no installed package provides",
-                f"Install the package with that `{GROUP}` entry point beside gpuexec.",
+                f"Install the package with that `{GROUP}` entry point {_WHERE}",
             )
         try:
             self._isolator: Isolator = found[0].load()(settings)
@@ -30,6 +31,11 @@ class _Plugin:
     def _failure(self, error: Exception) -> Failure:
         if isinstance(error, Failure):
             return error
+        if isinstance(error, ModuleNotFoundError):
+            return Failure(
+                f"the isolator {self.name!r} needs the module {error.name}, which is not installed",
+                f"Name its package in the isolator's dependencies, and install it {_WHERE}",
+            )
         return Failure(f"the isolator {self.name!r} failed: {error!r}", "Tell the operator of this host.")
 
     def prepare(self, container: ContainerConfig) -> Edits:

@@ -64,6 +64,9 @@ def as_failure(error: Exception, doing: str) -> Failure:
     if isinstance(error, OSError):
         remedy = _REMEDIES.get(error.errno or 0, ASK_DOCTOR)
         return Failure(f"cannot {doing}: {describe_os_error(error)}", remedy)
+    if isinstance(error, ModuleNotFoundError):
+        remedy = "Install gpuexec again with its dependencies; if this is a bundle, then build it again."
+        return Failure(f"cannot {doing}: the Python module {error.name} is not installed", remedy)
     return Failure(f"cannot {doing}: {error!r}", "This is a bug in gpuexec; please report it.")
 
 

@@ -122,3 +122,24 @@ cdi_schema() {
   find "$download" \( -path '*/schema/schema.json' -o -path '*/schema/defs.json' \) -exec cp {} .lab/cdi \;
   rm -r "$download"
 }
+
+# Another Debian release's glibc, unpacked and not installed, for images that the single file must run in.
+other_glibc() { # NAME SUITE
+  [ -d ".lab/glibc-$1" ] && return
+  local download options mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  local ask=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian')
+  [ -n "$("${ask[@]}")" ] || as_root apt-get update -qq
+  mirror=$("${ask[@]}" | sed -n 1p)
+  [ -n "$mirror" ] || { say "the tests of the $1 glibc need a Debian mirror among apt's sources"; return; }
+  system_packages debian-archive-keyring
+  say "unpacking the glibc of Debian $2 in .lab/glibc-$1"
+  mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  mkdir -p "$download/lists/partial" "$download/none"
+  echo "deb [signed-by=$keyring] $mirror $2 main" >"$download/sources.list"
+  options=(-qq -o "Dir::Etc::SourceList=$download/sources.list" -o "Dir::Etc::SourceParts=$download/none"
+    -o "Dir::State::Lists=$download/lists" -o "Dir::Cache=$download" -o Dir::State::status=/dev/null
+    -o Acquire::Languages=none -o APT::Sandbox::User=root)
+  (cd "$download" && apt-get "${options[@]}" update && apt-get "${options[@]}" download libc6 libc-bin &&
+    for package in *.deb; do dpkg -x "$package" root; done)
+  mv "$download/root" ".lab/glibc-$1" && rm -r "$download"
+}

@@ -23,6 +23,10 @@ _NVML = "lib64/libnvidia-ml.so.1"
 _NEWER_LIBRARIES = {"libnvidia-nvvm": 515, "libnvidia-gpucomp": 545}
 
 
+class DriverAbsent(Failure):
+    """No driver is in reach. The caller may know better why."""
+
+
 class Driver(Struct, frozen=True):
     version: str
     path: str
@@ -53,7 +57,8 @@ def loaded_version(settings: GpuSettings) -> str:
             return inventory.driver_version(library, settings.nvml_timeout)
         except Failure as failure:
             problem = problem or failure.problem
-    raise kernel.no_driver(problem)
+    why = kernel.no_driver(problem)
+    raise DriverAbsent(why.problem, why.remedy)
 
 
 def _with_real_links(root: Root, file: DriverFile) -> DriverFile:
@@ -129,7 +134,7 @@ def no_files(settings: GpuSettings, version: str) -> Failure:
             f"and no volume holds {version}",
             "The driver was upgraded while the old module stayed loaded: reboot, or reload the module.",
         )
-    return Failure(
+    return DriverAbsent(
         f"the loaded driver is {version}, but its libcuda and libnvidia-ml are not under "
         f"{' or '.join(host_driver.driver_roots(settings))} or in any volume",
         "Install the driver's libraries, or set gpu.driver_root or gpu.driver_volume in the config.",

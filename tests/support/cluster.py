@@ -241,7 +241,7 @@ class Framework:
                 {"container_path": "taskfs", "mode": "RO", "image": docker_image(taskfs)}
             )
         if own_rootfs:
-            container["mesos"] = {"image": docker_image("gpuexec")}
+            container["mesos"] = {"image": docker_image("gpuexec" if own_rootfs is True else own_rootfs)}
         program = "gpuexec-executor" if own_rootfs else BIN / "gpuexec-executor"
 
         info = {
