@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -27,13 +27,13 @@ def secret_text(data: bytes, source: str) -> str:
         raise Invalid(f"{source} is not UTF-8 text", "Encode it, such as in base64.", EXIT_USAGE) from None
 
 
-def _secret(name: str, source: str) -> str:
+def _secret(name: str, source: str, environ: Mapping[str, str]) -> str:
     kind, _, where = source.partition(":")
     if kind == "file":
         return secret_text(documents.read_bytes(where), where)
-    if kind == "env" and where not in os.environ:
+    if kind == "env" and where not in environ:
         raise Invalid(f"the secret {name} comes from ${where}, which is not set", "Export it.", EXIT_USAGE)
-    return os.environ[where] if kind == "env" else where
+    return environ[where] if kind == "env" else where
 
 
 def as_file(entry: str | CarriedFile) -> CarriedFile:
@@ -76,16 +76,18 @@ def with_files_read(job: Job) -> Job:
     return replace(job, files=files)
 
 
-def with_secrets_read(job: Job) -> Job:
+def with_secrets_read(job: Job, environ: Mapping[str, str] = os.environ) -> Job:
     try:
-        return replace(job, secrets={k: _TEXT + _secret(k, source) for k, source in job.secrets.items()})
+        return replace(
+            job, secrets={k: _TEXT + _secret(k, source, environ) for k, source in job.secrets.items()}
+        )
     except ValueError as error:
         raise Invalid(str(error), "Check the secret's value.", EXIT_USAGE) from None
 
 
-def packed(job: Job) -> Job:
+def packed(job: Job, environ: Mapping[str, str] = os.environ) -> Job:
     """The job, with nothing left in it that points at this machine's files or environment."""
-    return with_secrets_read(with_files_read(job))
+    return with_secrets_read(with_files_read(job), environ)
 
 
 def _not_packed(what: str) -> Invalid:

@@ -3,6 +3,7 @@ killed at any point, and change its own namespaces; what it imports is gone when
 
 import os
 import signal
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from isolators import linux, programs
 from isolators.child import Send
 from isolators.container import ContainerConfig, Isolator
 from isolators.edits import Mount, User, merge
-from isolators.errors import EXIT_USAGE, Invalid, require_root, step
+from isolators.errors import EXIT_USAGE, Invalid, blamed_on_the_host, require_root, step
 from isolators.filesystem import SANDBOX_PATH, FilesystemIsolator
 from isolators.gpu.isolator import GpuIsolator
 from isolators.resources import ResourcesIsolator
@@ -87,6 +88,13 @@ def _argv(request: TaskRequest, image: Image | None) -> list[str]:
     return argv
 
 
+def _give_files(sandbox: str, owner: User) -> None:
+    """What Mesos has fetched is the executor's user's, and the task must be able to change it."""
+    for _, folders, files, fd in os.fwalk(sandbox) if owner.uid != os.geteuid() else ():
+        for name in (*folders, *files):
+            os.chown(name, owner.uid, owner.gid, dir_fd=fd, follow_symlinks=False)
+
+
 def _sandbox(request: TaskRequest, record: records.TaskRecord, has_image: bool, user: User) -> Mount | None:
     with step("make the task's sandbox"):
         if os.path.islink(path := record.sandbox):
@@ -95,6 +103,8 @@ def _sandbox(request: TaskRequest, record: records.TaskRecord, has_image: bool, 
         # Without root there is one id, which is root's here and the task's user's there.
         owner = User() if record.rootless else user
         os.chown(path, owner.uid, owner.gid)
+        if request.job.inherit and request.agent:
+            _give_files(path, owner)
         carried.write_files(request.job.files, path, owner)
     if has_image or (request.job.files and not request.agent):
         return Mount(request.thermos.sandbox_path if request.thermos else SANDBOX_PATH, path)
@@ -122,6 +132,7 @@ def _container(
         env |= {"HOME": sandbox.container_path, "BASH_ENV": f"{sandbox.container_path}/.thermos_profile"}
     elif sandbox:
         env["MESOS_SANDBOX"] = sandbox.container_path
+    job_env = {**request.inherited_env, **job.env}
     volumes = [
         v.at(_host_path(v.host_path, not v.read_only, request, config, record.scratch)) for v in job.volumes
     ]
@@ -129,8 +140,8 @@ def _container(
         rootfs=rootfs,
         has_image=image is not None,
         image_id=image.id if image else None,
-        env=env | job.env,
-        job_env=job.env,
+        env=env | job_env,
+        job_env=job_env,
         volumes=[*(volume.mount() for volume in volumes), *(tmpfs.mount() for tmpfs in job.tmpfs)],
         sandbox=sandbox,
         private_paths=[request.state_dir, CONFIG_FOLDER, *(request.agent.private if request.agent else ())],
@@ -165,6 +176,24 @@ def _runtime(request: TaskRequest, config: Config, record: records.TaskRecord) -
     return OciRuntime(config.runtime, record)
 
 
+def _user(
+    request: TaskRequest,
+    config: Config,
+    record: records.TaskRecord,
+    runtime: Runtime,
+    rootfs: Root,
+    image: Image | None,
+) -> User:
+    chosen = request.job.user or (image.config.user if image else None)
+    with blamed_on_the_host() if config.security.user and not chosen else nullcontext():
+        account = request.thermos and not record.rootless and request.thermos.user
+        user = account or runtime.user(rootfs, image, chosen or config.security.user)
+        # Without root the task is the executor's own user, whatever number it sees.
+        if request.agent and not record.rootless:
+            policy.check_user(user, config)
+    return user
+
+
 def launch(
     request: TaskRequest, config: Config, record: records.TaskRecord, lifeline: int, send: Send
 ) -> None:
@@ -176,11 +205,7 @@ def launch(
     image = _image(request, config, record, runtime)
     argv = _argv(request, image)
     rootfs = runtime.open_root(image)
-    user = (request.thermos and request.thermos.user) or runtime.user(
-        rootfs, image, job.user or (image.config.user if image else None) or config.security.user
-    )
-    if request.agent:
-        policy.check_user(user, config)
+    user = _user(request, config, record, runtime, rootfs, image)
     container = _container(request, config, record, image, rootfs, user)
     grant = None
     if job.gpus:

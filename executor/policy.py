@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from executor.config import CONFIG_FOLDER, Config, IdRange
+from executor.config import CONFIG_FOLDER, STATE_FOLDER, Config, IdRange
 from executor.images.reference import Reference
 from executor.job import Job, is_local_image
 from executor.request import PRIVATE_FOLDER, AgentContainer
@@ -85,7 +85,9 @@ def check_user(user: User, config: Config) -> None:
 def _check_host_path(
     path: str, real: str, writable: bool, agent: AgentContainer, config: Config, state_dir: str
 ) -> None:
-    for folder in map(os.path.realpath, (state_dir, CONFIG_FOLDER, f"{agent.sandbox}/{PRIVATE_FOLDER}")):
+    ours = state_dir, CONFIG_FOLDER, f"{agent.sandbox}/{PRIVATE_FOLDER}"
+    on_host = map(agent.view.elsewhere, (STATE_FOLDER, state_dir, CONFIG_FOLDER))
+    for folder in map(os.path.realpath, (*ours, *filter(None, on_host))):
         if is_within(real, folder) or is_within(folder, real):
             raise Invalid(
                 f"the path {path} would expose the executor's own folder {folder}", "Use a narrower path."
@@ -107,7 +109,7 @@ def pinned_host_path(
 ) -> str:
     """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
     changes nothing. The caller is in a private mount namespace."""
-    full = os.path.join(agent.sandbox, path)
+    full = agent.view.reach(os.path.join(agent.sandbox, path))
     # First by name, so that a job cannot learn what exists where it may not look.
     _check_host_path(path, os.path.realpath(full), writable, agent, config, state_dir)
     try:

@@ -9,6 +9,7 @@ from executor.job_parts import HealthCheck
 from isolators.edits import User
 from isolators.errors import Cause, Failure
 from isolators.gpu.health import Usage
+from isolators.host_view import HostView
 
 PRIVATE_FOLDER = ".gpuexec"
 
@@ -24,7 +25,8 @@ class AgentContainer(Struct, frozen=True, kw_only=True):
     mounted: Sequence[str] = ()
     """Where Mesos has mounted the executor's volumes."""
     private: Sequence[str] = ()
-    """Volumes that are for the executor alone."""
+    """Folders that are for the executor alone."""
+    view: HostView = HostView({})
     health_check: HealthCheck | None = None
     """The TaskInfo's, which ends the task as killed where the job's own ends it as failed."""
     check: HealthCheck | None = None
@@ -45,6 +47,10 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Names the task to someone who finds its GPU taken."""
     state_dir: str
     ports: Mapping[str, int] = {}
+    has_templates: bool = True
+    """False if `{{...}}` in the job's commands and variables is only text."""
+    inherited_env: Mapping[str, str] = {}
+    """Variables between the image's and the job's."""
     agent: AgentContainer | None = None
     thermos: ThermosRules | None = None
     backend: str | None = None

@@ -18,7 +18,7 @@ from executor.supervisor.history import LOG_FILE, History, Summary
 from executor.supervisor.streams import Streams
 from isolators import linux, log, storage
 from isolators.child import Child, Send
-from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, require_root, step
+from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, step
 from isolators.gpu.survey import Standby
 
 if TYPE_CHECKING:
@@ -42,8 +42,6 @@ class Task:
 
     def start(self) -> None:
         try:
-            if self._request.agent:
-                require_root("make a container", "Set the framework's user to root.")
             linux.become_subreaper()
             with step(f"use the state folder {self._request.state_dir}"):
                 record = self._register()
@@ -63,9 +61,9 @@ class Task:
             self._config.runtime.backend if job.image and os.geteuid() == 0 else None
         )
         self._record = record = records.create(request.state_dir, request.holder, controllers, agent, backend)
-        if not request.thermos:
+        if request.has_templates:
             job = templates.bound(job, request.ports, agent.task_id if agent else record.id)
-            self._request = replace(request, job=job)
+        self._request = replace(request, job=replace(job, env=job.env | carried.secret_variables(job)))
         folder = storage.make_folder(self._history.folder_of(record.id))
         if not agent:
             log.add_file(f"{folder}/{LOG_FILE}")

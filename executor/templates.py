@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from executor.carried import secret_variables
 from executor.job import Job
 from executor.job_parts import Command
 from isolators.errors import EXIT_USAGE, Invalid
@@ -70,7 +69,7 @@ def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
     return replace(
         job,
         command=fill(job.command),
-        env=ours | fill_env(job.env) | secret_variables(job),
+        env=ours | fill_env(job.env),
         processes=tuple(replace(p, command=fill(p.command), env=fill_env(p.env)) for p in job.processes),
         health_check=check and replace(check, command=fill(check.command)),
     )

@@ -79,6 +79,15 @@ def step(doing: str) -> Iterator[None]:
         raise as_failure(error, doing) from error
 
 
+@contextmanager
+def blamed_on_the_host() -> Iterator[None]:
+    """For work on what the operator wrote. A mistake there is not the job's, which may run elsewhere."""
+    try:
+        yield
+    except Invalid as error:
+        raise Failure(error.problem, error.remedy, Cause.HOST, error.exit_code) from error
+
+
 def require_root(purpose: str, remedy: str = "Use sudo.") -> None:
     if os.geteuid() != 0:
         raise Failure(f"gpuexec needs root to {purpose}", remedy)

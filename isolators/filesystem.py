@@ -7,8 +7,8 @@ from typing import Literal
 
 from isolators.cgroups import is_forbidden
 from isolators.container import ContainerConfig, Settings
-from isolators.edits import Device, Edits, Mount
-from isolators.errors import Failure, Invalid
+from isolators.edits import Device, Edits, Mount, merge
+from isolators.errors import Failure, Invalid, blamed_on_the_host
 from isolators.gpu.kernel import character_majors
 from isolators.paths import is_within
 from isolators.users import passwd_with
@@ -58,9 +58,18 @@ def _devices_at(path: str) -> Iterator[Device]:
             yield Device(os.path.normpath(node), os.major(found.st_rdev), os.minor(found.st_rdev))
 
 
+def _present(mounts: Sequence[Mount]) -> list[Mount]:
+    for mount in mounts:
+        if not os.path.exists(mount.host_path or "/"):
+            raise Invalid(f"the volume {mount.host_path} does not exist", "Create it, or correct the path.")
+    return list(mounts)
+
+
 def _hidden(container: ContainerConfig, taken: set[str]) -> Iterator[Mount]:
+    covered = set(taken)
     for path in sorted({os.path.realpath(path) for path in container.private_paths if os.path.isdir(path)}):
-        if not any(is_within(path, mounted) for mounted in taken):
+        if not any(is_within(path, mounted) for mounted in covered):
+            covered.add(path)
             yield Mount(path, read_only=True)
 
 
@@ -75,22 +84,22 @@ class FilesystemIsolator:
         self._read_only = read_only or settings.read_only
         self._no_network = "none" in (network, settings.network)
 
-    def prepare(self, container: ContainerConfig) -> Edits:
-        settings = self._settings
-        mounts = [*container.volumes, *(volume.mount() for volume in settings.volumes)]
-        for mount in mounts:
-            if not os.path.exists(mount.host_path or "/"):
-                raise Invalid(
-                    f"the volume {mount.host_path} does not exist", "Create it, or correct the path."
-                )
-        mounts += filter(None, [container.sandbox])
-        taken = {mount.container_path for mount in mounts}
-        mounts += [tmpfs.mount() for tmpfs in settings.tmpfs if tmpfs.path not in taken]
+    def _operators(self) -> Edits:
+        volumes = _present([volume.mount() for volume in self._settings.volumes])
         # One config may serve hosts with and without a device.
-        paths = [*filter(os.path.exists, settings.devices), *self._devices]
+        paths = filter(os.path.exists, self._settings.devices)
+        devices = [device for path in paths for device in _devices_at(path)]
+        return merge({self.name: Edits(mounts=volumes, devices=devices)})
+
+    def prepare(self, container: ContainerConfig) -> Edits:
+        with blamed_on_the_host():
+            operators = self._operators()
+        mounts = [*_present(container.volumes), *operators.mounts, *filter(None, [container.sandbox])]
+        taken = {mount.container_path for mount in mounts}
+        mounts += [tmpfs.mount() for tmpfs in self._settings.tmpfs if tmpfs.path not in taken]
         edits = Edits(
             mounts=mounts,
-            devices=[device for path in paths for device in _devices_at(path)],
+            devices=operators.devices + [device for path in self._devices for device in _devices_at(path)],
             read_only_root=self._read_only,
             no_network=self._no_network,
         )

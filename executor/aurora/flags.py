@@ -1,11 +1,9 @@
-"""gpuexec-executor's flags. They are Thermos's, so that -thermos_executor_flags can stay as it is."""
+"""Thermos's flags, which gpuexec-executor takes so that -thermos_executor_flags can stay as it is."""
 
 import argparse
 
 from msgspec.structs import replace
 
-from executor import __version__
-from executor.cli.parser import Parser
 from executor.config import Config
 from isolators.filesystem import SANDBOX_PATH
 
@@ -14,12 +12,8 @@ _IGNORED_VALUES = ("--mesos-containerizer-path",)
 _IGNORED_SWITCHES = ("--no-create-user", "--nosetuid-health-checks")
 
 
-def parse_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Also returns those that are not known, which must not stop a task."""
-    parser = Parser(prog="gpuexec-executor", description="What a Mesos agent starts.", allow_abbrev=False)
-    add = parser.add_argument
-    add("--version", action="version", version=f"gpuexec-executor {__version__}, which a Mesos agent starts")
-    add("--config", metavar="FILE", help="the operator's config")
+def add_thermos_flags(group: "argparse._ArgumentGroup") -> None:
+    add = group.add_argument
     for name in ("ensemble", "serverset-path", "hostname", "zookeeper-auth-config"):
         add(f"--announcer-{name}", metavar="VALUE")
     add("--announcer-allow-custom-serverset-path", action="store_true")
@@ -34,10 +28,9 @@ def parse_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--stop_timeout_in_secs", type=float, default=120.0, metavar="N")
     add(*_IGNORED_VALUES, metavar="PATH", help="ignored")
     add(*_IGNORED_SWITCHES, action="store_true", help="ignored")
-    return parser.parse_known_args(arguments)
 
 
-def with_flags(config: Config, flags: argparse.Namespace) -> Config:
+def with_announcer_flags(config: Config, flags: argparse.Namespace) -> Config:
     given = {
         "ensemble": flags.announcer_ensemble,
         "root": flags.announcer_serverset_path,

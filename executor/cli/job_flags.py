@@ -1,8 +1,8 @@
-"""The flags that describe a job, shared by `run` and `submit`."""
+"""The flags that describe a job, shared by `run`, `submit` and the executor."""
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from isolators.units import Duration
 _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
-    *("instances", "gang", "retries", "placement", "stop_all", "warn_signal"),
+    *("instances", "gang", "retries", "placement", "stop_all", "warn_signal", "inherit"),
 )
 _ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities", "files", "constraints")
 
@@ -38,10 +38,14 @@ def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
 duration = argument_type(Duration.parse)
 
 
-def add_job_flags(parser: argparse.ArgumentParser) -> None:
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] [JOB] [-- COMMAND...]"
+    parser.add_argument("job", nargs="*", metavar="JOB", help="a TOML, YAML or JSON file; flags override it")
+    add_job_flags(parser)
+
+
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("job", nargs="*", metavar="JOB", help="a TOML, YAML or JSON file; flags override it")
     add("--image", metavar="REF", help="a registry reference, an archive, an OCI layout or a rootfs folder")
     add("--pull", metavar="missing|always|never")
     add("--gpus", metavar="N|all|device=ID,...", help="the GPUs to grant; by default none")
@@ -99,12 +103,10 @@ def _from_file(words: list[str]) -> Job:
     return read_job(words[0])
 
 
-def variables(entries: list[str]) -> dict[str, str]:
+def variables(entries: list[str], environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in entries)
     return {
-        name: value if equals else os.environ[name]
-        for name, equals, value in pairs
-        if equals or name in os.environ
+        name: value if equals else environ[name] for name, equals, value in pairs if equals or name in environ
     }
 
 
@@ -122,15 +124,21 @@ def _secrets(entries: list[str]) -> dict[str, str]:
 
 def job_from(args: argparse.Namespace) -> Job:
     """A relative path starts at the job file's folder, or for a flag at the current one."""
-    job = _from_file(args.job)
+    return with_flags(_from_file(args.job), args, ".", os.environ)
+
+
+def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping[str, str]) -> Job:
+    """The job as the flags change it. Their paths start at `folder`, and `-e NAME` looks in `environ`."""
     given: dict[str, Any] = {
         key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key, None) is not None
     }
     given |= {"command": args.command} if args.command else {}
-    env = variables([*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env])
+    env = variables(
+        [*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env], environ
+    )
     given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
     given |= {key: getattr(args, key, []) for key in _ADDED_TO_THE_FILES}
-    flags = anchored(documents.convert(given, Job, "the command line"), ".")
+    flags = anchored(documents.convert(given, Job, "the command line"), folder)
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
     changes = {key: getattr(flags, key) for key in given}

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from executor import carried
-from executor.cli.job_flags import add_job_flags, duration, job_from
+from executor.cli.job_flags import add_job_arguments, duration, job_from
 from executor.config import load_config, state_folder
 from executor.integrations.schedulers import check_stays_inside
 from executor.local_run import LocalRun
@@ -16,7 +16,7 @@ from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_job_flags(parser)
+    add_job_arguments(parser)
     add = parser.add_argument
     add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
     add(

@@ -5,7 +5,7 @@ import os
 import re
 
 from executor import carried
-from executor.cli.job_flags import add_job_flags, duration, job_from
+from executor.cli.job_flags import add_job_arguments, duration, job_from
 from executor.config import load_config, state_folder
 from executor.framework import leader
 from executor.framework.access import Access, Destination
@@ -23,7 +23,7 @@ def add_wait_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_job_flags(parser)
+    add_job_arguments(parser)
     add_wait_flag(parser)
     add = parser.add_argument
     add("--master", metavar="HOST:PORT|zk://...", help="by default submit.master in the config")

@@ -18,13 +18,13 @@ from executor.job_parts import LogSettings
 from executor.mesos.wire import TaskStatus
 from isolators import log
 from isolators.errors import EXIT_USAGE, Invalid
+from isolators.host_view import HOST_ROOT
 
 EXECUTOR_NEEDS = {"cpus": 0.1, "mem": 192.0}
 _DEFAULT_CPUS, _DEFAULT_MEMORY = 1.0, 1 << 30
 _SHUTDOWN_MARGIN = 2.0
 # Room for what an instance adds to the job.
 _ADDED_BYTES = 4096
-_HOST_FOLDERS = (CONFIG_FOLDER, STATE_FOLDER)
 _FOR_THE_CLIENT = ("gang", "retries", "constraints", "placement")
 
 
@@ -118,8 +118,11 @@ def _gang_variables(job: Job, rank: int, host: str, port: int) -> dict[str, str]
 
 
 class TaskBuilder:
-    def __init__(self, job: Job, deployment: Deployment) -> None:
+    def __init__(self, job: Job, deployment: Deployment, *, can_relaunch: bool = True) -> None:
+        """`can_relaunch` says that the caller will use `learn_of_absent_folder`."""
         self._deployment, self._needs = deployment, task_needs(job)
+        # An executor finds these under the host's root. One of the first release needs them mounted.
+        self._host_folders = (CONFIG_FOLDER, STATE_FOLDER) if can_relaunch else ()
         job, self._volumes = _with_paths_in_sandbox(job)
         if job.processes and not (job.logs and job.logs.destination):
             # So that there is something for `submit` to show.
@@ -134,7 +137,7 @@ class TaskBuilder:
     def learn_of_absent_folder(self, agent_id: str, status: TaskStatus) -> bool:
         """Mesos cannot mount a folder only if it exists, so the executor is launched again without it."""
         if self._deployment.executor_image and status.reason == "REASON_CONTAINER_LAUNCH_FAILED":
-            for folder in _HOST_FOLDERS:
+            for folder in self._host_folders:
                 if f"'{folder}'" in (status.message or ""):
                     log.info("the agent has no %s, so the executor runs without it", folder)
                     self._absent.add((agent_id, folder))
@@ -144,9 +147,13 @@ class TaskBuilder:
     def _executor(self, member: Member) -> dict[str, Any]:
         container: dict[str, Any] = {"type": "MESOS", "volumes": self._volumes}
         if image := self._deployment.executor_image:
-            shared = [f for f in _HOST_FOLDERS if (member.offer.agent_id.value, f) not in self._absent]
+            shared = [f for f in self._host_folders if (member.offer.agent_id.value, f) not in self._absent]
             container["mesos"] = {"image": _docker_image(image)}
-            container["volumes"] = self._volumes + [_host_volume(f, f, f == CONFIG_FOLDER) for f in shared]
+            container["volumes"] = [
+                *self._volumes,
+                _host_volume("/", HOST_ROOT, False),
+                *(_host_volume(f, f, f == CONFIG_FOLDER) for f in shared),
+            ]
         executor = {
             # Mesos would reuse an executor of the same id, even with another image.
             "executor_id": {"value": member.task_id},

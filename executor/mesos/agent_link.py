@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from executor.loop import Loop, Timer
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.http import Post
 from executor.mesos.outbox import Outbox
 from executor.mesos.recordio import RecordReader
-from executor.mesos.wire import ExecutorEvent, TaskStatus
+from executor.mesos.wire import ExecutorEvent, Id, TaskStatus
 from isolators import log
 
 _PATH = "/api/v1/executor"
@@ -101,7 +102,7 @@ class AgentLink:
 
     def send(self, status: TaskStatus) -> None:
         log.info("%s: %s", status.state, status.message or status.task_id.value)
-        self.outbox.add_update(status)
+        self.outbox.add_update(replace(status, executor_id=Id(value=self._env.executor_id)))
         self._send_next()
 
     def _send_next(self) -> None:

@@ -1,24 +1,23 @@
 """`gpuexec-executor`: what a Mesos agent starts. It runs one task or task group, and exits once the agent
 has their ends."""
 
-import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import nullcontext, suppress
+from typing import NoReturn, cast
 
 import msgspec
 
 from executor import process
-from executor.aurora.flags import parse_flags, with_flags
-from executor.config import load_config
 from executor.loop import Loop
 from executor.mesos import statuses, wire
 from executor.mesos.agent_link import AgentLink
 from executor.mesos.environment import TOKEN, AgentEnvironment
 from executor.mesos.mesos_task import MesosTask
-from executor.mesos.task_info import Placement, request_from
+from executor.mesos.site import find_site
+from executor.mesos.task_info import Placement, read_task
 from executor.request import Outcome
 from executor.supervisor.history import LOG_FILE
 from executor.supervisor.streams import Streams
@@ -33,8 +32,8 @@ _SHUTDOWN_RESERVE = 1.0
 
 
 class Executor:
-    def __init__(self, env: AgentEnvironment, flags: argparse.Namespace) -> None:
-        self._env, self._flags = env, flags
+    def __init__(self, env: AgentEnvironment, words: Sequence[str], config_flag: str | None) -> None:
+        self._env, self._words, self._config_flag = env, words, config_flag
         self._loop = Loop()
         self._streams = Streams(self._loop)
         self._link = AgentLink(self._loop, env, self._on_event, self._on_agent_lost)
@@ -96,25 +95,30 @@ class Executor:
         self._tasks = tasks
         for each in tasks:
             each.report(statuses.starting(each.info.task_id))
-        self._start(
-            Placement(self._env, self._subscribed.executor_info, [each.info for each in tasks], self._flags)
-        )
+        self._start()
 
-    def _start(self, placement: Placement) -> None:
+    def _start(self) -> None:
         """A group starts whole or not at all."""
-        for each in self._tasks:
-            try:
-                each.request, config = request_from(
-                    each.info, placement, with_flags(load_config(self._flags.config), self._flags)
-                )
+        executor, each = self._subscribed.executor_info, self._tasks[0]
+        try:
+            site = find_site(self._env, executor, self._config_flag)
+            if site.unenforced:
+                log.warning("%s", statuses.not_enforced(site.unenforced))
+            placement = Placement(self._env, executor, [one.info for one in self._tasks], self._words, site)
+            for each in self._tasks:
+                each.request, config, each.successful_codes = read_task(each.info, placement)
+                each.unenforced = site.unenforced
                 each.task = Task(self._loop, each.request, config, self._streams, each)
-            except Exception as error:
-                for other in self._tasks:
-                    other.outcome = Outcome(
-                        Cause.KILLED, EXIT_LAUNCH_FAILED, "another task of its group is invalid"
-                    )
-                each.task_ended(Outcome.of(as_failure(error, "read the task")))
-                return
+            jobs = [one.request.job for one in self._tasks if one.request]
+            if any(job.inherit for job in jobs):
+                placement.fetched_files([job.image for job in jobs]).hand_over()
+        except Exception as error:
+            for other in self._tasks:
+                other.outcome = Outcome(
+                    Cause.KILLED, EXIT_LAUNCH_FAILED, "another task of its group is invalid"
+                )
+            each.task_ended(Outcome.of(as_failure(error, "read the task")))
+            return
         for each in self._tasks:
             if each.task and not each.outcome:
                 each.task.start()
@@ -126,10 +130,7 @@ class Executor:
         each.stop(why, says_killing=understood, grace=grace, within=within)
 
     def _on_task_end(self) -> None:
-        if any(
-            each.outcome and (each.outcome.exit_code or each.outcome.cause is not Cause.TASK)
-            for each in self._tasks
-        ):
+        if any(each.outcome and not each.succeeded for each in self._tasks):
             for each in self._tasks:
                 self._stop(each, "another task of its group failed or was killed")
         all_ended = all(each.outcome for each in self._tasks)
@@ -179,15 +180,25 @@ class Executor:
             self._loop.stop()
 
 
+def _config_flag(words: Sequence[str]) -> str | None:
+    """Also answers --help and --version. Under an agent, a bad flag is reported as the task's failure."""
+    if not words:
+        return None
+    from executor.mesos.arguments import parse
+
+    with suppress(Invalid) if "MESOS_EXECUTOR_ID" in os.environ else nullcontext():
+        given = parse(words)
+        return cast(str | None, given.flags.config)
+    return None
+
+
 def _exit_code() -> int:
     try:
-        flags, unknown = parse_flags(sys.argv[1:])
+        config_flag = _config_flag(words := sys.argv[1:])
         env = AgentEnvironment.read(os.environ)
         os.environ.pop(TOKEN, None)
         log.add_file(f"{env.sandbox}/{LOG_FILE}")
-        if unknown:
-            log.warning("these flags are not known, and are ignored: %s", " ".join(unknown))
-        return Executor(env, flags).run()
+        return Executor(env, words, config_flag).run()
     except Exception as error:
         failure = as_failure(error, "run the executor")
         if failure is not error:

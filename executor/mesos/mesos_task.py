@@ -1,6 +1,6 @@
 """One task as its framework sees it: the core's events become status updates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +22,8 @@ class MesosTask:
         self.request: TaskRequest | None = None
         self.task: Task | None = None
         self.outcome: Outcome | None = None
+        self.successful_codes: Sequence[int] = (0,)
+        self.unenforced: Mapping[str, str] = {}
         self.reported = False
         self._container: Launched | None = None
         self._healthy: bool | None = None
@@ -42,7 +44,9 @@ class MesosTask:
     def _report_running(self, reason: str | None = None) -> None:
         if self._container and not self._is_killing:
             self._is_running = True
-            self.report(replace(statuses.running(self.info.task_id, self._container), reason=reason))
+            self.report(
+                replace(statuses.running(self.info.task_id, self._container, self.unenforced), reason=reason)
+            )
 
     def task_running(self, container: Launched) -> None:
         assert self.request
@@ -82,9 +86,22 @@ class MesosTask:
         self.outcome = outcome
         self._on_end()
 
+    @property
+    def succeeded(self) -> bool:
+        """A deadline or a failed check has an exit code too, but it is not the command's own."""
+        end = self.outcome
+        return bool(
+            end and end.cause is Cause.TASK and not end.remedy and end.exit_code in self.successful_codes
+        )
+
     def report_end(self) -> None:
         if self.outcome and not self.reported:
             self.reported = True
             self.report(
-                statuses.terminal(self.info.task_id, self.outcome, had_started=self._container is not None)
+                statuses.terminal(
+                    self.info.task_id,
+                    self.outcome,
+                    had_started=self._container is not None,
+                    succeeded=self.succeeded,
+                )
             )

@@ -43,21 +43,31 @@ def starting(task_id: Id) -> TaskStatus:
     return status(task_id, "TASK_STARTING", labels=offsets)
 
 
-def running(task_id: Id, container: Launched) -> TaskStatus:
-    labels = {
-        "gpus": ",".join(gpu.uuid for gpu in container.gpus),
-        "driver": container.driver_version,
-        "driver_volume": container.driver_volume,
-    }
-    return status(task_id, "TASK_RUNNING", labels=labels if container.gpus else None)
+def not_enforced(reasons: Mapping[str, str]) -> str:
+    """`reasons` gives the reason for each of the host's rules."""
+    rules = {why: [rule for rule in reasons if reasons[rule] == why] for why in reasons.values()}
+    return "not enforced: " + "; ".join(f"{' and '.join(rules[why])}, because {why}" for why in rules)
 
 
-def terminal(task_id: Id, outcome: Outcome, *, had_started: bool) -> TaskStatus:
+def running(task_id: Id, container: Launched, unenforced: Mapping[str, str]) -> TaskStatus:
+    labels = {}
+    if container.gpus:
+        labels = {
+            "gpus": ",".join(gpu.uuid for gpu in container.gpus),
+            "driver": container.driver_version,
+            "driver_volume": container.driver_volume,
+        }
+    if unenforced:
+        labels["not_enforced"] = ",".join(unenforced)
+    return status(task_id, "TASK_RUNNING", not_enforced(unenforced) if unenforced else None, labels=labels)
+
+
+def terminal(task_id: Id, outcome: Outcome, *, had_started: bool, succeeded: bool) -> TaskStatus:
     state, reason = "TASK_FAILED", None
     if outcome.cause is Cause.KILLED:
         state, reason = "TASK_KILLED", None if had_started else "REASON_TASK_KILLED_DURING_LAUNCH"
     elif outcome.cause is Cause.TASK:
-        state = "TASK_FAILED" if outcome.exit_code else "TASK_FINISHED"
+        state = "TASK_FINISHED" if succeeded else "TASK_FAILED"
     elif outcome.cause is Cause.OOM:
         reason = "REASON_CONTAINER_LIMITATION_MEMORY"
     elif not had_started:

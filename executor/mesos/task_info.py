@@ -1,34 +1,80 @@
-"""Turns a TaskInfo into a request for the core."""
+"""Turns a TaskInfo, with the executor's own arguments and volumes, into a request for the core."""
 
-import argparse
 import math
 import os
-from typing import NamedTuple
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from executor import documents
 from executor.aurora.thrift import looks_like_struct
-from executor.config import CONFIG_FOLDER, STATE_FOLDER, Config, state_folder
-from executor.job import Job
-from executor.mesos import wire
+from executor.config import Config
+from executor.job import Job, is_local_image
+from executor.mesos import inheritance, wire
 from executor.mesos.environment import AgentEnvironment
+from executor.mesos.payloads import read_payload
+from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, with_plain_fields
-from executor.request import PRIVATE_FOLDER, AgentContainer, TaskRequest
+from executor.mesos.site import Site
+from executor.request import AgentContainer, TaskRequest
+from isolators import log
 from isolators.errors import Invalid
+from isolators.filesystem import SANDBOX_PATH
 from isolators.gpu.request import GpuRequest
 from isolators.paths import is_within
 from isolators.units import Size
-from isolators.volumes import Volume
 
-_SOURCE = "TaskInfo.data"
+if TYPE_CHECKING:
+    from executor.mesos.arguments import Arguments
+
+# Variables that name files of the executor's, which a framework may have had fetched.
+_NAMING_OUR_FILES = ("LIBPROCESS_SSL_KEY_FILE", "LIBPROCESS_SSL_CERT_FILE", "DOCKER_CONFIG")
 
 
-def _state_dir(env: AgentEnvironment) -> str:
-    folder = state_folder()
-    if env.has_own_rootfs and folder == STATE_FOLDER and not os.path.isdir(folder):
-        return f"{env.sandbox}/{PRIVATE_FOLDER}/state"
-    return folder
+class Placement(NamedTuple):
+    """What the tasks of one executor share."""
+
+    env: AgentEnvironment
+    executor: wire.ExecutorInfo
+    tasks: list[wire.TaskInfo]
+    words: Sequence[str]
+    """The executor's own arguments."""
+    site: Site
+
+    @property
+    def resources(self) -> list[wire.HeldResource]:
+        return [*self.executor.resources, *(resource for task in self.tasks for resource in task.resources)]
+
+    @property
+    def volumes(self) -> list[wire.Volume]:
+        """Those that Mesos has mounted, persistent ones too, and that are not for the executor alone."""
+        persistent = (r.disk.volume for r in self.resources if r.disk and r.disk.volume)
+        ours = [*self.site.private, *filter(None, [self.site.config_file])]
+        return [
+            volume
+            for volume in (*self.executor.volumes, *persistent)
+            if not any(is_within(os.path.normpath(volume.container_path), path) for path in ours)
+        ]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return inheritance.declared_variables(self.executor, os.environ)
+
+    def fetched_files(self, images: Sequence[str | None] = ()) -> inheritance.FetchedFiles:
+        named = [sys.argv[0], self.site.config_file, *map(os.environ.get, _NAMING_OUR_FILES)]
+        ours = [*(os.path.abspath(path) for path in named if path), self.site.state_dir]
+        ours += (image for image in images if image and is_local_image(image))
+        return inheritance.FetchedFiles(self.env.sandbox, ours, [v.container_path for v in self.volumes])
+
+
+class Reading(NamedTuple):
+    """A TaskInfo, understood."""
+
+    request: TaskRequest
+    config: Config
+    """The site's, with what an Aurora job decides for itself."""
+    successful_codes: Sequence[int] = (0,)
 
 
 def _gpus(job: Job, task: wire.TaskInfo) -> GpuRequest:
@@ -52,94 +98,153 @@ def _memory(task: wire.TaskInfo) -> Size | None:
     return Size(mebibytes * (1 << 20)) if mebibytes and math.isfinite(mebibytes) else None
 
 
-class Placement(NamedTuple):
-    """What the tasks of one executor share."""
+def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
+    disk = wire.total((r for r in task.resources if not (r.disk and r.disk.volume)), "disk")
+    # The agent decides how CPU is shared. The task's own memory limit spares the executor when hit.
+    return replace(
+        job,
+        gpus=_gpus(job, task),
+        cpus=None,
+        cpu_shares=None,
+        memory=_memory(task),
+        disk=Size(disk * (1 << 20)) or job.disk,
+    )
 
-    env: AgentEnvironment
-    executor: wire.ExecutorInfo
-    tasks: list[wire.TaskInfo]
-    flags: argparse.Namespace
 
-
-def _agent(
-    task: wire.TaskInfo, placement: Placement, config: Config
-) -> tuple[AgentContainer, list[wire.Volume]]:
-    """Also returns the executor's volumes that are not for itself alone."""
-    env, executor, root = placement.env, placement.executor, config.gpu.driver_root
-    private = [root] if env.has_own_rootfs and root and root != "/" else []
-    volumes = [
-        volume
-        for volume in (executor.container.volumes if executor.container else ())
-        if not any(
-            is_within(volume.container_path, folder) for folder in (STATE_FOLDER, CONFIG_FOLDER, *private)
-        )
-    ]
-    resources = [*executor.resources, *(resource for each in placement.tasks for resource in each.resources)]
+def _bare_request(task: wire.TaskInfo, placement: Placement) -> TaskRequest:
+    env, site = placement.env, placement.site
     agent = AgentContainer(
         task_id=task.task_id.value,
         sandbox=env.sandbox,
         sandbox_on_host=env.sandbox_on_host,
-        gpus=int(wire.total(resources, "gpus")),
-        mounted=[os.path.join(env.sandbox, volume.container_path) for volume in volumes],
-        private=private,
+        gpus=int(wire.total(placement.resources, "gpus")),
+        mounted=[os.path.join(env.sandbox, volume.container_path) for volume in placement.volumes],
+        private=site.private,
+        view=site.view,
         health_check=check_from(task.health_check),
         check=check_from(task.check),
     )
-    return agent, volumes
+    holder = f"the Mesos task {task.task_id.value!r} of framework {env.framework_id}"
+    return TaskRequest(job=Job(), holder=holder, state_dir=site.state_dir, agent=agent)
 
 
-def _from_aurora(
-    task: wire.TaskInfo,
-    placement: Placement,
-    volumes: list[wire.Volume],
-    request: TaskRequest,
-    config: Config,
-) -> tuple[TaskRequest, Config]:
+def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
+    from executor.aurora.flags import with_announcer_flags
     from executor.aurora.payload import read_assigned_task
     from executor.aurora.translate import translate
+    from executor.mesos.arguments import parse_flags_only
 
-    # Mesos has mounted the job's volumes for the executor, and the task's image needs them again.
-    sandbox, has_image = placement.flags.sandbox_mount_point, any(volume.image for volume in volumes)
-    inside = sandbox if has_image else os.path.realpath(placement.env.sandbox)
-    passed_on = tuple(
-        Volume(v.container_path, os.path.normpath(os.path.join(inside, v.container_path)), v.mode == "RO")
-        for v in volumes
-        if not v.image and (has_image or not v.container_path.startswith("/"))
-    )
+    flags, _, unknown, _ = parse_flags_only(placement.words)
+    _warn_of(unknown)
+    config, has_image = with_announcer_flags(placement.site.config, flags), _has_taskfs(placement)
+    inside = flags.sandbox_mount_point if has_image else os.path.realpath(placement.env.sandbox)
+    volumes = inheritance.volumes_for_task(placement.volumes, inside, has_image=has_image)
     assigned = read_assigned_task(task.data)
-    job, ports, rules, patience = translate(assigned, placement.flags, passed_on, os.environ)
+    job, ports, rules, patience = translate(assigned, flags, volumes, inheritance.without_ours(os.environ))
     announcer = replace(
         config.announcer, timeout=patience, hostname=config.announcer.hostname or assigned.hostname
     )
     if job.announce and job.announce.path.startswith("/") and not announcer.allow_custom_path:
         job = replace(job, announce=replace(job.announce, path=job.name))
-    job = replace(job, instance=assigned.instance)
-    return replace(request, job=job, ports=ports, thermos=rules), replace(config, announcer=announcer)
+    job = with_plain_fields(replace(job, instance=assigned.instance), task)
+    request = replace(
+        _bare_request(task, placement), job=job, ports=ports, thermos=rules, has_templates=False
+    )
+    return Reading(request, replace(config, announcer=announcer))
 
 
-def _request(task: wire.TaskInfo, placement: Placement, config: Config) -> tuple[TaskRequest, Config]:
-    agent, volumes = _agent(task, placement, config)
-    holder = f"the Mesos task {task.task_id.value!r} of framework {placement.env.framework_id}"
-    request = TaskRequest(job=Job(), holder=holder, state_dir=_state_dir(placement.env), agent=agent)
-    if looks_like_struct(task.data):
-        request, config = _from_aurora(task, placement, volumes, request, config)
-    elif task.data or task.command or task.container:
-        job = documents.convert(documents.parse(task.data, "json", _SOURCE), Job, _SOURCE)
-        request = replace(request, job=job, ports=assigned_ports(job.ports, task))
+def _warn_of(ignored: Sequence[str]) -> None:
+    if ignored:
+        log.warning("these flags are not known, and are ignored: %s", " ".join(ignored))
+
+
+def _has_taskfs(placement: Placement) -> bool:
+    return os.path.isdir(f"{placement.env.sandbox}/taskfs")
+
+
+def _command_in(given: "Arguments", placement: Placement) -> str | tuple[str, ...]:
+    line = placement.executor.command and placement.executor.command.value
+    if line and "chmod ug+rx" in line:
+        from executor.mesos.payloads.marathon import whole_command
+
+        if text := whole_command(line, len(placement.words) - len(given.command), given.command[0]):
+            return text
+    return tuple(given.command)
+
+
+def _with_arguments(payload: Payload, placement: Placement, config: Config) -> tuple[Job, Config]:
+    """Puts the executor's flags and command on the payload's job, and then the payload's own flags."""
+    from executor.aurora.flags import with_announcer_flags
+    from executor.mesos import arguments
+
+    job, given = payload.job, arguments.parse(placement.words)
+    has_command = bool(job.command or job.processes)
+    if payload.is_ours and (given.unknown or (has_command and given.command and not given.has_dashes)):
+        # One list of flags may serve Thermos and us, and what is left of it must not stop a whole job.
+        given = arguments.parse_flags_only(placement.words)
+        _warn_of(given.unknown)
     else:
-        raise Invalid(
-            f"{_SOURCE} is empty", 'Put the job there as JSON, such as {"command": ["nvidia-smi"]}.'
+        given.refuse_unknown("the executor's command line")
+    if given.command and has_command and not payload.is_ours:
+        raise Invalid(f"both the executor's arguments and {SOURCE} hold a command", "Keep one.")
+    every = [given.flags, *([arguments.parse_job_flags(payload.flags)] if payload.flags else [])]
+    for flags in every:
+        job = arguments.applied(
+            flags, job, placement.env.sandbox, placement.variables, placement.fetched_files()
         )
-    job = with_plain_fields(request.job, task)
-    disk = Size(wire.total(task.resources, "disk") * (1 << 20)) or job.disk
-    # The agent decides how CPU is shared. The task's own memory limit spares the executor when hit.
-    job = replace(job, gpus=_gpus(job, task), cpus=None, cpu_shares=None, memory=_memory(task), disk=disk)
-    return replace(request, job=job), config
+    if given.command:
+        job = replace(job, command=_command_in(given, placement), processes=(), order=())
+    return job, with_announcer_flags(config, given.flags)
 
 
-def request_from(task: wire.TaskInfo, placement: Placement, config: Config) -> tuple[TaskRequest, Config]:
-    """The config comes back with what an Aurora job decides for itself."""
+def _inheriting(request: TaskRequest, placement: Placement) -> TaskRequest:
+    job, env = request.job, placement.env
+    has_image = bool(job.image) or _has_taskfs(placement)
+    inside = SANDBOX_PATH if has_image else os.path.realpath(env.sandbox)
+    own = {*(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)}
+    volumes = inheritance.volumes_for_task(placement.volumes, inside, has_image=has_image)
+    variables: Mapping[str, str] = placement.variables
+    secret = {v.name for v in placement.executor.variables if v.secret} & variables.keys() - job.env.keys()
+    job = replace(
+        job,
+        volumes=(*(volume for volume in volumes if volume.container_path not in own), *job.volumes),
+        secrets={name: f"text:{variables[name]}" for name in secret} | job.secrets,
+    )
+    if env.has_own_rootfs and not has_image:
+        # The framework has put the job's image on the executor, and the agent has applied its config to us.
+        variables = inheritance.image_variables(os.environ) | dict(variables)
+        job = replace(job, workdir=job.workdir or os.getcwd())
+    return replace(request, job=job, inherited_env=variables)
+
+
+def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
+    payload, config = read_payload(task.data, placement.variables), placement.site.config
+    if not task.data and (task.command or task.container) and not placement.words:
+        payload = Payload(Job())
+    job = payload.job
+    if placement.words or payload.flags:
+        job, config = _with_arguments(payload, placement, config)
+    job = with_plain_fields(job, task)
+    if not payload.is_ours and not (job.command or job.image or job.entrypoint):
+        raise Invalid(
+            f"{SOURCE} is empty, and the executor's arguments hold no command",
+            'Put a command in either, or a job in the data as JSON, such as {"command": ["nvidia-smi"]}.',
+        )
+    request = replace(
+        _bare_request(task, placement),
+        job=job,
+        ports=assigned_ports(job.ports, task),
+        has_templates=payload.is_ours,
+    )
+    return Reading(
+        _inheriting(request, placement) if job.inherit else request, config, payload.successful_codes
+    )
+
+
+def read_task(task: wire.TaskInfo, placement: Placement) -> Reading:
     try:
-        return _request(task, placement, config)
+        reading = (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, placement)
+        request = replace(reading.request, job=_with_resources(reading.request.job, task))
     except ValueError as error:
         raise Invalid(f"the TaskInfo cannot be run: {error}", "Correct it in the framework.") from error
+    return reading._replace(request=request)

@@ -34,16 +34,6 @@ class Ranges(Wire):
     range: tuple[Range, ...] = ()
 
 
-class Resource(Wire):
-    name: str
-    ranges: Ranges | None = None
-    scalar: Scalar | None = None
-
-
-def total(resources: Iterable[Resource], name: str) -> float:
-    return sum(float(r.scalar.value) for r in resources if r.name == name and r.scalar)
-
-
 class Nanoseconds(Wire):
     nanoseconds: int
 
@@ -69,6 +59,44 @@ class Volume(Wire):
     mode: str = "RW"
     host_path: str | None = None
     image: Image | None = None
+    source: "VolumeSource | None" = None
+
+    @property
+    def path_on_host(self) -> str | None:
+        return self.source.host_path.path if self.source and self.source.host_path else self.host_path
+
+    @property
+    def is_taskfs(self) -> bool:
+        return self.container_path == "taskfs"
+
+
+class HostPath(Wire):
+    path: str
+
+
+class VolumeSource(Wire):
+    host_path: HostPath | None = None
+
+
+class Disk(Wire):
+    volume: Volume | None = None
+    """Set for a persistent volume, which the agent mounts in the sandbox."""
+
+
+class Resource(Wire):
+    name: str
+    ranges: Ranges | None = None
+    scalar: Scalar | None = None
+
+
+class HeldResource(Resource):
+    """A resource as its executor is told of it."""
+
+    disk: Disk | None = None
+
+
+def total(resources: Iterable[Resource], name: str) -> float:
+    return sum(float(r.scalar.value) for r in resources if r.name == name and r.scalar)
 
 
 class MesosInfo(Wire):
@@ -167,14 +195,23 @@ class Discovery(Wire):
 
 
 class ExecutorInfo(Wire):
-    resources: tuple[Resource, ...] = ()
+    resources: tuple[HeldResource, ...] = ()
+    command: CommandInfo | None = None
     container: ContainerInfo | None = None
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        return self.command.environment.variables if self.command and self.command.environment else ()
+
+    @property
+    def volumes(self) -> tuple[Volume, ...]:
+        return self.container.volumes if self.container else ()
 
 
 class TaskInfo(Wire):
     task_id: Id
     name: str = ""
-    resources: tuple[Resource, ...] = ()
+    resources: tuple[HeldResource, ...] = ()
     limits: dict[str, Scalar] = {}
     command: CommandInfo | None = None
     container: ContainerInfo | None = None
@@ -210,6 +247,7 @@ class TaskStatus(Wire):
     message: str | None = None
     reason: str | None = None
     agent_id: Id | None = None
+    executor_id: Id | None = None
     labels: Labels | None = None
     healthy: bool | None = None
     check_status: dict[str, Any] | None = None

@@ -9,6 +9,7 @@ from isolators import storage
 from isolators.errors import Failure
 from isolators.gpu.driver_files import DriverFile, Scanner
 from isolators.gpu.settings import GpuSettings
+from isolators.host_view import HOST_ROOT
 from isolators.rootfs import Root
 
 # The second is where NVIDIA's GPU operator mounts its driver container.
@@ -23,7 +24,8 @@ class _Scan(storage.Record):
 
 
 def driver_roots(settings: GpuSettings) -> list[str]:
-    if settings.driver_root is None:
+    # HOST_ROOT is the host's own `/`, so on the host it names nothing else.
+    if settings.driver_root is None or (settings.driver_root == HOST_ROOT and not os.path.isdir(HOST_ROOT)):
         return [root for root in _USUAL_ROOTS if os.path.isdir(root)]
     if not os.path.isdir(settings.driver_root):
         raise Failure(

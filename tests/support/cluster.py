@@ -270,6 +270,33 @@ class Framework:
         self._accept(offer, {"type": "LAUNCH", "launch": {"task_infos": [info]}})
         return task
 
+    def launch_as_sent(self, command, data=None, *, variables=(), container=None, gpus=0, task=(), **more):
+        """As a framework that knows nothing of gpuexec does it. `more` goes in the executor's CommandInfo."""
+
+        def build(offer, task_id):
+            environment = [
+                {"name": name, **(value if isinstance(value, dict) else {"value": value})}
+                for name, value in dict(variables).items()
+            ]
+            executor = {
+                "executor_id": {"value": task_id},
+                "command": {"value": command, "environment": {"variables": environment}, **more},
+                **({"container": {"type": "MESOS", **container}} if container else {}),
+            }
+            info = {
+                "name": "test",
+                "task_id": {"value": task_id},
+                "agent_id": offer["agent_id"],
+                "resources": scalars(cpus=0.5, mem=384, gpus=gpus),
+                "executor": executor,
+            }
+            if data is not None:
+                text = data if isinstance(data, str) else json.dumps(data)
+                info["data"] = base64.b64encode(text.encode()).decode()
+            return info | dict(task)
+
+        return self.launch_info(build, {"gpus": gpus, "cpus": 1, "mem": 512})
+
     def _accept(self, offer, operation):
         self.call(
             "ACCEPT", {"offer_ids": [offer.id], "operations": [operation], "filters": {"refuse_seconds": 0}}

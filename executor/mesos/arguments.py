@@ -1,0 +1,107 @@
+"""The command line of `gpuexec-executor [FLAGS] [--] [COMMAND...]`.
+
+Frameworks append a task's command to the executor's, so our flags end at the first other word.
+"""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from executor import __version__, carried
+from executor.aurora.flags import add_thermos_flags
+from executor.cli.job_flags import add_job_flags, with_flags
+from executor.cli.parser import Parser
+from executor.job import Job
+from executor.mesos.inheritance import FetchedFiles
+from isolators.errors import EXIT_USAGE, Invalid
+
+
+class Arguments(NamedTuple):
+    flags: argparse.Namespace
+    command: list[str]
+    unknown: list[str]
+    """Flags that are not ours, with whatever may be their values."""
+    has_dashes: bool = False
+    """Whether `--` marked the command as one."""
+
+    def refuse_unknown(self, source: str) -> None:
+        if self.unknown:
+            raise Invalid(
+                f"{source} has the flag {self.unknown[0].partition('=')[0]}, which is not known",
+                "`gpuexec-executor --help` lists them. Put a command that starts with - after --.",
+                EXIT_USAGE,
+            )
+
+
+def _job_parser() -> Parser:
+    parser = Parser(prog="gpuexec-executor", description="What a Mesos agent starts.", allow_abbrev=False)
+    add_job_flags(parser)
+    parser.add_argument(
+        "--inherit",
+        action="store_const",
+        const=True,
+        help="give a JSON job the variables, volumes and files that its framework declared for the executor",
+    )
+    return parser
+
+
+def _executor_parser() -> Parser:
+    parser = _job_parser()
+    parser.usage = "%(prog)s [FLAGS] [--] [COMMAND...]"
+    version = f"gpuexec-executor {__version__}, which a Mesos agent starts"
+    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument("--config", metavar="FILE", help="the operator's config")
+    add_thermos_flags(parser.add_argument_group("Thermos's flags, for Aurora"))
+    return parser
+
+
+def parse_flags_only(words: Sequence[str]) -> Arguments:
+    """Reads them as Thermos would: flags may come anywhere, and no word is a command."""
+    flags, unknown = _executor_parser().parse_known_args(words)
+    return Arguments(flags, [], unknown)
+
+
+def parse(words: Sequence[str]) -> Arguments:
+    parser = _executor_parser()
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the task's")
+    flags, unknown = parser.parse_known_args(words)
+    if unknown:
+        # There is no telling whether the next word is that flag's value or the command.
+        return parse_flags_only(words)
+    has_dashes = flags.command[:1] == ["--"]
+    return Arguments(flags, flags.command[has_dashes:], [], has_dashes)
+
+
+def parse_job_flags(words: Sequence[str]) -> argparse.Namespace:
+    """For flags that come in a payload, which may describe the task and not the executor."""
+    flags, unknown = _job_parser().parse_known_args(words)
+    Arguments(flags, [], unknown).refuse_unknown("the payload")
+    return flags
+
+
+def applied(
+    flags: argparse.Namespace,
+    job: Job,
+    sandbox: str,
+    variables: Mapping[str, str],
+    fetched: FetchedFiles,
+) -> Job:
+    """The job with the flags on top. They can name the task's own files and variables, and none of the
+    agent's."""
+    flags = argparse.Namespace(**vars(flags) | {"command": []})
+    flags.env_file = list(map(fetched.path_of, flags.env_file))
+    merged = with_flags(job, flags, sandbox, variables)
+    # What was in the job already is not read, and the launch refuses it if it names a source.
+    secrets = {}
+    for name, source in merged.secrets.items() - job.secrets.items():
+        if source.startswith("file:"):
+            source = f"file:{fetched.path_of(source.removeprefix('file:'))}"
+        secrets[name] = source
+    files = [carried.as_file(file) for file in merged.files[len(job.files) :]]
+    for file in files:
+        fetched.path_of(file.source or os.curdir)
+    read = carried.packed(Job(secrets=secrets, files=tuple(files)), variables)
+    return replace(merged, secrets=job.secrets | read.secrets, files=job.files + read.files)

@@ -1,0 +1,79 @@
+"""Singularity's payload for a deploy that has `executorData`. Without that it sends a plain command."""
+
+import hashlib
+import os
+from typing import Any
+
+import msgspec
+
+from executor import documents
+from executor.job import Job
+from executor.job_parts import CarriedFile
+from executor.mesos.payloads.model import SOURCE, Payload
+from isolators import log
+from isolators.errors import Invalid, brief
+
+
+class _Embedded(msgspec.Struct, rename="camel"):
+    filename: str
+    content: bytes
+    md5sum: str | None = None
+    target_folder_relative_to_task: str | None = None
+
+
+class _ExecutorData(msgspec.Struct, rename="camel"):
+    """The fields that are honoured."""
+
+    cmd: str = ""
+    extra_cmd_line_args: tuple[str, ...] = ()
+    successful_exit_codes: tuple[int, ...] = ()
+    embedded_artifacts: tuple[_Embedded, ...] = ()
+    user: str | None = None
+    sig_kill_processes_after_millis: int | None = None
+    max_task_threads: int | None = None
+    max_open_files: int | None = None
+
+
+# gpuexec neither cleans the sandbox nor rotates stdout, which is all that these two can ask for.
+_TRUE_ANYWAY = ("preserveTaskSandboxAfterFinish", "skipLogrotateAndCompress")
+# The scheduler adds these to every task. They matter only to uploads, and a bucket for those is refused.
+_ABOUT_UPLOADS = ("s3UploaderKeyPattern", "serviceFinishedTailLog", "requestGroup")
+_SERVICE_LOG = "serviceLog"
+
+
+def _refuse_the_rest(document: dict[str, Any]) -> None:
+    honoured = _ExecutorData.__struct_encode_fields__
+    known = {*honoured, *_TRUE_ANYWAY, *_ABOUT_UPLOADS, _SERVICE_LOG}
+    if asked := [key for key, value in document.items() if value and key not in known]:
+        raise Invalid(
+            f"Singularity's executorData has {brief(', '.join(asked))}, which gpuexec cannot honour",
+            "Take it out of the deploy; `uris` fetches files. docs/frameworks/singularity.md has the rest.",
+        )
+
+
+def _file(artifact: _Embedded) -> CarriedFile:
+    digest = hashlib.md5(artifact.content, usedforsecurity=False).hexdigest()
+    if artifact.md5sum and artifact.md5sum.lower() != digest:
+        raise ValueError(f"the embedded artifact {artifact.filename!r} does not match its md5sum")
+    path = os.path.join(artifact.target_folder_relative_to_task or "", artifact.filename)
+    return CarriedFile(path=path, base64=artifact.content)
+
+
+def read(document: dict[str, Any]) -> Payload:
+    _refuse_the_rest(document)
+    if name := document.get(_SERVICE_LOG):
+        log.info("%s names %s, but the task's output is in stdout and stderr", _SERVICE_LOG, name)
+    given = {key: value for key, value in document.items() if value is not None}
+    data = msgspec.convert(given, _ExecutorData, strict=False)
+    grace = data.sig_kill_processes_after_millis
+    keys = {
+        # Singularity's own executor joins them so, and its users write `--rate 3` as one argument.
+        "command": " ".join((data.cmd, *data.extra_cmd_line_args)).strip() or None,
+        "user": data.user,
+        "kill_grace": None if grace is None else f"{grace}ms",
+        "pids": data.max_task_threads,
+        "rlimits": {"nofile": data.max_open_files} if data.max_open_files else None,
+    }
+    job = documents.convert(keys, Job, SOURCE)
+    job = msgspec.structs.replace(job, files=tuple(map(_file, data.embedded_artifacts)))
+    return Payload.foreign(job, successful_codes=data.successful_exit_codes or (0,))

@@ -1,0 +1,111 @@
+"""Finds the host's config and state folder from wherever the agent has started the executor.
+
+In its own root filesystem the executor sees of the host only what its framework has mounted. The operator's
+config is written in the host's paths, so that one file serves both deployments, and is translated here.
+"""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from executor.config import CONFIG_FOLDER, Config, config_path, load_config, state_folder
+from executor.mesos import wire
+from executor.mesos.environment import AgentEnvironment
+from executor.request import PRIVATE_FOLDER
+from isolators import linux
+from isolators.errors import blamed_on_the_host
+from isolators.gpu.locate import MOUNT_POINT
+from isolators.host_view import HOST_ROOT, HostView
+from isolators.paths import is_within
+
+_DRIVER_CONTAINER = "/run/nvidia/driver"
+
+
+class Site(NamedTuple):
+    """What this agent gives its executors."""
+
+    config: Config
+    config_file: str | None
+    state_dir: str
+    view: HostView
+    private: list[str]
+    """Folders that are mounted for the executor alone."""
+    unenforced: dict[str, str]
+    """Why, for each of the host's rules that this executor cannot see."""
+
+
+def _share(folder: str, view: HostView) -> bool:
+    """Whether the host's folder is at its own path here. Records name that path, so no other will do."""
+    if view.has_mounted(folder):
+        return os.path.isdir(folder)
+    if (source := view.reach(folder)) != folder and os.path.isdir(source):
+        # Mesos has given this container a mount namespace, so the mount goes with it.
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+            linux.bind(source, folder)
+            return True
+    return False
+
+
+def _driver_root(configured: str | None, view: HostView) -> str | None:
+    if configured:
+        # Where that root is out of reach, the volume that Mesos has mounted is all that there is.
+        return root if view.has_mounted(root := view.reach(configured)) else None
+    if os.path.isdir(f"{MOUNT_POINT}/lib64") or view.reach("/") == "/":
+        return None
+    # Mesos mounts no driver into an image that does not ask for one.
+    return view.reach(_DRIVER_CONTAINER if os.path.isdir(view.reach(f"{_DRIVER_CONTAINER}/usr")) else "/")
+
+
+def _translated(config: Config, view: HostView) -> Config:
+    gpu, files = config.gpu, config.filesystem
+    paths = (entry.partition(":") for entry in config.policy.host_paths)
+    return replace(
+        config,
+        gpu=replace(
+            gpu,
+            driver_root=_driver_root(gpu.driver_root, view),
+            driver_volume=gpu.driver_volume and view.reach(gpu.driver_volume),
+        ),
+        filesystem=replace(files, volumes=tuple(v.at(view.reach(v.host_path)) for v in files.volumes)),
+        policy=replace(
+            config.policy, host_paths=tuple(view.reach(path) + colon + mode for path, colon, mode in paths)
+        ),
+    )
+
+
+def _is_usable(state_dir: str) -> bool:
+    """A user who is not root has one only if the operator or the framework has named it."""
+    if os.geteuid() == 0:
+        return True
+    with suppress(OSError):
+        if os.environ.get("GPUEXEC_STATE_DIR"):
+            os.makedirs(state_dir, 0o700, exist_ok=True)
+            return os.stat(state_dir).st_uid == os.geteuid()
+    return False
+
+
+def find_site(env: AgentEnvironment, executor: wire.ExecutorInfo, config_flag: str | None) -> Site:
+    mounted = {v.container_path: v.path_on_host for v in executor.volumes if v.container_path.startswith("/")}
+    view = HostView(mounted | {env.sandbox: None} if env.has_own_rootfs else {})
+    state_dir, unenforced = state_folder(), {}
+    has_config_folder = not env.has_own_rootfs or _share(CONFIG_FOLDER, view)
+    if (path := config_path(config_flag)) and not os.path.exists(path):
+        path = view.reach(path)
+    if not has_config_folder and not (path and view.has_mounted(path) and not is_within(path, env.sandbox)):
+        unenforced["policy"] = f"the host's {CONFIG_FOLDER} is not shared with the executor"
+    with blamed_on_the_host():
+        config = load_config(path)
+    if not (_share(state_dir, view) if env.has_own_rootfs else True) or not _is_usable(state_dir):
+        why = f"the host's {state_dir} is not shared with the executor"
+        unenforced |= dict.fromkeys(("leases", "quarantine"), why)
+        state_dir = f"{env.sandbox}/{PRIVATE_FOLDER}/state"
+    if os.geteuid() != 0:
+        unenforced |= dict.fromkeys(("leases", "quarantine"), "the executor is not root")
+    private = [state_dir, CONFIG_FOLDER]
+    if env.has_own_rootfs:
+        config = _translated(config, view)
+        private += [root for root in (HOST_ROOT, config.gpu.driver_root) if root and root != "/"]
+    return Site(config, path and os.path.abspath(path), state_dir, view, private, unenforced)
