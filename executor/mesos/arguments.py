@@ -16,6 +16,7 @@ from executor.cli.job_flags import add_job_flags, with_flags
 from executor.cli.parser import Parser
 from executor.job import Job
 from executor.mesos.inheritance import FetchedFiles
+from executor.mesos.payloads.model import SOURCE, Payload
 from isolators.errors import EXIT_USAGE, Invalid
 
 
@@ -37,7 +38,13 @@ class Arguments(NamedTuple):
 
 
 def _job_parser() -> Parser:
-    parser = Parser(prog="gpuexec-executor", description="What a Mesos agent starts.", allow_abbrev=False)
+    parser = Parser(
+        prog="gpuexec-executor",
+        usage="%(prog)s [FLAGS] [--] [COMMAND...]",
+        description="What a Mesos agent starts.",
+        allow_abbrev=False,
+        add_help=False,
+    )
     add_job_flags(parser)
     parser.add_argument(
         "--inherit",
@@ -50,9 +57,6 @@ def _job_parser() -> Parser:
 
 def _executor_parser() -> Parser:
     parser = _job_parser()
-    parser.usage = "%(prog)s [FLAGS] [--] [COMMAND...]"
-    version = f"gpuexec-executor {__version__}, which a Mesos agent starts"
-    parser.add_argument("--version", action="version", version=version)
     parser.add_argument("--config", metavar="FILE", help="the operator's config")
     add_thermos_flags(parser.add_argument_group("Thermos's flags, for Aurora"))
     return parser
@@ -66,13 +70,27 @@ def parse_flags_only(words: Sequence[str]) -> Arguments:
 
 def parse(words: Sequence[str]) -> Arguments:
     parser = _executor_parser()
+    parser.add_argument("-h", "--help", action="help", help="show this")
+    version = f"gpuexec-executor {__version__}, which a Mesos agent starts"
+    parser.add_argument("--version", action="version", version=version)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the task's")
     flags, unknown = parser.parse_known_args(words)
-    if unknown:
-        # There is no telling whether the next word is that flag's value or the command.
-        return parse_flags_only(words)
     has_dashes = flags.command[:1] == ["--"]
-    return Arguments(flags, flags.command[has_dashes:], [], has_dashes)
+    # After an unknown flag, there is no telling whether the next word is its value or the command.
+    return Arguments(flags, [] if unknown else flags.command[has_dashes:], unknown, has_dashes)
+
+
+def parse_beside(words: Sequence[str], payload: Payload) -> Arguments:
+    """One list of flags may serve Thermos and us, so stray words do not stop a whole job of ours. Anywhere
+    else they are refused: a misspelt --image would run the task on the host."""
+    given, has_command = parse(words), bool(payload.job.command or payload.job.processes)
+    if payload.is_ours:
+        is_stray = given.unknown or (has_command and given.command and not given.has_dashes)
+        return parse_flags_only(words) if is_stray else given
+    given.refuse_unknown("the executor's command line")
+    if given.command and has_command:
+        raise Invalid(f"both the executor's arguments and {SOURCE} hold a command", "Keep one.")
+    return given
 
 
 def parse_job_flags(words: Sequence[str]) -> argparse.Namespace:

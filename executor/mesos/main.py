@@ -5,8 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import msgspec
 
@@ -17,7 +16,7 @@ from executor.mesos.agent_link import AgentLink
 from executor.mesos.environment import TOKEN, AgentEnvironment
 from executor.mesos.mesos_task import MesosTask
 from executor.mesos.site import find_site
-from executor.mesos.task_info import Placement, read_task
+from executor.mesos.task_info import Placement, config_flag, read_task
 from executor.request import Outcome
 from executor.supervisor.history import LOG_FILE
 from executor.supervisor.streams import Streams
@@ -32,8 +31,8 @@ _SHUTDOWN_RESERVE = 1.0
 
 
 class Executor:
-    def __init__(self, env: AgentEnvironment, words: Sequence[str], config_flag: str | None) -> None:
-        self._env, self._words, self._config_flag = env, words, config_flag
+    def __init__(self, env: AgentEnvironment, words: Sequence[str]) -> None:
+        self._env, self._words = env, words
         self._loop = Loop()
         self._streams = Streams(self._loop)
         self._link = AgentLink(self._loop, env, self._on_event, self._on_agent_lost)
@@ -101,7 +100,7 @@ class Executor:
         """A group starts whole or not at all."""
         executor, each = self._subscribed.executor_info, self._tasks[0]
         try:
-            site = find_site(self._env, executor, self._config_flag)
+            site = find_site(self._env, executor, config_flag(self._words, each.info, executor))
             if site.unenforced:
                 log.warning("%s", statuses.not_enforced(site.unenforced))
             placement = Placement(self._env, executor, [one.info for one in self._tasks], self._words, site)
@@ -180,25 +179,21 @@ class Executor:
             self._loop.stop()
 
 
-def _config_flag(words: Sequence[str]) -> str | None:
-    """Also answers --help and --version. Under an agent, a bad flag is reported as the task's failure."""
-    if not words:
-        return None
-    from executor.mesos.arguments import parse
+def _answer_help_and_version(words: Sequence[str]) -> None:
+    """Under an agent the arguments are read with the task, so that a bad one is reported as its failure."""
+    if words and "MESOS_EXECUTOR_ID" not in os.environ:
+        from executor.mesos.arguments import parse
 
-    with suppress(Invalid) if "MESOS_EXECUTOR_ID" in os.environ else nullcontext():
-        given = parse(words)
-        return cast(str | None, given.flags.config)
-    return None
+        parse(words)
 
 
 def _exit_code() -> int:
     try:
-        config_flag = _config_flag(words := sys.argv[1:])
+        _answer_help_and_version(words := sys.argv[1:])
         env = AgentEnvironment.read(os.environ)
         os.environ.pop(TOKEN, None)
         log.add_file(f"{env.sandbox}/{LOG_FILE}")
-        return Executor(env, words, config_flag).run()
+        return Executor(env, words).run()
     except Exception as error:
         failure = as_failure(error, "run the executor")
         if failure is not error:

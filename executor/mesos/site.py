@@ -15,10 +15,11 @@ from executor.mesos import wire
 from executor.mesos.environment import AgentEnvironment
 from executor.request import PRIVATE_FOLDER
 from isolators import linux
-from isolators.errors import blamed_on_the_host
+from isolators.errors import Invalid, blamed_on_the_host
 from isolators.gpu.locate import MOUNT_POINT
 from isolators.host_view import HOST_ROOT, HostView
 from isolators.paths import is_within
+from isolators.storage import read_text
 
 _DRIVER_CONTAINER = "/run/nvidia/driver"
 
@@ -87,6 +88,16 @@ def _is_usable(state_dir: str) -> bool:
     return False
 
 
+def _check_rootless_can_mount_proc(view: HostView) -> None:
+    """The kernel gives a user namespace a /proc of its own only where one is in full view already."""
+    is_covered = os.geteuid() != 0 and " /proc/sys " in read_text("/proc/self/mountinfo")
+    if is_covered and not view.elsewhere("/proc"):
+        raise Invalid(
+            "the executor is not root, and Mesos has covered parts of its /proc, so its task can have none",
+            f"Give the executor the host's / as a writable volume at {HOST_ROOT}, or run it as root.",
+        )
+
+
 def find_site(env: AgentEnvironment, executor: wire.ExecutorInfo, config_flag: str | None) -> Site:
     mounted = {v.container_path: v.path_on_host for v in executor.volumes if v.container_path.startswith("/")}
     view = HostView(mounted | {env.sandbox: None} if env.has_own_rootfs else {})
@@ -106,6 +117,7 @@ def find_site(env: AgentEnvironment, executor: wire.ExecutorInfo, config_flag: s
         unenforced |= dict.fromkeys(("leases", "quarantine"), "the executor is not root")
     private = [state_dir, CONFIG_FOLDER]
     if env.has_own_rootfs:
+        _check_rootless_can_mount_proc(view)
         config = _translated(config, view)
         private += [root for root in (HOST_ROOT, config.gpu.driver_root) if root and root != "/"]
     return Site(config, path and os.path.abspath(path), state_dir, view, private, unenforced)

@@ -3,7 +3,8 @@
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -101,12 +102,14 @@ def _memory(task: wire.TaskInfo) -> Size | None:
 def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
     disk = wire.total((r for r in task.resources if not (r.disk and r.disk.volume)), "disk")
     # The agent decides how CPU is shared. The task's own memory limit spares the executor when hit.
+    # Without root there can be none, and the container's stands in.
+    memory, is_root = _memory(task), os.geteuid() == 0
     return replace(
         job,
         gpus=_gpus(job, task),
         cpus=None,
         cpu_shares=None,
-        memory=_memory(task),
+        memory=memory if is_root else None,
         disk=Size(disk * (1 << 20)) or job.disk,
     )
 
@@ -177,16 +180,8 @@ def _with_arguments(payload: Payload, placement: Placement, config: Config) -> t
     from executor.aurora.flags import with_announcer_flags
     from executor.mesos import arguments
 
-    job, given = payload.job, arguments.parse(placement.words)
-    has_command = bool(job.command or job.processes)
-    if payload.is_ours and (given.unknown or (has_command and given.command and not given.has_dashes)):
-        # One list of flags may serve Thermos and us, and what is left of it must not stop a whole job.
-        given = arguments.parse_flags_only(placement.words)
-        _warn_of(given.unknown)
-    else:
-        given.refuse_unknown("the executor's command line")
-    if given.command and has_command and not payload.is_ours:
-        raise Invalid(f"both the executor's arguments and {SOURCE} hold a command", "Keep one.")
+    job, given = payload.job, arguments.parse_beside(placement.words, payload)
+    _warn_of(given.unknown)
     every = [given.flags, *([arguments.parse_job_flags(payload.flags)] if payload.flags else [])]
     for flags in every:
         job = arguments.applied(
@@ -217,10 +212,29 @@ def _inheriting(request: TaskRequest, placement: Placement) -> TaskRequest:
     return replace(request, job=job, inherited_env=variables)
 
 
+def _payload_of(task: wire.TaskInfo, executor: wire.ExecutorInfo) -> Payload:
+    if not task.data and (task.command or task.container):
+        # A task of a group says all in its plain fields, and has variables of its own.
+        return Payload(Job())
+    return read_payload(task.data, {variable.name for variable in executor.variables})
+
+
+def config_flag(words: Sequence[str], task: wire.TaskInfo, executor: wire.ExecutorInfo) -> str | None:
+    """The executor's --config. Only the payload tells whether a later one is a command's own."""
+    if not words:
+        return None
+    from executor.mesos import arguments
+
+    if looks_like_struct(task.data):
+        given = arguments.parse_flags_only(words)
+    else:
+        with _as_invalid():
+            given = arguments.parse_beside(words, _payload_of(task, executor))
+    return given.flags.config or None
+
+
 def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
-    payload, config = read_payload(task.data, placement.variables), placement.site.config
-    if not task.data and (task.command or task.container) and not placement.words:
-        payload = Payload(Job())
+    payload, config = _payload_of(task, placement.executor), placement.site.config
     job = payload.job
     if placement.words or payload.flags:
         job, config = _with_arguments(payload, placement, config)
@@ -241,10 +255,17 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
     )
 
 
-def read_task(task: wire.TaskInfo, placement: Placement) -> Reading:
+@contextmanager
+def _as_invalid() -> Iterator[None]:
     try:
-        reading = (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, placement)
-        request = replace(reading.request, job=_with_resources(reading.request.job, task))
+        yield
     except ValueError as error:
         raise Invalid(f"the TaskInfo cannot be run: {error}", "Correct it in the framework.") from error
-    return reading._replace(request=request)
+
+
+def read_task(task: wire.TaskInfo, placement: Placement) -> Reading:
+    with _as_invalid():
+        reading = (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, placement)
+        return reading._replace(
+            request=replace(reading.request, job=_with_resources(reading.request.job, task))
+        )

@@ -17,6 +17,8 @@ echo more >> unpacked/in && mv report.sh renamed && echo files are its own
 touch data/new /abs/new 2>/dev/null || echo volumes are read-only
 """
 VARIABLES = {"FOO": "{{hostname}}", "PORT0": "31005"}
+OWN_IMAGE = {"mesos": {"image": docker_image("gpuexec")}}
+HOST_ROOT = {"host_path": "/", "container_path": "/host", "mode": "RW"}
 TOKEN = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN"
 
 
@@ -39,7 +41,7 @@ def send(request, framework, folder, base_layer):
 
     def send(form, variables=(), uris=(), **options):
         command, data = form(program, "--image ./app.tar")
-        own = {"mesos": {"image": docker_image("gpuexec")}} if request.param else {}
+        own = OWN_IMAGE if request.param else {}
         return framework.launch_as_sent(
             command,
             data,
@@ -217,7 +219,7 @@ def test_an_ordinary_users_executor_runs_its_task_inside_the_agents_devices_cgro
     task = framework.launch_as_sent(
         f"{'' if own_rootfs else f'{BIN}/'}gpuexec-executor --image app.tar",
         "probe cuda; grep devices /proc/self/cgroup; touch made",
-        container={"mesos": {"image": docker_image("gpuexec")}} if own_rootfs else None,
+        container=OWN_IMAGE | {"volumes": [HOST_ROOT]} if own_rootfs else None,
         uris=[{"value": str(image), "extract": False}],
         user="nobody",
         gpus=1,
@@ -226,3 +228,8 @@ def test_an_ordinary_users_executor_runs_its_task_inside_the_agents_devices_cgro
     assert "error=0 devices=1\n" in task.read("stdout")
     assert os.stat(task.sandbox / "sandbox/made").st_uid == user.pw_uid
     assert "leases and quarantine" in task.until("TASK_RUNNING").message
+
+
+def test_an_ordinary_user_in_an_image_is_told_of_the_volume_that_it_needs(framework):
+    task = framework.launch_as_sent("gpuexec-executor true", container=OWN_IMAGE, user="nobody")
+    assert "the host's / as a writable volume at /host" in task.until("TASK_FAILED").message

@@ -18,7 +18,7 @@ def through_the_api(framework, **keys):
         lambda offer, task_id: api.task_info(
             job, offer, task_id, taskfs="driverless", executor_image="gpuexec"
         ),
-        {"gpus": job.gpus.count},
+        {"gpus": job.gpus.count, "cpus": 2},
     )
 
 

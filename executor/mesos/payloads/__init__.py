@@ -5,20 +5,21 @@ executor/aurora. A file is imported only when its payload has been recognised.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from executor import documents
 from executor.job import Job
 from executor.mesos.payloads.model import SOURCE, Payload
 
 
-def _from_json(data: bytes, declared: Mapping[str, str]) -> Payload:
+def _from_json(data: bytes, declared: Collection[str]) -> Payload:
     document = documents.parse(data, "json", SOURCE)
     if "MARATHON_APP_ID" in declared and {"id", "executor"} <= document.keys():
         # An old Marathon adds the whole app, whose parts are all in the TaskInfo too.
         return Payload.foreign(Job())
     # Singularity's `user` is the one key that it shares with a job of ours.
-    if {"cmd", "extraCmdLineArgs"} & document.keys() and not document.keys() & _keys_of_ours() - {"user"}:
+    ours = set(Job.__struct_fields__) - {"user"}
+    if {"cmd", "extraCmdLineArgs"} & document.keys() and not ours & document.keys():
         from executor.mesos.payloads import singularity
 
         return singularity.read(document)
@@ -28,12 +29,8 @@ def _from_json(data: bytes, declared: Mapping[str, str]) -> Payload:
     return Payload.foreign(job) if is_cooks else Payload(job)
 
 
-def _keys_of_ours() -> set[str]:
-    return set(Job.__struct_fields__)
-
-
-def read_payload(data: bytes, declared: Mapping[str, str]) -> Payload:
-    """`declared` has the variables that the framework gave the executor."""
+def read_payload(data: bytes, declared: Collection[str]) -> Payload:
+    """`declared` names the variables that the framework gave the executor."""
     if not data.strip():
         return Payload.foreign(Job())
     if data.startswith(b'{"'):
