@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from executor import documents
 from executor.aurora import payload, thrift
-from executor.aurora.flags import parse_flags
 from executor.aurora.translate import translate
 from executor.config import Config, IdRange
 from executor.images.model import ImageError
 from executor.images.reference import Reference
 from executor.job import Job
+from executor.mesos.arguments import parse_flags_only
 from executor.mesos.http import ResponseParser
 from executor.mesos.recordio import ProtocolError, RecordReader
 from fuzz import seeds
@@ -30,7 +30,7 @@ from isolators.units import Duration, Size
 from isolators.volumes import Tmpfs, Volume
 
 _LONGEST_MESSAGE = 1000
-_FLAGS = parse_flags([])[0]
+_FLAGS = parse_flags_only([]).flags
 
 
 class Target(NamedTuple):
