@@ -35,7 +35,8 @@ def declared_variables(executor: wire.ExecutorInfo, environ: Mapping[str, str]) 
 
 def image_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """The ENV of the executor's image, for a task that runs in that image."""
-    kept = without_ours(environ).items()
+    # The single file has put LD_PRELOAD aside, to keep it out of its own Python.
+    kept = without_ours({name.removeprefix("GPUEXEC_ORIGINAL_"): environ[name] for name in environ}).items()
     return {name: value for name, value in kept if not name.startswith(_THE_AGENTS_VARIABLES)}
 
 

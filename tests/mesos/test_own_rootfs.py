@@ -78,7 +78,7 @@ def test_the_apis_task_works_on_a_bare_agent_and_obeys_one_that_has_rules(new_cl
     host.configure('policy.users = ["1000-2000"]')
     assert "policy.users" in through_the_api(framework, command="true").until("TASK_FAILED").message
     host.configure("")
-    faulty = through_the_api(framework, command="sleep 1000", gpus=1)
+    faulty = framework.launch({"command": "sleep 1000"}, gpus=1)
     faulty.until("TASK_RUNNING"), host.output("gpuexec-sim", "xid", 0, 79), faulty.until("TASK_FAILED")
     assert host.path(f"{STATE}/quarantine/{uuid_of(0)}.json").exists()
     assert (

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from support import eventually, images, need
+from support.cluster import docker_image
 from support.host import BIN, STATE
 from support.packaging import CHECKOUT
 
@@ -164,3 +165,21 @@ def test_a_runtime_that_the_bundle_lacks(launch, folder):
     config = config_volume(folder, 'runtime.program = "/opt/youki"')
     task = launch("with-plugin", {"command": "true"}, config, command="exec gpuexec-executor")
     assert "/opt/youki). This bundle holds catatonit, crun" in task.until("TASK_FAILED").message
+
+
+def test_marathons_app_runs_in_the_image_that_it_put_on_the_executor(
+    framework, bundles, agent_images, base_layer, folder
+):
+    config = {"Env": ["PATH=/bin:/app", "FROM=image", "BOTH=image"], "WorkingDir": "/etc"}
+    images.legacy_archive(agent_images / "app.tar", [base_layer], config)
+    x = f"/mnt/mesos/sandbox/{bundles.name}"
+    task = framework.launch_as_sent(
+        f"chmod ug+rx '{x}' && exec '{x}' probe cuda; echo $FROM $BOTH $PWD $(ls -A $MESOS_SANDBOX /host) $PATH",
+        variables={"BOTH": "app"},
+        container={"mesos": {"image": docker_image("app")}, "volumes": [volume("/", "/host", "RW")]},
+        uris=[{"value": str(bundles)}, {"value": str(images.put(folder, "fetched"))}],
+        gpus=1,
+    )
+    task.until("TASK_FINISHED")
+    seen = "/etc /host: /mnt/mesos/sandbox: fetched /usr/local/nvidia/bin:/bin:/app"
+    assert task.read("stdout").endswith(f"error=0 devices=1\nimage app {seen}\n")
