@@ -23,7 +23,7 @@ from isolators.rootfs import Root
 
 _ASK_MESOS = (
     "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
-    "the executor /var/lib/gpuexec as a volume."
+    "the executor /var/lib/gpuexec as a volume, or give it the host's / at /host."
 )
 
 

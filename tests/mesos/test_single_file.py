@@ -176,7 +176,10 @@ def test_marathons_app_runs_in_the_image_that_it_put_on_the_executor(
     task = framework.launch_as_sent(
         f"chmod ug+rx '{x}' && exec '{x}' probe cuda; echo $FROM $BOTH $PWD $(ls -A $MESOS_SANDBOX /host) $PATH",
         variables={"BOTH": "app"},
-        container={"mesos": {"image": docker_image("app")}, "volumes": [volume("/", "/host", "RW")]},
+        container={
+            "mesos": {"image": docker_image("app")},
+            "volumes": [volume("/", "/host", "RW"), volume("/proc/driver")],
+        },
         uris=[{"value": str(bundles)}, {"value": str(images.put(folder, "fetched"))}],
         gpus=1,
     )
