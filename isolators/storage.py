@@ -1,5 +1,6 @@
 """How processes with no daemon share the state folder: locks, atomic renames and versioned records."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -97,29 +98,75 @@ def remove_file(path: str) -> None:
         os.unlink(path)
 
 
-def _open_up(top: str) -> None:
-    """Only root can empty a folder whatever its mode, and images and overlays have closed ones."""
+def _enter(name: str, parent: int | None, device: int | None) -> int:
+    """Opens a folder that is to be emptied, following no link and staying on the device."""
+    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        found = os.fstat(handle)
+        if device not in (None, found.st_dev):
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), name)
+        # Only root can empty a folder whatever its mode, and images and overlays have closed ones.
+        if found.st_mode & 0o700 != 0o700:
+            with suppress(OSError):
+                os.chmod(f"/proc/self/fd/{handle}", 0o700)
+        return os.open(".", os.O_RDONLY, dir_fd=handle)
+    finally:
+        os.close(handle)
+
+
+def _remove_files_in(fd: int) -> list[str]:
+    """Returns the names that are left, which are the folders."""
+    left = []
     with suppress(OSError):
-        os.chmod(top, 0o700)
-    for folder, names, _ in os.walk(top):
-        for path in (f"{folder}/{name}" for name in names):
-            if not os.path.islink(path):
-                with suppress(OSError):
-                    os.chmod(path, 0o700)
+        for name in os.listdir(fd):
+            try:
+                os.unlink(name, dir_fd=fd)
+            except OSError:
+                left.append(name)
+    return left
 
 
 def remove_tree(path: str) -> None:
-    """Safe to repeat, and to run in two processes at once."""
-    import shutil
+    """Removes what it can of a folder. Safe to repeat, and to run in two processes at once.
 
+    A task can nest folders deeper than Python recurses, than a path is long and than descriptors last, so
+    this holds one folder at a time and climbs back through `..`."""
     try:
-        if os.geteuid() != 0 and not os.path.islink(path):
-            _open_up(path)
-        shutil.rmtree(path, ignore_errors=True)
-    except RecursionError:
-        # A task can nest folders deeper than Python recurses.
-        with suppress(OSError):
-            os.waitpid(os.posix_spawnp("rm", ["rm", "-rf", "--one-file-system", "--", path], {}), 0)
+        fd = _enter(path, None, None)
+    except OSError:
+        return
+    try:
+        trail = [(path, top := os.fstat(fd), _remove_files_in(fd))]
+        while len(trail) > 1 or trail[0][2]:
+            name, _, folders = trail[-1]
+            if folders:
+                with suppress(OSError):
+                    fd, left = _enter(below := folders.pop(), fd, top.st_dev), fd
+                    os.close(left)
+                    trail.append((below, os.fstat(fd), _remove_files_in(fd)))
+                continue
+            trail.pop()
+            fd, left = os.open("..", os.O_RDONLY, dir_fd=fd), fd
+            os.close(left)
+            # If the folder has been moved meanwhile, `..` is not ours to empty.
+            if not os.path.samestat(os.fstat(fd), trail[-1][1]):
+                return
+            with suppress(OSError):
+                os.rmdir(name, dir_fd=fd)
+        os.rmdir(path)
+    except OSError:
+        pass
+    finally:
+        os.close(fd)
+
+
+def mount_of(path: str) -> str:
+    """Tells mounts apart, which a device number does not when one is a bind mount."""
+    fd = os.open(path, os.O_PATH)
+    try:
+        return read_text(f"/proc/self/fdinfo/{fd}").partition("mnt_id:")[2].split()[0]
+    finally:
+        os.close(fd)
 
 
 @contextmanager
