@@ -55,7 +55,7 @@ class Task:
 
     def _register(self) -> records.TaskRecord:
         request, job, agent = self._request, self._request.job, self._request.agent
-        records.sweep(request.state_dir)
+        records.sweep(request.state_dir, agent)
         controllers = job.resources(self._config.resources).controllers
         backend = request.backend or (
             self._config.runtime.backend if job.image and os.geteuid() == 0 else None

@@ -9,11 +9,11 @@ import os
 import signal
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from msgspec import Struct
 
-from isolators import linux
+from isolators import cgroup_leaf, cgroup_search, linux
 from isolators.child import wait_readable
 from isolators.edits import Device
 from isolators.errors import Failure
@@ -129,6 +129,30 @@ def destroy(path: str, deadline: float) -> bool:
             time.sleep(_RETRY_SECONDS)
 
 
+def _in_agents_container(limited: Collection[str]) -> tuple[str, tuple[str, ...]]:
+    """Readies a Mesos container's v2 cgroup to hold tasks. Returns it, and the controllers they can have."""
+    own = own_cgroups()[UNIFIED]
+    if own.startswith("/../") and _v2_path(own) == TOP:
+        # The agent makes the namespace before it moves us into our cgroup, which is then outside it. Under
+        # `nsdelegate`, systemd's default, the kernel moves no process to or from such a cgroup.
+        linux.unshare(linux.CLONE_NEWCGROUP)
+        own = "/"
+    if os.path.basename(own) == cgroup_leaf.EXECUTOR_CGROUP:
+        own = os.path.dirname(own)
+    path = _v2_path(own)
+    # Any other cgroup may be the agent's own, whose processes are not ours to move.
+    if not path or not (path == TOP or os.path.basename(own) == cgroup_leaf.MESOS_LEAF):
+        return own, ()
+    offered = cgroup_leaf.offered(path)
+    # The first task does this even if only a later one of its group needs it. By then a runtime would be at
+    # work, and a process that it had just put in a task's cgroup could be taken out again.
+    if not offered & {"pids", "cpuset"} or cgroup_search.is_real_top(path) or not cgroup_leaf.vacate(path):
+        return own, ()
+    usable = offered & set(limited)
+    # For memory alone the container's own limit will do.
+    return own, tuple(sorted(usable)) if usable - {"memory"} else ()
+
+
 class TaskCgroups(Struct, frozen=True):
     name: str
     parents: dict[str, str]
@@ -144,7 +168,10 @@ class TaskCgroups(Struct, frozen=True):
         caller's cgroup, whose own limits then stand in for any that cannot be set beneath it."""
         own = own_cgroups()
         if is_v2():
-            if confined or not limited:
+            if confined:
+                parent, usable = _in_agents_container(limited)
+                return cls(name, {UNIFIED: parent}, _namespace(), usable)
+            if not limited:
                 return cls(name, {UNIFIED: own[UNIFIED]}, _namespace(), ())
             # A v2 cgroup that has processes cannot have limited children, so the task goes beside it.
             return cls(name, {UNIFIED: os.path.dirname(own[UNIFIED])}, _namespace(), tuple(limited))
@@ -275,15 +302,26 @@ class TaskCgroups(Struct, frozen=True):
             if not allowed & {"*:*", f"{device.major}:*", f"{device.major}:{device.minor}"}
         ]
 
-    def remove(self, seconds: float) -> bool:
-        """Returns whether every process of the task is known to be gone."""
-        if self.parents and self.namespace != _namespace():
-            return False
+    def remove(self, seconds: float, *, planned_here: bool = False) -> bool:
+        """Returns whether every process of the task is known to be gone. Only the process that planned
+        them is sure what their paths mean, because a namespace's number is used again once it has ended."""
         deadline = time.monotonic() + seconds
-        for hierarchy, parent in self.parents.items():
-            if hierarchy == UNIFIED and _v2_path(parent) is None:
-                return False
+        return all(self._remove_from(hierarchy, deadline, planned_here) for hierarchy in self.parents)
+
+    def _remove_from(self, hierarchy: str, deadline: float, planned_here: bool) -> bool:
+        parent = self.parents[hierarchy]
+        seems_in_view = self.namespace == _namespace() and bool(hierarchy != UNIFIED or _v2_path(parent))
+        if seems_in_view:
             with opened(hierarchy, parent) as path:
-                if not destroy(f"{path}/{self.name}", deadline):
-                    return False
-        return True
+                if planned_here or os.path.isdir(f"{path}/{self.name}"):
+                    return destroy(f"{path}/{self.name}", deadline)
+        # A damaged record must not aim the search at anything else.
+        if not self.name.startswith("gpuexec-") or (hierarchy == UNIFIED and not is_v2()):
+            return False
+        with (
+            nullcontext(TOP) if hierarchy == UNIFIED else opened(hierarchy, "") as mounted,
+            cgroup_search.real_top(mounted) as top,
+        ):
+            if top is None:
+                return seems_in_view
+            return all(destroy(path, deadline) for path in cgroup_search.find(top, self.name))

@@ -95,6 +95,16 @@ def mount_detached(kind: str, flags: list[str]) -> int:
         os.close(context)
 
 
+def open_by_handle(mounted: str, kind: int, handle: bytes) -> int:
+    """Opens a folder of the filesystem that `mounted` is in, even one that this mount does not show."""
+    header = bytes((ctypes.c_uint32 * 2)(len(handle), kind))
+    fd = os.open(mounted, os.O_RDONLY)
+    try:
+        return _checked(_libc.open_by_handle_at(fd, header + handle, os.O_DIRECTORY | os.O_CLOEXEC), mounted)
+    finally:
+        os.close(fd)
+
+
 def _prctl(option: int, value: int) -> None:
     _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
 

@@ -2,7 +2,9 @@
 
 import os
 import resource
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
 
 from isolators import log
 from isolators.container import ContainerConfig, Settings
@@ -28,6 +30,8 @@ RLIMITS = (
 )
 UNLIMITED = (1 << 64) - 1
 _MOST_FILES = 1 << 20
+_LIMITS = ("cpus", "cpu_shares", "memory", "swap", "pids", "near_gpus")
+_NEEDS = {"cpus": {"cpu"}, "cpu_shares": {"cpu"}, "pids": {"pids"}, "near_gpus": {"cpu", "cpuset"}}
 
 
 class RlimitValue:
@@ -148,6 +152,15 @@ class ResourceRequest(_Defaultable, frozen=True):
         }
         return [name for name, limit in used.items() if limit]
 
+    def unenforced(self, controllers: Collection[str], *, rootless: bool = False) -> list[str]:
+        """The limits, by their job keys, that are asked for and that these controllers cannot keep.
+
+        For root one can be lacking only under Mesos, where the container's own memory limit stands in."""
+        needs = _NEEDS | ({"memory": {"memory"}, "swap": {"memory"}} if rootless else {})
+        return [
+            key for key in _LIMITS if getattr(self, key) and not needs.get(key, set()) <= set(controllers)
+        ]
+
 
 class ResourcesIsolator:
     name = "resources"
@@ -158,17 +171,19 @@ class ResourcesIsolator:
 
     def prepare(self, container: ContainerConfig) -> Edits:
         request = self._request
-        if self._rootless:
-            keys = "cpus", "cpu_shares", "memory", "swap", "pids", "near_gpus"
-            if asked := [key for key in keys if getattr(request, key)]:
-                log.warning("without root, these limits are not enforced: %s", ", ".join(asked))
-            request = ResourceRequest(shm_size=request.shm_size or request.memory, rlimits=request.rlimits)
-        # Only under Mesos can one be lacking, and there the container's own memory limit stands in.
-        if lacking := set(request.controllers) - self._enforced - {"memory"}:
-            raise Failure(
-                f"the {min(lacking)} limit cannot be enforced inside this cgroup",
-                "Drop it from the job and the config, and have the agent set it.",
+        lacking = request.unenforced(self._enforced, rootless=self._rootless)
+        if lacking and self._rootless:
+            log.warning("without root, these limits are not enforced: %s", ", ".join(lacking))
+        elif lacking:
+            isolators = sorted(
+                {f"cgroups/{name}" for key in lacking for name in _NEEDS[key] - self._enforced}
             )
+            log.warning(
+                "these limits are not enforced: %s. The agent's --isolation needs %s.",
+                ", ".join(lacking),
+                " and ".join(isolators),
+            )
+        request = replace(request, **{key: None for key in lacking if key != "memory"})
         memory = request.memory if "memory" in self._enforced else None
         nodes = {gpu.numa_node for gpu in container.gpus if gpu.numa_node is not None}
         cpuset, memory_nodes = _near(nodes) if request.near_gpus else (None, None)

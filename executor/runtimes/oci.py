@@ -83,6 +83,9 @@ class OciRuntime:
     def _init_input(self) -> int | None:
         return None
 
+    def _created(self, init: int) -> None:
+        """Called once the container has an init, before anything of the task's runs."""
+
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
         with step("prepare the task's filesystem"):
             if container.has_image:
@@ -97,17 +100,18 @@ class OciRuntime:
         os.umask(0o022)
         stdio = self._init_input(), lifeline, None
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
+        with open(f"{self._bundle}/pid") as file:
+            self._created(init := int(file.read()))
         if self._devices_to_limit:
             with step("limit the task's devices"):
                 device_rules.enforce(self._devices_to_limit, edits.devices)
         self._call("start")
-        with open(f"{self._bundle}/pid") as file:
-            return Launched(
-                pid=int(file.read()),
-                name=self._record.id,
-                runtime=self.command,
-                process=process_spec(process, edits),
-                keepers=(self.init,),
-                written=(f"{self._bundle}/upper",),
-                has_own_network=edits.no_network,
-            )
+        return Launched(
+            pid=init,
+            name=self._record.id,
+            runtime=self.command,
+            process=process_spec(process, edits),
+            keepers=(self.init,),
+            written=(f"{self._bundle}/upper",),
+            has_own_network=edits.no_network,
+        )

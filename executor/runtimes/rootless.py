@@ -7,7 +7,7 @@ from typing import Any
 from executor.config import Config
 from executor.images.model import Image
 from executor.job import Job
-from executor.runtimes import pid_namespace
+from executor.runtimes import pid_namespace, rootless_end
 from executor.runtimes.oci import OciRuntime
 from executor.runtimes.runtime_files import is_crun
 from executor.runtimes.spec import HostFeatures, container_spec
@@ -97,4 +97,7 @@ class RootlessRuntime(OciRuntime):
         return spec
 
     def _init_input(self) -> int:
-        return pid_namespace.make_token(self._record.scratch)
+        return pid_namespace.make_token(self._record.folder)
+
+    def _created(self, init: int) -> None:
+        rootless_end.note_init(self._record.folder, init)

@@ -14,9 +14,8 @@ from executor.supervisor.records import TaskRecord
 def preload(job: Job, config: Config, record: TaskRecord) -> None:
     needs = {
         "isolators.gpu.monitor": job.gpus,
-        "shutil": True,
         "kazoo.client": job.announce and config.announcer.ensemble,
-        "executor.runtimes.pid_namespace": record.rootless,
+        "executor.runtimes.rootless_end": record.rootless,
         "executor.runtimes.docker.leftovers": record.backend == "docker",
         "executor.runtimes.docker.engine": record.backend == "docker",
     }

@@ -38,6 +38,8 @@ class TaskRecord(storage.Record):
     """The one folder of ours that the task may write to."""
     rootless: bool = False
     backend: str | None = None
+    folder: str = ""
+    """tasks/ID, as the task's own supervisor and launcher see it."""
 
 
 class _Uses(storage.Record):
@@ -60,6 +62,16 @@ def lock_of(task_id: str) -> int:
     return _locks[task_id]
 
 
+def _has_own_rootfs(agent: AgentContainer | None) -> bool:
+    return agent is not None and agent.sandbox != agent.sandbox_on_host
+
+
+def _keeps_scratch_in_state(state_dir: str, agent: AgentContainer) -> bool:
+    """If an executor in its own root filesystem is destroyed, the next cannot see its sandbox, but shares
+    its state folder. One that is only a folder of the executor's image may not be able to hold an overlay."""
+    return _has_own_rootfs(agent) and storage.mount_of(state_dir) != storage.mount_of("/")
+
+
 def create(
     state_dir: str,
     holder: str,
@@ -70,7 +82,8 @@ def create(
     """`controllers` names those that will have a limit. With None there will be no cgroups."""
     task_id = storage.random_name()
     folder = scratch = scratch_on_host = folder_of(state_dir, task_id)
-    if agent:
+    storage.make_folder(state_dir)
+    if agent and not _keeps_scratch_in_state(state_dir, agent):
         # In the sandbox, what the task writes to its root counts towards its disk.
         below = f"{PRIVATE_FOLDER}/{task_id}"
         scratch, scratch_on_host = f"{agent.sandbox}/{below}", f"{agent.sandbox_on_host}/{below}"
@@ -82,6 +95,7 @@ def create(
         boot_id=linux.boot_id(),
         rootless=rootless,
         backend=backend,
+        folder=folder,
         cgroups=TaskCgroups.none()
         if rootless or controllers is None
         else TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
@@ -89,7 +103,6 @@ def create(
         scratch_on_host=scratch_on_host,
         sandbox=f"{agent.sandbox if agent else History(state_dir).folder_of(task_id)}/sandbox",
     )
-    storage.make_folder(state_dir)
     # This keeps a sweep from finding the folder between its making and its locking.
     with storage.locked(_tasks(state_dir), shared=True):
         _locks[task_id] = os.open(storage.make_folder(folder), os.O_RDONLY)
@@ -145,11 +158,13 @@ def in_use(state_dir: str) -> set[str]:
 def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE) -> bool:
     """Kills what is left of the task and frees its GPUs. False means that a process may remain."""
     if record.rootless:
-        from executor.runtimes.pid_namespace import end_token_holders
+        from executor.runtimes.rootless_end import rootless_task_has_ended
 
-        if not end_token_holders(record.scratch, patience):
+        if not rootless_task_has_ended(folder_of(state_dir, record.id), patience):
             return False
-    elif record.boot_id == linux.boot_id() and not record.cgroups.remove(patience):
+    elif record.boot_id == linux.boot_id() and not record.cgroups.remove(
+        patience, planned_here=record.id in _locks
+    ):
         return False
     if record.backend == "docker":
         from executor.runtimes.docker import leftovers
@@ -172,13 +187,27 @@ def remove_files(state_dir: str, record: TaskRecord) -> None:
         # A damaged record must not aim the removal at anything else.
         if os.path.basename(folder) == record.id:
             storage.remove_tree(folder)
+    # An executor that is given no state folder has one in its sandbox, whose images no one will use again.
+    if state_dir == f"{os.path.dirname(record.sandbox)}/{PRIVATE_FOLDER}/state" and not live_ids(state_dir):
+        storage.remove_tree(state_dir)
 
 
-def _clean_up(state_dir: str, task_id: str, patience: float) -> None:
+def _is_left_to_the_host(record: TaskRecord) -> bool:
+    """Whether the task has files in a Mesos sandbox that this process cannot see. After a reboot the record
+    goes anyway, because the host may have no gpuexec, and the agent removes old sandboxes itself."""
+    in_a_sandbox = os.path.basename(os.path.dirname(record.scratch_on_host)) == PRIVATE_FOLDER
+    return in_a_sandbox and not os.path.isdir(record.scratch_on_host) and record.boot_id == linux.boot_id()
+
+
+def _clean_up(state_dir: str, task_id: str, patience: float, *, sees_host: bool = True) -> None:
     folder = folder_of(state_dir, task_id)
     if record := storage.read_record(f"{folder}/record.json", TaskRecord):
         log.info("cleaning up after %s", record.holder)
-        remove(state_dir, record, patience)
+        if sees_host or not _is_left_to_the_host(record):
+            remove(state_dir, record, patience)
+        elif release(state_dir, record, patience):
+            History(state_dir).close(task_id)
+            storage.remove_file(f"{folder}/uses.json")
     else:
         # The record comes before anything else, so only a power cut can leave a lease with none.
         Leases(state_dir).release(task_id)
@@ -201,8 +230,10 @@ def clean_up_after(state_dir: str, task_id: str) -> None:
         _clean_up(state_dir, task_id, _OWN_PATIENCE)
 
 
-def sweep(state_dir: str) -> None:
-    """Cleans up after every crashed task. Each step can be repeated, so sweeps need not take turns."""
+def sweep(state_dir: str, agent: AgentContainer | None = None) -> None:
+    """Cleans up after every crashed task. Each step can be repeated, so sweeps need not take turns.
+
+    `agent` is the Mesos container that the caller runs in."""
     leases = Leases(state_dir)
     if not storage.list_folder(_tasks(state_dir)) and not storage.list_folder(leases.folder):
         return
@@ -218,7 +249,7 @@ def sweep(state_dir: str) -> None:
         if docker_is_silent and os.path.exists(in_docker):
             continue
         try:
-            _clean_up(state_dir, task_id, _SWEEP_PATIENCE)
+            _clean_up(state_dir, task_id, _SWEEP_PATIENCE, sees_host=not _has_own_rootfs(agent))
         except (OSError, Failure) as error:
             log.warning("cannot clean up %s: %s", folder_of(state_dir, task_id), error)
         docker_is_silent |= os.path.exists(in_docker)

@@ -28,6 +28,10 @@ TESTS = [
     ),
     "tests/host/test_run.py::test_the_guard_ends_a_task_whose_supervisor_is_killed",
 ]
+UNDER_CLUSTERD = [
+    f"tests/host/under_clusterd.py::test_{name}"
+    for name in ("the_hardened_profile_and_the_gpu_of_a_destroyed_executor", "the_training_profile")
+]
 # Plugins that these tests do not use take long to load under emulation.
 PYTEST_FLAGS = shlex.split(
     "-q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider --tb=short --timeout=800 --color=no -k 'not docker'"
@@ -40,7 +44,7 @@ for module in /modules/*; do insmod $module; done
 mkdir /host
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t proc proc /host/proc; mount -t sysfs sysfs /host/sys; mount -t devtmpfs dev /host/dev
-mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
+mount -t cgroup2 -o nsdelegate cgroup2 /host/sys/fs/cgroup
 for folder in run tmp var/tmp; do mount -t tmpfs tmpfs /host/$folder; done
 mkdir -p /host/dev/pts {keep}; mount -t devpts devpts /host/dev/pts
 {rebind}
@@ -76,7 +80,7 @@ def test_on_pure_cgroup_v2(folder):
         shutil.which("qemu-system-x86_64") and (kernel := next(KERNEL.glob("boot/vmlinuz*"), None)),
         "QEMU and a kernel",
     )
-    pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *TESTS])
+    pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *TESTS, *UNDER_CLUSTERD])
     script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {pytest_line}; echo status=$?; busybox poweroff -f"
     # A checkout under /tmp would be covered by the guest's own.
     rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
@@ -102,4 +106,4 @@ def test_on_pure_cgroup_v2(folder):
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     ).stdout
     assert "0::/\n" in output and ":devices:" not in output.partition("0::/")[0], output
-    assert f"{2 * len(TESTS)} passed" in output and "status=0" in output, output
+    assert f"{2 * len(TESTS) + len(UNDER_CLUSTERD)} passed" in output and "status=0" in output, output
