@@ -1,7 +1,6 @@
 """One repository of an OCI or Docker registry."""
 
 import base64
-import http.client
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,6 +8,7 @@ from functools import partial
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
+from urllib3.exceptions import HTTPError
 
 from executor.images import manifest
 from executor.images.credentials import Credentials
@@ -44,7 +44,7 @@ class _Errors(msgspec.Struct):
 def _said(response: Response) -> str:
     with suppress(Failure, ValueError, IndexError):
         return msgspec.json.decode(read_up_to(response, _SMALL), type=_Errors).errors[0].message[:200]
-    return response.reason
+    return response.reason or ""
 
 
 def _basic(credentials: Credentials) -> str:
@@ -112,7 +112,7 @@ class Repository:
         response = self._send(method, path, headers)
         challenge = response.headers.get("WWW-Authenticate", "")
         # A challenge from where a redirect led is not the registry's, and gets no credentials.
-        is_challenged = response.status == 401 and urlsplit(response.url).netloc == self._address
+        is_challenged = response.status == 401 and urlsplit(response.url or "").netloc == self._address
         # Credentials come first where there are any, since registries limit anonymous pulls.
         if is_challenged and any(self._authorize(challenge, anonymously=choice) for choice in (False, True)):
             response.close()
@@ -176,7 +176,7 @@ class _Download:
                 self._position += len(data)
                 return data
             reason = "the connection was closed"
-        except (OSError, http.client.HTTPException) as error:
+        except (HTTPError, OSError) as error:
             reason = str(error)
         self._response.close()
         self._response = None

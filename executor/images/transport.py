@@ -1,19 +1,20 @@
 """HTTP for registries: TLS, proxies, redirects and retries."""
 
 import glob
-import http.client
 import ipaddress
+import os
 import ssl
 import time
-import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import TypeVar
-from urllib.parse import urljoin, urlsplit
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import tenacity
+import urllib3
+from urllib3.exceptions import HTTPError, MaxRetryError, ResponseError
 
 from executor import __version__
 from executor.images.settings import ImageSettings, RegistrySettings
@@ -21,12 +22,21 @@ from isolators import log
 from isolators.errors import Failure, describe_os_error
 
 T = TypeVar("T")
-Response = http.client.HTTPResponse
+Response = urllib3.BaseHTTPResponse
 
 _ATTEMPTS = 5
 _MAX_REDIRECTS = 10
 _LONGEST_RETRY_AFTER = 300.0
-_REDIRECTS = (301, 302, 303, 307, 308)
+# urllib3 only follows redirects. `retrying` repeats whole steps, since an answer's body can fail too.
+_ONLY_REDIRECTS = urllib3.Retry(
+    total=None,
+    connect=0,
+    read=0,
+    other=0,
+    redirect=_MAX_REDIRECTS,
+    respect_retry_after_header=False,
+    remove_headers_on_redirect=("Authorization", "Host"),
+)
 _PASSING = (408, 429, 500, 502, 503, 504)
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
 
@@ -71,10 +81,57 @@ def is_loopback(host: str) -> bool:
     return name == "localhost"
 
 
+def _plain_http_remedy(host: str) -> str:
+    return f'To allow it, set plain_http = true under [images.registries."{host}"] in the config.'
+
+
+def _failure(error: BaseException, host: str) -> Failure:
+    if isinstance(error, MaxRetryError) and isinstance(error.reason, ResponseError):
+        return Failure(f"{host} redirects more than {_MAX_REDIRECTS} times", "Tell its operator.")
+    # urllib3 wraps the system's own error, sometimes twice.
+    while isinstance(error, HTTPError) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return Failure(
+            f"the certificate of {host} is not trusted: {error.verify_message}",
+            f'For a private CA, set ca_file under [images.registries."{host}"] in the config.',
+        )
+    if isinstance(error, ssl.SSLError) and error.reason in _NOT_TLS:
+        return NotTls(f"{host} does not speak HTTPS", _plain_http_remedy(host))
+    return Transient(f"cannot reach {host}: {getattr(error, 'strerror', None) or error}")
+
+
+class _Connections(urllib3.PoolManager):
+    """The connections to one host. urllib3 follows a redirect by calling `urlopen` again, and that call is
+    handed to the next host's, which may have another CA or proxy, or be refused."""
+
+    of_url: Callable[[str], "_Connections"]
+
+    def urlopen(self, method: str, url: str, redirect: bool = True, **options: Any) -> Response:  # type: ignore[override]
+        if (right := self.of_url(url)) is not self:
+            return right.urlopen(method, url, redirect, **options)
+        try:
+            response = super().urlopen(method, url, redirect, **options)
+        except (HTTPError, OSError) as error:
+            if isinstance(error, ValueError):
+                raise
+            raise _failure(error, urlsplit(url).netloc) from error
+        # urllib3 notes only the path, and a caller needs to know who answered in the end.
+        if (response.url or "/").startswith("/"):
+            response.url = url
+        return response
+
+
+class _ProxiedConnections(_Connections, urllib3.ProxyManager):
+    pass
+
+
 class Transport:
+    """Sends requests as the operator's config says for each host."""
+
     def __init__(self, settings: ImageSettings) -> None:
         self._settings = settings
-        self._openers: dict[tuple[str, str], urllib.request.OpenerDirector] = {}
+        self._connections: dict[tuple[int, str, str], _Connections] = {}
 
     def _of(self, host: str) -> RegistrySettings:
         return self._settings.registries.get(host, RegistrySettings())
@@ -95,42 +152,53 @@ class Transport:
                 ) from error
         return context
 
-    def _opener(self, scheme: str, host: str) -> urllib.request.OpenerDirector:
-        """It has no handler for redirects, errors or other schemes, so each of those is decided here."""
-        if (scheme, host) not in self._openers:
-            proxy = self._settings.proxy
-            proxies = {scheme: proxy} if proxy else {} if is_loopback(host) else urllib.request.getproxies()
-            self._openers[scheme, host] = opener = urllib.request.OpenerDirector()
-            opener.add_handler(urllib.request.ProxyHandler(proxies))
-            opener.add_handler(urllib.request.HTTPHandler())
-            if scheme == "https":
-                opener.add_handler(urllib.request.HTTPSHandler(context=self._tls(host)))
-        return self._openers[scheme, host]
+    def _proxy(self, scheme: str, host: str) -> str | None:
+        inherited = None if is_loopback(host) else urllib.request.getproxies().get(scheme)
+        return None if urllib.request.proxy_bypass(host) else self._settings.proxy or inherited
 
-    def _once(self, method: str, url: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+    def _new_connections(self, scheme: str, host: str) -> _Connections:
+        options: dict[str, Any] = {"ssl_context": self._tls(host)} if scheme == "https" else {}
+        if not (proxy := self._proxy(scheme, host)):
+            return _Connections(**options)
+        address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
+        return _ProxiedConnections(address._replace(auth=None).url, proxy_headers=login, **options)
+
+    def _connections_of(self, url: str) -> _Connections:
         scheme, host = urlsplit(url)[:2]
-        remedy = f'To allow it, set plain_http = true under [images.registries."{host}"] in the config.'
         if scheme != "https" and not (scheme == "http" and self.allows_plain_http(host)):
-            raise Failure(f"the registry leads to {scheme}://{host}, which is not HTTPS", remedy)
-        request = urllib.request.Request(
-            url, body, {"User-Agent": f"gpuexec/{__version__}", **headers}, method=method
-        )
+            problem = f"the registry leads to {scheme}://{host}, which is not HTTPS"
+            raise Failure(problem, _plain_http_remedy(host))
+        # Each layer is fetched by a fork, which must not use its parent's sockets.
+        if (key := (os.getpid(), scheme, host)) not in self._connections:
+            self._connections[key] = self._new_connections(scheme, host)
+            self._connections[key].of_url = self._connections_of
+        return self._connections[key]
+
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> Response:
+        """Returns the answer with its body unread. A request with a body, which holds a secret, is not
+        redirected."""
         try:
-            response = self._opener(scheme, host).open(request, timeout=self._settings.timeout)
-        except (OSError, http.client.HTTPException) as error:
-            reason = error.reason if isinstance(error, urllib.error.URLError) else error
-            if isinstance(reason, ssl.SSLCertVerificationError):
-                raise Failure(
-                    f"the certificate of {host} is not trusted: {reason.verify_message}",
-                    f'For a private CA, set ca_file under [images.registries."{host}"] in the config.',
-                ) from error
-            if isinstance(reason, ssl.SSLError) and reason.reason in _NOT_TLS:
-                raise NotTls(f"{host} does not speak HTTPS", remedy) from error
-            raise Transient(f"cannot reach {host}: {getattr(reason, 'strerror', None) or reason}") from error
-        assert isinstance(response, Response)
+            response = self._connections_of(url).urlopen(
+                method,
+                url,
+                redirect=body is None,
+                body=body,
+                headers={"User-Agent": f"gpuexec/{__version__}", **headers},
+                retries=_ONLY_REDIRECTS,
+                timeout=float(self._settings.timeout),
+                preload_content=False,
+                decode_content=False,
+            )
+        except ValueError as error:
+            raise Failure(
+                f"the registry gave a bad address or header: {error}", "Tell its operator."
+            ) from error
         if response.status in _PASSING:
             response.close()
-            problem = f"{host} answered {response.status} {response.reason}"
+            problem = f"{urlsplit(response.url or url).netloc} answered {response.status} {response.reason}"
             if (
                 pause := _retry_after(response.headers.get("Retry-After", ""))
             ) and pause > _LONGEST_RETRY_AFTER:
@@ -140,32 +208,12 @@ class Transport:
             raise Transient(problem, pause)
         return response
 
-    def request(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
-    ) -> Response:
-        try:
-            origin = urlsplit(url)[:2]
-            for _ in range(_MAX_REDIRECTS):
-                response = self._once(method, url, headers, body)
-                if response.status not in _REDIRECTS or body is not None:
-                    return response
-                response.close()
-                url = urljoin(url, response.headers.get("Location", ""))
-                if urlsplit(url)[:2] != origin:
-                    headers = {name: value for name, value in headers.items() if name != "Authorization"}
-        except ValueError as error:
-            raise Failure(
-                f"the registry gave a bad address or header: {error}", "Tell its operator."
-            ) from error
-        raise Failure(f"{origin[1]} redirects more than {_MAX_REDIRECTS} times", "Tell its operator.")
-
 
 def read_up_to(response: Response, limit: int) -> bytes:
     with response:
         try:
             data = response.read(limit)
-        except (OSError, http.client.HTTPException) as error:
+            # Only a further read shows whether a short answer is whole.
+            return data + response.read(limit - len(data)) if len(data) < limit else data
+        except (HTTPError, OSError) as error:
             raise Transient(f"the answer broke off: {error}") from error
-        if len(data) < limit and response.length:
-            raise Transient("the answer broke off")
-        return data
