@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from executor import documents, env_file
+from executor import documents
+from executor.documents import env_file
 from executor.job import Job
 from executor.job_files import anchored, read_job
 from isolators.errors import EXIT_USAGE, Invalid

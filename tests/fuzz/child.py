@@ -6,8 +6,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["executor", "isolators", "tomllib", "yaml"]):
-    # The product imports these two only when it needs them.
-    from executor import toml_text, yaml_text  # noqa: F401
+    # The product imports these only when it needs them.
+    from executor.documents import json_text, toml_text, yaml_text  # noqa: F401
     from fuzz.targets import TARGETS
 
 _LIMITS = ("-timeout=5", "-rss_limit_mb=512", "-max_len=32768")

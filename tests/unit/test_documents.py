@@ -57,6 +57,24 @@ def test_json_may_have_comments_and_trailing_commas(tmp_path):
     assert as_json(load(tmp_path, "j.json", text)) == {"command": ["//a", '/*",]'], "gpus": "1"}
 
 
+def test_a_comment_changes_nothing_else():
+    text = b'{"a": [12.10, NaN, -1, "\\ud83d\\ude00", null, true], "b": "%s"}' % (b"," * 100_001)
+    assert documents.parse(b"// a comment\n" + text, "json", "x") == documents.parse(text, "json", "x")
+    for text, phrase in (
+        (b'{"a": 1, "a": 2,}', "'a' appears twice"),
+        (b"// deep\n" + b"[" * 100_000, "deeper than 32"),
+        (b"// long\n[" + b"1," * 500_000 + b"]", "limit of 100000 values"),
+    ):
+        with pytest.raises(Invalid, match=phrase):
+            documents.parse(text, "json", "x")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-8"])
+def test_text_with_no_mark_or_with_old_windows_habits(encoding):
+    assert documents.decode_text("a: é\r\nb\r\x1a".encode(encoding)) == "a: é\nb\n"
+    assert documents.decode_text(b"a \\\r\r\nb") == "a \\\nb"
+
+
 def test_a_fixed_word_may_have_capitals_but_no_other_word_passes_for_a_gpu(tmp_path):
     assert load(tmp_path, "c.toml", 'gpu.leasable = "All"', Config).gpu.leasable == "all"
     with pytest.raises(Invalid, match="indices and UUIDs, not 'all!'"):

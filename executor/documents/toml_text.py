@@ -4,7 +4,7 @@ import re
 import tomllib
 from typing import Any
 
-from executor.documents import MAX_DEPTH, OverLimit
+from executor.documents.limits import MAX_DEPTH, OverLimit
 
 # Closing quotes are optional, so a match never fails and nothing is scanned twice.
 _STRING_OR_COMMENT = "|".join(

@@ -2,8 +2,9 @@
 
 import re
 
-from executor import documents
-from executor.documents import DocumentError
+from executor.documents.errors import DocumentError
+from executor.documents.limits import MAX_BYTES
+from executor.documents.reading import decode_text, read_bytes
 from isolators import log
 
 _LINE = r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?"
@@ -11,10 +12,10 @@ _LINE = r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?"
 
 def entries(path: str) -> list[str]:
     """Each is NAME=VALUE, or a NAME whose value is the caller's. No value is ever shown."""
-    if len(data := documents.read_bytes(path)) > documents.MAX_BYTES:
+    if len(data := read_bytes(path)) > MAX_BYTES:
         raise DocumentError(path, "it is larger than the limit of 1 MiB", "Shorten it.")
     try:
-        lines = documents.decode_text(data).split("\n")
+        lines = decode_text(data).split("\n")
     except UnicodeError:
         raise DocumentError(path, "it is not UTF-8 text", "Save it as UTF-8.") from None
     found = []

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from executor.documents import MAX_BYTES, MAX_DEPTH, OverLimit, without_duplicates
+from executor.documents.limits import MAX_BYTES, MAX_DEPTH, OverLimit, without_duplicates
 
 _TAG = "tag:yaml.org,2002:"
 _MERGE, _NULL = f"{_TAG}merge", f"{_TAG}null"
