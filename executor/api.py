@@ -11,6 +11,7 @@ import msgspec
 
 from executor import carried, documents
 from executor.framework import placement
+from executor.framework.limitations import limitation_of
 from executor.framework.offers import Lot
 from executor.framework.task_builder import Deployment, Member, TaskBuilder, check_submittable, demand_of
 from executor.framework.wire import Offer
@@ -27,8 +28,9 @@ Json = Mapping[str, Any]
 class Result(NamedTuple):
     state: str
     cause: str | None
-    """With `exit_code`, None where Mesos and not the executor reported the end."""
+    """None where Mesos and not the executor reported the end, unless that was for going over a limit."""
     exit_code: int | None
+    """None where Mesos reported the end."""
     message: str
 
 
@@ -86,5 +88,7 @@ def result(status: Json) -> Result | None:
         raise Invalid(f"it is not a TaskStatus: {error}", "Pass `update.status`.", EXIT_USAGE) from error
     if parsed.state not in TERMINAL_STATES:
         return None
+    if limit := limitation_of(parsed):
+        return Result(parsed.state, limit.cause.value, None, f"{limit.message}\n{limit.details}".strip())
     code = parsed.label("exit_code")
     return Result(parsed.state, parsed.label("cause"), int(code) if code else None, parsed.message or "")

@@ -74,6 +74,7 @@ def _instance_entry(record: JobRecord, instance: Instance) -> dict[str, Any]:
         "agent_id": instance.agent and instance.agent.id,
         "hostname": instance.agent and instance.agent.hostname,
         "exit_code": ending and ending.known_code,
+        "cause": ending and ending.cause,
         "message": ending and ending.message,
     }
 
@@ -127,7 +128,7 @@ def show_logs(args: argparse.Namespace) -> int:
 def _take_over(record: JobRecord) -> bool:
     """Returns False once an attached client has stopped the job itself."""
     job = record.job
-    stopping = (job.kill_grace or 0) + sum(call.wait for call in job.lifecycle)
+    stopping = max(job.kill_grace or 0, record.asked_grace or 0) + sum(call.wait for call in job.lifecycle)
     stopping += job.finalization_wait if job.processes else 0
     deadline = time.monotonic() + stopping + _CLIENT_SECONDS
     while not record.attach():
@@ -143,14 +144,14 @@ def _take_over(record: JobRecord) -> bool:
 
 def kill_jobs(references: Sequence[str], args: argparse.Namespace) -> int:
     found = [Jobs(state_folder()).find(reference) for reference in references]
-    if args.signal or args.grace is not None or any(number is not None for _, number in found):
+    if args.signal or any(number is not None for _, number in found):
         raise Invalid(
-            "a submitted job is stopped whole, with its own kill_grace",
-            "Leave out --signal, --grace and the instance, or use `gpuexec kill` on the agent.",
+            "a submitted job is stopped whole, and Mesos carries no other signal to it",
+            "Leave out --signal and the instance, or use `gpuexec kill` on the agent.",
             EXIT_USAGE,
         )
     for record, _ in found:
-        record.ask_to_stop()
+        record.ask_to_stop(args.grace)
     for record, _ in found:
         if _take_over(record) and (code := Attachment(record, record.job, Mode.STOP).run()):
             return code

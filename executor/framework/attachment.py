@@ -102,6 +102,8 @@ class Attachment:
                 self._handle(self._inbox.get(not count, _TICK_SECONDS))
         if not self.progress.is_stopping and self._record.is_asked_to_stop:
             self.progress.stop()
+        if self.progress.is_stopping and (grace := self._record.asked_grace) is not None:
+            self._submission.use_grace(grace)
         if failure := self._waiting.check(now := time.monotonic(), self._submission.is_subscribed):
             self._gave_up = failure
             # A job that has come some way is kept for a later client.

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from executor.framework.limitations import limitation_of
 from executor.mesos.statuses import SHUTDOWN_MESSAGE
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
@@ -56,6 +57,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """The command exited by itself, so its exit code says it all."""
     by_mesos: bool = False
     """The executor did not report it."""
+    cause: str | None = None
+    """The executor's word for it, or ours for a limit that the agent enforced."""
 
     @property
     def known_code(self) -> int | None:
@@ -118,6 +121,8 @@ def _mesos_fate(status: TaskStatus, instance: Instance) -> Fate:
 
 def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     message, code = status.message or status.state, status.label("exit_code") or ""
+    if limit := limitation_of(status):
+        return Ending(Fate.FAILED, 128 + signal.SIGKILL, limit.message, now, by_mesos=True, cause=limit.cause)
     if (cause := status.label("cause")) is None:
         fate = _mesos_fate(status, instance)
         exit_code = {Fate.FINISHED: 0, Fate.KILLED: 128 + signal.SIGTERM}.get(fate, EXIT_LAUNCH_FAILED)
@@ -128,4 +133,6 @@ def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     if fate is not Fate.FINISHED:
         exit_code = exit_code or 128 + signal.SIGTERM
     is_plain = cause == Cause.TASK and not status.reason and status.healthy is not False
-    return Ending(fate, exit_code, message, now, is_plain and "the driver reported" not in message)
+    return Ending(
+        fate, exit_code, message, now, is_plain and "the driver reported" not in message, cause=cause
+    )

@@ -1,13 +1,14 @@
 """How a job stands, from the master's list of tasks. That needs no subscription, and outlasts an agent."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from urllib.parse import urlencode
 
 from executor.framework.client import Master
 from executor.framework.instance import NOT_KNOWN, Ending, Fate
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord
-from executor.framework.wire import TaskList
+from executor.framework.wire import TaskList, TasksAnswer
 from executor.mesos.wire import Id, Labels, TaskStatus
 from isolators import log
 from isolators.errors import Failure
@@ -21,7 +22,13 @@ def listed_statuses(master: Master, framework_id: str, **only: str) -> Iterator[
     for task in master.ask(None, TaskList, f"/master/tasks?{query}").tasks:
         for past in task.statuses:
             labels = Labels(labels=past.labels)
-            yield TaskStatus(task_id=Id(task.id), state=past.state, labels=labels, timestamp=past.timestamp)
+            yield TaskStatus(
+                task_id=Id(task.id),
+                state=past.state,
+                labels=labels,
+                timestamp=past.timestamp,
+                healthy=past.healthy,
+            )
         # Its state runs ahead of the updates that nobody has acknowledged.
         yield TaskStatus(task_id=Id(task.id), state=task.state)
 
@@ -33,18 +40,35 @@ class Observer:
         self._record, self._master = record, Master(record.order.destination)
         self.access = self._master.access
         self._has_warned = False
+        self._failures: dict[str, TaskStatus] = {}
 
     def progress(self) -> Progress:
         """The journal is behind while no client is attached, and then the master's word is added to it."""
         if (progress := self._record.progress()).live and not self._record.has_client:
             try:
                 for status in listed_statuses(self._master, self._record.id):
-                    _add(status, progress)
+                    _add(self._in_full(status) if progress.current(status) else status, progress)
             except Failure as failure:
                 if not self._has_warned:
                     log.warning("this is what the last client knew: %s", failure.problem)
                 self._has_warned = True
         return progress
+
+    def _in_full(self, status: TaskStatus) -> TaskStatus:
+        """A failure that the agent reported has only its reason to tell a lack of memory from a broken host.
+        That takes the list of all the cluster's tasks, so it is asked for only then, and once."""
+        if status.state != "TASK_FAILED" or not status.timestamp or status.label("cause"):
+            return status
+        if status.task_id.value not in self._failures:
+            with suppress(Failure):
+                listed = self._master.ask({"type": "GET_TASKS"}, TasksAnswer).get_tasks
+                every = (each for task in (*listed.tasks, *listed.completed_tasks) for each in task.statuses)
+                self._failures |= {
+                    each.task_id.value: each
+                    for each in every
+                    if each.state == status.state and each.task_id.value.startswith(self._record.id)
+                }
+        return self._failures.setdefault(status.task_id.value, status)
 
 
 def _add(status: TaskStatus, progress: Progress) -> None:

@@ -2,7 +2,8 @@
 
 jobs/ID/job.json is written once. jobs/ID/journal has a line of JSON for each step, and later lines replace
 what earlier ones said. A step is on disk before the master hears of it, so nothing is launched twice and no
-acknowledged end is forgotten. The attached client holds the journal's lock.
+acknowledged end is forgotten. The attached client holds the journal's lock. Another asks it for a
+stop by making the file `stop`, with any grace as a line of `graces`.
 """
 
 import fcntl
@@ -115,10 +116,20 @@ class JobRecord:
         self.framework_id = entry.framework_id or self.framework_id
         self.is_closed |= entry.is_closed
 
-    def ask_to_stop(self) -> None:
-        """Whichever client is attached, now or later, obeys."""
+    def ask_to_stop(self, grace: float | None = None) -> None:
+        """Whichever client is attached, now or later, obeys. Of the graces asked for, the shortest stands."""
         with step(f"record the job in {self._folder}"):
+            # The grace comes first, because a KILL that went without it could not be made longer.
+            if grace is not None:
+                with open(f"{self._folder}/graces", "a") as graces:
+                    graces.write(f"{float(grace)!r}\n")
             os.close(os.open(f"{self._folder}/stop", os.O_CREAT | os.O_WRONLY, 0o600))
+
+    @property
+    def asked_grace(self) -> float | None:
+        """None leaves it to the job."""
+        lines = re.findall(r"(?m)^(\d+(?:\.\d+)?(?:e-\d+)?)\n", storage.read_text(f"{self._folder}/graces"))
+        return min(map(float, lines), default=None)
 
     @property
     def is_asked_to_stop(self) -> bool:

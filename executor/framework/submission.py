@@ -46,6 +46,7 @@ class Submission:
         self._owed: list[tuple[str, dict[str, Any]]] = []
         self._is_suppressed = False
         self._paused_until = 0.0
+        self._kill_policy: dict[str, Any] = {}
         self.is_subscribed = False
         self.may_launch = True
 
@@ -149,6 +150,13 @@ class Submission:
         for instance in changed:
             self._on_change(instance)
 
+    def use_grace(self, seconds: float) -> None:
+        """For the job's stop, in place of its own. Tasks that have had their KILL get another at once."""
+        policy = {"kill_policy": {"grace_period": {"nanoseconds": int(seconds * 1e9)}}}
+        if policy != self._kill_policy:
+            self._kill_policy = policy
+            self._kills.restart()
+
     def act(self) -> None:
         """Does whatever the events so far, and the time, call for."""
         now = time.monotonic()
@@ -162,7 +170,7 @@ class Submission:
             self._reconcile(now)
             for instance in self._progress.to_kill:
                 if self._kills.is_due(task_id_of(self._record.id, instance), now):
-                    self._call("KILL", self._reference(instance))
+                    self._call("KILL", self._reference(instance) | self._kill_policy)
         if self.is_subscribed and not self._progress.is_over and now >= self._paused_until:
             self._use_offers(now)
 

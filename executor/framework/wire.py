@@ -111,6 +111,7 @@ class ListFilesResponse(Wire):
 class PastStatus(Wire):
     state: str
     timestamp: float = 0
+    healthy: bool | None = None
     labels: tuple[Label, ...] = ()
 
 
@@ -124,3 +125,18 @@ class TaskList(Wire):
     """From /master/tasks, which unlike GET_TASKS can leave out other frameworks'."""
 
     tasks: tuple[ListedTask, ...] = ()
+
+
+class FullTask(Wire):
+    statuses: tuple[TaskStatus, ...] = ()
+
+
+class FullTasks(Wire):
+    tasks: tuple[FullTask, ...] = ()
+    completed_tasks: tuple[FullTask, ...] = ()
+
+
+class TasksAnswer(Wire):
+    """To GET_TASKS, whose statuses have their reasons."""
+
+    get_tasks: FullTasks
