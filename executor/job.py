@@ -2,6 +2,7 @@
 
 import math
 import re
+import signal
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from executor.job_parts import (
     split_warning,
 )
 from isolators.container import Settings
+from isolators.errors import EXIT_USAGE, Invalid
 from isolators.filesystem import Network
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.requirements import Needs
@@ -183,6 +185,20 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError("a gang's members must reach each other, so `network` cannot be none")
         for text in self.constraints:
             split_constraint(text)
+
+    def warning(self) -> tuple[signal.Signals, float] | None:
+        """The `warn_signal`, and how long after the start it is due. Raises if it does not fit the deadline,
+        which is not checked with the other keys because a TaskInfo may bring the deadline later."""
+        if self.warn_signal is None:
+            return None
+        number, notice = split_warning(self.warn_signal)
+        if not self.deadline:
+            remedy = "Give the job a `deadline`, or its TaskInfo a max_completion_time."
+            raise Invalid("`warn_signal` has no deadline to warn of", remedy, EXIT_USAGE)
+        if notice >= self.deadline:
+            problem = f"`warn_signal` is due {notice} before the deadline, and that is only {self.deadline}"
+            raise Invalid(problem, "Give less notice, or the task more time.", EXIT_USAGE)
+        return number, self.deadline - notice
 
     def resources(self, defaults: ResourceSettings) -> ResourceRequest:
         def own_or_default(key: str) -> Any:

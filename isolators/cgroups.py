@@ -8,7 +8,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from msgspec import Struct
@@ -91,9 +91,7 @@ def enable_controllers(path: str, controllers: Collection[str]) -> None:
             file.write(" ".join(f"+{name}" for name in sorted(missing)))
 
 
-def _signal_members(
-    path: str, number: int, is_wanted: Callable[[int], bool] = bool, deadline: float = 0.0
-) -> None:
+def _kill_members(path: str, deadline: float) -> None:
     """Waits for them to end until the deadline."""
     pidfds = {}
     for pid in map(int, read_text(f"{path}/cgroup.procs").split()):
@@ -101,10 +99,10 @@ def _signal_members(
             pidfds[pid] = os.pidfd_open(pid)
     # Read again, because a number may have passed to another process before its pidfd was opened.
     still = map(int, read_text(f"{path}/cgroup.procs").split())
-    members = [pidfds[pid] for pid in still if pid in pidfds and is_wanted(pid)]
+    members = [pidfds[pid] for pid in still if pid in pidfds]
     for pidfd in members:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, number)
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
     for pidfd in members:
         wait_readable(pidfd, deadline - time.monotonic())
     for pidfd in pidfds.values():
@@ -117,7 +115,7 @@ def destroy(path: str, deadline: float) -> bool:
     while True:
         try:
             for folder, _, _ in os.walk(path, topdown=False):
-                _signal_members(folder, signal.SIGKILL, deadline=deadline)
+                _kill_members(folder, deadline)
                 os.rmdir(folder)
             return True
         except OSError as error:
@@ -263,10 +261,6 @@ class TaskCgroups(Struct, frozen=True):
 
     def members(self) -> list[int]:
         return list(map(int, self.read("devices", "cgroup.procs", "cgroup.procs").split()))
-
-    def signal(self, number: int, is_wanted: Callable[[int], bool]) -> None:
-        with self._own("devices") as path:
-            _signal_members(path or "", number, is_wanted)
 
     def cpu_seconds(self) -> float | None:
         if nanoseconds := self.read("cpuacct", "cpuacct.usage"):

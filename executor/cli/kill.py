@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--grace", type=duration, metavar="DURATION", help="by default the task's own")
     parser.add_argument(
-        "-s", "--signal", type=argument_type(signal_named), help="only send this to its processes"
+        "-s", "--signal", type=argument_type(signal_named), help="only send this to its command"
     )
 
 

@@ -75,6 +75,7 @@ def main(args: argparse.Namespace) -> int:
     )
     # Whatever can be refused is, before anything is recorded.
     check_submittable(with_secrets := carried.with_secrets_read(job), deployment)
+    job.warning()
     principal = Access(destination).principal
     if args.dry_run:
         from executor.framework.wording import describe

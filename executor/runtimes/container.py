@@ -12,6 +12,8 @@ from typing import Protocol
 
 from executor.launch_messages import Launched
 from executor.loop import Loop
+from executor.runtimes import process_tree
+from executor.runtimes.process_tree import Process
 from executor.runtimes.runtime_files import encoded, exit_code_for, nofile_of, runtime_errors
 from executor.supervisor.records import TaskRecord
 from isolators import linux, programs, storage
@@ -29,8 +31,6 @@ class Members(Protocol):
 
     def members(self) -> list[int]: ...
 
-    def signal(self, number: int, is_wanted: Callable[[int], bool]) -> None: ...
-
     def cpu_seconds(self) -> float | None: ...
 
     def memory_used(self) -> int: ...
@@ -39,8 +39,13 @@ class Members(Protocol):
 class Exec:
     """One process. Its exit code is negative for a signal."""
 
-    def __init__(self, on_start: Callable[["Exec"], None], on_exit: Callable[[int], None]) -> None:
-        self.on_start, self.on_exit = on_start, on_exit
+    def __init__(
+        self,
+        on_start: Callable[["Exec"], None],
+        on_exit: Callable[[int], None],
+        everyone: Callable[[], list[Process]],
+    ) -> None:
+        self.on_start, self.on_exit, self._everyone = on_start, on_exit, everyone
         self.pid: int | None = None
         self.terminal: int | None = None
         self.error = ""
@@ -48,12 +53,28 @@ class Exec:
         self.early_signals: list[int] = []
 
     def signal(self, number: int) -> None:
-        """To its whole group, as a terminal would. It is our unreaped child, so its number is its own."""
+        """Passes a signal on to it, or to the program that it only wraps. SIGKILL takes its group too."""
+        if self.pid is None or self.ended:
+            self._signal_alone(number)
+        elif number == signal.SIGKILL:
+            # crun leaves it in the group that the runtime was started in, which is a new one too.
+            os.killpg(os.getpgid(self.pid), number)
+        elif top := process_tree.read(self.pid):
+            family = list(map(process_tree.with_habits, process_tree.families([top], self._everyone())))
+            for receiver in process_tree.receivers(family[0], number, family):
+                process_tree.send(receiver, number)
+
+    def stop(self, number: int) -> None:
+        """Sends the stop signal. From now on, what it leaves behind has the rest of the grace."""
+        self.is_being_stopped = True
+        self._signal_alone(number)
+
+    def _signal_alone(self, number: int) -> None:
         if self.pid is None:
             self.early_signals.append(number)
         elif not self.ended:
-            # crun leaves it in the group that the runtime was started in, which is a new one too.
-            os.killpg(os.getpgid(self.pid), number)
+            # It is our unreaped child, so its number is its own.
+            os.kill(self.pid, number)
 
     def end_group(self) -> None:
         """What a run leaves in its group goes with it, unless all have just been given their grace."""
@@ -80,7 +101,6 @@ class Container:
         self._keepers = list(map(os.stat, launched.keepers))
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
-        self._waiting_on: int | None = None
         self._gone = self._was_killed = False
         self.peak_memory: int | None = None
         """Known once a process has run out of memory."""
@@ -124,7 +144,8 @@ class Container:
         on_start: Callable[[Exec], None] = lambda _: None,
     ) -> Exec:
         """No `argv` means the job's command, and no `stdio` a new terminal. The caller closes `stdio`."""
-        name, process, base = f"exec-{next(self._numbers)}", Exec(on_start, on_exit), self.launched.process
+        name, base = f"exec-{next(self._numbers)}", self.launched.process
+        process = Exec(on_start, on_exit, self.task_processes)
         variables = dict(entry.split("=", 1) for entry in base["env"]) | dict(env or {})
         variables = ({} if stdio else {"TERM": "xterm"}) | variables
         spec = {**base, "args": argv or base["args"], "env": [f"{k}={v}" for k, v in variables.items()]}
@@ -176,42 +197,41 @@ class Container:
         self._execs.discard(process)
         process.on_exit(code)
 
-    def _is_the_tasks(self, pid: int) -> bool:
+    def _runs_a_keeper(self, process: Process) -> bool:
         with suppress(OSError):
-            program = os.stat(f"/proc/{pid}/exe")
-            return not any(os.path.samestat(program, keeper) for keeper in self._keepers)
+            program = os.stat(f"/proc/{process.pid}/exe")
+            return any(os.path.samestat(program, keeper) for keeper in self._keepers)
         return False
+
+    def task_processes(self) -> list[Process]:
+        """All that live in the container, but for the init and the child that keeps it up."""
+        init = self.launched.pid
+        found = [p for p in map(process_tree.read, self.processes.members()) if p and p.pid != init]
+        # The task may run the init's program too, but not as its first child.
+        keepers = (p for p in found if p.parent == init and self._runs_a_keeper(p))
+        keeper = min(keepers, key=lambda process: (process.started, process.pid), default=None)
+        return [process for process in found if process is not keeper]
+
+    def orphans(self, processes: Sequence[Process]) -> list[Process]:
+        """The init adopts them. One whose parent has only just died may have been read before that."""
+        # A parent outside our own PID namespace shows as 0.
+        unknown = {process.parent for process in processes} - {0, *(process.pid for process in processes)}
+        gone = {pid for pid in unknown if pid == self.launched.pid or not process_tree.read(pid)}
+        return [process for process in processes if process.parent in gone]
 
     def signal_all(self, number: int) -> None:
         """Reaches those too that have left their parent's session or changed their user."""
         for process in self._execs:
-            process.is_being_stopped = True
+            process.is_being_stopped |= number != signal.SIGKILL
         starting = [process for process in self._execs if process.pid is None]
         for process in starting:
             process.signal(number)
-        self.processes.signal(
-            number, lambda pid: self._is_the_tasks(pid) and not (starting and _is_runtime_stage(pid))
-        )
-
-    def when_empty(self, callback: Callable[[], None]) -> None:
-        """Calls back once none of the task's processes is left. A later call replaces an earlier one."""
-        self._stop_waiting()
-        for pid in filter(self._is_the_tasks, self.processes.members()):
-            with suppress(ProcessLookupError):
-                self._waiting_on = os.pidfd_open(pid)
-                self._loop.watch(self._waiting_on, partial(self.when_empty, callback))
-                return
-        callback()
-
-    def _stop_waiting(self) -> None:
-        if (pidfd := self._waiting_on) is not None:
-            self._waiting_on = None
-            self._loop.unwatch(pidfd)
-            os.close(pidfd)
+        for member in self.task_processes():
+            if not (starting and _is_runtime_stage(member.pid)):
+                process_tree.send(member, number)
 
     def kill(self) -> None:
         """When a PID namespace's init dies, the kernel kills the rest, and only then reports the exit."""
-        self._stop_waiting()
         if not self._gone:
             self._kill_init()
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
@@ -235,7 +255,6 @@ class Container:
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
 
     def close(self) -> None:
-        self._stop_waiting()
         self._loop.unwatch(self._init)
         if self.launched.docker:
             self._kill_init()

@@ -5,7 +5,7 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from isolators.child import wait_readable
@@ -45,12 +45,6 @@ class PidNamespace:
 
     def members(self) -> list[int]:
         return [pid for pid, _ in _having("ns/pid", os.fstat(self._fd))]
-
-    def signal(self, number: int, is_wanted: Callable[[int], bool]) -> None:
-        for pid, pidfd in _having("ns/pid", os.fstat(self._fd)):
-            if is_wanted(pid):
-                with suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(pidfd, number)
 
     def _sum(self, fields: slice) -> int:
         stats = (read_text(f"/proc/{pid}/stat").rpartition(")")[2].split() for pid in self.members())

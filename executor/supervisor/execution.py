@@ -1,26 +1,21 @@
-"""A started container's stages.
-
-    ACTIVE ─ CALLING ─ CLEANING ─ FINALIZING ─ ENDING
-    plan     lifecycle  stop signal, final      the init is killed
-             calls      grace, kill  processes
-
-The first verdict, the plan's own or a stop's, ends ACTIVE and stands.
-"""
+"""Takes a started container through its stages: reports each event to the table in stages.py, and carries
+out the action that the table answers with."""
 
 import math
 import signal
 import time
 from collections.abc import Callable
-from enum import Enum, auto
 from functools import partial
 
-from executor.job_parts import LifecycleCall, ProcessSpec, predecessors
+from executor.job_parts import ProcessSpec, predecessors
 from executor.loop import Loop, Timer
 from executor.request import Outcome, TaskRequest
 from executor.runtimes.container import Container
-from executor.supervisor import probes
+from executor.supervisor import probes, stages
 from executor.supervisor.planner import Planner
 from executor.supervisor.processes import Ending, ProcessRunner, Wiring
+from executor.supervisor.stages import Action, Event, Stage
+from executor.supervisor.stop_signal import StopSignal
 from executor.templates import port_number
 from isolators.errors import Cause
 
@@ -28,15 +23,9 @@ _COMMAND = ProcessSpec(name="command", command="the job's")
 _CALL_SECONDS = 1.0
 
 
-class Stage(Enum):
-    ACTIVE = auto()
-    CALLING = auto()
-    CLEANING = auto()
-    FINALIZING = auto()
-    ENDING = auto()
-
-
 class Execution:
+    """The job's processes in their container, from the first one's start to the container's end."""
+
     def __init__(
         self,
         loop: Loop,
@@ -52,24 +41,53 @@ class Execution:
         specs = self._job.processes or (_COMMAND,)
         before = predecessors(specs, self._job.order)
 
-        def runner(final: bool, **limits: int) -> ProcessRunner:
+        def runner(final: bool, on_change: Callable[[], None], **limits: int) -> ProcessRunner:
             planner = Planner(
                 [s for s in specs if s.final == final], before, thermos=bool(request.thermos), **limits
             )
-            return ProcessRunner(loop, container, planner, wiring, oom_kills, on_started, self._on_change)
+            return ProcessRunner(loop, container, planner, wiring, oom_kills, on_started, on_change)
 
         self.main = runner(
-            False, max_failures=self._job.max_failures, max_concurrency=self._job.max_concurrency
+            False,
+            self._on_main_change,
+            max_failures=self._job.max_failures,
+            max_concurrency=self._job.max_concurrency,
         )
-        self.finals = runner(True, max_failures=0, max_concurrency=self._job.max_concurrency)
+        self.finals = runner(
+            True, self._on_finals_change, max_failures=0, max_concurrency=self._job.max_concurrency
+        )
         self.stage = Stage.ACTIVE
         self.stopped_by: Outcome | None = None
-        self._calls: list[LifecycleCall] = []
+        self._calls = list(self._job.lifecycle)
+        self._stop_signal = StopSignal(loop, container, self._job.stop_all, partial(self._on, Event.ALL_GONE))
         self._probe: probes.Probe | None = None
         self._timer: Timer | None = None
         self._grace, self._cleaning_began = math.inf, 0.0
+        self._actions: dict[Action, Callable[[], None]] = {
+            Action.MAKE_CALLS: self._call_next,
+            Action.SEND_STOP_SIGNAL: self._send_stop_signal,
+            Action.SHORTEN_GRACE: self._time_the_grace,
+            Action.LOOK_FOR_ORPHANS: self._stop_signal.look,
+            Action.KILL_PROCESSES: self._kill_processes,
+            Action.RUN_FINALS: self._run_finals,
+            Action.KILL_CONTAINER: self._kill_container,
+        }
+
+    def _on(self, event: Event) -> None:
+        if move := stages.move(self.stage, event):
+            self._enter(move.stage)
+            self._actions[move.action]()
+
+    def _enter(self, stage: Stage) -> None:
+        was_active, self.stage = self.stage is Stage.ACTIVE, stage
+        if was_active:
+            self.main.halt()
+            self._on_stopping()
 
     def send_signal(self, number: int) -> None:
+        if number == signal.SIGKILL:
+            self._container.signal_all(number)
+            return
         for process in (*self.main.running.values(), *self.finals.running.values()):
             process.signal(number)
 
@@ -77,21 +95,21 @@ class Execution:
         """A later call can shorten the grace, never lengthen it. `within` bounds every stage together."""
         self._grace = min(self._grace, grace)
         if within is not None:
-            self._loop.after(within, self.end)
+            self._loop.after(within, partial(self._on, Event.TIME_UP))
         if self.stage is Stage.ACTIVE:
             self.stopped_by = verdict
-            self._leave_active(Stage.CALLING)
-            self._calls = list(self._job.lifecycle)
-            self._call_next()
-        elif self.stage is Stage.CALLING and not grace:
-            self._clean()
-        elif self.stage is Stage.CLEANING:
-            self._set_timer(self._cleaning_began + self._grace - time.monotonic(), self._grace_is_over)
+        self._on(Event.STOP if grace else Event.STOP_AT_ONCE)
 
-    def _leave_active(self, stage: Stage) -> None:
-        self.stage = stage
-        self.main.halt()
-        self._on_stopping()
+    def _on_main_change(self) -> None:
+        self._on(Event.PROCESS_EXITED)
+        if not self.main.running:
+            self._on(Event.CALLS_OVER)
+        if self.main.planner.succeeded is not None:
+            self._on(Event.PLAN_DECIDED if self._job.processes else Event.COMMAND_EXITED)
+
+    def _on_finals_change(self) -> None:
+        if self.finals.planner.succeeded is not None:
+            self._on(Event.FINALS_DECIDED)
 
     def _set_timer(self, seconds: float | None, callback: Callable[[], None] = lambda: None) -> None:
         for pending in (self._timer, self._probe):
@@ -99,25 +117,9 @@ class Execution:
                 pending.cancel()
         self._timer = None if seconds is None else self._loop.after(seconds, callback)
 
-    def _on_change(self) -> None:
-        if self.stage is Stage.ACTIVE and self.main.planner.succeeded is not None:
-            self._leave_active(Stage.CLEANING)
-            if not self._job.processes:
-                # As in Docker, nothing that a single command leaves behind is waited for.
-                self.end()
-                return
-            self._grace = self._job.finalization_wait if self._request.thermos else self._request.kill_grace
-            self._clean()
-        elif self.stage is Stage.CALLING and not self.main.running:
-            self._clean()
-        elif self.stage is Stage.CLEANING and not self.main.running:
-            self._container.when_empty(self._cleaned)
-        elif self.stage is Stage.FINALIZING and self.finals.planner.succeeded is not None:
-            self.end()
-
     def _call_next(self) -> None:
-        if not (self._calls and self._grace and self.main.running):
-            self._clean()
+        if not (self._calls and self.main.running):
+            self._on(Event.CALLS_OVER)
             return
         call = self._calls.pop(0)
 
@@ -127,41 +129,42 @@ class Execution:
         self._probe = probes.Probe(self._loop, self._container, _CALL_SECONDS, answered)
         self._probe.ask(partial(probes.post, port_number(call.port, self._request.ports), call.path))
 
-    def _clean(self) -> None:
-        self.stage, self._cleaning_began = Stage.CLEANING, time.monotonic()
-        self._set_timer(self._grace, self._grace_is_over)
-        self._container.signal_all(self._container.launched.stop_signal)
-        self._on_change()
+    def _send_stop_signal(self) -> None:
+        if self.stopped_by is None:
+            self._grace = self._job.finalization_wait if self._request.thermos else self._request.kill_grace
+        self._cleaning_began = time.monotonic()
+        self._time_the_grace()
+        self._stop_signal.send(self.main.running.values())
 
-    def _grace_is_over(self) -> None:
+    def _grace_left(self) -> float:
+        return self._cleaning_began + self._grace - time.monotonic()
+
+    def _time_the_grace(self) -> None:
         # Thermos's finalizers get only what the cleaning has left of one period.
-        if self._request.thermos or not self.finals.planner.states:
-            self.end()
-            return
+        has_more_to_run = self.finals.planner.states and not self._request.thermos
+        event = Event.GRACE_OVER if has_more_to_run else Event.TIME_UP
+        self._set_timer(self._grace_left(), partial(self._on, event))
+
+    def _kill_processes(self) -> None:
         self._container.signal_all(signal.SIGKILL)
         # A process may have forked meanwhile.
-        self._set_timer(_CALL_SECONDS, self._grace_is_over)
+        self._set_timer(_CALL_SECONDS, partial(self._on, Event.GRACE_OVER))
 
-    def _cleaned(self) -> None:
-        if self.stage is Stage.CLEANING:
-            self.stage = Stage.FINALIZING
-            spent = time.monotonic() - self._cleaning_began
-            self._set_timer(
-                self._grace - spent if self._request.thermos else self._job.finalization_wait, self.end
-            )
-            self.finals.advance()
+    def _run_finals(self) -> None:
+        seconds = self._grace_left() if self._request.thermos else self._job.finalization_wait
+        self._set_timer(seconds, partial(self._on, Event.TIME_UP))
+        self.finals.advance()
+
+    def _kill_container(self) -> None:
+        self.halt()
+        self._container.kill()
 
     def halt(self) -> None:
-        if self.stage is Stage.ACTIVE:
-            self._leave_active(Stage.ENDING)
-        self.stage = Stage.ENDING
+        """Starts nothing more and waits for nothing more, whatever the stage."""
+        self._enter(Stage.ENDING)
         self.finals.halt()
+        self._stop_signal.close()
         self._set_timer(None)
-
-    def end(self) -> None:
-        if self.stage is not Stage.ENDING:
-            self.halt()
-            self._container.kill()
 
     def drain_output(self) -> None:
         for relay in (*self.main.relays, *self.finals.relays):

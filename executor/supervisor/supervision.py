@@ -14,11 +14,12 @@ from executor.loop import Loop
 from executor.request import Outcome, TaskRequest
 from executor.runtimes.container import Container
 from executor.supervisor import control, records
-from executor.supervisor.execution import Execution, Stage
+from executor.supervisor.execution import Execution
 from executor.supervisor.gpu_watch import GpuWatch
 from executor.supervisor.history import History
 from executor.supervisor.preload import preload
 from executor.supervisor.processes import Wiring
+from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
 from executor.supervisor.watchers import HealthListener, Watchers, check_before_launch
 from isolators.errors import (
@@ -120,6 +121,7 @@ class Supervision:
                 self._sandbox_fd,
                 self._listener,
                 self.stop,
+                self.send_signal,
             )
 
     def _on_stopping(self) -> None:

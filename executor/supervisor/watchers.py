@@ -1,6 +1,7 @@
 """Everything that can end a running task from outside its plan: checks, limits and the announcer."""
 
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +24,8 @@ from isolators import log
 from isolators.errors import Cause
 
 _KILLED = 137
+# Mesos has no reason for the end itself, and this one names the check.
+_UNHEALTHY = "REASON_TASK_HEALTH_CHECK_STATUS_UPDATED"
 
 
 class HealthListener(Protocol):
@@ -34,6 +37,7 @@ class HealthListener(Protocol):
 
 def check_before_launch(request: TaskRequest, config: Config) -> None:
     job = request.job
+    job.warning()
     for port in (job.health_check and job.health_check.port, *(call.port for call in job.lifecycle)):
         if port:
             port_number(port, request.ports)
@@ -46,7 +50,14 @@ def check_before_launch(request: TaskRequest, config: Config) -> None:
         )
 
 
+def _warn(number: signal.Signals, send_signal: Callable[[int], object]) -> None:
+    log.info("the deadline is near: sending %s", number.name)
+    send_signal(number)
+
+
 class Watchers:
+    """The checks and timers of one task, from its first process's start until it begins to stop."""
+
     def __init__(
         self,
         loop: Loop,
@@ -57,6 +68,7 @@ class Watchers:
         sandbox_fd: int,
         listener: HealthListener,
         stop: Callable[[float, Outcome], None],
+        send_signal: Callable[[int], object],
     ) -> None:
         self._loop, self._container, self._request, self._sandbox_fd = loop, container, request, sandbox_fd
         self._listener, self._stop = listener, stop
@@ -78,6 +90,9 @@ class Watchers:
                 "REASON_MAX_COMPLETION_TIME_REACHED",
             )
             self._closers.append(loop.after(job.deadline, partial(stop, 0, late)).cancel)
+        if warning := job.warning():
+            number, seconds = warning
+            self._closers.append(loop.after(seconds, partial(_warn, number, send_signal)).cancel)
         if limit := job.resources(config.resources).disk:
             folders = *container.launched.written, record.sandbox
             self._closers.append(
@@ -116,7 +131,8 @@ class Watchers:
             if verdict is Verdict.FATAL:
                 summary = f"the task failed its health check: {answer.text}"
                 self._stop(
-                    self._request.kill_grace, Outcome(cause, 1, summary, "Look in its logs.", healthy=False)
+                    self._request.kill_grace,
+                    Outcome(cause, 1, summary, "Look in its logs.", _UNHEALTHY, healthy=False),
                 )
 
         self._repeat(check, self._is_snoozed, on_answer)

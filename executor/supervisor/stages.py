@@ -1,0 +1,100 @@
+"""The stages that a started task goes through, and what moves it from one to the next. No I/O.
+
+    ACTIVE ──> CALLING ──> CLEANING ──> FINALIZING ──> ENDING
+
+ACTIVE      The job's processes run as its plan says. The first verdict, the plan's own or that of a stop,
+            ends this stage, and stands whatever happens later.
+CALLING     A task that is being stopped gets its `lifecycle` calls, one by one.
+CLEANING    It has had its stop signal, and has its grace to go in. Then what is left gets SIGKILL.
+FINALIZING  Its other processes are gone, and its final ones run.
+ENDING      The container's init is killed, and the kernel kills whatever remains.
+
+A task may skip stages, but never goes back. `TRANSITIONS` has every move: for a stage and an event, the
+next stage and the action to take on arrival. An event that a stage does not list changes nothing, so one
+that comes late or twice is harmless. execution.py reports the events and carries out the actions.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Stage(Enum):
+    ACTIVE = auto()
+    CALLING = auto()
+    CLEANING = auto()
+    FINALIZING = auto()
+    ENDING = auto()
+
+
+class Event(Enum):
+    STOP = auto()
+    """Someone asks for a stop, with some grace."""
+    STOP_AT_ONCE = auto()
+    """The same with none."""
+    COMMAND_EXITED = auto()
+    """A job's single command has."""
+    PLAN_DECIDED = auto()
+    """A job of several processes has succeeded or failed; some may still be running."""
+    PROCESS_EXITED = auto()
+    """One that the plan started has. Its children may live on."""
+    CALLS_OVER = auto()
+    """Each has been made, or no process is left to hear one."""
+    GRACE_OVER = auto()
+    """And there are final processes, for which the container must stay."""
+    ALL_GONE = auto()
+    FINALS_DECIDED = auto()
+    TIME_UP = auto()
+    """Nothing more is to be waited for."""
+
+
+class Action(Enum):
+    MAKE_CALLS = auto()
+    SEND_STOP_SIGNAL = auto()
+    SHORTEN_GRACE = auto()
+    LOOK_FOR_ORPHANS = auto()
+    KILL_PROCESSES = auto()
+    RUN_FINALS = auto()
+    KILL_CONTAINER = auto()
+
+
+class Move(NamedTuple):
+    stage: Stage
+    action: Action
+
+
+_CLEAN = Move(Stage.CLEANING, Action.SEND_STOP_SIGNAL)
+_END = Move(Stage.ENDING, Action.KILL_CONTAINER)
+
+TRANSITIONS: dict[Stage, dict[Event, Move]] = {
+    Stage.ACTIVE: {
+        Event.STOP: Move(Stage.CALLING, Action.MAKE_CALLS),
+        Event.STOP_AT_ONCE: _CLEAN,
+        Event.PLAN_DECIDED: _CLEAN,
+        # As in Docker, nothing that a single command leaves behind is waited for.
+        Event.COMMAND_EXITED: _END,
+        Event.TIME_UP: _END,
+    },
+    Stage.CALLING: {
+        Event.CALLS_OVER: _CLEAN,
+        Event.STOP_AT_ONCE: _CLEAN,
+        Event.TIME_UP: _END,
+    },
+    Stage.CLEANING: {
+        Event.STOP: Move(Stage.CLEANING, Action.SHORTEN_GRACE),
+        Event.STOP_AT_ONCE: Move(Stage.CLEANING, Action.SHORTEN_GRACE),
+        Event.PROCESS_EXITED: Move(Stage.CLEANING, Action.LOOK_FOR_ORPHANS),
+        Event.GRACE_OVER: Move(Stage.CLEANING, Action.KILL_PROCESSES),
+        Event.ALL_GONE: Move(Stage.FINALIZING, Action.RUN_FINALS),
+        Event.TIME_UP: _END,
+    },
+    Stage.FINALIZING: {
+        Event.FINALS_DECIDED: _END,
+        Event.TIME_UP: _END,
+    },
+    Stage.ENDING: {},
+}
+
+
+def move(stage: Stage, event: Event) -> Move | None:
+    """None if the event means nothing in this stage."""
+    return TRANSITIONS[stage].get(event)

@@ -1,0 +1,83 @@
+"""Gives a task its stop signal, and tells when the last of its processes has gone.
+
+A trainer needs its workers while it saves, so a process whose parent lives is left to that parent. The
+signal goes to the top of each process of the job, and once to each orphan: one that has daemonized, or
+whose parent dies during the grace, as a wrapping `sh -c` does at once.
+"""
+
+import os
+from collections.abc import Callable, Collection
+
+from executor.loop import Loop, Timer
+from executor.runtimes import process_tree
+from executor.runtimes.container import Container, Exec
+from executor.runtimes.process_tree import Process
+
+# The kernel gives no notice of an orphan. Most are found at once, by the end of a process that was seen to
+# have children; this finds the rest.
+_LOOK_SECONDS = 0.5
+_MOST_WATCHED = 100
+
+
+class StopSignal:
+    """One stop. `tops` are the job's running processes, and `to_all` is its `stop_all`."""
+
+    def __init__(
+        self, loop: Loop, container: Container, to_all: bool, on_all_gone: Callable[[], None]
+    ) -> None:
+        self._loop, self._container, self._to_all, self._on_all_gone = loop, container, to_all, on_all_gone
+        self._number = container.launched.stop_signal
+        self._tops: list[Exec] = []
+        self._told: set[tuple[int, int]] = set()
+        self._pidfds: list[int] = []
+        self._timer: Timer | None = None
+
+    def send(self, tops: Collection[Exec]) -> None:
+        self._tops = list(tops)
+        if self._to_all:
+            self._container.signal_all(self._number)
+        else:
+            for top in tops:
+                top.stop(self._number)
+        self.look()
+
+    def look(self) -> None:
+        """Signals new orphans, and then calls back or waits for the next change."""
+        self.close()
+        # A process that forks and exits during one search can hide its child from it.
+        left = self._search() or self._search()
+        if not left and all(top.ended for top in self._tops):
+            self._on_all_gone()
+            return
+        pids, parents = {process.pid for process in left}, {process.parent for process in left}
+        tops = {top.pid for top in self._tops if not top.ended}
+        # The end of a top is heard by its runner, which has us look again.
+        telling = [p for p in left if p.pid not in tops and (p.pid in parents or p.parent not in pids)]
+        pause = _LOOK_SECONDS
+        for process in telling[:_MOST_WATCHED]:
+            if (pidfd := process_tree.open_pidfd(process)) is None:
+                pause = 0
+            else:
+                self._pidfds.append(pidfd)
+                self._loop.watch(pidfd, self.look)
+        self._timer = self._loop.after(pause, self.look)
+
+    def _search(self) -> list[Process]:
+        """Returns those that the stop waits for. As in Docker, what `exec` has started is not among them."""
+        everyone = self._container.task_processes()
+        if self._to_all:
+            return everyone
+        orphans = self._container.orphans(everyone)
+        for orphan in orphans:
+            if (orphan.pid, orphan.started) not in self._told:
+                self._told.add((orphan.pid, orphan.started))
+                process_tree.send(orphan, self._number)
+        tops = {top.pid for top in self._tops if not top.ended}
+        return process_tree.families([*orphans, *(p for p in everyone if p.pid in tops)], everyone)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        while self._pidfds:
+            self._loop.unwatch(pidfd := self._pidfds.pop())
+            os.close(pidfd)
