@@ -1,6 +1,7 @@
 """Stops through a real master and agent: checkpoints, warnings, graces, and what the ends are called."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -26,14 +27,12 @@ def newest_job(cluster):
 
 
 def test_a_trainer_that_mesos_kills_saves_with_its_workers_alive_and_resumes(framework, trainer, folder):
-    volumes = [
-        {"host_path": str(path), "container_path": name, "mode": "RW"}
-        for name, path in (("/programs", trainer.parent), ("/out", folder))
-    ]
-    job = {"command": "/programs/trainer /out/step; echo no", "volumes": ["/programs:/programs", "/out:/out"]}
-    on_host = job | {"volumes": [f"{v['host_path']}:{v['container_path']}" for v in volumes]}
-    for step, (keys, how) in enumerate([(on_host, {}), (job, {"own_rootfs": True, "volumes": volumes})]):
-        task = framework.launch(keys, gpus=1, taskfs="driverless", **how)
+    shutil.copy(trainer, folder)
+    volumes = [{"host_path": str(folder), "container_path": "work", "mode": "RW"}]
+    job = {"command": "/work/trainer /work/step; echo no", "volumes": ["work:/work"]}
+    for step, own_rootfs in enumerate([False, True]):
+        task = framework.launch(job, gpus=1, taskfs="driverless", own_rootfs=own_rootfs, volumes=volumes)
+        task.until("TASK_RUNNING")
         task.wait_for_output(f"ready at step {step}"), task.kill(grace=600)
         task.until("TASK_KILLED")
         assert task.read("stdout").endswith(f"step {step}\n{SAVED}")
