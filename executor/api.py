@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from executor import carried, documents
+from executor import documents
 from executor.framework import placement
 from executor.framework.limitations import limitation_of
 from executor.framework.offers import Lot
 from executor.framework.task_builder import Deployment, Member, TaskBuilder, check_submittable, demand_of
 from executor.framework.wire import Offer
-from executor.job import Job
-from executor.job_files import anchored, read_job
+from executor.job import packing
+from executor.job.files import anchored, read_job
+from executor.job.model import Job
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
@@ -37,8 +38,8 @@ class Result(NamedTuple):
 def load_job(source: Json | str | os.PathLike[str]) -> Job:
     """Checks a job's keys or its file, and reads the secrets and files that it names."""
     if isinstance(source, Mapping):
-        return carried.packed(anchored(documents.convert(dict(source), Job, "the job"), "."))
-    return carried.packed(read_job(os.fspath(source)))
+        return packing.packed(anchored(documents.convert(dict(source), Job, "the job"), "."))
+    return packing.packed(read_job(os.fspath(source)))
 
 
 def _lot(offers: Json | Sequence[Json]) -> Lot:

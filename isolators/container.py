@@ -1,39 +1,5 @@
-"""The contract between the executor and an isolator."""
+"""The first release's name for contract.py, which plugins import."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from isolators.contract import ContainerConfig, Isolator, Settings
 
-from msgspec import Struct
-
-from isolators.edits import Edits, Mount, User
-from isolators.gpu.model import Gpu
-from isolators.rootfs import Root
-
-
-class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """A table of a job or config file."""
-
-
-class ContainerConfig(Struct, frozen=True, kw_only=True):
-    rootfs: Root
-    """The task's files before any edit. They are hostile data: read them only through this."""
-    has_image: bool
-    """False when the task shares the executor's own filesystem."""
-    image_id: str | None = None
-    """Set only when the files can never change, so that it may key a cache."""
-    env: Mapping[str, str] = {}
-    """The image's variables with the job's on top."""
-    job_env: Mapping[str, str] = {}
-    volumes: Sequence[Mount] = ()
-    sandbox: Mount | None = None
-    private_paths: Sequence[str] = ()
-    """The executor's own folders, which a task with no image must not see."""
-    user: User = User()
-    gpus: Sequence[Gpu] = ()
-
-
-class Isolator(Protocol):
-    name: str
-
-    def prepare(self, container: ContainerConfig) -> Edits:
-        """Describes what the container needs, or raises Failure. It never touches the container."""
+__all__ = ["ContainerConfig", "Isolator", "Settings"]

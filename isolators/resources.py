@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from isolators import log
-from isolators.container import ContainerConfig, Settings
+from isolators.base import log
+from isolators.base.storage import read_text
+from isolators.base.units import Duration, Size
+from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Edits, Limits, Mount, Rlimit
 from isolators.errors import Failure
-from isolators.storage import read_text
-from isolators.units import Duration, Size
 
 RLIMITS = (
     "as",

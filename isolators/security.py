@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from isolators.container import ContainerConfig, Settings
+from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Edits, Privileges
 
 # In the order of linux/capability.h.

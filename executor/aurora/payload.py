@@ -7,9 +7,9 @@ from msgspec import Meta, Struct, field
 
 from executor import documents
 from executor.aurora import thrift
-from executor.job_parts import Destination
+from executor.job.parts import Destination
+from isolators.base.units import LONGEST_SECONDS
 from isolators.errors import Invalid, brief
-from isolators.units import LONGEST_SECONDS
 
 Seconds = Annotated[float, Meta(ge=0, le=LONGEST_SECONDS)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]

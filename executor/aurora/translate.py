@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from executor.aurora import payload
-from executor.job import Job
-from executor.job_parts import Announce, HealthCheck, LifecycleCall, LogSettings, ProcessSpec
-from executor.request import ThermosRules
-from executor.templates import substitute
+from executor.job.model import Job
+from executor.job.parts import Announce, HealthCheck, LifecycleCall, LogSettings, ProcessSpec
+from executor.job.request import ThermosRules
+from executor.job.templates import substitute
+from isolators.base.units import LONGEST_SECONDS, Duration, Size
+from isolators.base.volumes import Volume
 from isolators.edits import User
 from isolators.errors import Invalid, brief
-from isolators.units import LONGEST_SECONDS, Duration, Size
-from isolators.volumes import Volume
 
 # What Thermos allows for cleaning and finalizing after a kill, in place of finalization_wait.
 _KILL_SECONDS = 60

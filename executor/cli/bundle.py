@@ -5,13 +5,13 @@ import os
 import re
 import sys
 
-from executor.bundle import ENVIRONMENT, executor_tree
 from executor.cli.main import add_verb
 from executor.config import load_config
 from executor.images.writer import write_image
-from executor.single_file import write_executable
+from executor.packaging.bundle import ENVIRONMENT, executor_tree
+from executor.packaging.single_file import write_executable
+from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, printable, step
-from isolators.units import Size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

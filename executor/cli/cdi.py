@@ -5,7 +5,7 @@ import sys
 
 from executor.integrations import cdi, cdi_files
 from executor.integrations.installation import Installation
-from isolators import storage
+from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Invalid, require_root
 
 

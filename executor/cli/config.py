@@ -13,8 +13,8 @@ from executor import documents
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import Config, config_document, config_path, load_config, state_folder
-from executor.job import Job
-from executor.plugins import load_isolators
+from executor.job.model import Job
+from executor.launch.plugins import load_isolators
 from isolators.errors import printable
 
 

@@ -6,18 +6,18 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from executor import sandbox_copy
+from executor.cli import sandbox_copy
+from executor.cli.sandbox_copy import LocalSandbox, RemoteSandbox, Sandbox
 from executor.config import state_folder
 from executor.framework.agent_files import AgentFiles
 from executor.framework.observe import Observer
 from executor.framework.record import Jobs
-from executor.job_parts import is_job_reference
-from executor.sandbox_copy import LocalSandbox, RemoteSandbox, Sandbox
-from executor.supervisor.history import History
-from isolators import log
+from executor.job.parts import is_job_reference
+from executor.state.history import History
+from isolators.base import log
+from isolators.base.rootfs import Root
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, step
 from isolators.filesystem import SANDBOX_PATH
-from isolators.rootfs import Root
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

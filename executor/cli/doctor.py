@@ -4,9 +4,10 @@ import argparse
 
 from executor.cli.tables import add_json_flag, print_json
 from executor.config import Config, load_config, state_folder
-from executor.doctor import Doctor, attempt, fault
-from executor.image_doctor import examine_image
-from isolators import log
+from executor.doctor.findings import attempt, fault
+from executor.doctor.host import Doctor
+from executor.doctor.image import examine_image
+from isolators.base import log
 from isolators.errors import Failure, printable
 
 _INDENT = " " * 20

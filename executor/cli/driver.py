@@ -9,13 +9,13 @@ from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.integrations.volume_users import used_elsewhere
-from executor.supervisor import records
-from isolators import log, storage
+from executor.state import records
+from isolators.base import log, storage
+from isolators.base.units import Size
 from isolators.errors import Failure
 from isolators.gpu import capabilities, host_driver, locate
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.volume import VolumeStore
-from isolators.units import Size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

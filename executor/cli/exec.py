@@ -4,13 +4,14 @@ import argparse
 import os
 import signal
 
-from executor.cli.job_flags import variables
 from executor.config import state_folder
-from executor.local_run import ENDING_SIGNALS, OTHER_SIGNALS
-from executor.loop import Loop
-from executor.supervisor import control, records
-from executor.supervisor.history import History
+from executor.job.flags import variables
+from executor.state import records
+from executor.state.history import History
+from executor.supervisor import control
+from executor.supervisor.local_run import ENDING_SIGNALS, OTHER_SIGNALS
 from executor.supervisor.streams import Streams
+from isolators.base.loop import Loop
 from isolators.errors import ASK_DOCTOR, EXIT_USAGE, EXITS_OF_A_BAD_COMMAND, Failure, Invalid
 
 

@@ -12,14 +12,14 @@ from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
 from executor.integrations.docker_config import daemon_config
 from executor.integrations.installation import Installation
-from executor.supervisor import records
+from executor.state import records
+from isolators.base.leases import Leases
+from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, require_root, step
 from isolators.gpu import allocator, capabilities, grant, inventory
-from isolators.gpu.leases import Leases
 from isolators.gpu.locate import locate
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.quarantine import Quarantine
-from isolators.units import Size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,16 +6,17 @@ import sys
 import time
 from typing import Any
 
-from executor.cli.job_flags import argument_type
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import Config, load_config, state_folder
 from executor.images.collect import Collector, collecting
-from executor.images.resolve import ImageRequest, resolve_image, stored_name
-from executor.supervisor import records
-from isolators import storage, userns
+from executor.images.request import ImageRequest
+from executor.images.resolve import resolve_image, stored_name
+from executor.job.flags import argument_type
+from executor.state import records
+from isolators.base import storage, userns
+from isolators.base.units import Size
 from isolators.errors import Invalid, printable
-from isolators.units import Size
 
 _SHORT_ID = 12
 

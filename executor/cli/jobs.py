@@ -17,7 +17,7 @@ from executor.framework.observe import Observer
 from executor.framework.output import Output
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs
-from executor.supervisor.history import LOG_FILE
+from executor.state.history import LOG_FILE
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 
 _LOOK_SECONDS = 0.5

@@ -2,11 +2,12 @@
 
 import argparse
 
-from executor.cli.job_flags import argument_type, duration
 from executor.config import state_folder
-from executor.job_parts import is_job_reference, signal_named
-from executor.supervisor import control, records
-from executor.supervisor.history import History
+from executor.job.flags import argument_type, duration
+from executor.job.parts import is_job_reference, signal_named
+from executor.state import records
+from executor.state.history import History
+from executor.supervisor import control
 from isolators.errors import Failure
 
 

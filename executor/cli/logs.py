@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from executor.config import state_folder
-from executor.job_parts import is_job_reference
-from executor.supervisor import records
-from executor.supervisor.history import LOG_FILE, History, Summary
-from executor.supervisor.logs import LOGS_FOLDER, open_beneath
-from isolators import linux
-from isolators.child import wait_readable
+from executor.job.parts import is_job_reference
+from executor.state import records
+from executor.state.history import LOG_FILE, LOGS_FOLDER, History, Summary
+from executor.supervisor.logs import open_beneath
+from isolators.base import linux
+from isolators.base.child import wait_readable
 from isolators.errors import EXIT_USAGE, Failure, Invalid, printable
 
 _CHUNK = 1 << 16

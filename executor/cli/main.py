@@ -7,9 +7,9 @@ import signal
 import sys
 from typing import NoReturn
 
-from executor import __version__, process
-from executor.cli.parser import Parser
-from isolators import log
+from executor import __version__
+from isolators.base import log, process
+from isolators.base.parser import Parser
 from isolators.errors import as_failure
 
 # Each is a module here with `configure(parser)` and `main(args)`, imported only when it is called.

@@ -9,11 +9,12 @@ from typing import Any
 from executor import documents
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
-from executor.job_parts import is_job_reference
-from executor.supervisor import control, records
-from executor.supervisor.history import History, Summary
+from executor.job.parts import is_job_reference
+from executor.state import records
+from executor.state.history import History, Summary
+from executor.supervisor import control
+from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Failure, Invalid
-from isolators.units import Size
 
 _ANSWER_SECONDS = 2.0
 _METRICS = {

@@ -3,15 +3,15 @@
 import argparse
 import os
 
-from executor import carried
-from executor.cli.job_flags import add_job_arguments, duration, job_from
 from executor.config import load_config, state_folder
 from executor.integrations.schedulers import check_stays_inside
-from executor.local_run import LocalRun
-from executor.request import TaskRequest
-from executor.templates import free_ports
-from isolators import log
-from isolators.cgroups import is_v2
+from executor.job import packing
+from executor.job.flags import add_job_arguments, duration, job_from
+from executor.job.request import TaskRequest
+from executor.job.templates import free_ports
+from executor.supervisor.local_run import LocalRun
+from isolators.base import log
+from isolators.base.cgroups import is_v2
 from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    job = carried.packed(job_from(args))
+    job = packing.packed(job_from(args))
     if job.instances > 1:
         log.warning("the job has %d instances, and only number %d runs here", job.instances, job.instance)
     if args.tty and job.processes:

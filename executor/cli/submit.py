@@ -4,16 +4,16 @@ import argparse
 import os
 import re
 
-from executor import carried
-from executor.cli.job_flags import add_job_arguments, duration, job_from
 from executor.config import load_config, state_folder
+from executor.config.submit import SubmitSettings
 from executor.framework import leader
 from executor.framework.access import Access, Destination
 from executor.framework.attachment import Attachment, Mode
 from executor.framework.orders import new_order
 from executor.framework.record import Jobs
-from executor.framework.settings import SubmitSettings
 from executor.framework.task_builder import Deployment, check_submittable, demand_of
+from executor.job import packing
+from executor.job.flags import add_job_arguments, duration, job_from
 from isolators.errors import EXIT_USAGE, Invalid
 
 
@@ -66,7 +66,7 @@ def _destination(args: argparse.Namespace, settings: SubmitSettings) -> Destinat
 
 
 def main(args: argparse.Namespace) -> int:
-    job, config = carried.with_files_read(job_from(args)), load_config(args.config)
+    job, config = packing.with_files_read(job_from(args)), load_config(args.config)
     destination = _destination(args, config.submit)
     deployment = Deployment(
         executor_image=args.executor_image or config.submit.executor_image,
@@ -74,7 +74,7 @@ def main(args: argparse.Namespace) -> int:
         taskfs=args.taskfs,
     )
     # Whatever can be refused is, before anything is recorded.
-    check_submittable(with_secrets := carried.with_secrets_read(job), deployment)
+    check_submittable(with_secrets := packing.with_secrets_read(job), deployment)
     job.warning()
     principal = Access(destination).principal
     if args.dry_run:

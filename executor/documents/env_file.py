@@ -5,7 +5,7 @@ import re
 from executor.documents.errors import DocumentError
 from executor.documents.limits import MAX_BYTES
 from executor.documents.reading import decode_text, read_bytes
-from isolators import log
+from isolators.base import log
 
 _LINE = r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?"
 

@@ -7,7 +7,7 @@ import ssl
 from msgspec import Struct
 
 from executor import documents
-from executor.carried import secret_text
+from executor.job.packing import secret_text
 from isolators.errors import EXIT_USAGE, Invalid
 
 

@@ -21,8 +21,8 @@ from executor.framework.subscription import Subscription, framework_info
 from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.waiting import SETTLE_SECONDS, Waiting
 from executor.framework.wire import SchedulerEvent
-from executor.job import Job
-from isolators import log
+from executor.job.model import Job
+from isolators.base import log
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
 
 _TICK_SECONDS = 0.2

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from executor.job import Job
-from executor.job_parts import split_constraint
+from executor.job.model import Job
+from executor.job.parts import split_constraint
+from isolators.base.units import Size, version_key
 from isolators.gpu.model import Gpu
-from isolators.units import Size, version_key
 
 Attributes = Mapping[str, str]
 

@@ -5,7 +5,7 @@ import select
 import threading
 from collections.abc import Callable
 
-from isolators import log
+from isolators.base import log
 
 _LONGEST_LINE = 64 << 10
 

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from executor import documents
-from executor.carried import secret_text
 from executor.framework.wire import MasterInfo
+from executor.job.packing import secret_text
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 _DEFAULT_PORT = 5050

@@ -14,7 +14,7 @@ from rich.text import Text
 from executor.framework.display import Display
 from executor.framework.progress import Progress
 from executor.framework.wording import HEADINGS, row, tally
-from isolators import log
+from isolators.base import log
 from isolators.errors import printable
 
 _MOST_ROWS = 12

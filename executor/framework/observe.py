@@ -10,7 +10,7 @@ from executor.framework.progress import Progress
 from executor.framework.record import JobRecord
 from executor.framework.wire import TaskList, TasksAnswer
 from executor.mesos.wire import Id, Labels, TaskStatus
-from isolators import log
+from isolators.base import log
 from isolators.errors import Failure
 
 _EVERY_TASK = 1_000_000

@@ -5,12 +5,13 @@ import time
 
 from msgspec.structs import replace
 
-from executor import carried, documents
+from executor import documents
 from executor.framework.access import Destination
 from executor.framework.record import JobRecord, Order
 from executor.framework.task_builder import Deployment
-from executor.job import Job
-from isolators import storage
+from executor.job import packing
+from executor.job.model import Job
+from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Invalid
 
 _AUTH = "registry_auth"
@@ -44,4 +45,4 @@ def job_to_launch(record: JobRecord) -> Job:
         secrets = {key.removeprefix("secrets."): found[key] for key in order.withheld if key != _AUTH}
         auth = written.registry_auth if _AUTH in order.withheld else None
         job = replace(job, secrets=job.secrets | secrets, registry_auth=auth)
-    return carried.with_secrets_read(job)
+    return packing.with_secrets_read(job)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from executor.framework.agent_files import AgentFiles
 from executor.framework.display import Display, Writer
 from executor.framework.transport import Unreachable
-from isolators import log
+from isolators.base import log
 from isolators.errors import Failure
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0

@@ -23,7 +23,7 @@ from executor.framework.instance import (
     ending_of,
     task_id_of,
 )
-from executor.job import Job
+from executor.job.model import Job
 from executor.mesos.wire import TaskStatus
 
 # A task that brings down each agent that it meets must stop somewhere.

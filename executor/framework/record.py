@@ -20,9 +20,9 @@ from executor.framework.access import Destination
 from executor.framework.instance import Instance
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
-from executor.job import Job
-from executor.job_parts import JOB_REFERENCE
-from isolators import storage
+from executor.job.model import Job
+from executor.job.parts import JOB_REFERENCE
+from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Failure, Invalid, step
 
 _LOCK_TRIES, _LOCK_PAUSE = 5, 0.02

@@ -21,7 +21,7 @@ from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
 from executor.mesos.wire import Id, TaskStatus
-from isolators import log
+from isolators.base import log
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
 
 # Unequal, so that of two gangs with half of the offers each, one outlasts the other.

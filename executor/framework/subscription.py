@@ -10,7 +10,7 @@ import tenacity
 from executor.framework.client import Master
 from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
-from isolators import log
+from isolators.base import log
 from isolators.errors import Failure, as_failure
 
 FAILOVER_DAYS = 28

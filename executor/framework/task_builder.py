@@ -13,12 +13,12 @@ from executor.framework.attributes import constraints_of
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, Pool, port_numbers
 from executor.framework.wire import Offer
-from executor.job import Job, is_local_image
-from executor.job_parts import LogSettings
+from executor.job.model import Job, is_local_image
+from executor.job.parts import LogSettings
 from executor.mesos.wire import TaskStatus
-from isolators import log
+from isolators.base import log
+from isolators.base.host_view import HOST_ROOT
 from isolators.errors import EXIT_USAGE, Invalid
-from isolators.host_view import HOST_ROOT
 
 EXECUTOR_NEEDS = {"cpus": 0.1, "mem": 192.0}
 _DEFAULT_CPUS, _DEFAULT_MEMORY = 1.0, 1 << 30

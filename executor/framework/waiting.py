@@ -7,7 +7,7 @@ from executor.framework.placement import Demand, Room
 from executor.framework.progress import Progress
 from executor.framework.resources import Pool
 from executor.framework.wire import AgentsResponse
-from isolators import log
+from isolators.base import log
 from isolators.errors import Failure
 
 # Agents take a moment to register with a new master, and a first offer to be made.

@@ -2,14 +2,14 @@
 
 import shlex
 
-from executor.carried import as_file
 from executor.framework.access import Destination
 from executor.framework.instance import Fate, Instance, State
 from executor.framework.placement import Demand
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
-from executor.job import Job, argv_of
-from isolators import log
+from executor.job.model import Job, argv_of
+from executor.job.packing import as_file
+from isolators.base import log
 from isolators.errors import printable
 
 HEADINGS = ("INSTANCE", "STATE", "AGENT", "ATTEMPT", "TIME", "MESSAGE")

@@ -12,7 +12,7 @@ from executor.images import manifest
 from executor.images.model import MAX_LAYERS, MAX_METADATA_BYTES, ImageError
 from executor.images.source import Blob, ImageSource, image_source
 from executor.images.streams import CHUNK, Hashed, decompressed
-from isolators.rootfs import Root
+from isolators.base.rootfs import Root
 
 _MAX_MEMBERS = 100_000
 _MAX_LINKS = 8

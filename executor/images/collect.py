@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from executor.images.store import ImageRecord, ImageStore
-from executor.supervisor import records
-from isolators import storage
+from executor.state import records
+from isolators.base import storage
 from isolators.errors import Failure
 
 

@@ -14,13 +14,13 @@ from executor.images.reference import Reference
 from executor.images.source import ImageSource
 from executor.images.store import ImageRecord, ImageStore
 from executor.images.streams import CHUNK, decompressed
-from isolators import log, storage
+from isolators.base import log, storage
+from isolators.base.units import Size
 from isolators.errors import Failure
-from isolators.units import Size
 
 if TYPE_CHECKING:
     from executor.images.registry import Repository
-    from executor.images.resolve import ImageRequest
+    from executor.images.request import ImageRequest
 
 
 class Importer:

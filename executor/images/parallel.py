@@ -10,7 +10,7 @@ from typing import Any
 
 from executor.images.source import LayerSource
 from executor.images.store import ImageStore
-from isolators.child import Child, Message, Send
+from isolators.base.child import Child, Message, Send
 from isolators.errors import Failure
 
 _REPORT_SECONDS = 0.1

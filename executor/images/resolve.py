@@ -3,36 +3,19 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
-
-from msgspec import Struct
 
 from executor.images.model import Image, ImageError
 from executor.images.reference import Reference
-from executor.images.settings import ImageSettings, PullPolicy, RegistryAuth
+from executor.images.request import ImageRequest
 from executor.images.store import ImageRecord, ImageStore
-from executor.job import is_local_image
-from isolators import storage
+from executor.job.model import is_local_image
+from isolators.base import storage
 from isolators.errors import Failure, describe_os_error, step
 
 if TYPE_CHECKING:
     from executor.images.importer import Importer
-
-
-class ImageRequest(Struct, frozen=True, kw_only=True):
-    reference: str
-    state_dir: str
-    settings: ImageSettings
-    hold: Callable[[Sequence[str]], None]
-    """Keeps stored folders from garbage collection for as long as the caller lives."""
-    path: str | None = None
-    """Where to read a local image, if not at its own path."""
-    pull: PullPolicy | None = None
-    auth: RegistryAuth | None = None
-    host_credentials: bool = True
-    trusted: bool = True
-    """Root's own commands may use any stored image."""
 
 
 def stored_name(reference: str) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from executor.images.model import Image, ImageConfig, ImageError
-from isolators import linux, storage
+from isolators.base import linux, storage
 from isolators.errors import step
 
 try:

@@ -17,8 +17,8 @@ import urllib3
 from urllib3.exceptions import HTTPError, MaxRetryError, ResponseError
 
 from executor import __version__
-from executor.images.settings import ImageSettings, RegistrySettings
-from isolators import log
+from executor.config.images import ImageSettings, RegistrySettings
+from isolators.base import log
 from isolators.errors import Failure, describe_os_error
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from typing import IO, Any, cast
 
 from executor.images.model import ImageError
 from executor.images.streams import CHUNK
-from isolators import userns
-from isolators.rootfs import Location, Root
+from isolators.base import userns
+from isolators.base.rootfs import Location, Root
 
 MAX_ENTRIES = 5_000_000
 MAX_HEADER_BYTES = 1 << 20

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from executor.images.manifest import architecture
-from isolators import storage
+from isolators.base import storage
 
 
 class Link(NamedTuple):

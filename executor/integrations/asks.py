@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from executor.integrations.settings import WrapperSettings
+from executor.config.wrapper import WrapperSettings
 from isolators.errors import Invalid
 from isolators.gpu.allotment import matching
 from isolators.gpu.model import Gpu

@@ -11,18 +11,18 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from executor.backends.oci.spec import mount_spec
 from executor.config import STATE_FOLDER, load_config
-from executor.gpu_setup import GpuSetup
 from executor.integrations.cdi_files import ContainerEdits, Device, DeviceNode, Hook, Mount, Spec
 from executor.integrations.guests import edits_for
 from executor.integrations.installation import HOOKS_MODULE, Installation
-from executor.runtimes.spec import mount_spec
+from executor.launch.gpu_setup import GpuSetup
 from isolators import edits
+from isolators.base.rootfs import Root
 from isolators.errors import Failure
 from isolators.gpu import allocator, capabilities
 from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Needs
-from isolators.rootfs import Root
 
 # The last that Podman 4.3 reads, and the first in which a name may start with a digit.
 _VERSION = "0.5.0"

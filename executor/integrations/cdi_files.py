@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from executor.integrations.installation import HOOKS_MODULE
-from isolators import storage
+from isolators.base import storage
 from isolators.errors import step
 
 _FOLDERS = ("/etc/cdi", "/var/run/cdi")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from executor.integrations.installation import Installation
-from isolators import programs
+from isolators.base import programs
 from isolators.errors import Failure
 from isolators.gpu.allocator import objection
 from isolators.gpu.model import Gpu

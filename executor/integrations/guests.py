@@ -6,19 +6,19 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from executor.config import Config
-from executor.gpu_setup import GpuSetup
 from executor.integrations.asks import Ask
-from executor.supervisor import records
-from isolators import storage
-from isolators.container import ContainerConfig
+from executor.launch.gpu_setup import GpuSetup
+from executor.state import records
+from isolators.base import storage
+from isolators.base.leases import Busy
+from isolators.base.rootfs import Root
+from isolators.base.tenant import ProcessId, Tenant
+from isolators.contract import ContainerConfig
 from isolators.edits import Edits, Mount
 from isolators.errors import step
 from isolators.gpu.grant import Claim
 from isolators.gpu.isolator import GpuIsolator, Grant
-from isolators.gpu.leases import Busy
 from isolators.gpu.requirements import Needs
-from isolators.gpu.tenant import ProcessId, Tenant
-from isolators.rootfs import Root
 
 _SHORT_ID = 12
 

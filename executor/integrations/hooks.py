@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from executor import process
-from isolators import log
+from isolators.base import log, process
+from isolators.base.leases import Leases
 from isolators.errors import Failure, as_failure
-from isolators.gpu.leases import Leases
 
 _REWRITE = "Write it again with `gpuexec cdi -o FILE`, and do so at each boot."
 
@@ -26,8 +25,8 @@ def _admit(arguments: Sequence[str]) -> None:
     from executor.integrations.cdi import GRANT_PREFIX, Origin
     from executor.integrations.guests import Guest
     from executor.integrations.oci_bundle import Bundle
+    from isolators.base.rootfs import Root
     from isolators.gpu import capabilities, locate
-    from isolators.rootfs import Root
 
     (state_dir, config_path), version, requested = Origin.from_arguments(arguments)
     config, state = load_config(config_path), msgspec.json.decode(sys.stdin.buffer.read(), type=_State)

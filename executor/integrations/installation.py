@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER, config_path, state_folder
-from isolators.programs import SYSTEM_PATH
+from isolators.base.programs import SYSTEM_PATH
 
 HOOKS_MODULE = "executor.integrations.hooks"
 

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from executor.backends.oci.spec import DOCKER_LIFELINE, device_rule, device_spec, mount_spec
 from executor.integrations.installation import HOOKS_MODULE
-from executor.runtimes.spec import DOCKER_LIFELINE, device_rule, device_spec, mount_spec
-from isolators import storage
+from isolators.base import storage
+from isolators.base.programs import SYSTEM_PATH
 from isolators.edits import Device, Edits
 from isolators.errors import Invalid, step
 from isolators.gpu.devices import is_gpu
-from isolators.programs import SYSTEM_PATH
 
 
 class _Process(Struct):

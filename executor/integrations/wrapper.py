@@ -5,12 +5,12 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 
-from executor import process
 from executor.config import load_config
 from executor.integrations.asks import asked
 from executor.integrations.installation import Installation
 from executor.integrations.oci_bundle import Bundle
-from executor.integrations.runtime import Call, refuse
+from executor.integrations.runtime_call import Call, refuse
+from isolators.base import process
 from isolators.errors import as_failure
 
 
@@ -37,9 +37,9 @@ def _serve(call: Call, runtime: str) -> int | None:
     if (ask := asked(bundle.env, config.wrapper)) is None:
         return None
     from executor.integrations.guests import Guest
-    from isolators.gpu.leases import Leases
-    from isolators.gpu.tenant import ProcessId
-    from isolators.rootfs import Root
+    from isolators.base.leases import Leases
+    from isolators.base.rootfs import Root
+    from isolators.base.tenant import ProcessId
 
     leases = Leases(installation.state_dir)
     with Root(bundle.rootfs) as rootfs, ExitStack() as undo:

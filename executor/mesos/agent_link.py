@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from executor.loop import Loop, Timer
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.http import Post
 from executor.mesos.outbox import Outbox
 from executor.mesos.recordio import RecordReader
 from executor.mesos.wire import ExecutorEvent, Id, TaskStatus
-from isolators import log
+from isolators.base import log
+from isolators.base.loop import Loop, Timer
 
 _PATH = "/api/v1/executor"
 _UPDATE_RETRY_SECONDS = 0.25

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from executor import __version__, carried
+from executor import __version__
 from executor.aurora.flags import add_thermos_flags
-from executor.cli.job_flags import add_job_flags, with_flags
-from executor.cli.parser import Parser
-from executor.job import Job
+from executor.job import packing
+from executor.job.flags import add_job_flags, with_flags
+from executor.job.model import Job
 from executor.mesos.inheritance import FetchedFiles
 from executor.mesos.payloads.model import SOURCE, Payload
+from isolators.base.parser import Parser
 from isolators.errors import EXIT_USAGE, Invalid
 
 
@@ -118,8 +119,8 @@ def applied(
         if source.startswith("file:"):
             source = f"file:{fetched.path_of(source.removeprefix('file:'))}"
         secrets[name] = source
-    files = [carried.as_file(file) for file in merged.files[len(job.files) :]]
+    files = [packing.as_file(file) for file in merged.files[len(job.files) :]]
     for file in files:
         fetched.path_of(file.source or os.curdir)
-    read = carried.packed(Job(secrets=secrets, files=tuple(files)), variables)
+    read = packing.packed(Job(secrets=secrets, files=tuple(files)), variables)
     return replace(merged, secrets=job.secrets | read.secrets, files=job.files + read.files)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from executor.mesos.http import Endpoint
+from isolators.base.units import Duration
 from isolators.errors import EXIT_USAGE, Invalid
-from isolators.units import Duration
 
 if TYPE_CHECKING:
     import ssl

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from executor.loop import Loop
 from executor.mesos.recordio import ProtocolError
+from isolators.base.loop import Loop
 
 if TYPE_CHECKING:
     import ssl

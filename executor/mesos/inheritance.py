@@ -7,13 +7,13 @@ it would under Mesos's command executor. What is there for the executor's own sa
 import os
 from collections.abc import Collection, Iterable, Mapping
 
+from executor.job.request import PRIVATE_FOLDER
 from executor.mesos import wire
-from executor.request import PRIVATE_FOLDER
-from executor.supervisor.history import LOG_FILE
-from isolators import storage
+from executor.state.history import LOG_FILE
+from isolators.base import storage
+from isolators.base.paths import is_within
+from isolators.base.volumes import Volume
 from isolators.errors import Invalid
-from isolators.paths import is_within
-from isolators.volumes import Volume
 
 _OUR_VARIABLES = ("GPUEXEC_", "LIBPROCESS_", "MESOS_EXECUTOR_AUTHENTICATION_TOKEN", "MESOS_SANDBOX")
 # What the agent and its shell have added to an image's own variables.

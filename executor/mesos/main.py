@@ -9,19 +9,18 @@ from typing import NoReturn
 
 import msgspec
 
-from executor import process
-from executor.loop import Loop
+from executor.job.request import Outcome
 from executor.mesos import statuses, wire
 from executor.mesos.agent_link import AgentLink
 from executor.mesos.environment import TOKEN, AgentEnvironment
 from executor.mesos.mesos_task import MesosTask
 from executor.mesos.site import find_site
 from executor.mesos.task_info import Placement, config_flag, read_task
-from executor.request import Outcome
-from executor.supervisor.history import LOG_FILE
+from executor.state.history import LOG_FILE
 from executor.supervisor.streams import Streams
-from executor.task import Task
-from isolators import log
+from executor.supervisor.task import Task
+from isolators.base import log, process
+from isolators.base.loop import Loop
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause, Invalid, as_failure
 
 _IDLE_SECONDS = 60.0

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from executor.launch_messages import Launched
+from executor.backends.launched import Launched
+from executor.job.request import Outcome, TaskRequest
 from executor.mesos import statuses, wire
-from executor.request import Outcome, TaskRequest
-from executor.task import Task
+from executor.supervisor.task import Task
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
 
 _CHECK_FIELDS = {"COMMAND": "exit_code", "HTTP": "status_code", "TCP": "succeeded"}

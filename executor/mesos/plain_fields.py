@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from executor.job import Job
-from executor.job_parts import Command, HealthCheck
+from executor.job.model import Job
+from executor.job.parts import Command, HealthCheck
 from executor.mesos import wire
+from isolators.base.units import Duration
+from isolators.base.volumes import Volume
 from isolators.resources import UNLIMITED, RlimitValue
-from isolators.units import Duration
-from isolators.volumes import Volume
 
 
 def _command(command: wire.CommandInfo) -> Command | None:

@@ -11,15 +11,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from executor.config import CONFIG_FOLDER, Config, config_path, load_config, state_folder
+from executor.job.request import PRIVATE_FOLDER
 from executor.mesos import wire
 from executor.mesos.environment import AgentEnvironment
-from executor.request import PRIVATE_FOLDER
-from isolators import linux
+from isolators.base import linux
+from isolators.base.host_view import HOST_ROOT, HostView
+from isolators.base.paths import is_within
+from isolators.base.storage import read_text
 from isolators.errors import Invalid, blamed_on_the_host
 from isolators.gpu.locate import MOUNT_POINT
-from isolators.host_view import HOST_ROOT, HostView
-from isolators.paths import is_within
-from isolators.storage import read_text
 
 _DRIVER_CONTAINER = "/run/nvidia/driver"
 

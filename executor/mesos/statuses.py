@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import msgspec
 
-from executor.launch_messages import Launched
+from executor.backends.launched import Launched
+from executor.job.request import Outcome
 from executor.mesos.wire import Id, Labels, TaskStatus
-from executor.request import Outcome
 from isolators.errors import Cause, printable
 
 SHUTDOWN_MESSAGE = "the task was killed because"

@@ -11,20 +11,20 @@ from msgspec.structs import replace
 
 from executor.aurora.thrift import looks_like_struct
 from executor.config import Config
-from executor.job import Job, is_local_image
+from executor.job.model import Job, is_local_image
+from executor.job.request import AgentContainer, TaskRequest
 from executor.mesos import inheritance, wire
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, with_plain_fields
 from executor.mesos.site import Site
-from executor.request import AgentContainer, TaskRequest
-from isolators import log
+from isolators.base import log
+from isolators.base.paths import is_within
+from isolators.base.units import Size
 from isolators.errors import Invalid
 from isolators.filesystem import SANDBOX_PATH
 from isolators.gpu.request import GpuRequest
-from isolators.paths import is_within
-from isolators.units import Size
 
 if TYPE_CHECKING:
     from executor.mesos.arguments import Arguments

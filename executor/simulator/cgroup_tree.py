@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from isolators import cgroups, linux, storage
-from isolators.cgroups import TOP, UNIFIED
+from isolators.base import cgroups, linux, storage
+from isolators.base.cgroups import TOP, UNIFIED
 
 # These two can be mounted as v1 beside cgroup v2, and are all that a Mesos 1.11 agent needs for GPUs.
 _V1_BESIDE_V2 = ("devices", "freezer")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from executor.simulator.kernel import state_text
 from executor.simulator.scenario import Scenario, cuda_of
-from isolators import programs
+from isolators.base import programs
 from isolators.errors import Failure
 
 _SOURCES = Path(__file__).parent

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from executor import documents
 from executor.simulator import kernel, packages
 from executor.simulator.scenario import Scenario, check_driver_version
-from isolators import storage
+from isolators.base import storage
+from isolators.base.units import Size
 from isolators.errors import Failure
-from isolators.units import Size
 
 _SCENARIO = kernel.CONTROL / "scenario.json"
 _INSTALLED_VERSION = kernel.CONTROL / "installed-version"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from executor.simulator.scenario import BRANDS, Scenario, bus_of, cuda_of, uuid_of
-from isolators import storage
+from isolators.base import storage
 
 CONTROL = Path("/run/gpuexec-simulator")
 PROC_DEVICES = CONTROL / "proc-devices"

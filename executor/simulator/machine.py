@@ -13,11 +13,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
-from executor.runtimes.host import shadow
 from executor.simulator import control, kernel, packages
 from executor.simulator.cgroup_tree import CgroupTree
 from executor.simulator.scenario import Scenario
-from isolators import linux, log, programs, storage
+from isolators.base import linux, log, programs, storage
+from isolators.base.shadow import shadow
 from isolators.errors import (
     EXIT_NOT_EXECUTABLE,
     EXIT_NOT_FOUND,

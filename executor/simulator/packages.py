@@ -9,7 +9,7 @@ from typing import NamedTuple
 from executor.simulator.compiler import Markers, build_programs
 from executor.simulator.kernel import CONTROL, write
 from executor.simulator.scenario import Layout, Scenario
-from isolators import ldcache, programs
+from isolators.base import ldcache, programs
 
 _INSTALLED = CONTROL / "installed.json"
 _LOADER_CONFIG = "/etc/ld.so.conf.d/simulated-nvidia.conf"

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from isolators.container import Settings
-from isolators.units import Size, version_key
+from isolators.base.units import Size, version_key
+from isolators.contract import Settings
 
 MAX_GPUS = 64
 BRANDS = {"unknown": 0, "quadro": 1, "tesla": 2, "geforce": 5, "titan": 6, "nvidia": 14}

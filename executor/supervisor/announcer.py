@@ -11,11 +11,11 @@ import msgspec
 
 from executor import documents
 from executor.config import AnnouncerSettings
-from executor.job_parts import Announce
-from executor.loop import Loop
-from isolators import log
-from isolators.child import Child, Message, Send, wait_readable
-from isolators.container import Settings
+from executor.job.parts import Announce
+from isolators.base import log
+from isolators.base.child import Child, Message, Send, wait_readable
+from isolators.base.loop import Loop
+from isolators.contract import Settings
 from isolators.errors import Failure, Invalid
 
 _LEAVE, _REJOIN = signal.SIGUSR1, signal.SIGUSR2

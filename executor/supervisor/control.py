@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from executor.loop import Loop
-from executor.runtimes.container import Container, Exec
-from isolators import log, storage
-from isolators.child import Message
+from executor.backends.container import Container, Exec
+from isolators.base import log, storage
+from isolators.base.child import Message
+from isolators.base.loop import Loop
 from isolators.errors import Failure
 from isolators.gpu.health import Sample
 

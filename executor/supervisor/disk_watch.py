@@ -4,10 +4,10 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Sequence
 
-from executor.loop import Loop
-from isolators.child import Child, Message, Send
+from isolators.base.child import Child, Message, Send
+from isolators.base.loop import Loop
+from isolators.base.units import Size
 from isolators.errors import Failure
-from isolators.units import Size
 
 _BLOCK = 512
 

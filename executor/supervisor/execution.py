@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from executor.job_parts import ProcessSpec, predecessors
-from executor.loop import Loop, Timer
-from executor.request import Outcome, TaskRequest
-from executor.runtimes.container import Container
+from executor.backends.container import Container
+from executor.job.parts import ProcessSpec, predecessors
+from executor.job.request import Outcome, TaskRequest
+from executor.job.templates import port_number
 from executor.supervisor import probes, stages
 from executor.supervisor.planner import Planner
 from executor.supervisor.processes import Ending, ProcessRunner, Wiring
 from executor.supervisor.stages import Action, Event, Stage
 from executor.supervisor.stop_signal import StopSignal
-from executor.templates import port_number
+from isolators.base.loop import Loop, Timer
 from isolators.errors import Cause
 
 _COMMAND = ProcessSpec(name="command", command="the job's")

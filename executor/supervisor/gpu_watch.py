@@ -4,11 +4,11 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from executor.launch_messages import Launched
-from executor.loop import Loop
-from isolators import log
-from isolators.cgroups import TaskCgroups, is_forbidden
-from isolators.child import Child, Send
+from executor.backends.launched import Launched
+from isolators.base import log
+from isolators.base.cgroups import TaskCgroups, is_forbidden
+from isolators.base.child import Child, Send
+from isolators.base.loop import Loop
 from isolators.errors import Cause, Failure
 from isolators.gpu.health import Fault, Health, Incident, Sample
 from isolators.gpu.quarantine import Quarantine

@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 
-from isolators.child import end_process
+from isolators.base.child import end_process
 from isolators.errors import step
 
 _SCRIPT = 'cd /; trap "" HUP INT TERM; read _; exec "$@"'
@@ -57,6 +57,6 @@ class Guard:
 
 
 if __name__ == "__main__":
-    from executor.supervisor.records import clean_up_after
+    from executor.state.records import clean_up_after
 
     clean_up_after(*sys.argv[1:])

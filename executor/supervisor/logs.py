@@ -5,10 +5,9 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from executor.job_parts import LogSettings
-from isolators import log
+from executor.job.parts import LogSettings
+from isolators.base import log
 
-LOGS_FOLDER = ".logs"
 SNOOZE_FILE = ".healthchecksnooze"
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
-from executor.job_parts import ProcessSpec
+from executor.job.parts import ProcessSpec
 
 THERMOS_MAX_RUNS = 100
 

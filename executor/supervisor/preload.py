@@ -7,17 +7,17 @@ replaced, so it can wait. Children share these pages, and need not import the sa
 from importlib import import_module
 
 from executor.config import Config
-from executor.job import Job
-from executor.supervisor.records import TaskRecord
+from executor.job.model import Job
+from executor.state.records import TaskRecord
 
 
 def preload(job: Job, config: Config, record: TaskRecord) -> None:
     needs = {
         "isolators.gpu.monitor": job.gpus,
         "kazoo.client": job.announce and config.announcer.ensemble,
-        "executor.runtimes.rootless_end": record.rootless,
-        "executor.runtimes.docker.leftovers": record.backend == "docker",
-        "executor.runtimes.docker.engine": record.backend == "docker",
+        "executor.backends.rootless.ending": record.rootless,
+        "executor.backends.docker.leftovers": record.backend == "docker",
+        "executor.backends.docker.engine": record.backend == "docker",
     }
     for module, is_needed in needs.items():
         if is_needed:

@@ -6,12 +6,12 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from executor.job import argv_of
-from executor.job_parts import HealthCheck
-from executor.loop import Loop
-from executor.runtimes.container import Container
-from isolators import linux
-from isolators.child import Child, Message, Send
+from executor.backends.container import Container
+from executor.job.model import argv_of
+from executor.job.parts import HealthCheck
+from isolators.base import linux
+from isolators.base.child import Child, Message, Send
+from isolators.base.loop import Loop
 from isolators.errors import Failure
 
 _HOST = "127.0.0.1"

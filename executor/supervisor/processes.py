@@ -7,14 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from executor.job import argv_of
-from executor.job_parts import LogSettings, ProcessSpec
-from executor.loop import Loop, Timer
-from executor.runtimes.container import Container, Exec
-from executor.supervisor.logs import LOGS_FOLDER, LogFile
+from executor.backends.container import Container, Exec
+from executor.job.model import argv_of
+from executor.job.parts import LogSettings, ProcessSpec
+from executor.state.history import LOGS_FOLDER
+from executor.supervisor.logs import LogFile
 from executor.supervisor.planner import Planner
 from executor.supervisor.streams import Relay, Streams
-from isolators import log
+from isolators.base import log
+from isolators.base.loop import Loop, Timer
 
 _STREAMS = ("stdout", "stderr")
 

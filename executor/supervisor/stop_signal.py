@@ -8,10 +8,10 @@ whose parent dies during the grace, as a wrapping `sh -c` does at once.
 import os
 from collections.abc import Callable, Collection
 
-from executor.loop import Loop, Timer
-from executor.runtimes import process_tree
-from executor.runtimes.container import Container, Exec
-from executor.runtimes.process_tree import Process
+from executor.backends import process_tree
+from executor.backends.container import Container, Exec
+from executor.backends.process_tree import Process
+from isolators.base.loop import Loop, Timer
 
 # The kernel gives no notice of an orphan. Most are found at once, by the end of a process that was seen to
 # have children; this finds the rest.

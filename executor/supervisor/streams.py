@@ -13,9 +13,9 @@ import termios
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from executor.loop import Loop
 from executor.supervisor.logs import LogFile
-from isolators import log
+from isolators.base import log
+from isolators.base.loop import Loop
 
 _CHUNK = 1 << 16
 _TAIL_BYTES = 1000

@@ -8,20 +8,22 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from executor.backends.container import Container
+from executor.backends.launched import Launched
 from executor.config import Config
-from executor.launch_messages import Launched
-from executor.loop import Loop
-from executor.request import Outcome, TaskRequest
-from executor.runtimes.container import Container
-from executor.supervisor import control, records
+from executor.job.request import Outcome, TaskRequest
+from executor.state import records
+from executor.state.history import History
+from executor.supervisor import control
 from executor.supervisor.execution import Execution
 from executor.supervisor.gpu_watch import GpuWatch
-from executor.supervisor.history import History
 from executor.supervisor.preload import preload
 from executor.supervisor.processes import Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
 from executor.supervisor.watchers import HealthListener, Watchers, check_before_launch
+from isolators.base.loop import Loop
+from isolators.base.units import Size
 from isolators.errors import (
     ASK_DOCTOR,
     EXIT_LAUNCH_FAILED,
@@ -30,7 +32,6 @@ from isolators.errors import (
     Cause,
     Failure,
 )
-from isolators.units import Size
 
 _GRACE_AFTER_FAULT = 3.0
 

@@ -8,19 +8,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
+from executor.backends.container import Container
 from executor.config import Config
-from executor.job_parts import HealthCheck
-from executor.loop import Loop
-from executor.request import Outcome, TaskRequest
-from executor.runtimes.container import Container
+from executor.job.parts import HealthCheck
+from executor.job.request import Outcome, TaskRequest
+from executor.job.templates import port_number
+from executor.state.records import TaskRecord
 from executor.supervisor.announcer import Announcer, serverset_path
 from executor.supervisor.disk_watch import DiskWatch
 from executor.supervisor.health import Judge, ThermosJudge, Verdict
 from executor.supervisor.logs import SNOOZE_FILE
 from executor.supervisor.probes import Answer, Checker
-from executor.supervisor.records import TaskRecord
-from executor.templates import port_number
-from isolators import log
+from isolators.base import log
+from isolators.base.loop import Loop
 from isolators.errors import Cause
 
 _KILLED = 137

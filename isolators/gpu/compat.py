@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from isolators import elf, log
+from isolators.base import elf, log
+from isolators.base.rootfs import Root
+from isolators.base.units import version_key
 from isolators.gpu.model import BRANDS, Gpu
-from isolators.rootfs import Root
-from isolators.units import version_key
 
 FOLDER = "/usr/local/cuda/compat"
 _NOTE = ".note.cuda.fwd_compatibility"

@@ -5,8 +5,10 @@ import re
 import stat
 from collections.abc import Collection, Iterator, Sequence
 
-from isolators import log, programs
-from isolators.cgroups import can_open, is_forbidden
+from isolators.base import log, programs
+from isolators.base.cgroups import can_open, is_forbidden
+from isolators.base.rootfs import Root
+from isolators.base.storage import read_text
 from isolators.edits import Device
 from isolators.errors import Failure, Invalid
 from isolators.gpu import kernel
@@ -15,8 +17,6 @@ from isolators.gpu.driver_files import Scanner
 from isolators.gpu.host_driver import driver_roots
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import GpuSettings
-from isolators.rootfs import Root
-from isolators.storage import read_text
 
 CONTROL = "/dev/nvidiactl"
 UVM = "/dev/nvidia-uvm"

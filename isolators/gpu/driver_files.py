@@ -8,11 +8,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from isolators import elf, ldcache
+from isolators.base import elf, ldcache
+from isolators.base.rootfs import Root
+from isolators.base.storage import read_text
 from isolators.gpu import capabilities
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
-from isolators.rootfs import Root
-from isolators.storage import read_text
 
 ESSENTIAL = ("libcuda.so", "libnvidia-ml.so")
 

@@ -8,19 +8,19 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from isolators import linux, log, storage
-from isolators.cgroups import is_forbidden
-from isolators.child import wait_readable
+from isolators.base import linux, log, storage
+from isolators.base.cgroups import is_forbidden
+from isolators.base.child import wait_readable
+from isolators.base.leases import Busy, Leases
+from isolators.base.tenant import Tenant
 from isolators.errors import Cause, Failure
 from isolators.gpu import allocator, devices, inventory, kernel
 from isolators.gpu.allotment import Allotment
-from isolators.gpu.leases import Busy, Leases
 from isolators.gpu.locate import Driver
 from isolators.gpu.model import Gpu, Inventory
 from isolators.gpu.quarantine import Quarantine
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
-from isolators.gpu.tenant import Tenant
 
 # A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
 _SWEEP_SECONDS = 10.0

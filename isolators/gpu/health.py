@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from isolators.child import Message
+from isolators.base.child import Message
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import HealthSettings
 

@@ -5,12 +5,12 @@ import time
 import zlib
 from contextlib import suppress
 
-from isolators import storage
+from isolators.base import storage
+from isolators.base.host_view import HOST_ROOT
+from isolators.base.rootfs import Root
 from isolators.errors import Failure
 from isolators.gpu.driver_files import DriverFile, Scanner
 from isolators.gpu.settings import GpuSettings
-from isolators.host_view import HOST_ROOT
-from isolators.rootfs import Root
 
 # The second is where NVIDIA's GPU operator mounts its driver container.
 _USUAL_ROOTS = ("/", "/run/nvidia/driver")

@@ -6,8 +6,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from isolators import log
-from isolators.child import Child, Message, Send
+from isolators.base import log
+from isolators.base.child import Child, Message, Send
 from isolators.errors import Failure
 from isolators.gpu import kernel, survey
 from isolators.gpu.devices import openable_minors

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from isolators import log
-from isolators.container import ContainerConfig
+from isolators.base import log
+from isolators.contract import ContainerConfig
 from isolators.edits import Device, Edits, Mount
 from isolators.gpu import compat, loader
 from isolators.gpu.locate import MOUNT_POINT, Driver

@@ -4,9 +4,9 @@ import os
 import re
 from functools import partial
 
-from isolators.child import Child, Message, Send
+from isolators.base.child import Child, Message, Send
+from isolators.base.storage import list_folder, read_text
 from isolators.errors import Failure
-from isolators.storage import list_folder, read_text
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 FABRIC_MANAGER = "nv-fabricmanager"

@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from isolators import elf, ldcache, log, storage
-from isolators.container import ContainerConfig
+from isolators.base import elf, ldcache, log, storage
+from isolators.base.rootfs import Root
+from isolators.contract import ContainerConfig
 from isolators.gpu.locate import MOUNT_POINT, Driver
-from isolators.rootfs import Root
 
 _CONFIG = "/etc/ld.so.conf"
 _MUSL_DEFAULT = b"/lib:/usr/local/lib:/usr/lib"

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from isolators import log
+from isolators.base import log
+from isolators.base.rootfs import Root
 from isolators.errors import Failure
 from isolators.gpu import host_driver, inventory, kernel
 from isolators.gpu.driver_files import ESSENTIAL, DriverFile, Scanner, has_essentials
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.volume import Volume, VolumeStore
-from isolators.rootfs import Root
 
 MOUNT_POINT = "/usr/local/nvidia"
 

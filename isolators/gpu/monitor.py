@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from isolators.child import Send
+from isolators.base.child import Send
 from isolators.gpu import nvml
 from isolators.gpu.binding import pynvml
 from isolators.gpu.health import Incident, Sample

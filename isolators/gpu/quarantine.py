@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import replace
 
-from isolators import linux, storage
+from isolators.base import linux, storage
 from isolators.gpu.model import Gpu
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from isolators.container import Settings
+from isolators.base.units import Size, version_key
+from isolators.contract import Settings
 from isolators.errors import Failure, Invalid, brief
 from isolators.gpu.capabilities import is_legacy_image
 from isolators.gpu.model import Gpu
-from isolators.units import Size, version_key
 
 DISABLE = "NVIDIA_DISABLE_REQUIRE"
 _OVERRIDE = f"set {DISABLE}=1 in the job's environment to skip the image's check"

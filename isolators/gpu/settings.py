@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from isolators.container import Settings
+from isolators.base.units import Duration
+from isolators.contract import Settings
 from isolators.gpu.request import GPU_ID
-from isolators.units import Duration
 
 
 class HealthSettings(Settings, frozen=True):

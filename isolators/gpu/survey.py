@@ -9,8 +9,8 @@ from importlib import import_module
 import msgspec
 from msgspec.structs import replace
 
-from isolators.cgroups import can_open
-from isolators.child import Child, Inbox, Message, Send
+from isolators.base.cgroups import can_open
+from isolators.base.child import Child, Inbox, Message, Send
 from isolators.gpu import kernel
 from isolators.gpu.model import Gpu
 

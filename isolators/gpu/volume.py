@@ -16,7 +16,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from isolators import elf, storage
+from isolators.base import elf, storage
 from isolators.errors import step
 from isolators.gpu import capabilities
 from isolators.gpu.driver_files import DriverFile

@@ -9,7 +9,7 @@ from bench.inside import timed
 from executor.framework.offers import OfferBook
 from executor.framework.task_builder import demand_of
 from executor.framework.wire import Offer
-from executor.job import Job
+from executor.job.model import Job
 from isolators.gpu.request import GpuRequest
 
 DEMAND = demand_of(

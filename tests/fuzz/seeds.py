@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from executor import documents
-from isolators import ldcache
+from isolators.base import ldcache
 
 _REPOSITORY = Path(__file__).parents[2]
 _HOST_CACHE = ldcache.parse(Path(ldcache.PATH).read_bytes())

@@ -15,19 +15,19 @@ from executor.aurora.translate import translate
 from executor.config import Config, IdRange
 from executor.images.model import ImageError
 from executor.images.reference import Reference
-from executor.job import Job
+from executor.job.model import Job
 from executor.mesos.arguments import parse_flags_only
 from executor.mesos.http import ResponseParser
 from executor.mesos.recordio import ProtocolError, RecordReader
 from fuzz import seeds
-from isolators import elf, ldcache
+from isolators.base import elf, ldcache
+from isolators.base.units import Duration, Size
+from isolators.base.volumes import Tmpfs, Volume
 from isolators.errors import Failure, Invalid
 from isolators.gpu.model import Gpu
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.resources import RlimitValue
-from isolators.units import Duration, Size
-from isolators.volumes import Tmpfs, Volume
 
 _LONGEST_MESSAGE = 1000
 _FLAGS = parse_flags_only([]).flags

@@ -180,7 +180,7 @@ def test_an_executor_with_no_task_does_not_idle_for_ever(agent):
 def test_an_error_in_the_stop_path_still_kills_reports_and_exits(agent):
     """AURORA-1955."""
     agent.launch("sleep 1000")
-    executor = agent.start_executor(patched("import executor.runtimes.container as c; c.Exec.stop = None"))
+    executor = agent.start_executor(patched("import executor.backends.container as c; c.Exec.stop = None"))
     agent.wait_for("TASK_RUNNING"), agent.events.put({"type": "KILL", "kill": {"task_id": {"value": "t"}}})
     assert "cannot supervise the task" in agent.wait_for("TASK_FAILED")["message"]
     assert executor.wait() == 0

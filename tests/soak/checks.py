@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from support import DRIVER
 from support.host import STATE
 
+from executor.job.request import PRIVATE_FOLDER
 from executor.mesos.wire import TERMINAL_STATES
-from executor.request import PRIVATE_FOLDER
 from soak.site import DISK
 
 _FINAL = ("finished", "failed", "killed", "lost")

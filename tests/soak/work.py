@@ -9,7 +9,7 @@ from support.host import STATE
 
 from executor.framework.instance import task_id_of
 from executor.framework.record import Jobs
-from executor.supervisor.history import History
+from executor.state.history import History
 from soak.plan import Work
 
 _TRIES = 30

@@ -9,7 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from isolators import cgroups
+from isolators.base import cgroups
 from support import eventually
 
 BIN = Path(sys.executable).parent
@@ -37,7 +37,7 @@ def _read(path):
 
 # Covers a folder, in the simulated host alone, with an open one that holds just one of its entries.
 _EXPOSE = """import os, sys
-from executor.runtimes.host import shadow
+from isolators.base.shadow import shadow
 shadow(sys.argv[1], set(os.listdir(sys.argv[1])) - set(sys.argv[2:]))"""
 
 

@@ -9,9 +9,9 @@ import pytest
 from fuzz.seeds import LIBRARY
 from support.images import link, put
 
-from isolators import elf, ldcache
+from isolators.base import elf, ldcache
+from isolators.base.rootfs import Root
 from isolators.gpu.driver_files import Scanner
-from isolators.rootfs import Root
 
 CACHE = Path(ldcache.PATH).read_bytes()
 

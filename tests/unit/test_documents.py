@@ -8,9 +8,9 @@ import pytest
 
 from executor import documents
 from executor.config import Config, load_config
-from executor.job import Job
+from executor.job.model import Job
+from isolators.base.units import Duration, Size
 from isolators.errors import Invalid
-from isolators.units import Duration, Size
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TABLES = ("processes.", "health_check.", "lifecycle.", "announce.")

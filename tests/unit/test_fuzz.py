@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from executor import documents
 from executor.config import Config
 from executor.images.reference import Reference
-from executor.job import Job
-from isolators.units import Duration, Size
+from executor.job.model import Job
+from isolators.base.units import Duration, Size
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from isolators.base.leases import Busy, Leases
 from isolators.gpu import allocator, capabilities, kernel
 from isolators.gpu.health import Health, Incident, Sample
-from isolators.gpu.leases import Busy, Leases
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.requirements import Host, Needs, Requirements

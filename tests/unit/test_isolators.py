@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from support.images import link, put
 
-from isolators import storage
+from isolators.base import storage
+from isolators.base.rootfs import Root
+from isolators.base.users import resolve_user
 from isolators.edits import Device, Edits, Limits, Mount, User, merge
 from isolators.errors import Failure, Invalid, printable
-from isolators.rootfs import Root
-from isolators.users import resolve_user
 
 
 def test_isolators_never_import_the_executor():

@@ -12,7 +12,7 @@ from executor.framework.offers import SHUN_SECONDS, OfferBook
 from executor.framework.placement import Demand, Room, place, shortfall
 from executor.framework.resources import Pool, capacity, port_numbers
 from executor.framework.wire import Offer
-from executor.job import Job
+from executor.job.model import Job
 from isolators.gpu.requirements import Needs
 
 ONE_GPU = Demand({"gpus": 1})

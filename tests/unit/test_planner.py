@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor.aurora.payload import read_assigned_task
-from executor.job_parts import HealthCheck, ProcessSpec, predecessors
+from executor.job.parts import HealthCheck, ProcessSpec, predecessors
 from executor.supervisor.health import Judge, ThermosJudge
 from executor.supervisor.planner import THERMOS_MAX_RUNS, Planner
 

@@ -13,7 +13,7 @@ from executor.framework.progress import MAX_MOVES, Progress
 from executor.framework.record import Jobs, Step
 from executor.framework.reminders import Reconciliation
 from executor.framework.task_builder import Deployment
-from executor.job import Job
+from executor.job.model import Job
 from executor.mesos.wire import Id, Labels, TaskStatus
 from isolators.errors import Failure
 

@@ -3,7 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from isolators.storage import remove_tree
+from isolators.base.storage import remove_tree
 
 
 def nest(top, depth):

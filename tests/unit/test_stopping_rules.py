@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor import api
+from executor.backends.process_tree import Process, mask, receivers
 from executor.framework.instance import Fate, Instance, State, ending_of
 from executor.mesos.wire import TaskStatus
-from executor.runtimes.process_tree import Process, mask, receivers
 from executor.supervisor.stages import TRANSITIONS, Action, Event, Stage, move
 
 ORDER = list(Stage)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 
 from executor import documents
-from executor.job import Job
+from executor.job.model import Job
 from executor.mesos.payloads.model import SOURCE, Payload
 
 

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from executor import documents
-from executor.job import Job
+from executor.job.model import Job
 from executor.mesos.payloads.model import SOURCE, Payload
 
 # No shell command starts with a bar or a dash, so a pipeline is never taken for this.

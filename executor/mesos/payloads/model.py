@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from executor.job import Job
+from executor.job.model import Job
 
 SOURCE = "TaskInfo.data"
 

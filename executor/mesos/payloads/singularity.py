@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from executor import documents
-from executor.job import Job
-from executor.job_parts import CarriedFile
+from executor.job.model import Job
+from executor.job.parts import CarriedFile
 from executor.mesos.payloads.model import SOURCE, Payload
-from isolators import log
+from isolators.base import log
 from isolators.errors import Invalid, brief
 
 

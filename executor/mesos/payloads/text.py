@@ -3,7 +3,7 @@
 import re
 
 from executor import documents
-from executor.job import Job
+from executor.job.model import Job
 
 WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s;&|<>()'"\\])++"""
 """One word of a shell line, with its quotes."""

@@ -1,0 +1,274 @@
+"""The supervisor's hold on a running container: starts processes in it, signals them, and ends it."""
+
+import itertools
+import os
+import signal
+import socket
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Protocol
+
+from executor.backends import process_tree
+from executor.backends.launched import Launched
+from executor.backends.process_tree import Process
+from executor.backends.runtime_files import encoded, exit_code_for, nofile_of, runtime_errors
+from executor.state.records import TaskRecord
+from isolators.base import linux, programs, storage
+from isolators.base.child import end_process
+from isolators.base.loop import Loop
+
+_STRAY_SECONDS = 1.0
+
+
+def _namespace_depth(pid: int | str) -> int:
+    return len(storage.read_text(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())
+
+
+class Members(Protocol):
+    """Every process in a container: those of its cgroups, or without root of its PID namespace."""
+
+    def members(self) -> list[int]: ...
+
+    def cpu_seconds(self) -> float | None: ...
+
+    def memory_used(self) -> int: ...
+
+
+class Exec:
+    """One process. Its exit code is negative for a signal."""
+
+    def __init__(
+        self,
+        on_start: Callable[["Exec"], None],
+        on_exit: Callable[[int], None],
+        everyone: Callable[[], list[Process]],
+    ) -> None:
+        self.on_start, self.on_exit, self._everyone = on_start, on_exit, everyone
+        self.pid: int | None = None
+        self.terminal: int | None = None
+        self.error = ""
+        self.ended = self.is_being_stopped = False
+        self.early_signals: list[int] = []
+
+    def signal(self, number: int) -> None:
+        """Passes a signal on to it, or to the program that it only wraps. SIGKILL takes its group too."""
+        if self.pid is None or self.ended:
+            self._signal_alone(number)
+        elif number == signal.SIGKILL:
+            # crun leaves it in the group that the runtime was started in, which is a new one too.
+            os.killpg(os.getpgid(self.pid), number)
+        elif top := process_tree.read(self.pid):
+            family = list(map(process_tree.with_habits, process_tree.families([top], self._everyone())))
+            for receiver in process_tree.receivers(family[0], number, family):
+                process_tree.send(receiver, number)
+
+    def stop(self, number: int) -> None:
+        """Sends the stop signal. From now on, what it leaves behind has the rest of the grace."""
+        self.is_being_stopped = True
+        self._signal_alone(number)
+
+    def _signal_alone(self, number: int) -> None:
+        if self.pid is None:
+            self.early_signals.append(number)
+        elif not self.ended:
+            # It is our unreaped child, so its number is its own.
+            os.kill(self.pid, number)
+
+    def end_group(self) -> None:
+        """What a run leaves in its group goes with it, unless all have just been given their grace."""
+        if not self.is_being_stopped:
+            self.signal(signal.SIGKILL)
+
+
+class Container:
+    def __init__(self, loop: Loop, launched: Launched, launcher: int, record: TaskRecord) -> None:
+        self._loop, self.launched, self._scratch = loop, launched, record.scratch
+        self._held = ExitStack()
+        self._init = self._hold(os.pidfd_open(launched.pid))
+        self.cgroups = launched.docker.cgroups if launched.docker else record.cgroups
+        if launched.docker:
+            self._hold(os.open(launched.docker.lifeline, os.O_RDWR))
+        self.processes: Members = self.cgroups
+        if record.rootless:
+            from executor.backends.rootless.pid_namespace import PidNamespace
+
+            self.processes = self._held.enter_context(closing(PidNamespace(launched.pid)))
+        # The runtime needs the launcher's view of the cgroups again for each process.
+        names = "user" if record.rootless else "cgroup", "mnt"
+        self._views = [self._hold(os.open(f"/proc/{launcher}/ns/{name}", os.O_RDONLY)) for name in names]
+        self._keepers = list(map(os.stat, launched.keepers))
+        self._numbers = itertools.count()
+        self._execs: set[Exec] = set()
+        self._gone = self._was_killed = False
+        self.peak_memory: int | None = None
+        """Known once a process has run out of memory."""
+
+    def _hold(self, fd: int) -> int:
+        self._held.callback(os.close, fd)
+        return fd
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        def ended(_: int = 0) -> None:
+            self._gone = True
+            callback()
+
+        if self.launched.docker:
+            self._loop.watch(self._init, ended)
+        else:
+            self._loop.on_exit(self.launched.pid, ended)
+
+    @property
+    def was_ended_by_docker(self) -> bool:
+        return bool(self.launched.docker) and not self._was_killed
+
+    def oom_kills(self) -> int:
+        if kills := self.cgroups.oom_kills():
+            # Docker removes its cgroups as soon as the container ends.
+            self.peak_memory = self.cgroups.peak_memory()
+        return kills
+
+    def _enter_views(self) -> None:
+        for fd in self._views:
+            linux.setns(fd)
+        os.chdir(self._scratch)
+
+    def spawn(
+        self,
+        argv: Sequence[str] | None,
+        stdio: Sequence[int] | None,
+        on_exit: Callable[[int], None],
+        *,
+        env: Mapping[str, str] | None = None,
+        on_start: Callable[[Exec], None] = lambda _: None,
+    ) -> Exec:
+        """No `argv` means the job's command, and no `stdio` a new terminal. The caller closes `stdio`."""
+        name, base = f"exec-{next(self._numbers)}", self.launched.process
+        process = Exec(on_start, on_exit, self.task_processes)
+        variables = dict(entry.split("=", 1) for entry in base["env"]) | dict(env or {})
+        variables = ({} if stdio else {"TERM": "xterm"}) | variables
+        spec = {**base, "args": argv or base["args"], "env": [f"{k}={v}" for k, v in variables.items()]}
+        # In memory, because the variables hold the job's secrets.
+        with open(spec_fd := os.memfd_create(name), "wb", closefd=False) as file:
+            file.write(encoded({**spec, "terminal": stdio is None}))
+        flags = ["--detach", "--process", f"/proc/self/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
+        listener = None
+        if stdio is None:
+            flags += ["--tty", "--console-socket", f"{name}.tty"]
+            listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
+        owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
+        command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
+        runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd], nofile_of(base))
+
+        def returned(code: int) -> None:
+            os.close(spec_fd)
+            # The runtime gives these to the task's user, who must not be left owning the caller's terminal.
+            for fd, before in owners:
+                if os.fstat(fd).st_uid != before.st_uid:
+                    os.fchown(fd, before.st_uid, before.st_gid)
+                os.close(fd)
+            self._adopt(process, f"{self._scratch}/{name}", code, listener)
+
+        self._execs.add(process)
+        self._loop.on_exit(runtime, returned)
+        return process
+
+    def _adopt(self, process: Exec, files: str, code: int, listener: socket.socket | None) -> None:
+        pid, process.error = storage.read_text(f"{files}.pid"), runtime_errors(f"{files}.log") if code else ""
+        for suffix in ("pid", "log", "tty"):
+            storage.remove_file(f"{files}.{suffix}")
+        if listener:
+            with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:
+                process.terminal = socket.recv_fds(connection, 4096, 1)[1][0]
+        if code or not pid:
+            how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+            process.error = process.error or f"the runtime {how}"
+            self._ended(process, code if code < 0 else exit_code_for(process.error))
+            return
+        process.pid = int(pid)
+        self._loop.on_exit(process.pid, partial(self._ended, process), process.end_group)
+        for number in process.early_signals:
+            process.signal(number)
+        process.on_start(process)
+
+    def _ended(self, process: Exec, code: int) -> None:
+        process.ended = True
+        self._execs.discard(process)
+        process.on_exit(code)
+
+    def _runs_a_keeper(self, process: Process) -> bool:
+        with suppress(OSError):
+            program = os.stat(f"/proc/{process.pid}/exe")
+            return any(os.path.samestat(program, keeper) for keeper in self._keepers)
+        return False
+
+    def task_processes(self) -> list[Process]:
+        """All that live in the container, but for the init and the child that keeps it up."""
+        init = self.launched.pid
+        found = [p for p in map(process_tree.read, self.processes.members()) if p and p.pid != init]
+        # The task may run the init's program too, but not as its first child.
+        keepers = (p for p in found if p.parent == init and self._runs_a_keeper(p))
+        keeper = min(keepers, key=lambda process: (process.started, process.pid), default=None)
+        return [process for process in found if process is not keeper]
+
+    def orphans(self, processes: Sequence[Process]) -> list[Process]:
+        """The init adopts them. One whose parent has only just died may have been read before that."""
+        # A parent outside our own PID namespace shows as 0.
+        unknown = {process.parent for process in processes} - {0, *(process.pid for process in processes)}
+        gone = {pid for pid in unknown if pid == self.launched.pid or not process_tree.read(pid)}
+        return [process for process in processes if process.parent in gone]
+
+    def signal_all(self, number: int) -> None:
+        """Reaches those too that have left their parent's session or changed their user."""
+        for process in self._execs:
+            process.is_being_stopped |= number != signal.SIGKILL
+        starting = [process for process in self._execs if process.pid is None]
+        for process in starting:
+            process.signal(number)
+        for member in self.task_processes():
+            if not (starting and _is_runtime_stage(member.pid)):
+                process_tree.send(member, number)
+
+    def kill(self) -> None:
+        """When a PID namespace's init dies, the kernel kills the rest, and only then reports the exit."""
+        if not self._gone:
+            self._kill_init()
+            self._loop.after(_STRAY_SECONDS, self._reap_stray)
+
+    def _kill_init(self) -> None:
+        # An init that has let go of its program is dying already, and has taken the task with it.
+        if self.launched.docker and os.path.exists(f"/proc/{self.launched.pid}/exe"):
+            self._was_killed = True
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._init, signal.SIGKILL)
+
+    def _reap_stray(self) -> None:
+        """A runtime that fails halfway can leave us a child that we never heard of, and the init cannot
+        finish dying until that is reaped."""
+        if not self._gone:
+            # Each is tried by number, because waiting for any would only ever show the first that is dead.
+            for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+                if not self._loop.awaits(pid) and _namespace_depth(pid) > _namespace_depth("self"):
+                    with suppress(ChildProcessError):
+                        os.waitpid(pid, os.WNOHANG)
+            self._loop.after(_STRAY_SECONDS, self._reap_stray)
+
+    def close(self) -> None:
+        self._loop.unwatch(self._init)
+        if self.launched.docker:
+            self._kill_init()
+        init = None if self._gone or self.launched.docker else self.launched.pid
+        for pid in [*(process.pid for process in self._execs), init]:
+            if pid:
+                self._loop.forget(pid)
+                end_process(pid)
+        self._gone = True
+        self._held.close()
+
+
+def _is_runtime_stage(pid: int) -> bool:
+    """Such a process gets its signal once it has become the task's."""
+    with suppress(OSError):
+        return any(name in os.readlink(f"/proc/{pid}/exe") for name in ("runc", "crun"))
+    return False

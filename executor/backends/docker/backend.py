@@ -1,0 +1,267 @@
+"""Has Docker make the container. Like any other, it starts with nothing of the task's in it."""
+
+import os
+import re
+import socket
+import stat
+import sys
+from contextlib import suppress
+from typing import Any
+
+from executor.backends.docker import images, leftovers, shim
+from executor.backends.docker.engine import LOOK_IN_ITS_LOG, STATE_LABEL, TASK_LABEL, Engine
+from executor.backends.docker.host_config import bind, host_config
+from executor.backends.launched import DockerContainer, Launched
+from executor.backends.oci import overlay
+from executor.backends.oci.host import file_mount
+from executor.backends.oci.installed import find_init
+from executor.backends.oci.spec import DOCKER_LIFELINE, INIT_PATH, Process, process_spec, resources_spec
+from executor.config import Config
+from executor.images.model import Image
+from executor.images.request import ImageRequest
+from executor.images.resolve import resolve_image
+from executor.integrations.schedulers import scheduler_of
+from executor.job.model import is_local_image
+from executor.job.request import TaskRequest
+from executor.state import records
+from isolators.base import cgroups, elf, linux, log, storage
+from isolators.base.paths import is_within
+from isolators.base.rootfs import Root
+from isolators.base.users import resolve_user
+from isolators.contract import ContainerConfig
+from isolators.edits import Edits, Mount, User
+from isolators.errors import Failure, step
+
+# The init's one child is the host's dynamic loader, asked to load a FIFO that the supervisor holds open.
+# So the container stays up whatever the image has, and falls with the supervisor, even if Docker is down.
+_LOADER_PATH = "/dev/keeper"
+_DOCKERS_OWN_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
+_USE_OCI = "Use the oci backend."
+
+
+def _loader() -> str:
+    for path in ("/bin/sh", sys.executable):
+        with suppress(OSError, elf.ElfError), open(path, "rb") as program:
+            if interpreter := elf.read_elf(program.fileno()).interpreter:
+                return os.path.realpath(interpreter)
+    raise Failure("this host has no dynamic loader, which the docker backend needs", _USE_OCI)
+
+
+def _cgroup_parent() -> str:
+    own = cgroups.own_cgroups()
+    if cgroups.is_v2():
+        # Docker enables controllers in the parent, which a cgroup that has processes cannot do.
+        return os.path.dirname(own[cgroups.UNIFIED])
+    # Every scheduler that hands out GPUs manages this hierarchy. Some go deeper in another.
+    devices = next(path for name, path in own.items() if "devices" in name.split(","))
+    return max((path for path in own.values() if is_within(path, devices)), key=len)
+
+
+def _restrict(pid: int, mounts: list[Mount]) -> None:
+    """Docker has no word for nosuid or nodev on a bind, and before 25 leaves its submounts writable."""
+    ours, theirs = (os.open(f"/proc/{who}/ns/mnt", os.O_RDONLY) for who in ("self", pid))
+    linux.setns(theirs)
+    try:
+        for mount in mounts:
+            if options := [*mount.options, *["ro"] * mount.read_only]:
+                linux.restrict_mount(mount.container_path, options, recursive=True)
+    finally:
+        linux.setns(ours)
+
+
+def _upper_folder(pid: int, details: dict[str, Any]) -> str | None:
+    if folder := ((details.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir"):
+        return str(folder)
+    # With containerd's image store, only the mount tells.
+    found = re.search(
+        r"(?m)^(?:\S+ ){4}/ .* - overlay .*,upperdir=(/[^,]+)", storage.read_text(f"/proc/{pid}/mountinfo")
+    )
+    return found[1] if found else None
+
+
+class DockerRuntime:
+    def __init__(self, config: Config, record: records.TaskRecord, request: TaskRequest) -> None:
+        self._record, self._request, self._image = record, request, ""
+        settings, self._has_disk_limit = config.runtime, bool(request.job.resources(config.resources).disk)
+        if request.agent and not os.path.isdir(request.agent.sandbox_on_host):
+            raise Failure(
+                "Docker cannot mount the files of an executor that has its own root filesystem", _USE_OCI
+            )
+        self._keepers = find_init(settings), _loader()
+        self._engine = engine = Engine(settings.docker_socket, settings.docker_timeout)
+        with engine.doing("describe itself"):
+            self._info = engine.api.info()
+        self._parent = "" if self._info["CgroupDriver"] == "systemd" else _cgroup_parent()
+        if request.agent and not self._parent:
+            raise Failure(
+                "Docker's systemd cgroup driver cannot put a container inside the Mesos container",
+                "Start dockerd with --exec-opt native.cgroupdriver=cgroupfs, or use the oci backend.",
+            )
+        if (
+            (cgroups.is_v2() or not self._parent)
+            and not request.agent
+            and (scheduler := scheduler_of(os.environ))
+        ):
+            raise Failure(
+                f"on this host Docker would take the task out of its {scheduler} job's cgroup", _USE_OCI
+            )
+        left = leftovers.Leftovers(
+            socket=engine.socket,
+            timeout=float(engine.timeout),
+            cgroup_folders=leftovers.folders_made_for(self._parent),
+        )
+        storage.write_record(f"{records.folder_of(request.state_dir, record.id)}/{records.DOCKER_FILE}", left)
+        self._lifeline = f"{record.scratch}/lifeline"
+        os.mkfifo(self._lifeline, 0o400)
+        # Held until this process ends, which is after the supervisor has opened it too.
+        os.open(self._lifeline, os.O_RDWR)
+        self._scout: str | None = None
+
+    def find_image(self, request: ImageRequest) -> Image:
+        return (
+            resolve_image(request)
+            if is_local_image(request.reference)
+            else images.pulled(self._engine, request)
+        )
+
+    def open_root(self, image: Image | None) -> Root:
+        assert image and self._request.job.image
+        if image.layers:
+            root = Root(overlay.mount(image.layers, self._record.scratch))
+            if not self._request.dry_run:
+                self._image = images.copied(
+                    self._engine, image, root, self._request.job.image, self._request.state_dir
+                )
+            return root
+        # The edits depend on the image's files, and only a container shows them under every storage driver.
+        self._image = f"sha256:{image.id}"
+        details = self._run("-image", "/", {"NetworkMode": "none", "ReadonlyRootfs": True, "Mounts": []})
+        self._scout = details["Id"]
+        return Root(f"/proc/{details['State']['Pid']}/root")
+
+    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
+        return resolve_user(rootfs, spec or "0")
+
+    def _run(self, suffix: str, workdir: str, asked: dict[str, Any]) -> dict[str, Any]:
+        engine, task_id = self._engine, self._record.id
+        own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, _LOADER_PATH, DOCKER_LIFELINE))
+        config = {
+            "Image": self._image,
+            "Entrypoint": [INIT_PATH, "--", _LOADER_PATH],
+            "Cmd": [DOCKER_LIFELINE],
+            "User": "0:0",
+            "WorkingDir": workdir,
+            "Hostname": socket.gethostname(),
+            "Env": ["NVIDIA_VISIBLE_DEVICES=void"],
+            "Healthcheck": {"Test": ["NONE"]},
+            "Labels": {TASK_LABEL: task_id, STATE_LABEL: leftovers.state_label(self._request.state_dir)},
+            "HostConfig": asked
+            | {
+                "Mounts": [*own_mounts, *asked["Mounts"]],
+                "CapDrop": ["ALL"],
+                "CgroupParent": self._parent,
+                "AutoRemove": True,
+                # Whatever the daemon's defaults are. Its default runtime may be one that hands out GPUs.
+                "Runtime": "runc",
+                "Init": False,
+                "UsernsMode": "host",
+                "CgroupnsMode": "private",
+                "IpcMode": "private",
+                "LogConfig": {"Type": "none"},
+            },
+        }
+        with engine.doing("create the container"):
+            created = engine.api.create_container_from_config(config, f"gpuexec-{task_id}{suffix}")
+        # Docker drops a limit that it cannot set.
+        if dropped := [text for text in created.get("Warnings") or () if "discarded" in text]:
+            raise Failure(
+                f"Docker cannot enforce a limit: {dropped[0]}", "Drop the limit, or enable its cgroup."
+            )
+        try:
+            with engine.doing("start the container"):
+                engine.api.start(created["Id"])
+                details: dict[str, Any] = engine.api.inspect_container(created["Id"])
+        except Failure as failure:
+            # Its runc always allows mknod of every device, which the kernel refuses there.
+            if "devices.allow: operation not permitted" in failure.problem:
+                raise Failure(
+                    "Docker cannot start a container below this cgroup, which denies devices", _USE_OCI
+                ) from failure
+            raise
+        if not details["State"]["Running"]:
+            raise Failure("the container ended as soon as Docker started it", LOOK_IN_ITS_LOG)
+        if created["Id"] not in storage.read_text(f"/proc/{details['State']['Pid']}/cgroup"):
+            raise Failure(
+                "gpuexec cannot see Docker's processes",
+                "Run it in the daemon's PID namespace, or use the oci backend.",
+            )
+        return details
+
+    def _nodes(self, edits: Edits) -> dict[str, str]:
+        """Docker takes a device's numbers from a node, and the host's may be missing or stale."""
+        nodes = {
+            device.path: f"{self._record.scratch}/node-{index}" for index, device in enumerate(edits.devices)
+        }
+        for device in edits.devices:
+            os.mknod(nodes[device.path], stat.S_IFCHR, os.makedev(device.major, device.minor))
+            os.chmod(nodes[device.path], 0o666)
+        return nodes
+
+    def _sources(self, binds: list[Mount]) -> dict[str, str]:
+        sources = {mount.container_path: mount.host_path or "" for mount in binds}
+        if agent := self._request.agent:
+            # The policy pins these in a namespace that the daemon cannot see.
+            volumes = self._request.job.volumes
+            sources |= {
+                v.container_path: os.path.realpath(os.path.join(agent.sandbox, v.host_path)) for v in volumes
+            }
+        return sources
+
+    def _complete(self, pid: int, files: dict[str, bytes], binds: list[Mount]) -> None:
+        with Root(f"/proc/{pid}/root") as root:
+            for mount in binds:
+                found = root.find(mount.container_path)
+                if not (found and os.path.samestat(found[1], os.stat(mount.host_path or ""))):
+                    raise Failure(
+                        f"Docker mounted something else at {mount.container_path} than gpuexec asked for",
+                        "Use a path that the daemon sees too, or the oci backend.",
+                    )
+            for path, content in files.items():
+                root.write(path, content)
+        if linux.kernel_at_least(5, 12):
+            _restrict(pid, binds)
+
+    def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
+        with step("prepare the task's filesystem"):
+            for mount in edits.mounts:
+                if not overlay.is_inside_a_mount(mount.container_path, edits):
+                    overlay.check_target(container.rootfs, mount.container_path)
+            # The rest are written in place, so that the task can replace them, as ldconfig does.
+            mounted = [path for path in edits.files if edits.read_only_root or path in _DOCKERS_OWN_FILES]
+            files = {path: content for path, content in edits.files.items() if path not in mounted}
+            for path in mounted:
+                edits.mounts.append(
+                    file_mount(path, edits.files[path], self._record.scratch, edits.read_only_root)
+                )
+            binds, nodes = [mount for mount in edits.mounts if mount.host_path], self._nodes(edits)
+        if self._scout:
+            self._engine.remove(self._scout)
+        log.info("starting container gpuexec-%s with Docker", self._record.id)
+        resources = resources_spec(edits, self._info["SwapLimit"])
+        details = self._run("", process.cwd, host_config(edits, resources, self._sources(binds), nodes))
+        pid = details["State"]["Pid"]
+        with step("complete the task's filesystem"):
+            self._complete(pid, files, binds)
+        if (upper := _upper_folder(pid, details)) is None and self._has_disk_limit:
+            raise Failure(f"a disk limit cannot be kept on Docker's {self._info['Driver']} storage", _USE_OCI)
+        anonymous = [mount["Source"] for mount in details["Mounts"] if mount["Type"] == "volume"]
+        return Launched(
+            pid=pid,
+            name=details["Id"],
+            runtime=shim.runtime_of(pid),
+            process=process_spec(process, edits),
+            keepers=self._keepers,
+            written=(*filter(None, [upper]), *anonymous),
+            has_own_network=edits.no_network,
+            docker=DockerContainer(self._lifeline, self._record.cgroups.as_made_for(pid)),
+        )

@@ -1,0 +1,64 @@
+"""Writes Edits as a Docker HostConfig. Rlimits and variables are not in it: they go with each process."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from executor.backends.oci.seccomp import default_profile
+from isolators.edits import Edits
+
+# Docker's name for each of the OCI spec's limits.
+_LIMITS = {
+    "Memory": ("memory", "limit"),
+    "MemorySwap": ("memory", "swap"),
+    "CpuShares": ("cpu", "shares"),
+    "CpuQuota": ("cpu", "quota"),
+    "CpuPeriod": ("cpu", "period"),
+    "CpusetCpus": ("cpu", "cpus"),
+    "CpusetMems": ("cpu", "mems"),
+    "PidsLimit": ("pids", "limit"),
+}
+
+
+def bind(source: str, target: str, read_only: bool = True) -> dict[str, Any]:
+    return {"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}
+
+
+def host_config(
+    edits: Edits, resources: Mapping[str, Any], sources: Mapping[str, str], nodes: Mapping[str, str]
+) -> dict[str, Any]:
+    """`resources` is the OCI spec's. `sources` and `nodes` say, by path in the container, where the
+    daemon finds each bind mount and device."""
+    privileges = edits.privileges
+    assert privileges
+    seccomp = (
+        json.dumps(default_profile(privileges.capabilities))
+        if privileges.seccomp == "default"
+        else "unconfined"
+    )
+    limits = {name: resources.get(table, {}).get(key) for name, (table, key) in _LIMITS.items()}
+    if limits["Memory"] and not limits["MemorySwap"]:
+        limits["MemorySwap"] = -1
+    return {name: value for name, value in limits.items() if value} | {
+        "Mounts": [
+            bind(sources[m.container_path], m.container_path, m.read_only)
+            for m in edits.mounts
+            if m.host_path
+        ],
+        # Docker's own default is noexec.
+        "Tmpfs": {
+            m.container_path: ",".join(["exec", *m.options, "ro" if m.read_only else "rw"])
+            for m in edits.mounts
+            if m.host_path is None
+        },
+        "Devices": [
+            {"PathOnHost": nodes[device.path], "PathInContainer": device.path, "CgroupPermissions": "rw"}
+            for device in edits.devices
+        ],
+        "CapAdd": list(privileges.capabilities),
+        "SecurityOpt": [f"seccomp={seccomp}", *["no-new-privileges"] * privileges.no_new_privileges],
+        "MaskedPaths": list(privileges.masked_paths),
+        "ReadonlyPaths": list(privileges.read_only_paths),
+        "ReadonlyRootfs": edits.read_only_root,
+        "NetworkMode": "none" if edits.no_network else "host",
+    }

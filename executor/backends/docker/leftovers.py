@@ -1,0 +1,85 @@
+"""What a task may leave in Docker, and its removal by any process, within a time limit."""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from executor.state import records
+from isolators.base import cgroups, log, storage
+from isolators.base.child import Child, Message, Send
+from isolators.base.paths import is_within
+from isolators.errors import Failure
+
+# Loading the SDK and removing a container take longer than a sweep gives a cgroup.
+_LEAST_PATIENCE = 5.0
+
+
+class Leftovers(storage.Record):
+    """Written before Docker is asked for any container, and removed once it is known to have none."""
+
+    socket: str
+    timeout: float
+    cgroup_folders: list[str]
+    """Those that Docker makes on the way to the container's, and never removes. The deepest come first."""
+
+
+class _Removed(Message):
+    pass
+
+
+def state_label(state_dir: str) -> str:
+    found = os.stat(state_dir)
+    return f"{found.st_dev}:{found.st_ino}"
+
+
+def folders_made_for(parent: str) -> list[str]:
+    """Docker takes one parent for every v1 hierarchy, even for those where the caller is elsewhere. The
+    top of a longer path stays, because other jobs' containers may be about to use it."""
+    names = parent.strip("/").split("/")
+    paths = ["/" + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
+    return [
+        f"{cgroups.TOP}/{hierarchy.removeprefix('name=') or 'unified'}{path}"
+        for hierarchy, own in cgroups.own_cgroups().items()
+        for path in paths[:-1] or paths
+        if not is_within(own, path)
+    ]
+
+
+def _remove_containers(left: Leftovers, state_dir: str, task_id: str, patience: float, send: Send) -> None:
+    from executor.backends.docker.engine import STATE_LABEL, TASK_LABEL, Engine
+
+    engine = Engine(left.socket, patience)
+    with engine.doing("list its containers"):
+        found = engine.api.containers(all=True, filters={"label": f"{STATE_LABEL}={state_label(state_dir)}"})
+    # A stalled daemon can create a container after its task has been cleaned up; such a one goes too.
+    others = set(records.live_ids(state_dir)) - {task_id}
+    for container in found:
+        task = container["Labels"].get(TASK_LABEL)
+        # `docker commit` passes the labels on to other people's containers, but not the name.
+        is_ours = {f"/gpuexec-{task}", f"/gpuexec-{task}-image"} & set(container["Names"] or ())
+        if is_ours and task not in others:
+            engine.remove(container["Id"])
+    send(_Removed())
+
+
+def remove(state_dir: str, task_id: str, patience: float) -> bool:
+    """Returns whether Docker is known to have no container of the task. With no patience it is not asked."""
+    path = f"{records.folder_of(state_dir, task_id)}/{records.DOCKER_FILE}"
+    if (left := storage.read_record(path, Leftovers)) is None:
+        return True
+    if not patience:
+        return False
+    patience = min(left.timeout, max(patience, _LEAST_PATIENCE))
+    try:
+        work = partial(_remove_containers, left, state_dir, task_id, patience)
+        with Child(work, "remove the task's container", _Removed) as child:
+            if next(child.messages(None), None) is None:
+                return False
+    except Failure as failure:
+        log.warning("task %s keeps its GPUs until Docker has removed its container: %s", task_id, failure)
+        return False
+    for folder in left.cgroup_folders:
+        with suppress(OSError):
+            os.rmdir(folder)
+    storage.remove_file(path)
+    return True

@@ -1,0 +1,1 @@
+"""The `oci` and `host` backends, where root has crun or runc make the container."""

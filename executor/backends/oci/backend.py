@@ -1,0 +1,117 @@
+"""Drives crun or runc. Neither stays resident: the container's init becomes the supervisor's child."""
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from executor.backends.launched import Launched
+from executor.backends.oci import device_rules, host, overlay
+from executor.backends.oci.installed import find_init, find_runtime
+from executor.backends.oci.spec import HostFeatures, Process, container_spec, process_spec
+from executor.backends.runtime_files import encoded, runtime_errors
+from executor.config import RuntimeSettings
+from executor.images.model import Image
+from executor.state.records import TaskRecord
+from isolators.base import linux, log, programs
+from isolators.base.cgroups import TOP
+from isolators.base.rootfs import Root
+from isolators.base.users import resolve_user
+from isolators.contract import ContainerConfig
+from isolators.edits import Edits, User
+from isolators.errors import ASK_DOCTOR, Failure, step
+
+if TYPE_CHECKING:
+    from executor.images.request import ImageRequest
+
+
+_PATIENCE = 120.0
+
+
+class OciRuntime:
+    """The oci and host backends. The caller is the launcher, in a private mount namespace."""
+
+    def __init__(self, settings: RuntimeSettings, record: TaskRecord) -> None:
+        self._record, self._bundle, self.init = record, record.scratch, find_init(settings)
+        # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
+        self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
+        self._devices_to_limit: str | None = None
+
+    def find_image(self, request: "ImageRequest") -> Image:
+        from executor.images.resolve import resolve_image
+
+        return resolve_image(request)
+
+    def open_root(self, image: Image | None) -> Root:
+        return Root(
+            overlay.mount(image.layers, self._bundle, rootless=self._record.rootless) if image else "/"
+        )
+
+    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
+        return resolve_user(rootfs, spec or "0")
+
+    def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
+        log_path = f"{self._bundle}/runtime.log"
+        result = programs.run(
+            [*self.command, "--log", log_path, verb, *arguments, self._record.id], _PATIENCE, stdio
+        )
+        if result.status != 0:
+            name = os.path.basename(self.command[0])
+            raise Failure(
+                f"{name} cannot {verb} the container: {runtime_errors(log_path) or result}", ASK_DOCTOR
+            )
+
+    def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
+        cgroups = self._record.cgroups
+        with step("make the task's cgroups"):
+            visible = cgroups.expose()
+        features = HostFeatures(
+            self.init, cgroups.runtime_path, visible, cgroups.accounts_swap(), linux.kernel_at_least(5, 12)
+        )
+        spec, devices = container_spec(root, edits, features), visible.get(f"{TOP}/devices")
+        if devices and device_rules.runtime_is_refused(devices):
+            self._devices_to_limit = devices
+            self.command += device_rules.leave_to_us(spec, self.command[0])
+        return spec
+
+    def _seal_runtime(self) -> None:
+        """A runtime keeps a task from rewriting it through /proc by starting itself again from a read-only
+        mount, on every call. Finding itself on one already, it does not."""
+        with suppress(OSError):
+            linux.bind(program := self.command[0], program)
+            linux.restrict_mount(program, ["ro"])
+
+    def _init_input(self) -> int | None:
+        return None
+
+    def _created(self, init: int) -> None:
+        """Called once the container has an init, before anything of the task's runs."""
+
+    def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
+        with step("prepare the task's filesystem"):
+            if container.has_image:
+                overlay.prepare(container.rootfs, edits, process.cwd)
+                root = container.rootfs.path
+            else:
+                root = host.prepare(edits, process.cwd, self._bundle, rootless=self._record.rootless)
+        with open(f"{self._bundle}/config.json", "wb") as file:
+            file.write(encoded(self._spec(root, edits)))
+        log.info("starting container %s with %s", self._record.id, self.command[0])
+        self._seal_runtime()
+        os.umask(0o022)
+        stdio = self._init_input(), lifeline, None
+        self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
+        with open(f"{self._bundle}/pid") as file:
+            self._created(init := int(file.read()))
+        if self._devices_to_limit:
+            with step("limit the task's devices"):
+                device_rules.enforce(self._devices_to_limit, edits.devices)
+        self._call("start")
+        return Launched(
+            pid=init,
+            name=self._record.id,
+            runtime=self.command,
+            process=process_spec(process, edits),
+            keepers=(self.init,),
+            written=(f"{self._bundle}/upper",),
+            has_own_network=edits.no_network,
+        )

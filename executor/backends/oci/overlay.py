@@ -1,0 +1,83 @@
+"""The root filesystem of a task that has an image: an overlay, so that the image is never written to."""
+
+import errno
+import os
+import stat
+from collections.abc import Sequence
+
+from isolators.base import linux
+from isolators.base.paths import is_within
+from isolators.base.rootfs import Root
+from isolators.edits import Edits
+from isolators.errors import Failure, Invalid
+
+KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+
+
+def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False) -> str:
+    """`layers` runs from the lowest up. The caller is in a private mount namespace."""
+    target, upper, work = (f"{scratch}/{name}" for name in ("rootfs", "upper", "work"))
+    for folder in (target, upper, work):
+        os.mkdir(folder)
+    os.chmod(upper, 0o755)
+    # Named by descriptor, a hundred layers fit in the options, and no path needs escaping.
+    here, *fds = [os.open(path, os.O_PATH) for path in (".", upper, work, *reversed(layers))]
+    options = f"upperdir={fds[0]},workdir={fds[1]},lowerdir={':'.join(map(str, fds[2:]))}"
+    options += ",userxattr" * rootless
+    # Unmounting would otherwise flush the whole filesystem, for the sake of files that are about to go.
+    options += ",volatile" * linux.kernel_at_least(5, 10)
+    try:
+        os.chdir("/proc/self/fd")
+        linux.mount("gpuexec", target, "overlay", linux.MS_NODEV, options)
+    except OSError as error:
+        remedy = (
+            "That folder must be on a local filesystem, such as ext4 or XFS, and not on NFS or another "
+            "overlay; GPUEXEC_STATE_DIR moves it."
+        )
+        if error.errno == errno.ELOOP:
+            remedy = "A rootfs folder must not contain that folder; GPUEXEC_STATE_DIR moves it."
+        elif rootless and not linux.kernel_at_least(5, 11):
+            remedy = "Without root that needs Linux 5.11. Use sudo, or run with no image."
+        raise Failure(f"cannot mount an overlay in {scratch}: {error.strerror}", remedy) from error
+    finally:
+        os.fchdir(here)
+        for fd in (here, *fds):
+            os.close(fd)
+    return target
+
+
+def is_inside_a_mount(path: str, edits: Edits) -> bool:
+    """Such a mount point can be made only once the outer mount is in place, which the runtime does."""
+    outer = [*KERNEL_FOLDERS, *(mount.container_path for mount in edits.mounts)]
+    return any(path != folder and is_within(path, folder) for folder in outer)
+
+
+def check_target(rootfs: Root, path: str) -> None:
+    found = rootfs.find(path)
+    if found and (found[0] == "/" or any(is_within(found[0], folder) for folder in KERNEL_FOLDERS)):
+        raise Invalid(
+            f"the image links {path} to {found[0]}, where nothing may be mounted", "Repair the image."
+        )
+
+
+def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
+    """Writes the edits' files and makes their mount points, all without following a link out."""
+    try:
+        for path in KERNEL_FOLDERS:
+            if (found := rootfs.find(path, follow=False)) and not stat.S_ISDIR(found[1].st_mode):
+                raise Invalid(f"the image's {path} is not a plain folder", "Repair the image.")
+        for path, content in edits.files.items():
+            rootfs.write(path, content)
+        for mount in edits.mounts:
+            if not is_inside_a_mount(path := mount.container_path, edits):
+                is_folder = mount.host_path is None or os.path.isdir(mount.host_path)
+                (rootfs.make_folder if is_folder else rootfs.make_file)(path)
+                check_target(rootfs, path)
+        if not is_inside_a_mount(path := workdir, edits):
+            rootfs.make_folder(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
+            raise
+        raise Invalid(
+            f"cannot make {path} in the image: {error.strerror}", "Remove what is in its way."
+        ) from error

@@ -1,0 +1,153 @@
+"""Writes Edits as an OCI runtime spec."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from executor.backends.oci.seccomp import default_profile
+from isolators.base.storage import read_text
+from isolators.edits import Device, Edits, Limits, Mount, User
+from isolators.errors import Failure
+
+INIT_PATH = "/dev/init"
+DOCKER_LIFELINE = "/dev/lifeline"
+
+_INIT_PROCESSES = 2
+_CPU_PERIOD_US = 100_000
+_HARDENED = ["nosuid", "noexec", "nodev"]
+_KERNEL_MOUNTS = (
+    ("/proc", "proc", _HARDENED),
+    ("/dev", "tmpfs", ["nosuid", "strictatime", "mode=755", "size=65536k"]),
+    ("/dev/pts", "devpts", ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]),
+    ("/dev/mqueue", "mqueue", _HARDENED),
+    ("/sys", "sysfs", [*_HARDENED, "ro"]),
+)
+
+
+class Process(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    user: User
+
+
+class HostFeatures(NamedTuple):
+    init: str
+    cgroups_path: str
+    cgroup_mounts: Mapping[str, str]
+    swap_accounting: bool
+    recursive_read_only: bool
+
+
+def mount_spec(mount: Mount, recursive_read_only: bool) -> dict[str, Any]:
+    options = [*mount.options, "ro" if mount.read_only else "rw"]
+    if mount.host_path is None:
+        return {"destination": mount.container_path, "type": "tmpfs", "source": "tmpfs", "options": options}
+    options += ["rbind", "rprivate"]
+    # Otherwise what is mounted below it stays writable. crun refuses this option on a file.
+    if mount.read_only and recursive_read_only and os.path.isdir(mount.host_path):
+        options.append("rro")
+    return {
+        "destination": mount.container_path,
+        "type": "bind",
+        "source": mount.host_path,
+        "options": options,
+    }
+
+
+def device_spec(device: Device) -> dict[str, Any]:
+    numbers = {"major": device.major, "minor": device.minor}
+    return {"path": device.path, "type": "c", **numbers, "fileMode": 0o666, "uid": 0, "gid": 0}
+
+
+def device_rule(device: Device) -> dict[str, Any]:
+    return {"allow": True, "type": "c", "major": device.major, "minor": device.minor, "access": "rw"}
+
+
+def _own_mounts(host: HostFeatures) -> list[Mount]:
+    mounts = [Mount(INIT_PATH, host.init, read_only=True)]
+    if "/sys/fs/cgroup" not in host.cgroup_mounts:
+        mounts.append(Mount("/sys/fs/cgroup", options=(*_HARDENED, "mode=755", "size=64k")))
+    # Programs size their thread pools and heaps from these.
+    return mounts + [
+        Mount(path, source, True, tuple(_HARDENED)) for path, source in host.cgroup_mounts.items()
+    ]
+
+
+def resources_spec(edits: Edits, swap_accounting: bool) -> dict[str, Any]:
+    limits = edits.limits or Limits()
+    rules = map(device_rule, edits.devices)
+    resources: dict[str, Any] = {"devices": [{"allow": False, "access": "rwm"}, *rules]}
+    if limits.memory:
+        resources["memory"] = {"limit": int(limits.memory)}
+        if swap_accounting:
+            resources["memory"]["swap"] = limits.memory + (limits.swap or 0)
+        elif len(read_text("/proc/swaps").splitlines()) > 1:
+            raise Failure(
+                "this host swaps but does not account for it, so it cannot limit memory",
+                "Boot with swapaccount=1.",
+            )
+    cpu = {"shares": limits.cpu_shares, "cpus": limits.cpuset, "mems": limits.memory_nodes}
+    if limits.cpus:
+        cpu |= {"quota": round(limits.cpus * _CPU_PERIOD_US), "period": _CPU_PERIOD_US}
+    if cpu := {key: value for key, value in cpu.items() if value}:
+        resources["cpu"] = cpu
+    if limits.pids:
+        resources["pids"] = {"limit": limits.pids + _INIT_PROCESSES}
+    return resources
+
+
+def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
+    assert edits.privileges
+    granted = list(edits.privileges.capabilities)
+    held = granted if process.user.uid == 0 else []
+    return {
+        "args": process.argv,
+        "env": [f"{name}={value}" for name, value in process.env.items()],
+        "cwd": process.cwd,
+        "user": {"uid": process.user.uid, "gid": process.user.gid, "additionalGids": process.user.groups},
+        "capabilities": {"bounding": granted, "effective": held, "permitted": held},
+        "rlimits": [
+            {"type": f"RLIMIT_{r.name.upper()}", "soft": r.soft, "hard": r.hard}
+            for r in (edits.limits or Limits()).rlimits
+        ],
+        "noNewPrivileges": edits.privileges.no_new_privileges,
+    }
+
+
+def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any]:
+    privileges = edits.privileges
+    assert privileges
+    linux: dict[str, Any] = {
+        "namespaces": [
+            {"type": kind}
+            for kind in ("mount", "pid", "ipc", "uts", "cgroup", *["network"] * edits.no_network)
+        ],
+        "devices": list(map(device_spec, edits.devices)),
+        "cgroupsPath": host.cgroups_path,
+        "resources": resources_spec(edits, host.swap_accounting),
+        "maskedPaths": privileges.masked_paths,
+        "readonlyPaths": privileges.read_only_paths,
+    }
+    if privileges.seccomp == "default":
+        linux["seccomp"] = default_profile(privileges.capabilities)
+    kernel_mounts = [
+        {"destination": path, "type": kind, "source": kind, "options": options}
+        for path, kind, options in _KERNEL_MOUNTS
+    ]
+    mounts = [mount_spec(mount, False) for mount in _own_mounts(host)]
+    mounts += [mount_spec(mount, host.recursive_read_only) for mount in edits.mounts]
+    # The task's processes are started one by one later. See Lifeline for why this command stays.
+    keeper: dict[str, Any] = {
+        "args": [INIT_PATH, "--", INIT_PATH, "--version"],
+        "cwd": "/",
+        "user": {"uid": 0, "gid": 0},
+    }
+    keeper |= {"env": ["PATH=/dev"], "capabilities": {"bounding": []}, "noNewPrivileges": True}
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": root, "readonly": edits.read_only_root},
+        "process": keeper,
+        "mounts": kernel_mounts + mounts,
+        "linux": linux,
+    }

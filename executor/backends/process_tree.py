@@ -1,0 +1,115 @@
+"""A container's processes as a family tree, and which of them a signal is meant for.
+
+`read` and `send` ask the kernel. The rest decides, with no I/O.
+"""
+
+import os
+import signal
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from isolators.base.storage import read_text
+
+_SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"))
+# A shell holds SIGINT back until its foreground program has ended, and pausing a shell pauses no work.
+_FOR_SHELL_AND_PROGRAM = (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
+
+
+class Process(NamedTuple):
+    """A live process. Each set of signals is a mask, as the kernel shows it, of those below 32."""
+
+    pid: int
+    parent: int
+    started: int = 0
+    """With `pid`, it tells the process from a later one of the same number."""
+    is_shell: bool = False
+    caught: int = 0
+    ignored: int = 0
+    awaited: int = 0
+    """Those that it takes without a handler, as an init such as tini does."""
+
+
+def mask(*numbers: int) -> int:
+    return sum(1 << (number - 1) for number in numbers)
+
+
+def read(pid: int) -> Process | None:
+    """None if it has ended. It shows as a zombie once its first thread has, while others may run on."""
+    # The numbers are those of proc_pid_stat(5), where the third field follows the name.
+    stat = dict(enumerate(read_text(f"/proc/{pid}/stat").rpartition(")")[2].split(), 3))
+    if not stat or (stat[3] in "ZX" and int(stat[20]) <= 1):
+        return None
+    return Process(pid, int(stat[4]), int(stat[22]), False, int(stat[34]), int(stat[33]), int(stat[32]))
+
+
+def with_habits(process: Process) -> Process:
+    """Adds what only the passing on of a signal needs to know."""
+    name = read_text(f"/proc/{process.pid}/comm").strip()
+    # A script goes by its own name, so its program says more; but busybox is many programs.
+    with suppress(OSError):
+        program = os.path.basename(os.readlink(f"/proc/{process.pid}/exe"))
+        name = program if program != "busybox" else _first_word(process.pid)
+    # For as long as it is in sigwait(2), the signals that it waits for do not show as blocked.
+    is_waiting = "sigtimedwait" in read_text(f"/proc/{process.pid}/wchan")
+    return process._replace(is_shell=name in _SHELLS, awaited=-1 if is_waiting else process.awaited)
+
+
+def _first_word(pid: int) -> str:
+    return os.path.basename(read_text(f"/proc/{pid}/cmdline").partition("\0")[0])
+
+
+def open_pidfd(process: Process) -> int | None:
+    """None if it has ended, even if another has its number now."""
+    with suppress(ProcessLookupError):
+        pidfd = os.pidfd_open(process.pid)
+        if (now := read(process.pid)) and now.started == process.started:
+            return pidfd
+        os.close(pidfd)
+    return None
+
+
+def send(process: Process, number: int) -> None:
+    if (pidfd := open_pidfd(process)) is not None:
+        try:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, number)
+        finally:
+            os.close(pidfd)
+
+
+def families(heads: Iterable[Process], everyone: Collection[Process]) -> list[Process]:
+    """The heads, and then all that descend from them."""
+    children: dict[int, list[Process]] = {}
+    for process in everyone:
+        children.setdefault(process.parent, []).append(process)
+    found = list(heads)
+    for process in found:
+        found += children.pop(process.pid, ())
+    return found
+
+
+def _is_in_background(process: Process) -> bool:
+    """A shell starts what is followed by `&` with these two ignored."""
+    both = mask(signal.SIGINT, signal.SIGQUIT)
+    return process.ignored & both == both
+
+
+def receivers(top: Process, number: int, everyone: Collection[Process]) -> list[Process]:
+    """Who gets a signal that is passed on to a command: the command, unless it is only a wrapping shell.
+
+    SIGUSR1 would end `sh -c "train; upload"`, and `train` would never hear of it. So a shell that has no
+    trap for the signal stands aside for the programs in its foreground that are ready for it. If none is,
+    the shell gets it after all, and the command ends as any unprepared program would.
+    """
+    bit, is_for_both = mask(number), number in _FOR_SHELL_AND_PROGRAM
+
+    def is_wrapper(process: Process) -> bool:
+        return process.is_shell and (is_for_both or not process.caught & bit)
+
+    wrappers = {process.pid for process in everyone if is_wrapper(process)}
+    foreground = families([top], [p for p in everyone if p.parent in wrappers and not _is_in_background(p)])
+    if is_for_both:
+        return foreground
+    ready = [p for p in foreground if not is_wrapper(p) and (p.caught | p.ignored | p.awaited) & bit]
+    return ready or [top]

@@ -1,0 +1,103 @@
+"""Makes a container for a user who is not root, inside a user namespace that has only that user's id."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from executor.backends.oci.backend import OciRuntime
+from executor.backends.oci.spec import HostFeatures, container_spec
+from executor.backends.rootless import ending, pid_namespace
+from executor.backends.runtime_files import is_crun
+from executor.config import Config
+from executor.images.model import Image
+from executor.job.model import Job
+from executor.state.records import TaskRecord
+from isolators.base import linux, log, userns
+from isolators.base.cgroups import TOP
+from isolators.base.rootfs import Root
+from isolators.base.users import resolve_user
+from isolators.edits import Device, Edits, User
+from isolators.errors import Failure, Invalid
+from isolators.gpu.capabilities import COMPUTE
+from isolators.gpu.devices import Nodes, node_major
+
+
+def _bind(path: str, *options: str) -> dict[str, Any]:
+    return {"destination": path, "type": "bind", "source": path, "options": ["rbind", *options]}
+
+
+def _node(device: Device) -> dict[str, Any]:
+    if node_major(device.path) != device.major:
+        raise Failure(
+            f"this host's {device.path} is missing or stale, and only root can make a device node",
+            "Have the operator install nvidia-modprobe, or make the node at boot.",
+        )
+    return _bind(device.path, "nosuid", "noexec")
+
+
+class RootlessRuntime(OciRuntime):
+    def __init__(self, config: Config, record: TaskRecord, job: Job) -> None:
+        """Moves this process into the user namespace."""
+        super().__init__(config.runtime, record)
+        self._caller = User(os.geteuid(), os.getegid(), home=os.path.expanduser("~"))
+        self._job_user, self._user = job.user, User()
+        self._is_crun = is_crun(self.command[0])
+        self.command += ["--cgroup-manager=disabled"] if self._is_crun else ["--rootless=true"]
+        if job.gpus:
+            # nvidia-modprobe is setuid, which counts for nothing once inside. The grant reports failures.
+            with suppress(Failure):
+                (nodes := Nodes(config.gpu)).create_gpu_nodes()
+                nodes.for_task([], COMPUTE, job.imex_channels)
+        userns.enter()
+
+    def open_root(self, image: Image | None) -> Root:
+        if image and not image.id and os.stat(image.layers[0]).st_uid != 0:
+            raise Invalid(
+                f"without root, the rootfs folder {image.layers[0]} must be your own",
+                "Copy it, or use an image archive.",
+            )
+        return super().open_root(image)
+
+    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
+        user = resolve_user(rootfs, spec or "0") if spec or image else self._caller
+        if not self._is_crun and (user.uid or user.gid):
+            if self._job_user:
+                raise Invalid(
+                    f"without root, runc cannot run a task as the user {spec}",
+                    "Install crun, or drop --user.",
+                )
+            if spec:
+                log.warning("the task runs as root, not as %s: without root, only crun can do that", spec)
+            user = User(home=user.home)
+        # The kernel forbids a change of groups here, so the task keeps the caller's.
+        self._user = User(user.uid, user.gid, home=user.home)
+        return self._user
+
+    def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
+        # Where cgroups are delegated, runc would otherwise make one that nothing removes.
+        with suppress(OSError):
+            linux.restrict_mount(TOP, ["ro"], recursive=True)
+        host = HostFeatures(self.init, "", {}, False, linux.kernel_at_least(5, 12))
+        spec = container_spec(root, edits, host)
+        for key in ("cgroupsPath", "resources", "devices"):
+            del spec["linux"][key]
+        for mount in spec["mounts"]:
+            if mount["type"] == "devpts":
+                mount["options"] = [option for option in mount["options"] if not option.startswith("gid=")]
+            elif mount["type"] == "sysfs":
+                # Only the owner of the network namespace may mount a new one.
+                mount |= _bind("/sys", *mount["options"])
+        spec["mounts"] += map(_node, edits.devices)
+        if self._user.uid or self._user.gid:
+            # A namespace inside ours gives the one id another number.
+            spec["linux"]["namespaces"].append({"type": "user"})
+            for key, number in (("uid", self._user.uid), ("gid", self._user.gid)):
+                spec["linux"][f"{key}Mappings"] = [{"containerID": number, "hostID": 0, "size": 1}]
+                spec["process"]["user"][key] = number
+        return spec
+
+    def _init_input(self) -> int:
+        return pid_namespace.make_token(self._record.folder)
+
+    def _created(self, init: int) -> None:
+        ending.note_init(self._record.folder, init)

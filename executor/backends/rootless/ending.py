@@ -1,0 +1,40 @@
+"""The proof that a task without root, which has no cgroup, has no process left.
+
+Its init holds a lock, which any namespace can test. But a dying init closes its descriptors before the
+kernel kills the rest of its PID namespace, and exits only after that. So its exit is awaited too.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+from executor.backends.rootless.pid_namespace import end_token_holders
+from isolators.base import storage
+from isolators.base.child import wait_readable
+from isolators.base.tenant import ProcessId
+
+_INIT_FILE = "init.json"
+
+
+class _Init(storage.Record):
+    process: ProcessId
+
+
+def note_init(folder: str, pid: int) -> None:
+    storage.write_record(f"{folder}/{_INIT_FILE}", _Init(process=ProcessId.of(pid)))
+
+
+def rootless_task_has_ended(folder: str, seconds: float) -> bool:
+    """Kills its init. From another PID namespace the init cannot be seen, and the lock is all there is."""
+    deadline = time.monotonic() + seconds
+    if not end_token_holders(folder, seconds):
+        return False
+    if init := storage.read_record(f"{folder}/{_INIT_FILE}", _Init):
+        with suppress(ProcessLookupError):
+            if ProcessId.of(init.process.pid) == init.process:
+                pidfd = os.pidfd_open(init.process.pid)
+                try:
+                    return wait_readable(pidfd, deadline - time.monotonic())
+                finally:
+                    os.close(pidfd)
+    return True

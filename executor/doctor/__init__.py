@@ -1,0 +1,1 @@
+"""`gpuexec doctor`: checks a host and an image, and gives each finding its remedy."""

@@ -1,0 +1,187 @@
+"""Checks a host, and an image's needs of it. Each finding comes with its remedy."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+
+from executor.backends.oci.installed import find_init, find_runtime
+from executor.config import Config
+from executor.doctor.findings import Finding, attempt, fault
+from executor.integrations import cdi, cdi_files
+from executor.job.model import Job
+from executor.job.request import TaskRequest
+from executor.supervisor.local_run import LocalRun
+from isolators.base import cgroups, programs
+from isolators.base.paths import is_within
+from isolators.errors import ASK_DOCTOR, Failure
+from isolators.filesystem import INFINIBAND
+from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
+from isolators.gpu.model import Inventory
+
+
+class Doctor:
+    def __init__(self, config: Config, state_dir: str) -> None:
+        self._config, self._state_dir = config, state_dir
+        self._version: str | None = None
+        self.driver: locate.Driver | None = None
+        self.inventory: Inventory | None = None
+
+    def examine(self) -> list[Finding]:
+        findings = attempt("module", self._module)
+        if self._version:
+            findings += attempt("nodes", self._nodes) + attempt("libraries", self._libraries)
+            findings += attempt("volume", self._volume)
+        if self.driver:
+            findings += attempt("gpus", self._gpus) + attempt("fabric", self._fabric)
+            findings += attempt("cdi", self._cdi)
+        containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
+        if self._config.runtime.backend == "docker" and os.geteuid() == 0:
+            containers += attempt("docker", self._docker)
+        if all(finding.status != "fault" for finding in containers):
+            containers += attempt("launch", self._launch)
+        return findings + containers + attempt("infiniband", self._infiniband)
+
+    def _module(self) -> Iterator[Finding]:
+        self._version = locate.loaded_version(self._config.gpu)
+        yield Finding("module", "ok", f"driver {self._version} is loaded")
+
+    def _nodes(self) -> Iterator[Finding]:
+        needed = [
+            devices.CONTROL,
+            devices.UVM,
+            *(kernel.gpu_node(gpu.minor) for gpu in kernel.gpus() if gpu.minor is not None),
+        ]
+        missing = [path for path in needed if devices.node_major(path) is None]
+        nodes = devices.Nodes(self._config.gpu)
+        live = nodes.for_task([], capabilities.DEFAULT, ())
+        nodes.create_gpu_nodes()
+        stale = [
+            device.path for device in live if devices.node_major(device.path) not in (None, device.major)
+        ]
+        for path in missing:
+            now = "has now been made" if os.path.exists(path) else "is made in each container instead"
+            yield Finding(
+                "nodes",
+                "warning",
+                f"{path} was missing, as is usual after a boot, and {now}",
+                "Run `nvidia-modprobe -u -c 0` at boot: a Mesos agent needs the nodes when it starts.",
+            )
+        for path in stale:
+            remedy = (
+                "Tasks get the right number. For other programs, remove it and run `nvidia-modprobe -u -c 0`."
+            )
+            yield Finding("nodes", "warning", f"{path} has a major that the kernel no longer uses", remedy)
+        if not missing and not stale:
+            yield Finding("nodes", "ok", f"{', '.join(needed)} are present")
+
+    def _libraries(self) -> Iterator[Finding]:
+        installed = host_driver.installed_versions(self._config.gpu)
+        if self._version in installed:
+            yield Finding("libraries", "ok", f"the installed libraries are {self._version}")
+        elif installed:
+            yield Finding(
+                "libraries",
+                "warning",
+                f"version mismatch: the loaded module is {self._version}, the installed libraries are "
+                f"{', '.join(installed)}",
+                "The driver was upgraded. Tasks need a volume of the old version until you reboot.",
+            )
+
+    def _volume(self) -> Iterator[Finding]:
+        self.driver = driver = locate.locate(self._config.gpu, self._state_dir, capabilities.DEFAULT)
+        if driver.missing:
+            remedy = "Run `gpuexec driver build` where the host's driver files are, or set gpu.driver_root."
+            yield Finding("volume", "warning", f"{driver.path} lacks {', '.join(driver.missing)}", remedy)
+        else:
+            yield Finding("volume", "ok", f"{driver.path} ({driver.origin}) is complete")
+
+    def _gpus(self) -> Iterator[Finding]:
+        assert self.driver
+        settings = self._config.gpu
+        self.inventory = found = grant.survey(settings, self._state_dir, self.driver)
+        if not found.gpus:
+            raise Failure(
+                "NVML lists no GPU that this process may open", "Look in `dmesg`, and at the devices cgroup."
+            )
+        for gpu in found.gpus:
+            if gpu.fault and (failure := allocator.objection(gpu, lambda _: None)):
+                yield fault("gpus", failure)
+        for name in () if settings.leasable == "all" else settings.leasable:
+            if not any(gpu.is_called(name) for gpu in found.gpus):
+                yield Finding(
+                    "gpus", "warning", f"gpu.leasable names {name}, which is not here", "Correct the config."
+                )
+        if healthy := [gpu for gpu in found.gpus if not gpu.fault and not gpu.mig]:
+            models = ", ".join(sorted({gpu.model for gpu in healthy}))
+            yield Finding("gpus", "ok", f"{len(healthy)} healthy ({models}), CUDA {found.cuda_version}")
+
+    def _fabric(self) -> Iterator[Finding]:
+        waiting = self.inventory and any(not gpu.fabric_ready for gpu in self.inventory.gpus)
+        if waiting or (kernel.nvswitch_count() and not kernel.is_running(kernel.FABRIC_MANAGER)):
+            raise Failure(
+                "this host has NVSwitches and the fabric manager is not running or not ready, so CUDA fails "
+                "with error 802",
+                f"Install nvidia-fabricmanager {self._version}, and `systemctl start nvidia-fabricmanager`.",
+            )
+        if kernel.nvswitch_count():
+            yield Finding("fabric", "ok", "the fabric manager is running")
+
+    def _cdi(self) -> Iterator[Finding]:
+        specs, damaged = cdi_files.installed(self._state_dir)
+        for path in damaged:
+            remedy = f"Write it again with `gpuexec cdi -o {shlex.quote(path)}`, or remove it."
+            yield Finding("cdi", "fault", f"{path} is damaged", remedy)
+        for path, spec in specs.items():
+            if os.geteuid() != 0 and cdi.Origin.of(spec).installation.state_dir != self._state_dir:
+                yield Finding("cdi", "warning", f"{path} is another user's", "Run as root to check it.")
+            elif why := cdi.why_stale(spec):
+                remedy = f"Run `{cdi.command_for(spec, path)}`, and do so at each boot."
+                yield Finding("cdi", "fault", f"{path} is stale: {why}", remedy)
+            else:
+                yield Finding("cdi", "ok", f"{path} is current")
+
+    def _infiniband(self) -> Iterator[Finding]:
+        if not os.path.isdir(INFINIBAND):
+            return
+        if any(
+            is_within(INFINIBAND, path) or is_within(path, INFINIBAND)
+            for path in self._config.filesystem.devices
+        ):
+            yield Finding("infiniband", "ok", f"tasks get {INFINIBAND}")
+        else:
+            detail = (
+                f"this host has {INFINIBAND}, but tasks do not get it, so NCCL silently falls back to TCP"
+            )
+            yield Finding(
+                "infiniband", "warning", detail, f'Set filesystem.devices = ["{INFINIBAND}"] in the config.'
+            )
+
+    def _cgroups(self) -> Iterator[Finding]:
+        cgroups.TaskCgroups.plan("doctor", (), confined=False)
+        yield Finding("cgroups", "ok", "v2" if cgroups.is_v2() else "v1, with the devices controller")
+
+    def _runtime(self) -> Iterator[Finding]:
+        program = find_runtime(self._config.runtime)
+        (result := programs.run([program, "--version"], 10)).check(f"run {program}", "Install it again.")
+        version = re.sub(r"\s.*", "", result.output.partition("version ")[2], flags=re.DOTALL)
+        yield Finding(
+            "runtime", "ok", f"{program} {version}, with the init {find_init(self._config.runtime)}"
+        )
+
+    def _docker(self) -> Iterator[Finding]:
+        from executor.backends.docker.engine import Engine
+
+        engine = Engine(self._config.runtime.docker_socket, self._config.runtime.docker_timeout)
+        with engine.doing("describe itself"):
+            info = engine.api.info()
+        yield Finding(
+            "docker", "ok", f"{info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver"
+        )
+
+    def _launch(self) -> Iterator[Finding]:
+        job = Job(command=("/bin/sh", "-c", ":"), workdir="/")
+        request = TaskRequest(job=job, holder="`gpuexec doctor`", state_dir=self._state_dir)
+        if (outcome := LocalRun(request, self._config).run()).exit_code:
+            raise Failure(outcome.summary, outcome.remedy.replace(ASK_DOCTOR, "Look in `dmesg`."))
+        yield Finding("launch", "ok", "a container starts")

@@ -1,0 +1,27 @@
+"""What a launch asks of an image source."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from executor.config.images import ImageSettings
+from executor.job.parts import PullPolicy, RegistryAuth
+
+if TYPE_CHECKING:
+    pass
+
+
+class ImageRequest(Struct, frozen=True, kw_only=True):
+    reference: str
+    state_dir: str
+    settings: ImageSettings
+    hold: Callable[[Sequence[str]], None]
+    """Keeps stored folders from garbage collection for as long as the caller lives."""
+    path: str | None = None
+    """Where to read a local image, if not at its own path."""
+    pull: PullPolicy | None = None
+    auth: RegistryAuth | None = None
+    host_credentials: bool = True
+    trusted: bool = True
+    """Root's own commands may use any stored image."""

@@ -1,0 +1,30 @@
+"""A job as a client reads it, with its relative paths made absolute."""
+
+import os
+
+from msgspec.structs import replace
+
+from executor import documents
+from executor.job.model import Job, is_local_image
+from executor.job.packing import as_file
+
+
+def anchored(job: Job, folder: str) -> Job:
+    def anchor(path: str) -> str:
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+    image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
+    return replace(
+        job,
+        image=image,
+        volumes=tuple(volume.at(anchor(volume.host_path)) for volume in job.volumes),
+        files=tuple(replace(f, source=f.source and anchor(f.source)) for f in map(as_file, job.files)),
+        secrets={
+            name: f"file:{anchor(source.removeprefix('file:'))}" if source.startswith("file:") else source
+            for name, source in job.secrets.items()
+        },
+    )
+
+
+def read_job(path: str) -> Job:
+    return anchored(documents.convert(documents.read(path), Job, path), os.path.dirname(path))

@@ -1,0 +1,151 @@
+"""The flags that describe a job, shared by `run`, `submit` and the executor."""
+
+import argparse
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from executor import documents
+from executor.documents import env_file
+from executor.job.files import anchored, read_job
+from executor.job.model import Job
+from isolators.base.units import Duration
+from isolators.errors import EXIT_USAGE, Invalid
+
+_PLAIN_FLAGS = (
+    *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
+    *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
+    *("instances", "gang", "retries", "placement", "stop_all", "warn_signal", "inherit"),
+)
+_ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities", "files", "constraints")
+
+T = TypeVar("T")
+
+
+def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """argparse shows the text of only its own kind of error."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return checked
+
+
+duration = argument_type(Duration.parse)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] [JOB] [-- COMMAND...]"
+    parser.add_argument("job", nargs="*", metavar="JOB", help="a TOML, YAML or JSON file; flags override it")
+    add_job_flags(parser)
+
+
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--image", metavar="REF", help="a registry reference, an archive, an OCI layout or a rootfs folder")
+    add("--pull", metavar="missing|always|never")
+    add("--gpus", metavar="N|all|device=ID,...", help="the GPUs to grant; by default none")
+    add("--cpus", metavar="X", help="how many CPUs")
+    add("-m", "--memory", metavar="SIZE", help="how much memory, such as 4g")
+    add("--cpu-shares", metavar="N", help="its weight when CPUs are scarce")
+    add("--swap", metavar="SIZE", help="swap on top of the memory; by default none")
+    add("--pids-limit", dest="pids", metavar="N")
+    add("--shm-size", metavar="SIZE")
+    add("--disk", metavar="SIZE", help="how much it may write to its root and sandbox")
+    add("--ulimit", dest="rlimits", action="append", default=[], metavar="NAME=SOFT[:HARD]")
+    add("--near-gpus", action="store_const", const=True, help="keep to the CPUs and memory beside its GPUs")
+    add("--tmpfs", action="append", default=[], metavar="PATH[:OPTIONS]")
+    add("--device", dest="devices", action="append", default=[], metavar="PATH")
+    add("--cap-add", dest="capabilities", action="append", default=[], metavar="NAME")
+    add("--read-only", action="store_const", const=True, help="mount the image read-only")
+    add("--network", metavar="host|none")
+    add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes on your own value")
+    add("--env-file", action="append", default=[], metavar="FILE", help="a variable on each line")
+    add(
+        "--secret",
+        action="append",
+        default=[],
+        metavar="NAME[=env:VARIABLE|=file:PATH]",
+        help="a variable that is kept out of records and logs",
+    )
+    add(
+        "--file",
+        dest="files",
+        action="append",
+        default=[],
+        metavar="SOURCE[:PATH]",
+        help="carry a small file into the task's sandbox",
+    )
+    add("-v", "--volume", action="append", default=[], metavar="HOST:PATH[:ro]")
+    add("-u", "--user", metavar="USER[:GROUP]")
+    add("-w", "--workdir", metavar="FOLDER")
+    add("--entrypoint", metavar="PROGRAM", help="replaces the image's; empty for none")
+    add("--deadline", metavar="DURATION", help="kill the task after this long")
+    add("--name", help="names the task in messages")
+    add("--kill-grace", metavar="DURATION", help="how long a stopped task has before SIGKILL")
+    add("--stop-all", action="store_const", const=True, help="send the stop signal to every process")
+    add("--warn-signal", metavar="SIGNAL@DURATION", help="signal the command this long before the deadline")
+
+
+def _from_file(words: list[str]) -> Job:
+    if not words:
+        return Job()
+    if len(words) > 1 or (documents.syntax_of(words[0]) is None and not os.path.isfile(words[0])):
+        raise Invalid(
+            f"{' '.join(words)!r} is not a job file",
+            "Put the command after --, and name an image with --image.",
+            EXIT_USAGE,
+        )
+    return read_job(words[0])
+
+
+def variables(entries: list[str], environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in entries)
+    return {
+        name: value if equals else environ[name] for name, equals, value in pairs if equals or name in environ
+    }
+
+
+def _secrets(entries: list[str]) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in entries)
+    sources = {name: source if equals else f"env:{name}" for name, equals, source in pairs}
+    if not all(source.startswith(("env:", "file:")) for source in sources.values()):
+        raise Invalid(
+            "--secret takes no value, since every user can read a command line",
+            "Write NAME, NAME=env:VARIABLE or NAME=file:PATH.",
+            EXIT_USAGE,
+        )
+    return sources
+
+
+def job_from(args: argparse.Namespace) -> Job:
+    """A relative path starts at the job file's folder, or for a flag at the current one."""
+    return with_flags(_from_file(args.job), args, ".", os.environ)
+
+
+def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping[str, str]) -> Job:
+    """The job as the flags change it. Their paths start at `folder`, and `-e NAME` looks in `environ`."""
+    given: dict[str, Any] = {
+        key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key, None) is not None
+    }
+    given |= {"command": args.command} if args.command else {}
+    env = variables(
+        [*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env], environ
+    )
+    given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
+    given |= {key: getattr(args, key, []) for key in _ADDED_TO_THE_FILES}
+    flags = anchored(documents.convert(given, Job, "the command line"), folder)
+    replaced = {volume.container_path for volume in flags.volumes}
+    volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
+    changes = {key: getattr(flags, key) for key in given}
+    changes |= {key: getattr(job, key) + changes[key] for key in _ADDED_TO_THE_FILES}
+    changes |= {key: getattr(job, key) | changes[key] for key in ("env", "secrets", "rlimits")}
+    changes["volumes"] = volumes
+    if args.command:
+        changes |= {"processes": (), "order": ()}
+    return replace(job, **changes)

@@ -1,0 +1,215 @@
+"""A job: what to run. Files, flags and TaskInfo.data all become one."""
+
+import math
+import re
+import signal
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from executor.job.parts import (
+    MAX_INSTANCES,
+    Announce,
+    CarriedFile,
+    Command,
+    HealthCheck,
+    LifecycleCall,
+    LogSettings,
+    ProcessSpec,
+    PullPolicy,
+    RegistryAuth,
+    predecessors,
+    split_constraint,
+    split_warning,
+)
+from isolators.base.units import Duration, Size
+from isolators.base.volumes import Tmpfs, Volume
+from isolators.contract import Settings
+from isolators.errors import EXIT_USAGE, Invalid
+from isolators.filesystem import Network
+from isolators.gpu.request import GpuRequest
+from isolators.gpu.requirements import Needs
+from isolators.resources import ResourceRequest, ResourceSettings, RlimitValue, check_rlimit_names
+from isolators.security import check_capabilities
+
+VERSION = 1
+_LEAST_MEMORY = Size(6 << 20)
+_LEAST_CPUS, _MOST_CPUS = 0.01, 100_000
+# The kernel's limit on one argument or variable.
+_MAX_TEXT = (128 << 10) - 1
+
+
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise ValueError(f"version {version} is unknown to this gpuexec, which reads version {VERSION}")
+
+
+def is_local_image(reference: str) -> bool:
+    return reference.startswith(("/", ".")) or reference.lower().endswith(".tar")
+
+
+def argv_of(command: Command) -> list[str]:
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Struct):
+        value = [getattr(value, name) for name in value.__struct_fields__]
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        yield from (text for item in value for text in _texts(item))
+    elif isinstance(value, str | Volume | Tmpfs):
+        yield str(value)
+
+
+def _check_text(text: str, key: str) -> None:
+    """The text is not shown, because it may be a secret."""
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise ValueError(f"`{key}` is not UTF-8 text") from error
+    if "\0" in text:
+        raise ValueError(f"`{key}` holds a NUL character")
+    if size > _MAX_TEXT:
+        raise ValueError(f"an entry of `{key}` is longer than the kernel's limit of 128 KiB")
+
+
+class Job(Settings, frozen=True, omit_defaults=True):
+    version: int = VERSION
+    name: str | None = None
+    image: str | None = None
+    pull: PullPolicy | None = None
+    registry_auth: RegistryAuth | None = None
+    command: Command | None = None
+    entrypoint: Command | None = None
+    env: dict[str, str] = {}  # noqa: RUF012
+    user: str | None = None
+    workdir: str | None = None
+    volumes: tuple[Volume, ...] = ()
+    tmpfs: tuple[Tmpfs, ...] = ()
+    devices: tuple[str, ...] = ()
+    read_only: bool = False
+    network: Network = "host"
+    capabilities: tuple[str, ...] = ()
+    gpus: GpuRequest = GpuRequest()
+    cpus: float | None = None
+    memory: Size | None = None
+    cpu_shares: int | None = None
+    swap: Size | None = None
+    pids: int | None = None
+    shm_size: Size | None = None
+    disk: Size | None = None
+    rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
+    near_gpus: bool = False
+    requires: Needs = Needs()
+    imex_channels: tuple[int, ...] = ()
+    inherit: bool = False
+    kill_grace: Duration | None = None
+    stop_all: bool = False
+    deadline: Duration | None = None
+    warn_signal: str | None = None
+    processes: tuple[ProcessSpec, ...] = ()
+    order: tuple[tuple[str, ...], ...] = ()
+    max_failures: int = 1
+    max_concurrency: int = 0
+    finalization_wait: Duration = Duration(30)
+    ports: tuple[str, ...] = ()
+    logs: LogSettings | None = None
+    health_check: HealthCheck | None = None
+    lifecycle: tuple[LifecycleCall, ...] = ()
+    announce: Announce | None = None
+    secrets: dict[str, str] = {}  # noqa: RUF012
+    files: tuple[str | CarriedFile, ...] = ()
+    instance: int = 0
+    instances: int = 1
+    gang: bool = False
+    retries: int = 0
+    constraints: tuple[str, ...] = ()
+    placement: Literal["pack", "spread"] = "pack"
+
+    def __post_init__(self) -> None:
+        check_version(self.version)
+        self._check_plan()
+        self._check_placement()
+        check_capabilities(self.capabilities)
+        check_rlimit_names(self.rlimits)
+        for key in self.__struct_fields__:
+            for text in _texts(getattr(self, key)):
+                _check_text(text, key)
+        if self.warn_signal is not None:
+            split_warning(self.warn_signal)
+        if self.image is not None and not self.image.strip():
+            raise ValueError("`image` is empty")
+        if isinstance(self.command, str) and not self.command.strip():
+            raise ValueError("`command` is empty")
+        if any(not name or "=" in name for name in (*self.env, *self.secrets)):
+            raise ValueError("a name in `env` or `secrets` is empty or holds `=`")
+        if not all(source.startswith(("env:", "file:", "text:")) for source in self.secrets.values()):
+            raise ValueError("each of `secrets` must be env:NAME, file:PATH or text:VALUE")
+        if self.workdir is not None and not self.workdir.startswith("/"):
+            raise ValueError(f"`workdir` must be an absolute path, not {self.workdir!r}")
+        # As in Docker, zero means no limit.
+        if self.cpus and not (math.isfinite(self.cpus) and _LEAST_CPUS <= self.cpus <= _MOST_CPUS):
+            raise ValueError(f"`cpus` must be from {_LEAST_CPUS} to {_MOST_CPUS}, not {self.cpus}")
+        if self.memory and self.memory < _LEAST_MEMORY:
+            raise ValueError(f"`memory` is {self.memory}, under {_LEAST_MEMORY}; give a unit, as in 512m")
+        if not 2 <= (self.cpu_shares or 2) <= 262144 or not 0 <= (self.pids or 0) <= 1 << 22:
+            raise ValueError("`cpu_shares` must be from 2 to 262144, and `pids` from 0 to 4194304")
+        if not all(path.startswith("/dev/") for path in self.devices):
+            raise ValueError("each of `devices` must be a path under /dev")
+
+    def __repr__(self) -> str:
+        """Frameworks log their jobs, and this one may hold secrets."""
+        return f"Job(name={self.name!r}, image={self.image!r}, command={self.command!r}, ...)"
+
+    def _check_plan(self) -> None:
+        predecessors(self.processes, self.order)
+        if self.processes and (self.command or self.entrypoint):
+            raise ValueError("a job has either a command or `processes`")
+        if self.processes and all(process.ephemeral or process.final for process in self.processes):
+            raise ValueError("every process is ephemeral or final, so the task would end at once")
+        if min(self.max_failures, self.max_concurrency) < 0:
+            raise ValueError("`max_failures` and `max_concurrency` cannot be negative")
+        if len(self.ports) > 100 or not all(
+            re.fullmatch(r"[A-Za-z][\w-]{0,62}", name) for name in self.ports
+        ):
+            raise ValueError("`ports` takes up to 100 names, such as http")
+
+    def _check_placement(self) -> None:
+        if not 1 <= self.instances <= MAX_INSTANCES or min(self.retries, self.instance) < 0:
+            raise ValueError(
+                f"`instances` must be from 1 to {MAX_INSTANCES}, and `retries` and `instance` not negative"
+            )
+        if self.gang and self.network == "none":
+            raise ValueError("a gang's members must reach each other, so `network` cannot be none")
+        for text in self.constraints:
+            split_constraint(text)
+
+    def warning(self) -> tuple[signal.Signals, float] | None:
+        """The `warn_signal`, and how long after the start it is due. Raises if it does not fit the deadline,
+        which is not checked with the other keys because a TaskInfo may bring the deadline later."""
+        if self.warn_signal is None:
+            return None
+        number, notice = split_warning(self.warn_signal)
+        if not self.deadline:
+            remedy = "Give the job a `deadline`, or its TaskInfo a max_completion_time."
+            raise Invalid("`warn_signal` has no deadline to warn of", remedy, EXIT_USAGE)
+        if notice >= self.deadline:
+            problem = f"`warn_signal` is due {notice} before the deadline, and that is only {self.deadline}"
+            raise Invalid(problem, "Give less notice, or the task more time.", EXIT_USAGE)
+        return number, self.deadline - notice
+
+    def resources(self, defaults: ResourceSettings) -> ResourceRequest:
+        def own_or_default(key: str) -> Any:
+            return getattr(defaults if getattr(self, key) is None else self, key)
+
+        return ResourceRequest(
+            cpus=self.cpus,
+            cpu_shares=self.cpu_shares,
+            memory=self.memory,
+            rlimits=defaults.rlimits | self.rlimits,
+            near_gpus=bool(self.gpus) and (self.near_gpus or defaults.near_gpus),
+            **{key: own_or_default(key) for key in ("swap", "pids", "shm_size", "disk")},
+        )

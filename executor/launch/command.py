@@ -1,0 +1,63 @@
+"""Checks that a command can start. A runtime's own error would not say why, nor tell 126 from 127."""
+
+import os
+import stat
+from contextlib import suppress
+
+from executor.backends.oci.spec import Process
+from isolators.base import elf
+from isolators.base.rootfs import Root
+from isolators.edits import User
+from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid
+
+_SHEBANG_BYTES = 256
+
+
+def _may_execute(found: os.stat_result, user: User) -> bool:
+    if not stat.S_ISREG(found.st_mode):
+        return False
+    if user.uid == 0:
+        return bool(found.st_mode & 0o111)
+    bit = 0o100 if found.st_uid == user.uid else 0o010 if found.st_gid in user.groups else 0o001
+    return bool(found.st_mode & bit)
+
+
+def _interpreter(root: Root, path: str) -> str | None:
+    with root.open(path) as fd:
+        if (start := os.pread(fd, _SHEBANG_BYTES, 0)).startswith(b"#!"):
+            line = start[2:].partition(b"\n")[0].replace(b"\t", b" ")
+            return os.fsdecode(line.strip(b" ").partition(b" ")[0].partition(b"\0")[0]) or None
+        with suppress(elf.ElfError):
+            return elf.read_elf(fd).interpreter
+    return None
+
+
+def check_command(root: Root, process: Process) -> None:
+    """`root` is the container's root, with its mounts in place."""
+    name = process.argv[0]
+    folders = [""] if "/" in name else process.env.get("PATH", "").split(":")
+    paths = [os.path.join(process.cwd, folder, name) for folder in folders]
+    if any(path.startswith(("/proc/", "/dev/")) for path in paths):
+        # Links there depend on who follows them.
+        return
+    present = [found for found in map(root.find, paths) if found]
+    if not present:
+        where = "" if "/" in name else f" on the task's PATH, {process.env.get('PATH')}"
+        remedy = "Check its name, and that the image has it."
+        if name == "nvidia-smi":
+            remedy = "A task gets it with a GPU (--gpus 1) and the `utility` driver capability."
+        elif " " in name:
+            remedy = "Give each word apart, or use `sh -c`."
+        raise Invalid(f"the command {name!r} was not found{where}", remedy, EXIT_NOT_FOUND)
+    runnable = next((path for path, found in present if _may_execute(found, process.user)), None)
+    if runnable is None:
+        raise Invalid(
+            f"{present[0][0]} is not a program that user {process.user.uid} may run",
+            "Check its mode, or name its interpreter.",
+            EXIT_NOT_EXECUTABLE,
+        )
+    if (interpreter := _interpreter(root, runnable)) and not root.is_file(
+        os.path.join(process.cwd, interpreter)
+    ):
+        remedy = "Save it with Unix line ends." if "\r" in interpreter else "Use an image that has it."
+        raise Invalid(f"{runnable} needs {interpreter!r}, which the task lacks", remedy, EXIT_NOT_FOUND)

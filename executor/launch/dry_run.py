@@ -1,0 +1,37 @@
+"""Shows what a launch would mount, allow and set, and which isolator asks for it."""
+
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+
+import msgspec
+
+from executor.backends.oci.spec import Process
+from isolators.edits import Edits
+from isolators.errors import printable
+
+
+def _lines(edits: Edits) -> Iterator[str]:
+    for mount in edits.mounts:
+        options = ",".join(["ro" if mount.read_only else "rw", *mount.options])
+        yield f"mount   {mount.container_path} <- {mount.host_path or 'tmpfs'} ({options})"
+    yield from (f"device  {device.path} ({device.major}:{device.minor})" for device in edits.devices)
+    yield from (f"file    {path} ({len(content)} bytes)" for path, content in edits.files.items())
+    yield from (f"env     {name}={value}" for name, value in edits.env.items())
+    yield from (f"env     {name}={':'.join(first)}:${name}" for name, first in edits.search_paths.items())
+    yield from ["root    read-only"] * edits.read_only_root + ["network none"] * edits.no_network
+    for kind, table in (("limit ", edits.limits), ("secure", edits.privileges)):
+        for name, value in msgspec.structs.asdict(table).items() if table else ():
+            if value not in (None, (), {}):
+                yield f"{kind}  {name} = {' '.join(map(str, value)) if isinstance(value, tuple) else value}"
+
+
+def describe(process: Process, by_isolator: Mapping[str, Edits], job_variables: Collection[str]) -> str:
+    """The job's variables are shown by name alone, because that is where people put tokens."""
+    rows = [
+        ("task", f"command {shlex.join(process.argv)}"),
+        ("task", f"user    {process.user.uid}:{process.user.gid}"),
+        ("task", f"workdir {process.cwd}"),
+        *(("task", f"env     {name}") for name in job_variables),
+        *((name, line) for name, edits in by_isolator.items() for line in _lines(edits)),
+    ]
+    return "".join(printable(f"{name:<11} {line}\n") for name, line in rows)

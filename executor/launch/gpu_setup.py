@@ -1,0 +1,111 @@
+"""The GPU steps of a launch, in order: driver, inventory, requirements, lease, nodes."""
+
+import os
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+
+from executor.job.request import TaskRequest
+from executor.state import records
+from isolators.base import log
+from isolators.base.rootfs import Root
+from isolators.errors import Failure
+from isolators.gpu import capabilities, grant, kernel
+from isolators.gpu.allocator import Unmet
+from isolators.gpu.allotment import allotment
+from isolators.gpu.compat import Compat, find_compat
+from isolators.gpu.devices import Nodes
+from isolators.gpu.host_driver import driver_roots
+from isolators.gpu.isolator import Grant
+from isolators.gpu.locate import DriverAbsent, locate
+from isolators.gpu.model import Gpu
+from isolators.gpu.requirements import Host, Needs, Requirements
+from isolators.gpu.settings import GpuSettings
+
+_ASK_MESOS = (
+    "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
+    "the executor /var/lib/gpuexec as a volume, or give it the host's / at /host."
+)
+
+
+def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
+    def unmet(gpu: Gpu) -> Failure | None:
+        refusal = compat.why_not(driver, [gpu]) if compat else None
+        return requirements.unmet(
+            Host(driver, cuda, compat.cuda_version if compat and not refusal else None, refusal), gpu
+        )
+
+    return unmet
+
+
+class GpuSetup:
+    """What this host has for one container. `keep` holds `gc` off the folders that are put in its list."""
+
+    def __init__(
+        self,
+        settings: GpuSettings,
+        state_dir: str,
+        image: Root | None,
+        env: Mapping[str, str],
+        needs: Needs,
+        keep: AbstractContextManager[list[str]],
+    ) -> None:
+        self._settings, self._state_dir = settings, state_dir
+        self._requested = capabilities.requested(env)
+        self._requirements = Requirements(needs, env)
+        with keep as in_use:
+            self.driver = driver = locate(settings, state_dir, self._requested)
+            in_use += filter(None, [driver.own_volume])
+        self.found = grant.survey(settings, state_dir, driver)
+        self._compat = find_compat(image) if image and settings.forward_compatibility else None
+        self.unmet = judge_of(self._requirements, driver.version, self.found.cuda_version, self._compat)
+
+    def lease(self, claim: grant.Claim, wait: float = 0.0) -> list[Gpu]:
+        return grant.lease_free(
+            claim,
+            self.found.gpus,
+            settings=self._settings,
+            state_dir=self._state_dir,
+            driver=self.driver,
+            wait=wait,
+            sweep=lambda: records.sweep(self._state_dir),
+        )
+
+    def grant_of(self, gpus: list[Gpu], imex_channels: Collection[int] = ()) -> Grant:
+        compat, cuda, settings = self._compat, self.found.cuda_version, self._settings
+        why_not = compat.why_not(self.driver.version, gpus) if compat else None
+        if compat:
+            verdict = f"unused: {why_not}" if why_not else "used"
+            log.info("the image's compat driver %s is %s", compat.version, verdict)
+        elif needed := self._requirements.newer_cuda_than(cuda):
+            log.warning(
+                "the image is for CUDA %s, but the driver has %s and no compat driver is used", needed, cuda
+            )
+        devices = Nodes(settings).for_task(gpus, self._requested, imex_channels)
+        use_compat = bool(compat and not why_not)
+        return Grant(gpus, self.driver, self._requested, devices, use_compat, driver_roots(settings))
+
+
+def acquire_gpus(
+    request: TaskRequest, settings: GpuSettings, task_id: str, image: Root | None, env: Mapping[str, str]
+) -> Grant:
+    job, state_dir = request.job, request.state_dir
+    try:
+        setup = GpuSetup(settings, state_dir, image, env, job.requires, records.using(state_dir, task_id))
+    except DriverAbsent as absent:
+        if request.agent and request.agent.sandbox != request.agent.sandbox_on_host:
+            raise Failure("Mesos mounted no usable driver in the executor's image", _ASK_MESOS) from absent
+        raise
+    # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
+    allotted = None if request.agent else allotment(os.environ, setup.found.gpus)
+    claim = grant.Claim(
+        task_id=task_id, holder=request.holder, request=job.gpus, unmet=setup.unmet, allotted=allotted
+    )
+    if request.agent:
+        gpus = grant.accept_from_agent(claim, request.agent.gpus, setup.found.gpus, state_dir)
+    else:
+        gpus = setup.lease(claim, request.wait)
+        if (loaded := kernel.loaded_version()) and loaded != setup.driver.version:
+            log.info("the driver %s was loaded while the task waited", loaded)
+            return acquire_gpus(request, settings, task_id, image, env)
+    log.info("granted: %s", ", ".join(map(str, gpus)))
+    return setup.grant_of(gpus, job.imex_channels)

@@ -1,0 +1,51 @@
+"""Loads an operator's own isolators. docs/isolators.md shows one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from isolators.contract import ContainerConfig, Isolator
+from isolators.edits import Edits
+from isolators.errors import Failure
+
+GROUP = "gpuexec.isolators"
+_WHERE = "beside gpuexec; if this executor is a bundle, then build it again."
+
+
+class _Plugin:
+    """Keeps another package's error from being reported as ours."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        from importlib.metadata import entry_points
+
+        self.name = name
+        if not (found := list(entry_points(group=GROUP, name=name))):
+            raise Failure(
+                f"the config names the isolator {name!r}, which no installed package provides",
+                f"Install the package with that `{GROUP}` entry point {_WHERE}",
+            )
+        try:
+            self._isolator: Isolator = found[0].load()(settings)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> Failure:
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, ModuleNotFoundError):
+            return Failure(
+                f"the isolator {self.name!r} needs the module {error.name}, which is not installed",
+                f"Name its package in the isolator's dependencies, and install it {_WHERE}",
+            )
+        return Failure(f"the isolator {self.name!r} failed: {error!r}", "Tell the operator of this host.")
+
+    def prepare(self, container: ContainerConfig) -> Edits:
+        try:
+            if not isinstance(edits := self._isolator.prepare(container), Edits):
+                raise TypeError("prepare must return Edits")
+            return edits
+        except Exception as error:
+            raise self._failure(error) from error
+
+
+def load_isolators(configured: Mapping[str, Mapping[str, Any]]) -> list[Isolator]:
+    return [_Plugin(name, settings) for name, settings in configured.items()]

@@ -1,0 +1,128 @@
+"""The operator's limits on what a framework's job may ask for."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from executor.config import CONFIG_FOLDER, STATE_FOLDER, Config, IdRange
+from executor.images.reference import Reference
+from executor.job.model import Job, is_local_image
+from executor.job.request import PRIVATE_FOLDER, AgentContainer
+from isolators.base import linux, storage
+from isolators.base.paths import is_within
+from isolators.edits import User
+from isolators.errors import Invalid
+from isolators.resources import inherited_limit
+from isolators.security import plain_name
+
+
+def _refusal(what: str, key: str) -> Invalid:
+    return Invalid(
+        f"{what} is not open to jobs on this agent", f"The operator decides that with {key} in the config."
+    )
+
+
+def matches(reference: str, patterns: Sequence[str]) -> bool:
+    """A pattern names a registry, a folder of repositories in it, or one repository."""
+    if is_local_image(reference):
+        return False
+    parsed = Reference.parse(reference)
+    for pattern in patterns:
+        host, _, folder = pattern.partition("/")
+        if fnmatchcase(parsed.registry, host.lower().replace("[", "[[]")) and is_within(
+            f"/{parsed.repository}", f"/{folder}".rstrip("/")
+        ):
+            return True
+    return False
+
+
+def _check_limits(job: Job, config: Config) -> None:
+    for key in ("swap", "pids", "shm_size", "disk"):
+        asked, most = getattr(job, key), getattr(config.resources, key)
+        # Zero means no limit, but for swap it means none.
+        if (
+            asked is not None
+            and most is not None
+            and (most or key == "swap")
+            and (asked > most or (not asked and key != "swap"))
+        ):
+            raise _refusal(f"{key} = {asked}, where the most is {most},", f"resources.{key}")
+    for name, value in job.rlimits.items():
+        allowed = config.resources.rlimits.get(name)
+        if value.hard > (allowed.hard if allowed else inherited_limit(name)) and (
+            allowed or name != "memlock"
+        ):
+            raise _refusal(f"the rlimit {name} = {value}", "resources.rlimits")
+
+
+def check_job(job: Job, has_image: bool, config: Config) -> None:
+    policy = config.policy
+    if policy.require_image and not has_image:
+        raise _refusal("the host's own filesystem, which a job with no image gets,", "policy.require_image")
+    if job.image and not is_local_image(job.image) and not matches(job.image, policy.registries):
+        raise _refusal(f"the registry of {Reference.parse(job.image)}", "policy.registries")
+    allowed = set(map(plain_name, (*policy.capabilities, *config.security.capabilities)))
+    for name in set(map(plain_name, job.capabilities)) - allowed:
+        raise _refusal(f"the capability {name}", "policy.capabilities")
+    for device in job.devices:
+        if not any(is_within(os.path.realpath(device), os.path.realpath(path)) for path in policy.devices):
+            raise _refusal(f"the device {device}", "policy.devices")
+    _check_limits(job, config)
+
+
+def check_user(user: User, config: Config) -> None:
+    """By number, because the names are the image's own to choose."""
+
+    def check(number: int, allowed: Sequence[IdRange] | None, kind: str) -> None:
+        if allowed is not None and not any(number in ids for ids in allowed):
+            raise _refusal(f"the {kind} {number}", f"policy.{kind}s")
+
+    check(user.uid, config.policy.users, "user")
+    for gid in {user.gid, *user.groups}:
+        check(gid, config.policy.groups, "group")
+
+
+def _check_host_path(
+    path: str, real: str, writable: bool, agent: AgentContainer, config: Config, state_dir: str
+) -> None:
+    ours = state_dir, CONFIG_FOLDER, f"{agent.sandbox}/{PRIVATE_FOLDER}"
+    on_host = map(agent.view.elsewhere, (STATE_FOLDER, state_dir, CONFIG_FOLDER))
+    for folder in map(os.path.realpath, (*ours, *filter(None, on_host))):
+        if is_within(real, folder) or is_within(folder, real):
+            raise Invalid(
+                f"the path {path} would expose the executor's own folder {folder}", "Use a narrower path."
+            )
+    listed = [
+        entry.removesuffix(":ro")
+        for entry in config.policy.host_paths
+        if not (writable and entry.endswith(":ro"))
+    ]
+    if not any(
+        is_within(real, os.path.realpath(folder)) for folder in (agent.sandbox, *agent.mounted, *listed)
+    ):
+        leads = f", which leads to {real}," if real != path else ""
+        raise _refusal(f"{'writing to ' * writable}the host path {path}{leads}", "policy.host_paths")
+
+
+def pinned_host_path(
+    path: str, writable: bool, agent: AgentContainer, config: Config, state_dir: str, scratch: str
+) -> str:
+    """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
+    changes nothing. The caller is in a private mount namespace."""
+    full = agent.view.reach(os.path.join(agent.sandbox, path))
+    # First by name, so that a job cannot learn what exists where it may not look.
+    _check_host_path(path, os.path.realpath(full), writable, agent, config, state_dir)
+    try:
+        fd = os.open(full, os.O_PATH)
+    except OSError as error:
+        raise Invalid(f"cannot use {path}: {error.strerror}", "Check the path.") from error
+    try:
+        _check_host_path(
+            path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, agent, config, state_dir
+        )
+        pin = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
+        (os.mkdir if os.path.isdir(handle) else os.mknod)(pin)
+        linux.bind(handle, pin)
+        return pin
+    finally:
+        os.close(fd)

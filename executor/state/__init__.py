@@ -1,0 +1,1 @@
+"""What the state folder knows of tasks. Storage only: cleanup.py acts on it."""

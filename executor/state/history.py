@@ -1,0 +1,93 @@
+"""What `ps` and `logs` know of running and recent tasks: history/ID/summary.json, and the logs of those
+that have no Mesos sandbox."""
+
+import os
+import time
+from contextlib import suppress
+
+from isolators.base import storage
+from isolators.errors import EXIT_USAGE, Invalid
+
+LOGS_FOLDER = ".logs"
+LOG_FILE = "gpuexec.log"
+
+
+class Summary(storage.Record):
+    id: str
+    name: str | None
+    mesos_task_id: str | None
+    image: str | None
+    folder: str
+    """On the host. It holds stdout, stderr, the executor's log and sandbox/."""
+    processes: list[str]
+    ports: dict[str, int]
+    created: float
+    output_offsets: dict[str, int] = {}  # noqa: RUF012
+    """Where the task's own output begins in files that the agent has written to."""
+    state: str = "starting"
+    gpus: list[str] = []  # noqa: RUF012
+    ended: float | None = None
+    exit_code: int | None = None
+    cause: str | None = None
+    message: str | None = None
+
+
+class History:
+    def __init__(self, state_dir: str) -> None:
+        self._folder, self._live = f"{state_dir}/history", f"{state_dir}/tasks"
+
+    def folder_of(self, task_id: str) -> str:
+        return f"{self._folder}/{task_id}"
+
+    def save(self, summary: Summary) -> None:
+        # A full disk must not cost the task its clean-up or its last update.
+        with suppress(OSError):
+            storage.write_record(f"{storage.make_folder(self.folder_of(summary.id))}/summary.json", summary)
+
+    def get(self, task_id: str) -> Summary | None:
+        # Looked for before and after, because the task may end or begin in between.
+        is_live = os.path.exists(f"{self._live}/{task_id}")
+        summary = storage.read_record(f"{self.folder_of(task_id)}/summary.json", Summary)
+        if summary and summary.ended is None and not (is_live or os.path.exists(f"{self._live}/{task_id}")):
+            summary.state, summary.ended = "lost", summary.created
+            summary.message = "its end could not be recorded, as when the disk is full"
+        return summary
+
+    def all(self) -> list[Summary]:
+        """Newest first."""
+        return sorted(
+            filter(None, map(self.get, storage.list_folder(self._folder))), key=lambda s: -s.created
+        )
+
+    def find(self, name: str) -> Summary:
+        """Of several tasks with one name, the running one, else the newest."""
+        tasks = self.all()
+        found = [t for t in tasks if name in (t.id, t.name, t.mesos_task_id)]
+        matches = found or [t for t in tasks if name and t.id.startswith(name)]
+        rivals = [t for t in found if t.ended is None] if found else matches
+        if not matches or len(rivals) > 1:
+            problem = f"{name!r} fits several tasks" if matches else f"this host has no task {name!r}"
+            raise Invalid(problem, "`gpuexec ps --all` lists their ids.", EXIT_USAGE)
+        return (rivals or matches)[0]
+
+    def close(self, task_id: str) -> None:
+        """Keeps only the logs of a task that is gone."""
+        if (summary := self.get(task_id)) is None:
+            storage.remove_tree(self.folder_of(task_id))
+            return
+        if summary.ended is None:
+            summary.state, summary.ended, summary.message = "lost", time.time(), "its supervisor was killed"
+            self.save(summary)
+        with suppress(FileNotFoundError, PermissionError):
+            for entry in os.scandir(f"{self.folder_of(task_id)}/sandbox"):
+                if not entry.is_dir(follow_symlinks=False):
+                    storage.remove_file(entry.path)
+                elif entry.name != LOGS_FOLDER:
+                    storage.remove_tree(entry.path)
+
+    def prune(self, keep: int, live: list[str]) -> None:
+        names = set(storage.list_folder(self._folder)) - set(live)
+        with suppress(FileNotFoundError):
+            if len(names) > keep:
+                for folder in sorted(map(self.folder_of, names), key=os.path.getmtime)[: len(names) - keep]:
+                    storage.remove_tree(folder)

@@ -1,0 +1,65 @@
+"""Runs one task in the foreground, and passes this process's signals on to it."""
+
+import signal
+
+from executor.backends.launched import Launched
+from executor.config import Config
+from executor.job.request import Outcome, TaskRequest
+from executor.supervisor.streams import Streams
+from executor.supervisor.task import Task
+from isolators.base import log
+from isolators.base.loop import Loop
+from isolators.errors import Cause
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+
+
+class LocalRun:
+    def __init__(self, request: TaskRequest, config: Config) -> None:
+        self._loop, self._request = Loop(), request
+        self._streams = Streams(self._loop)
+        self._task = Task(self._loop, request, config, self._streams, self)
+        self._interrupts = 0
+        self._outcome: Outcome | None = None
+
+    def task_running(self, container: Launched) -> None:
+        log.info("the task is running")
+
+    def task_health(self, healthy: bool) -> None:
+        """The log has it already."""
+
+    def task_checked(self, value: int | None) -> None:
+        """Only a TaskInfo has such a check."""
+
+    def task_ended(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self._loop.stop()
+
+    def _on_signal(self, number: int) -> None:
+        stopped = Outcome(
+            Cause.KILLED, 128 + number, f"the task was stopped by {signal.Signals(number).name}"
+        )
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts >= 3:
+            self._task.stop(0, stopped, within=0)
+        elif number == signal.SIGWINCH and self._request.tty:
+            self._streams.resize_terminal()
+        # Passed on to several processes, a signal would only get them restarted.
+        elif number == signal.SIGTERM or (number in ENDING_SIGNALS and self._request.job.processes):
+            self._task.stop(self._request.kill_grace, stopped)
+        elif not self._task.send_signal(number) and number in ENDING_SIGNALS:
+            self._task.stop(0, stopped)
+
+    def run(self) -> Outcome:
+        with self._loop.handling_signals((*ENDING_SIGNALS, *OTHER_SIGNALS), self._on_signal):
+            try:
+                self._task.start()
+                self._loop.run()
+            except Exception as error:
+                self._task.abort(error)
+            self._task.discard()
+        self._streams.drain()
+        self._streams.close()
+        assert self._outcome
+        return self._outcome

@@ -1,0 +1,1 @@
+"""What all of gpuexec stands on: system calls, cgroups, children, storage, units and logging."""

@@ -1,0 +1,37 @@
+"""Where a path of the host's is, for an executor that has a root filesystem of its own."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from isolators.base.paths import is_within
+from isolators.base.rootfs import Root
+
+HOST_ROOT = "/host"
+"""Where such an executor is given the host's `/`."""
+
+
+class HostView(NamedTuple):
+    mounts: Mapping[str, str | None]
+    """The executor's volumes: each one's path here, and its path on the host if it has one. On the host's
+    own filesystem there are none, and every path is itself."""
+
+    def has_mounted(self, path: str) -> bool:
+        return any(is_within(os.path.normpath(path), os.path.normpath(here)) for here in self.mounts)
+
+    def reach(self, path: str) -> str:
+        """A path that is in a volume already, or that no volume leads to, comes back as it is."""
+        return path if self.has_mounted(path) else self.elsewhere(path) or path
+
+    def elsewhere(self, path: str) -> str | None:
+        """Where the widest of the volumes that hold the host's `path` shows it."""
+        sources = {os.path.normpath(there): here for here, there in self.mounts.items() if there}
+        if not (covering := [there for there in sources if is_within(os.path.normpath(path), there)]):
+            return None
+        there = min(covering, key=len)
+        inside = os.path.relpath(path, there)
+        if there == "/":
+            # An absolute link on the host means the host's file, and not ours.
+            with Root(sources[there]) as root:
+                inside = found[0].lstrip("/") if (found := root.find(path)) else inside
+        return os.path.normpath(os.path.join(sources[there], inside))

@@ -1,0 +1,117 @@
+"""Which task holds which GPU, shared by every gpuexec on the host through the state folder.
+
+A lease is one file for each task. It is removed only by that task's clean-up, which first proves that
+the task's processes are gone. A task that waits has a lease too, as its place in the queue. Another
+engine's container has no clean-up of ours, so its lease names a tenant and ends with that.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from isolators.base import storage
+from isolators.base.tenant import ProcessId, Tenant
+from isolators.errors import Failure
+from isolators.gpu.model import Gpu
+
+
+class Lease(storage.Record):
+    task_id: str
+    holder: str
+    since: float
+    held: list[str] = []  # noqa: RUF012
+    awaited: list[str] = []  # noqa: RUF012
+    tenant: Tenant | None = None
+
+    @property
+    def shares(self) -> bool:
+        return self.tenant is not None and self.tenant.shares
+
+
+class Busy(Failure):
+    pass
+
+
+class Leases:
+    def __init__(self, state_dir: str) -> None:
+        self.folder = f"{state_dir}/leases"
+
+    def _path(self, task_id: str) -> str:
+        return f"{self.folder}/{task_id}.json"
+
+    def all(self) -> list[Lease]:
+        paths = (f"{self.folder}/{name}" for name in storage.list_folder(self.folder))
+        return [lease for lease in (storage.read_record(path, Lease) for path in paths) if lease]
+
+    def holders(self) -> dict[str, str]:
+        names: dict[str, list[str]] = {}
+        for lease in self.all():
+            for uuid in lease.held:
+                names.setdefault(uuid, []).append(lease.holder)
+        return {uuid: ", ".join(holders) for uuid, holders in names.items()}
+
+    def _obstacles(self, mine: Lease, since: float) -> Mapping[str, str]:
+        """Earlier waiters go first, or a stream of small tasks would starve a large one."""
+        others = [lease for lease in self.all() if lease.task_id != mine.task_id]
+        others = [lease for lease in others if not (lease.shares and mine.shares)]
+        earlier = (lease for lease in others if lease.since < since)
+        return {
+            **{uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited},
+            **{uuid: f"held by {lease.holder}" for lease in others for uuid in lease.held},
+        }
+
+    def take(
+        self,
+        task_id: str,
+        holder: str,
+        pool: Sequence[Gpu],
+        count: int,
+        choose: Callable[[Sequence[Gpu]], list[Gpu]] = list,
+        *,
+        queue: bool = False,
+        granted: bool = False,
+        tenant: Tenant | None = None,
+    ) -> list[Gpu]:
+        """Leases `count` GPUs of the pool, or raises Busy, having joined the queue if `queue` is set.
+        GPUs that a scheduler has `granted` are not subject to the queue."""
+        with storage.locked(self.folder):
+            mine = storage.read_record(self._path(task_id), Lease)
+            since = mine.since if mine else time.time()
+            lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
+            obstacles = self._obstacles(lease, 0 if granted else since)
+            free = [gpu for gpu in pool if gpu.uuid not in obstacles]
+            if len(free) >= count:
+                chosen = choose(free)[:count]
+                lease.held = [gpu.uuid for gpu in chosen]
+                storage.write_record(self._path(task_id), lease)
+                return chosen
+            lease.awaited = [gpu.uuid for gpu in pool]
+            if queue and lease != mine:
+                storage.write_record(self._path(task_id), lease)
+        taken = "; ".join(f"GPU {gpu.label} is {obstacles[gpu.uuid]}" for gpu in pool if gpu not in free)
+        if granted:
+            raise Busy(
+                f"the agent granted a GPU that is in use: {taken}",
+                "Keep the agent's GPUs out of gpu.leasable in the config, so that `gpuexec run` leaves them.",
+            )
+        raise Busy(
+            f"the task needs {count} of this host's GPUs and {len(free)} are free: {taken}",
+            "Queue for them with --wait DURATION.",
+        )
+
+    def hand_over(self, task_id: str, process: ProcessId) -> None:
+        """From the process that set a container up to the container's own."""
+        with storage.locked(self.folder):
+            if (lease := storage.read_record(self._path(task_id), Lease)) and lease.tenant:
+                lease.tenant = replace(lease.tenant, process=process)
+                storage.write_record(self._path(task_id), lease)
+
+    def release_unless_tenant_lives(self, task_id: str) -> None:
+        with storage.locked(self.folder):
+            lease = storage.read_record(self._path(task_id), Lease)
+            if not (lease and lease.tenant) or lease.tenant.process.has_ended():
+                self.release(task_id)
+
+    def release(self, task_id: str) -> None:
+        storage.remove_file(self._path(task_id))
