@@ -9,6 +9,9 @@ from isolators.base.rootfs import Root
 from isolators.edits import Edits, Mount, User
 from isolators.gpu.model import Gpu
 
+PLUGIN_GROUP = "gpuexec.isolators"
+"""The entry points that name an operator's own isolators."""
+
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """A table of a job or config file."""

@@ -28,7 +28,7 @@ class Logger(Struct):
     rotate: Rotation | None = None
 
 
-class Process(Struct):
+class ThermosProcess(Struct):
     name: str
     cmdline: str
     max_failures: int = 1
@@ -39,13 +39,13 @@ class Process(Struct):
     logger: Logger | None = None
 
 
-class Constraint(Struct):
+class ThermosOrder(Struct):
     order: tuple[str, ...] = ()
 
 
 class ThermosTask(Struct):
-    processes: Annotated[list[Process], Meta(min_length=1)]
-    constraints: tuple[Constraint, ...] = ()
+    processes: Annotated[list[ThermosProcess], Meta(min_length=1)]
+    constraints: tuple[ThermosOrder, ...] = ()
     max_failures: int = 1
     max_concurrency: int = 0
     finalization_wait: Seconds = 30

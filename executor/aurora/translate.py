@@ -7,24 +7,34 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from executor.aurora import payload
 from executor.job.model import Job
 from executor.job.parts import Announce, HealthCheck, LifecycleCall, LogSettings, ProcessSpec
-from executor.job.request import ThermosRules
+from executor.job.request import Rules
 from executor.job.templates import substitute
 from isolators.base.units import LONGEST_SECONDS, Duration, Size
-from isolators.base.volumes import Volume
 from isolators.edits import User
 from isolators.errors import Invalid, brief
 
 # What Thermos allows for cleaning and finalizing after a kill, in place of finalization_wait.
 _KILL_SECONDS = 60
+THERMOS_MAX_RUNS = 100
+THERMOS_RULES = Rules(
+    max_runs=THERMOS_MAX_RUNS,
+    forgives_signals=True,
+    finals_share_grace=True,
+    health_grace_in_attempts=True,
+    expects_announcer=False,
+)
 
 
 class Translated(NamedTuple):
     job: Job
     ports: dict[str, int]
-    rules: ThermosRules
+    rules: Rules
+    account: User | None
     announce_timeout: Duration
 
 
@@ -97,7 +107,7 @@ class _Translator:
         # Pystachio's way to write a template that is not to be filled.
         return re.sub(r"\{\{&([^{}]+)\}\}", r"{{\1}}", substitute(text, value_of))
 
-    def process(self, process: payload.Process, flags: argparse.Namespace) -> ProcessSpec:
+    def process(self, process: payload.ThermosProcess, flags: argparse.Namespace) -> ProcessSpec:
         return ProcessSpec(
             name=self.fill(process.name),
             command=("/bin/bash", "-c", self.fill(process.cmdline)),
@@ -149,7 +159,6 @@ class _Translator:
 def translate(
     task: payload.AssignedTask,
     flags: argparse.Namespace,
-    volumes: tuple[Volume, ...],
     executor_env: Mapping[str, str],
 ) -> Translated:
     user, plan, health = (
@@ -163,7 +172,6 @@ def translate(
             name=f"{task.role}/{task.environment}/{task.name}",
             user=user,
             env={**(executor_env if flags.preserve_env else {}), "USER": user, "LOGNAME": user},
-            volumes=volumes,
             processes=tuple(words.process(process, flags) for process in plan.processes),
             order=tuple(tuple(map(words.fill, constraint.order)) for constraint in plan.constraints),
             max_failures=plan.max_failures,
@@ -178,8 +186,6 @@ def translate(
         raise Invalid(
             f"Aurora's task is invalid: {brief(str(error))}", "Correct the job's configuration."
         ) from error
-    rules = ThermosRules(
-        user=_user(user), sandbox_path=flags.sandbox_mount_point, stop_timeout=flags.stop_timeout_in_secs
-    )
+    rules = replace(THERMOS_RULES, stop_limit=flags.stop_timeout_in_secs)
     patience = health.initial_interval_secs + health.max_consecutive_failures * health.interval_secs
-    return Translated(job, words.ports, rules, Duration(min(max(patience, 1), LONGEST_SECONDS)))
+    return Translated(job, words.ports, rules, _user(user), Duration(min(max(patience, 1), LONGEST_SECONDS)))

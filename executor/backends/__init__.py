@@ -1,1 +1,1 @@
-"""Makes a container out of Edits."""
+"""The ways to make a container out of Edits. contract.py says what each must do."""

@@ -6,18 +6,19 @@ import signal
 import socket
 import stat
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
 from executor.backends import process_tree
 from executor.backends.launched import Launched
-from executor.backends.process_tree import Process
+from executor.backends.process_tree import LiveProcess
 from executor.backends.runtime_files import encoded, exit_code_for, nofile_of, runtime_errors
 from executor.state.records import TaskRecord
 from isolators.base import linux, programs, storage
 from isolators.base.child import end_process
 from isolators.base.loop import Loop
+from isolators.errors import Failure
 
 _STRAY_SECONDS = 1.0
 
@@ -43,7 +44,7 @@ class Exec:
         self,
         on_start: Callable[["Exec"], None],
         on_exit: Callable[[int], None],
-        everyone: Callable[[], list[Process]],
+        everyone: Callable[[], list[LiveProcess]],
     ) -> None:
         self.on_start, self.on_exit, self._everyone = on_start, on_exit, everyone
         self.pid: int | None = None
@@ -83,25 +84,27 @@ class Exec:
 
 
 class Container:
-    def __init__(self, loop: Loop, launched: Launched, launcher: int, record: TaskRecord) -> None:
+    """A running container whose init is the supervisor's child. A backend whose is not has a subclass."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        launched: Launched,
+        launcher_pid: int,
+        record: TaskRecord,
+        processes: Members,
+        views: Sequence[str] = ("cgroup", "mnt"),
+    ) -> None:
+        """`views` names the launcher's namespaces that the runtime needs again for each process."""
         self._loop, self.launched, self._scratch = loop, launched, record.scratch
+        self.cgroups, self.processes = launched.cgroups, processes
         self._held = ExitStack()
         self._init = self._hold(os.pidfd_open(launched.pid))
-        self.cgroups = launched.docker.cgroups if launched.docker else record.cgroups
-        if launched.docker:
-            self._hold(os.open(launched.docker.lifeline, os.O_RDWR))
-        self.processes: Members = self.cgroups
-        if record.rootless:
-            from executor.backends.rootless.pid_namespace import PidNamespace
-
-            self.processes = self._held.enter_context(closing(PidNamespace(launched.pid)))
-        # The runtime needs the launcher's view of the cgroups again for each process.
-        names = "user" if record.rootless else "cgroup", "mnt"
-        self._views = [self._hold(os.open(f"/proc/{launcher}/ns/{name}", os.O_RDONLY)) for name in names]
+        self._views = [self._hold(os.open(f"/proc/{launcher_pid}/ns/{name}", os.O_RDONLY)) for name in views]
         self._keepers = list(map(os.stat, launched.keepers))
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
-        self._gone = self._was_killed = False
+        self._gone = False
         self.peak_memory: int | None = None
         """Known once a process has run out of memory."""
 
@@ -114,14 +117,14 @@ class Container:
             self._gone = True
             callback()
 
-        if self.launched.docker:
-            self._loop.watch(self._init, ended)
-        else:
-            self._loop.on_exit(self.launched.pid, ended)
+        self._await_init(ended)
 
-    @property
-    def was_ended_by_docker(self) -> bool:
-        return bool(self.launched.docker) and not self._was_killed
+    def _await_init(self, ended: Callable[..., None]) -> None:
+        self._loop.on_exit(self.launched.pid, ended)
+
+    def ended_by_another(self) -> Failure | None:
+        """Asked once it has ended: who did that, if it is known to be neither we nor the task."""
+        return None
 
     def oom_kills(self) -> int:
         if kills := self.cgroups.oom_kills():
@@ -197,13 +200,13 @@ class Container:
         self._execs.discard(process)
         process.on_exit(code)
 
-    def _runs_a_keeper(self, process: Process) -> bool:
+    def _runs_a_keeper(self, process: LiveProcess) -> bool:
         with suppress(OSError):
             program = os.stat(f"/proc/{process.pid}/exe")
             return any(os.path.samestat(program, keeper) for keeper in self._keepers)
         return False
 
-    def task_processes(self) -> list[Process]:
+    def task_processes(self) -> list[LiveProcess]:
         """All that live in the container, but for the init and the child that keeps it up."""
         init = self.launched.pid
         found = [p for p in map(process_tree.read, self.processes.members()) if p and p.pid != init]
@@ -212,7 +215,7 @@ class Container:
         keeper = min(keepers, key=lambda process: (process.started, process.pid), default=None)
         return [process for process in found if process is not keeper]
 
-    def orphans(self, processes: Sequence[Process]) -> list[Process]:
+    def orphans(self, processes: Sequence[LiveProcess]) -> list[LiveProcess]:
         """The init adopts them. One whose parent has only just died may have been read before that."""
         # A parent outside our own PID namespace shows as 0.
         unknown = {process.parent for process in processes} - {0, *(process.pid for process in processes)}
@@ -237,9 +240,6 @@ class Container:
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
 
     def _kill_init(self) -> None:
-        # An init that has let go of its program is dying already, and has taken the task with it.
-        if self.launched.docker and os.path.exists(f"/proc/{self.launched.pid}/exe"):
-            self._was_killed = True
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._init, signal.SIGKILL)
 
@@ -254,15 +254,18 @@ class Container:
                         os.waitpid(pid, os.WNOHANG)
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
 
+    def _end_child(self, pid: int) -> None:
+        self._loop.forget(pid)
+        end_process(pid)
+
+    def _end_init(self) -> None:
+        if not self._gone:
+            self._end_child(self.launched.pid)
+
     def close(self) -> None:
-        self._loop.unwatch(self._init)
-        if self.launched.docker:
-            self._kill_init()
-        init = None if self._gone or self.launched.docker else self.launched.pid
-        for pid in [*(process.pid for process in self._execs), init]:
-            if pid:
-                self._loop.forget(pid)
-                end_process(pid)
+        for pid in filter(None, [process.pid for process in self._execs]):
+            self._end_child(pid)
+        self._end_init()
         self._gone = True
         self._held.close()
 

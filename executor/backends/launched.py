@@ -1,22 +1,21 @@
-"""What the launching child tells the supervisor."""
+"""The command that a launcher is to set up, and what it then tells the supervisor."""
 
 import signal
-from typing import Any
-
-from msgspec import Struct
+from typing import Any, NamedTuple
 
 from isolators.base.cgroups import TaskCgroups
 from isolators.base.child import Message
-from isolators.edits import Device
+from isolators.edits import Device, User
 from isolators.gpu.model import Gpu
 
 
-class DockerContainer(Struct, frozen=True):
-    """Its init is not the supervisor's child."""
+class Process(NamedTuple):
+    """The task's command, as it will be started."""
 
-    lifeline: str
-    """A FIFO. The container falls when nobody has it open."""
-    cgroups: TaskCgroups
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    user: User
 
 
 class Launched(Message, kw_only=True):
@@ -26,7 +25,7 @@ class Launched(Message, kw_only=True):
     name: str
     """What the runtime calls it."""
     runtime: list[str]
-    """The runtime's program, with the flags that lead it to this container."""
+    """The OCI runtime's program, with the flags that lead it to this container."""
     process: dict[str, Any]
     """An OCI process, whose arguments are the job's single command."""
     keepers: tuple[str, ...]
@@ -34,8 +33,9 @@ class Launched(Message, kw_only=True):
     written: tuple[str, ...]
     """The folders that take what the task writes to its root."""
     has_own_network: bool
+    cgroups: TaskCgroups
     stop_signal: int = signal.SIGTERM.value
-    docker: DockerContainer | None = None
+    unenforced_limits: tuple[str, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()
     driver_version: str = ""

@@ -16,7 +16,7 @@ _SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"))
 _FOR_SHELL_AND_PROGRAM = (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
 
 
-class Process(NamedTuple):
+class LiveProcess(NamedTuple):
     """A live process. Each set of signals is a mask, as the kernel shows it, of those below 32."""
 
     pid: int
@@ -34,16 +34,16 @@ def mask(*numbers: int) -> int:
     return sum(1 << (number - 1) for number in numbers)
 
 
-def read(pid: int) -> Process | None:
+def read(pid: int) -> LiveProcess | None:
     """None if it has ended. It shows as a zombie once its first thread has, while others may run on."""
     # The numbers are those of proc_pid_stat(5), where the third field follows the name.
     stat = dict(enumerate(read_text(f"/proc/{pid}/stat").rpartition(")")[2].split(), 3))
     if not stat or (stat[3] in "ZX" and int(stat[20]) <= 1):
         return None
-    return Process(pid, int(stat[4]), int(stat[22]), False, int(stat[34]), int(stat[33]), int(stat[32]))
+    return LiveProcess(pid, int(stat[4]), int(stat[22]), False, int(stat[34]), int(stat[33]), int(stat[32]))
 
 
-def with_habits(process: Process) -> Process:
+def with_habits(process: LiveProcess) -> LiveProcess:
     """Adds what only the passing on of a signal needs to know."""
     name = read_text(f"/proc/{process.pid}/comm").strip()
     # A script goes by its own name, so its program says more; but busybox is many programs.
@@ -59,7 +59,7 @@ def _first_word(pid: int) -> str:
     return os.path.basename(read_text(f"/proc/{pid}/cmdline").partition("\0")[0])
 
 
-def open_pidfd(process: Process) -> int | None:
+def open_pidfd(process: LiveProcess) -> int | None:
     """None if it has ended, even if another has its number now."""
     with suppress(ProcessLookupError):
         pidfd = os.pidfd_open(process.pid)
@@ -69,7 +69,7 @@ def open_pidfd(process: Process) -> int | None:
     return None
 
 
-def send(process: Process, number: int) -> None:
+def send(process: LiveProcess, number: int) -> None:
     if (pidfd := open_pidfd(process)) is not None:
         try:
             with suppress(ProcessLookupError):
@@ -78,9 +78,9 @@ def send(process: Process, number: int) -> None:
             os.close(pidfd)
 
 
-def families(heads: Iterable[Process], everyone: Collection[Process]) -> list[Process]:
+def families(heads: Iterable[LiveProcess], everyone: Collection[LiveProcess]) -> list[LiveProcess]:
     """The heads, and then all that descend from them."""
-    children: dict[int, list[Process]] = {}
+    children: dict[int, list[LiveProcess]] = {}
     for process in everyone:
         children.setdefault(process.parent, []).append(process)
     found = list(heads)
@@ -89,13 +89,13 @@ def families(heads: Iterable[Process], everyone: Collection[Process]) -> list[Pr
     return found
 
 
-def _is_in_background(process: Process) -> bool:
+def _is_in_background(process: LiveProcess) -> bool:
     """A shell starts what is followed by `&` with these two ignored."""
     both = mask(signal.SIGINT, signal.SIGQUIT)
     return process.ignored & both == both
 
 
-def receivers(top: Process, number: int, everyone: Collection[Process]) -> list[Process]:
+def receivers(top: LiveProcess, number: int, everyone: Collection[LiveProcess]) -> list[LiveProcess]:
     """Who gets a signal that is passed on to a command: the command, unless it is only a wrapping shell.
 
     SIGUSR1 would end `sh -c "train; upload"`, and `train` would never hear of it. So a shell that has no
@@ -104,7 +104,7 @@ def receivers(top: Process, number: int, everyone: Collection[Process]) -> list[
     """
     bit, is_for_both = mask(number), number in _FOR_SHELL_AND_PROGRAM
 
-    def is_wrapper(process: Process) -> bool:
+    def is_wrapper(process: LiveProcess) -> bool:
         return process.is_shell and (is_for_both or not process.caught & bit)
 
     wrappers = {process.pid for process in everyone if is_wrapper(process)}

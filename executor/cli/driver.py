@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+from executor import cleanup
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
@@ -102,7 +103,7 @@ def _gc(args: argparse.Namespace, settings: GpuSettings, state_dir: str) -> int:
 
 def main(args: argparse.Namespace) -> int:
     settings, state_dir = load_config(args.config).gpu, state_folder()
-    records.sweep(state_dir)
+    cleanup.sweep(state_dir)
     return {"show": _show, "build": _build, "verify": _verify, "gc": _gc}[args.verb](
         args, settings, state_dir
     )

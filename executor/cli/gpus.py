@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from executor import cleanup
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
 from executor.integrations.docker_config import daemon_config
 from executor.integrations.installation import Installation
-from executor.state import records
 from isolators.base.leases import Leases
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, require_root, step
@@ -101,7 +101,7 @@ def main(args: argparse.Namespace) -> int:
     if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
         _clear(args.gpus, quarantine, [])
         return 0
-    records.sweep(state_dir)
+    cleanup.sweep(state_dir)
     if os.geteuid() != 0:
         print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
     driver = locate(settings, state_dir, capabilities.DEFAULT)

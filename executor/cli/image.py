@@ -6,6 +6,7 @@ import sys
 import time
 from typing import Any
 
+from executor import cleanup
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import Config, load_config, state_folder
@@ -43,7 +44,7 @@ def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
     if os.geteuid() != 0:
         userns.enter()
     for reference in args.images:
-        with records.stand_in(state_dir, "`gpuexec image pull`") as record:
+        with cleanup.stand_in(state_dir, "`gpuexec image pull`") as record:
             hold = records.holder(state_dir, record.id)
             request = ImageRequest(
                 reference=reference, state_dir=state_dir, settings=config.images, hold=hold, pull="always"
@@ -119,6 +120,6 @@ def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
 
 def main(args: argparse.Namespace) -> int:
     config, state_dir = load_config(args.config), state_folder()
-    records.sweep(state_dir)
+    cleanup.sweep(state_dir)
     {"pull": _pull, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 
+from executor import cleanup
 from executor.config import state_folder
 from executor.job.flags import argument_type, duration
 from executor.job.parts import is_job_reference, signal_named
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _kill_tasks(names: list[str], args: argparse.Namespace) -> None:
-    records.sweep(state_dir := state_folder())
+    cleanup.sweep(state_dir := state_folder())
     folders = [records.folder_of(state_dir, History(state_dir).find(name).id) for name in names]
     connections = list(map(control.connect, folders))
     grace = None if args.grace is None else float(args.grace)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from executor import cleanup
 from executor.config import state_folder
 from executor.job.parts import is_job_reference
 from executor.state import records
@@ -108,7 +109,7 @@ def main(args: argparse.Namespace) -> int:
         from executor.cli.jobs import show_logs
 
         return show_logs(args)
-    records.sweep(state_dir := state_folder())
+    cleanup.sweep(state_dir := state_folder())
     task = History(state_dir).find(args.task)
     if args.process and args.process not in task.processes:
         raise Invalid(
@@ -131,4 +132,4 @@ def main(args: argparse.Namespace) -> int:
         if wait_readable(reader.changes, _LOOK_SECONDS):
             os.read(reader.changes, _CHUNK)
         else:
-            records.sweep(state_dir)
+            cleanup.sweep(state_dir)

@@ -77,7 +77,7 @@ def _dispatch(arguments: list[str]) -> int:
     return code
 
 
-def _exit_code() -> int:
+def exit_code() -> int:
     try:
         return _dispatch(sys.argv[1:])
     except KeyboardInterrupt:
@@ -96,4 +96,4 @@ def main() -> NoReturn:
     process.begin()
     # Importing makes no garbage, and looking for some only slows it.
     gc.disable()
-    process.end(_exit_code())
+    process.end(exit_code())

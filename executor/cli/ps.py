@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from executor import documents
+from executor import cleanup, documents
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
 from executor.job.parts import is_job_reference
@@ -37,11 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _entry(task: Summary, state_dir: str) -> dict[str, Any]:
-    usage = control.Usage(None, None, [])
+    usage = control.TaskUsage(None, None, [])
     with suppress(Failure, OSError), control.connect(records.folder_of(state_dir, task.id)) as connection:
         connection.settimeout(_ANSWER_SECONDS)
         control.send(connection, control.AskUsage())
-        usage = control.receive(connection, control.Usage)[0] or usage
+        usage = control.receive(connection, control.TaskUsage)[0] or usage
     samples = [
         {"uuid": s.uuid, "utilization": s.utilization, "memory_used": s.memory_used} for s in usage.gpus
     ]
@@ -102,7 +102,7 @@ def main(args: argparse.Namespace) -> int:
             raise Invalid("--prometheus is for this host's tasks", "Use --json.", EXIT_USAGE)
         (jobs.list_instances if args.task else jobs.list_jobs)(args)
         return 0
-    records.sweep(state_dir := state_folder())
+    cleanup.sweep(state_dir := state_folder())
     history, ended_too = History(state_dir), args.all and not args.prometheus
     wanted = (
         [history.find(args.task)] if args.task else [t for t in history.all() if ended_too or not t.ended]

@@ -3,13 +3,13 @@
 import argparse
 import os
 
+from msgspec.structs import replace
+
 from executor.config import load_config, state_folder
-from executor.integrations.schedulers import check_stays_inside
+from executor.integrations.schedulers import check_stays_inside, scheduler_of
 from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
-from executor.job.request import TaskRequest
-from executor.job.templates import free_ports
-from executor.supervisor.local_run import LocalRun
+from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
 from isolators.base.cgroups import is_v2
 from isolators.errors import EXIT_USAGE, Cause, Invalid
@@ -39,12 +39,11 @@ def main(args: argparse.Namespace) -> int:
         raise Invalid(
             "a terminal is for a single command", "Use `gpuexec exec -it` once the task runs.", EXIT_USAGE
         )
-    request = TaskRequest(
-        ports=free_ports(job.ports),
+    holder = f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})"
+    request = replace(
+        local_request(job, holder, state_folder()),
         tty=args.tty,
-        job=job,
-        holder=f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})",
-        state_dir=state_folder(),
+        scheduler=scheduler_of(os.environ),
         backend=args.backend,
         wait=args.wait,
         dry_run=args.dry_run,

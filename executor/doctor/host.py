@@ -5,13 +5,13 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from executor.backends.choice import backend_named
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
-from executor.job.request import TaskRequest
-from executor.supervisor.local_run import LocalRun
+from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import cgroups, programs
 from isolators.base.paths import is_within
 from isolators.errors import ASK_DOCTOR, Failure
@@ -36,8 +36,11 @@ class Doctor:
             findings += attempt("gpus", self._gpus) + attempt("fabric", self._fabric)
             findings += attempt("cdi", self._cdi)
         containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
-        if self._config.runtime.backend == "docker" and os.geteuid() == 0:
-            containers += attempt("docker", self._docker)
+        backend = backend_named(self._config.runtime.backend, rootless=os.geteuid() != 0)
+        if daemon := backend.daemon:
+            containers += attempt(
+                daemon, lambda: iter([Finding(daemon, "ok", backend.describe(self._config))])
+            )
         if all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
         return findings + containers + attempt("infiniband", self._infiniband)
@@ -169,19 +172,9 @@ class Doctor:
             "runtime", "ok", f"{program} {version}, with the init {find_init(self._config.runtime)}"
         )
 
-    def _docker(self) -> Iterator[Finding]:
-        from executor.backends.docker.engine import Engine
-
-        engine = Engine(self._config.runtime.docker_socket, self._config.runtime.docker_timeout)
-        with engine.doing("describe itself"):
-            info = engine.api.info()
-        yield Finding(
-            "docker", "ok", f"{info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver"
-        )
-
     def _launch(self) -> Iterator[Finding]:
         job = Job(command=("/bin/sh", "-c", ":"), workdir="/")
-        request = TaskRequest(job=job, holder="`gpuexec doctor`", state_dir=self._state_dir)
+        request = local_request(job, "`gpuexec doctor`", self._state_dir)
         if (outcome := LocalRun(request, self._config).run()).exit_code:
             raise Failure(outcome.summary, outcome.remedy.replace(ASK_DOCTOR, "Look in `dmesg`."))
         yield Finding("launch", "ok", "a container starts")

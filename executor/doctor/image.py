@@ -1,8 +1,10 @@
 """Checks what an image needs of this host, and what in it would get in the driver's way."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 
+from executor import cleanup
 from executor.backends.oci import overlay
 from executor.config import Config
 from executor.doctor.findings import Finding, fault
@@ -66,7 +68,7 @@ def examine_image(
     reference: str, config: Config, state_dir: str, driver: Driver | None, found: Inventory | None
 ) -> Iterator[Finding]:
     def work(record: records.TaskRecord, send: Send) -> None:
-        if record.rootless:
+        if is_unprivileged := os.geteuid() != 0:
             userns.enter()
         hold = records.holder(state_dir, record.id)
         image = resolve_image(
@@ -77,12 +79,12 @@ def examine_image(
                 "the image opens, but with no driver its needs cannot be judged", "Mend the faults above."
             )
         linux.enter_private_mounts()
-        rootfs = Root(overlay.mount(image.layers, record.scratch, rootless=record.rootless))
+        rootfs = Root(overlay.mount(image.layers, record.scratch, rootless=is_unprivileged))
         for finding in _examine(rootfs, image.config.variables, config, driver, found):
             send(_Found(finding))
 
     with (
-        records.stand_in(state_dir, "`gpuexec doctor`") as record,
+        cleanup.stand_in(state_dir, "`gpuexec doctor`") as record,
         Child(partial(work, record), "examine the image", _Found) as child,
     ):
         yield from (message.finding for message in child.messages(None))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from executor.framework import attributes, placement
 from executor.framework.placement import Demand, Room
-from executor.framework.resources import Pool
+from executor.framework.resources import OfferedResources
 from executor.framework.wire import Offer
 
 SHUN_SECONDS = 60.0
@@ -15,11 +15,11 @@ class Lot(NamedTuple):
     """One agent's offers, which a single ACCEPT may combine."""
 
     offers: list[Offer]
-    pool: Pool
+    pool: OfferedResources
 
     @classmethod
     def of(cls, offers: list[Offer]) -> "Lot":
-        return cls(offers, Pool(resource for offer in offers for resource in offer.resources))
+        return cls(offers, OfferedResources(resource for offer in offers for resource in offer.resources))
 
     @property
     def room(self) -> Room:

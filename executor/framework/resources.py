@@ -48,7 +48,7 @@ def capacity(free: Amounts, needed: Amounts) -> int:
     )
 
 
-class Pool:
+class OfferedResources:
     """What one agent has offered. Reservations are spent first, which leaves the rest to other roles."""
 
     def __init__(self, resources: Iterable[Resource]) -> None:

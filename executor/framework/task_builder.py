@@ -11,7 +11,7 @@ from executor import documents
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.framework.attributes import constraints_of
 from executor.framework.placement import Demand
-from executor.framework.resources import Amounts, Pool, port_numbers
+from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
 from executor.job.model import Job, is_local_image
 from executor.job.parts import LogSettings
@@ -42,7 +42,7 @@ class Member(NamedTuple):
     task_id: str
     number: int
     offer: Offer
-    pool: Pool
+    pool: OfferedResources
     local_executor: str | None = None
     """The executor's path, where the agent is on this machine."""
 

@@ -45,7 +45,7 @@ class Refused(Failure):
         self.status = response.status
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     address: str
     connection: http.client.HTTPConnection
     response: http.client.HTTPResponse
@@ -57,7 +57,7 @@ def _connect(address: str, access: Access) -> http.client.HTTPConnection:
     return http.client.HTTPConnection(address, timeout=_ANSWER_SECONDS)
 
 
-def send(address: str, access: Access, path: str, body: object, extra: Mapping[str, str] = {}) -> Answer:
+def send(address: str, access: Access, path: str, body: object, extra: Mapping[str, str] = {}) -> Reply:
     """A POST, or with no body a GET. It follows a master's redirects to the leader."""
     headers = {"Content-Type": "application/json", "Accept": "application/json", **access.headers, **extra}
     method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
@@ -66,7 +66,7 @@ def send(address: str, access: Access, path: str, body: object, extra: Mapping[s
         try:
             (connection := _connect(address, access)).request(method, path, content, headers)
             if (response := connection.getresponse()).status in (200, 202):
-                answer, connection = Answer(address, connection, response), None
+                answer, connection = Reply(address, connection, response), None
                 return answer
             text = response.read(2000).decode(errors="replace").strip()
         except ssl.SSLCertVerificationError as error:

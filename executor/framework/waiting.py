@@ -5,7 +5,7 @@ from executor.framework.client import Master
 from executor.framework.offers import OfferBook
 from executor.framework.placement import Demand, Room
 from executor.framework.progress import Progress
-from executor.framework.resources import Pool
+from executor.framework.resources import OfferedResources
 from executor.framework.wire import AgentsResponse
 from isolators.base import log
 from isolators.errors import Failure
@@ -54,7 +54,7 @@ class Waiting:
         rooms = [
             Room(
                 "",
-                Pool(agent.total_resources).free,
+                OfferedResources(agent.total_resources).free,
                 attributes.from_wire(agent.agent_info.attributes, agent.agent_info.hostname),
             )
             for agent in known.agents

@@ -38,7 +38,7 @@ class Offers(Wire):
     offers: tuple[Offer, ...] = ()
 
 
-class Subscribed(Wire):
+class FrameworkSubscribed(Wire):
     framework_id: Id
     heartbeat_interval_seconds: float = 15.0
 
@@ -58,7 +58,7 @@ class Loss(Wire):
 
 class SchedulerEvent(Wire):
     type: str = "UNKNOWN"
-    subscribed: Subscribed | None = None
+    subscribed: FrameworkSubscribed | None = None
     offers: Offers | None = None
     rescind: Rescind | None = None
     update: Update | None = None
@@ -71,13 +71,13 @@ class AgentInfo(Wire):
     attributes: tuple[dict[str, Any], ...] = ()
 
 
-class Agent(Wire):
+class ListedAgent(Wire):
     agent_info: AgentInfo
     total_resources: tuple[dict[str, Any], ...] = ()
 
 
 class Agents(Wire):
-    agents: tuple[Agent, ...] = ()
+    agents: tuple[ListedAgent, ...] = ()
     recovered_agents: tuple[AgentInfo, ...] = ()
     """Known from before a failover, and not back yet."""
 

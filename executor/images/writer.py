@@ -14,12 +14,12 @@ from executor.images.manifest import architecture
 from isolators.base import storage
 
 
-class Link(NamedTuple):
+class Symlink(NamedTuple):
     target: str
 
 
 # By absolute path: a file to copy, a file's content, a symbolic link, or None for a folder.
-Tree = dict[str, Path | bytes | Link | None]
+Tree = dict[str, Path | bytes | Symlink | None]
 
 
 def _add_file(tar: tarfile.TarFile, name: str, content: IO[bytes], mode: int = 0o644) -> None:

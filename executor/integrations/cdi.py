@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from executor.backends.oci.spec import mount_spec
 from executor.config import STATE_FOLDER, load_config
-from executor.integrations.cdi_files import ContainerEdits, Device, DeviceNode, Hook, Mount, Spec
+from executor.integrations.cdi_files import CdiDevice, CdiMount, ContainerEdits, DeviceNode, Hook, Spec
 from executor.integrations.guests import edits_for
 from executor.integrations.installation import HOOKS_MODULE, Installation
 from executor.launch.gpu_setup import GpuSetup
@@ -56,9 +56,9 @@ def _nodes(devices: Iterable[edits.Device]) -> tuple[DeviceNode, ...]:
     return tuple(DeviceNode(device.path, "c", device.major, device.minor, "rw") for device in devices)
 
 
-def _mount(mount: edits.Mount) -> Mount:
+def _mount(mount: edits.Mount) -> CdiMount:
     oci = mount_spec(mount, False)
-    return Mount(oci["source"], oci["destination"], oci["type"], tuple(oci["options"]))
+    return CdiMount(oci["source"], oci["destination"], oci["type"], tuple(oci["options"]))
 
 
 def _hook(stage: str, argv: list[str], env: list[str]) -> Hook:
@@ -75,10 +75,10 @@ def generate(installation: Installation, requested: str) -> Spec:
     with tempfile.TemporaryDirectory() as empty, Root(empty) as no_image:
         common = edits_for(setup.grant_of([]), no_image, state_dir, {})
 
-    def device(name: str, members: list[Gpu]) -> Device:
+    def device(name: str, members: list[Gpu]) -> CdiDevice:
         own = [node for node in setup.grant_of(members).devices if node not in common.devices]
         env = tuple(f"{GRANT_PREFIX}{gpu.label.replace(':', '_')}={gpu.uuid}" for gpu in members)
-        return Device(name, ContainerEdits(env, _nodes(own)))
+        return CdiDevice(name, ContainerEdits(env, _nodes(own)))
 
     devices = [device(name, [gpu]) for gpu in gpus for name in (gpu.label, gpu.uuid)]
     devices.append(device("all", [gpu for gpu in gpus if not gpu.mig] or gpus[:1]))

@@ -28,7 +28,7 @@ class DeviceNode(_Part, frozen=True):
     permissions: str
 
 
-class Mount(_Part, frozen=True):
+class CdiMount(_Part, frozen=True):
     host_path: str
     container_path: str
     type: str
@@ -45,11 +45,11 @@ class Hook(_Part, frozen=True):
 class ContainerEdits(_Part, frozen=True):
     env: tuple[str, ...] = ()
     device_nodes: tuple[DeviceNode, ...] = ()
-    mounts: tuple[Mount, ...] = ()
+    mounts: tuple[CdiMount, ...] = ()
     hooks: tuple[Hook, ...] = ()
 
 
-class Device(_Part, frozen=True):
+class CdiDevice(_Part, frozen=True):
     name: str
     container_edits: ContainerEdits
 
@@ -57,7 +57,7 @@ class Device(_Part, frozen=True):
 class Spec(_Part, frozen=True):
     cdi_version: str
     kind: str
-    devices: tuple[Device, ...]
+    devices: tuple[CdiDevice, ...]
     container_edits: ContainerEdits
 
 

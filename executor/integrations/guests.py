@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 from msgspec.structs import replace
 
+from executor import cleanup
 from executor.config import Config
 from executor.integrations.asks import Ask
 from executor.launch.gpu_setup import GpuSetup
-from executor.state import records
 from isolators.base import storage
 from isolators.base.leases import Busy
 from isolators.base.rootfs import Root
@@ -44,7 +44,7 @@ class Guest:
         """The lease lasts as long as that process."""
         state_dir = self._state_dir
         with step(f"use the state folder {state_dir}"):
-            records.sweep(storage.make_folder(state_dir))
+            cleanup.sweep(storage.make_folder(state_dir))
         # This keeps `gc` out until the lease names the volume.
         with storage.locked(state_dir, shared=True):
             setup = GpuSetup(self._config.gpu, state_dir, self._rootfs, self._env, Needs(), nullcontext([]))

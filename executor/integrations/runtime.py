@@ -5,7 +5,6 @@ that asks.
 """
 
 import os
-import signal
 import sys
 
 from executor.integrations.runtime_call import OWN_FLAGS, Call, refuse
@@ -60,6 +59,8 @@ def main() -> int:
 
         if (status := serve(call, runtime)) is not None:
             return status
+    import signal
+
     # Python ignores these two, and the container would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -1,11 +1,15 @@
-"""What a front end asks of the core, and what it gets back."""
+"""What a front end asks of the core, and what it gets back.
+
+`gpuexec run`, the Mesos executor and its Aurora side each fill in a TaskRequest. The core acts on the values,
+and never asks which of them it serves.
+"""
 
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from executor.job.model import Job
-from executor.job.parts import HealthCheck
+from executor.job.parts import Destination, HealthCheck
 from isolators.base.host_view import HostView
 from isolators.edits import User
 from isolators.errors import Cause, Failure
@@ -13,58 +17,113 @@ from isolators.gpu.health import Usage
 
 PRIVATE_FOLDER = ".gpuexec"
 
-
-class AgentContainer(Struct, frozen=True, kw_only=True):
-    """The Mesos container that the executor runs in."""
-
-    task_id: str
-    sandbox: str
-    sandbox_on_host: str
-    gpus: int
-    """Those of its tasks and of the executor together."""
-    mounted: Sequence[str] = ()
-    """Where Mesos has mounted the executor's volumes."""
-    private: Sequence[str] = ()
-    """Folders that are for the executor alone."""
-    view: HostView = HostView({})
-    health_check: HealthCheck | None = None
-    """The TaskInfo's, which ends the task as killed where the job's own ends it as failed."""
-    check: HealthCheck | None = None
-    """Its result is only reported."""
+_DOCKERS_GRACE = 10.0
 
 
-class ThermosRules(Struct, frozen=True, kw_only=True):
-    """An Aurora job keeps Thermos's ways where they differ from ours; docs/aurora.md lists them."""
+class Workspace(Struct, frozen=True):
+    """A folder that the task's owner provides and keeps, as Mesos does its sandbox. The task's own sandbox
+    goes in it, and our standard output and error are kept there by that owner."""
 
-    user: User | None
-    sandbox_path: str
-    stop_timeout: float
+    path: str
+    on_host: str
+
+    @property
+    def is_in_own_rootfs(self) -> bool:
+        return self.path != self.on_host
+
+
+class Confinement(Struct, frozen=True, kw_only=True):
+    """Marks a job whose author is not the host's operator. The config's policy applies to it, and it never
+    leaves the caller's cgroups."""
+
+    open_paths: Sequence[str]
+    """Those that it may mount whatever the policy. Its relative paths start at the first."""
+    view: HostView
+    checks_user: bool
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """The points on which supervisors differ. The defaults are ours; docs/aurora.md has Thermos's."""
+
+    max_runs: int = 0
+    """Of any one process. Zero is no limit."""
+    forgives_signals: bool = False
+    """A process that a signal ends is run again, and has not failed."""
+    finals_share_grace: bool = False
+    """Final processes get what the stop has left of its grace, and no time of their own."""
+    stop_limit: float | None = None
+    """Bounds all the stages of a stop together."""
+    health_grace_in_attempts: bool = False
+    expects_announcer: bool = True
+    """Whether it is worth a warning that the job announces and the host has no ZooKeeper."""
 
 
 class TaskRequest(Struct, frozen=True, kw_only=True):
+    """One task, with every decision that is its front end's already made."""
+
+    id: str
     job: Job
+    """With its templates filled in."""
     holder: str
     """Names the task to someone who finds its GPU taken."""
     state_dir: str
+    external_id: str | None = None
+    """What its framework calls it."""
     ports: Mapping[str, int] = {}
-    has_templates: bool = True
-    """False if `{{...}}` in the job's commands and variables is only text."""
-    inherited_env: Mapping[str, str] = {}
-    """Variables between the image's and the job's."""
-    agent: AgentContainer | None = None
-    thermos: ThermosRules | None = None
+
+    # Where it runs
     backend: str | None = None
+    rootfs: str | None = None
+    """A folder to run in, if the job names no image."""
+    workspace: Workspace | None = None
+    confinement: Confinement | None = None
+    scheduler: str | None = None
+    """The batch scheduler whose job this is, and whose cgroup the task must not leave."""
+    private_paths: Sequence[str] = ()
+    """Further folders that a task with no image must not see."""
+
+    # What it finds there
+    sandbox_path: str | None = None
+    """Where it sees its sandbox, if at all."""
+    starts_in_sandbox: bool = False
+    """Unless the job or the image has a working folder."""
+    base_env: Mapping[str, str] = {}
+    """Variables over the image's, and under the job's."""
+    account: User | None = None
+    """An account of the host's to run as, in place of looking the job's user up in the image."""
+    checks_command: bool = True
+    """False where an earlier process may make a later one's program."""
+
+    # Its GPUs
+    granted_gpus: int | None = None
+    """How many someone else has opened to our cgroup. With None, free ones are leased."""
     wait: float = 0.0
+    no_driver: tuple[str, str] | None = None
+    """The problem and its remedy, where the front end knows better why a driver would be absent."""
+
+    # How it is watched
+    rules: Rules = Rules()
+    killing_check: HealthCheck | None = None
+    """Ends the task as killed, where the job's own check ends it as failed."""
+    reported_check: HealthCheck | None = None
+    """Its result is only reported."""
+    log_destination: Destination = "both"
+    """For processes whose job and config name none."""
     dry_run: bool = False
     tty: bool = False
 
     @property
     def kill_grace(self) -> float:
-        """By default Mesos's own executors' under Mesos, and Docker's elsewhere."""
-        return self.job.kill_grace if self.job.kill_grace is not None else 3.0 if self.agent else 10.0
+        return _DOCKERS_GRACE if self.job.kill_grace is None else self.job.kill_grace
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.job.image or self.rootfs)
 
 
 class Outcome(Struct, frozen=True):
+    """How a task ended, and whose doing that was."""
+
     cause: Cause
     exit_code: int
     summary: str

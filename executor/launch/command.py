@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
-from executor.backends.oci.spec import Process
+from executor.backends.launched import Process
 from isolators.base import elf
 from isolators.base.rootfs import Root
 from isolators.edits import User

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
 
-from executor.backends.oci.spec import Process
+from executor.backends.launched import Process
 from isolators.edits import Edits
 from isolators.errors import printable
 

@@ -4,10 +4,16 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 
+from msgspec.structs import replace
+
+from executor import cleanup
+from executor.backends.launched import Launched
 from executor.job.request import TaskRequest
+from executor.launch.allocation import Allocation
 from executor.state import records
 from isolators.base import log
 from isolators.base.rootfs import Root
+from isolators.contract import ContainerConfig
 from isolators.errors import Failure
 from isolators.gpu import capabilities, grant, kernel
 from isolators.gpu.allocator import Unmet
@@ -15,16 +21,11 @@ from isolators.gpu.allotment import allotment
 from isolators.gpu.compat import Compat, find_compat
 from isolators.gpu.devices import Nodes
 from isolators.gpu.host_driver import driver_roots
-from isolators.gpu.isolator import Grant
+from isolators.gpu.isolator import GpuIsolator, Grant
 from isolators.gpu.locate import DriverAbsent, locate
 from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
-
-_ASK_MESOS = (
-    "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
-    "the executor /var/lib/gpuexec as a volume, or give it the host's / at /host."
-)
 
 
 def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
@@ -67,7 +68,7 @@ class GpuSetup:
             state_dir=self._state_dir,
             driver=self.driver,
             wait=wait,
-            sweep=lambda: records.sweep(self._state_dir),
+            sweep=lambda: cleanup.sweep(self._state_dir),
         )
 
     def grant_of(self, gpus: list[Gpu], imex_channels: Collection[int] = ()) -> Grant:
@@ -92,16 +93,16 @@ def acquire_gpus(
     try:
         setup = GpuSetup(settings, state_dir, image, env, job.requires, records.using(state_dir, task_id))
     except DriverAbsent as absent:
-        if request.agent and request.agent.sandbox != request.agent.sandbox_on_host:
-            raise Failure("Mesos mounted no usable driver in the executor's image", _ASK_MESOS) from absent
+        if request.no_driver:
+            raise Failure(*request.no_driver) from absent
         raise
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
-    allotted = None if request.agent else allotment(os.environ, setup.found.gpus)
+    allotted = allotment(os.environ, setup.found.gpus) if request.granted_gpus is None else None
     claim = grant.Claim(
         task_id=task_id, holder=request.holder, request=job.gpus, unmet=setup.unmet, allotted=allotted
     )
-    if request.agent:
-        gpus = grant.accept_from_agent(claim, request.agent.gpus, setup.found.gpus, state_dir)
+    if request.granted_gpus is not None:
+        gpus = grant.accept_from_agent(claim, request.granted_gpus, setup.found.gpus, state_dir)
     else:
         gpus = setup.lease(claim, request.wait)
         if (loaded := kernel.loaded_version()) and loaded != setup.driver.version:
@@ -109,3 +110,29 @@ def acquire_gpus(
             return acquire_gpus(request, settings, task_id, image, env)
     log.info("granted: %s", ", ".join(map(str, gpus)))
     return setup.grant_of(gpus, job.imex_channels)
+
+
+class _GpuAllocation:
+    def __init__(self, granted: Grant | None, state_dir: str) -> None:
+        self._granted, self.isolator = granted, GpuIsolator(granted, state_dir)
+
+    def shown_in(self, container: ContainerConfig) -> ContainerConfig:
+        return replace(container, gpus=self._granted.gpus) if self._granted else container
+
+    def reported_in(self, launched: Launched) -> Launched:
+        if (granted := self._granted) is None:
+            return launched
+        return replace(
+            launched,
+            gpus=tuple(granted.gpus),
+            devices=tuple(granted.devices),
+            driver_version=granted.driver.version,
+            driver_volume=granted.driver.path,
+            nvml=granted.driver.nvml,
+        )
+
+
+def allocate(request: TaskRequest, settings: GpuSettings, container: ContainerConfig) -> Allocation:
+    image = container.rootfs if container.has_image else None
+    granted = acquire_gpus(request, settings, request.id, image, container.env) if request.job.gpus else None
+    return _GpuAllocation(granted, request.state_dir)

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from isolators.contract import ContainerConfig, Isolator
+from isolators.contract import PLUGIN_GROUP, ContainerConfig, Isolator
 from isolators.edits import Edits
 from isolators.errors import Failure
 
-GROUP = "gpuexec.isolators"
 _WHERE = "beside gpuexec; if this executor is a bundle, then build it again."
 
 
@@ -18,10 +17,10 @@ class _Plugin:
         from importlib.metadata import entry_points
 
         self.name = name
-        if not (found := list(entry_points(group=GROUP, name=name))):
+        if not (found := list(entry_points(group=PLUGIN_GROUP, name=name))):
             raise Failure(
                 f"the config names the isolator {name!r}, which no installed package provides",
-                f"Install the package with that `{GROUP}` entry point {_WHERE}",
+                f"Install the package with that `{PLUGIN_GROUP}` entry point {_WHERE}",
             )
         try:
             self._isolator: Isolator = found[0].load()(settings)

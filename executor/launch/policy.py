@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from executor.config import CONFIG_FOLDER, STATE_FOLDER, Config, IdRange
 from executor.images.reference import Reference
 from executor.job.model import Job, is_local_image
-from executor.job.request import PRIVATE_FOLDER, AgentContainer
+from executor.job.request import PRIVATE_FOLDER, Confinement
 from isolators.base import linux, storage
 from isolators.base.paths import is_within
 from isolators.edits import User
@@ -83,10 +83,10 @@ def check_user(user: User, config: Config) -> None:
 
 
 def _check_host_path(
-    path: str, real: str, writable: bool, agent: AgentContainer, config: Config, state_dir: str
+    path: str, real: str, writable: bool, confinement: Confinement, config: Config, state_dir: str
 ) -> None:
-    ours = state_dir, CONFIG_FOLDER, f"{agent.sandbox}/{PRIVATE_FOLDER}"
-    on_host = map(agent.view.elsewhere, (STATE_FOLDER, state_dir, CONFIG_FOLDER))
+    ours = state_dir, CONFIG_FOLDER, f"{confinement.open_paths[0]}/{PRIVATE_FOLDER}"
+    on_host = map(confinement.view.elsewhere, (STATE_FOLDER, state_dir, CONFIG_FOLDER))
     for folder in map(os.path.realpath, (*ours, *filter(None, on_host))):
         if is_within(real, folder) or is_within(folder, real):
             raise Invalid(
@@ -97,28 +97,26 @@ def _check_host_path(
         for entry in config.policy.host_paths
         if not (writable and entry.endswith(":ro"))
     ]
-    if not any(
-        is_within(real, os.path.realpath(folder)) for folder in (agent.sandbox, *agent.mounted, *listed)
-    ):
+    if not any(is_within(real, os.path.realpath(folder)) for folder in (*confinement.open_paths, *listed)):
         leads = f", which leads to {real}," if real != path else ""
         raise _refusal(f"{'writing to ' * writable}the host path {path}{leads}", "policy.host_paths")
 
 
 def pinned_host_path(
-    path: str, writable: bool, agent: AgentContainer, config: Config, state_dir: str, scratch: str
+    path: str, writable: bool, confinement: Confinement, config: Config, state_dir: str, scratch: str
 ) -> str:
     """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
     changes nothing. The caller is in a private mount namespace."""
-    full = agent.view.reach(os.path.join(agent.sandbox, path))
+    full = confinement.view.reach(os.path.join(confinement.open_paths[0], path))
     # First by name, so that a job cannot learn what exists where it may not look.
-    _check_host_path(path, os.path.realpath(full), writable, agent, config, state_dir)
+    _check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
     try:
         fd = os.open(full, os.O_PATH)
     except OSError as error:
         raise Invalid(f"cannot use {path}: {error.strerror}", "Check the path.") from error
     try:
         _check_host_path(
-            path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, agent, config, state_dir
+            path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, confinement, config, state_dir
         )
         pin = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
         (os.mkdir if os.path.isdir(handle) else os.mknod)(pin)

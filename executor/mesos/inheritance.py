@@ -41,7 +41,7 @@ def image_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def volumes_for_task(
-    volumes: Iterable[wire.Volume], task_sandbox: str, *, has_image: bool
+    volumes: Iterable[wire.MesosVolume], task_sandbox: str, *, has_image: bool
 ) -> tuple[Volume, ...]:
     """Mesos has mounted them for the executor. A task with no image sees the absolute ones already."""
     return tuple(

@@ -18,7 +18,6 @@ from executor.mesos.site import find_site
 from executor.mesos.task_info import Placement, config_flag, read_task
 from executor.state.history import LOG_FILE
 from executor.supervisor.streams import Streams
-from executor.supervisor.task import Task
 from isolators.base import log, process
 from isolators.base.loop import Loop
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause, Invalid, as_failure
@@ -30,6 +29,8 @@ _SHUTDOWN_RESERVE = 1.0
 
 
 class Executor:
+    """Acts on the agent's events, and decides when the executor may exit."""
+
     def __init__(self, env: AgentEnvironment, words: Sequence[str]) -> None:
         self._env, self._words = env, words
         self._loop = Loop()
@@ -37,6 +38,7 @@ class Executor:
         self._link = AgentLink(self._loop, env, self._on_event, self._on_agent_lost)
         self._subscribed = wire.Subscribed()
         self._tasks: list[MesosTask] = []
+        self._known_ids: set[str] = set()
         self._done = self._shutting_down = False
         self._exit_code = 0
         self._idle = self._loop.after(_IDLE_SECONDS, lambda: self._shut_down("no task came"))
@@ -49,15 +51,14 @@ class Executor:
             try:
                 self._loop.run()
             except Exception as error:
-                if not (live := [each.task for each in self._tasks if each.task and not each.task.ended]):
+                if not (live := [each.task for each in self._tasks if not each.task.ended]):
                     raise
                 for task in live:
                     task.abort(error)
                 self._loop.run()
             finally:
                 for each in self._tasks:
-                    if each.task:
-                        each.task.discard()
+                    each.task.discard()
         return self._exit_code
 
     def _on_event(self, event: wire.ExecutorEvent) -> None:
@@ -77,49 +78,59 @@ class Executor:
 
     def _launch(self, raws: Sequence[msgspec.Raw]) -> None:
         self._idle.cancel()
-        tasks = []
+        infos, is_first = [], not (self._known_ids or self._done)
         for raw in raws:
             info = msgspec.json.decode(raw, type=wire.TaskInfo, strict=False)
-            if all(info.task_id != each.info.task_id for each in self._tasks):
+            if info.task_id.value not in self._known_ids:
+                self._known_ids.add(info.task_id.value)
                 self._link.outbox.add_task(info.task_id.value, raw.copy())
-                tasks.append(MesosTask(info, self._link.send, self._on_task_end))
-        if self._tasks or self._done:
-            # When a task ends, Mesos takes GPUs from its executor with no regard to who is using them.
-            refusal = Invalid("an executor runs only one task or group", "Give each its own executor id.")
-            for each in tasks:
-                each.outcome = Outcome.of(refusal)
-                each.report_end()
+                infos.append(info)
+        if is_first:
+            self._start(infos)
             return
-        self._tasks = tasks
-        for each in tasks:
-            each.report(statuses.starting(each.info.task_id))
-        self._start()
+        # When a task ends, Mesos takes GPUs from its executor with no regard to who is using them.
+        refusal = Invalid("an executor runs only one task or group", "Give each its own executor id.")
+        for info in infos:
+            self._refuse(info, Outcome.of(refusal))
 
-    def _start(self) -> None:
+    def _refuse(self, info: wire.TaskInfo, outcome: Outcome) -> None:
+        last = statuses.terminal(info.task_id, outcome, had_started=False, succeeded=False)
+        self._link.send(statuses.with_check(last, info))
+
+    def _start(self, infos: list[wire.TaskInfo]) -> None:
         """A group starts whole or not at all."""
-        executor, each = self._subscribed.executor_info, self._tasks[0]
+        for info in infos:
+            self._link.send(statuses.with_check(statuses.starting(info.task_id), info))
+        executor, info, tasks = self._subscribed.executor_info, infos[0], []
         try:
-            site = find_site(self._env, executor, config_flag(self._words, each.info, executor))
+            site = find_site(self._env, executor, config_flag(self._words, info, executor))
             if site.unenforced:
                 log.warning("%s", statuses.not_enforced(site.unenforced))
-            placement = Placement(self._env, executor, [one.info for one in self._tasks], self._words, site)
-            for each in self._tasks:
-                each.request, config, each.successful_codes = read_task(each.info, placement)
-                each.unenforced = site.unenforced
-                each.task = Task(self._loop, each.request, config, self._streams, each)
-            jobs = [one.request.job for one in self._tasks if one.request]
+            placement, jobs = Placement(self._env, executor, infos, self._words, site), []
+            for info in infos:
+                jobs.append((reading := read_task(info, placement)).request.job)
+                tasks.append(
+                    MesosTask(
+                        self._loop,
+                        self._streams,
+                        info,
+                        reading,
+                        site.unenforced,
+                        self._link.send,
+                        self._on_task_end,
+                    )
+                )
             if any(job.inherit for job in jobs):
                 placement.fetched_files([job.image for job in jobs]).hand_over()
         except Exception as error:
-            for other in self._tasks:
-                other.outcome = Outcome(
-                    Cause.KILLED, EXIT_LAUNCH_FAILED, "another task of its group is invalid"
-                )
-            each.task_ended(Outcome.of(as_failure(error, "read the task")))
+            spared = Outcome(Cause.KILLED, EXIT_LAUNCH_FAILED, "another task of its group is invalid")
+            for each in infos:
+                self._refuse(each, Outcome.of(as_failure(error, "read the task")) if each is info else spared)
+            self._on_task_end()
             return
-        for each in self._tasks:
-            if each.task and not each.outcome:
-                each.task.start()
+        self._tasks = tasks
+        for task in tasks:
+            task.task.start()
 
     def _stop(
         self, each: MesosTask, why: str, grace: float | None = None, within: float | None = None
@@ -186,7 +197,7 @@ def _answer_help_and_version(words: Sequence[str]) -> None:
         parse(words)
 
 
-def _exit_code() -> int:
+def exit_code() -> int:
     try:
         _answer_help_and_version(words := sys.argv[1:])
         env = AgentEnvironment.read(os.environ)
@@ -203,4 +214,4 @@ def _exit_code() -> int:
 
 def main() -> NoReturn:
     process.begin()
-    process.end(_exit_code())
+    process.end(exit_code())

@@ -1,63 +1,59 @@
 """One task as its framework sees it: the core's events become status updates."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from executor.backends.launched import Launched
-from executor.job.request import Outcome, TaskRequest
+from executor.job.request import Outcome
 from executor.mesos import statuses, wire
+from executor.mesos.task_info import Reading
+from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
+from isolators.base.loop import Loop
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
-
-_CHECK_FIELDS = {"COMMAND": "exit_code", "HTTP": "status_code", "TCP": "succeeded"}
 
 
 class MesosTask:
+    """The listener of one Task. `unenforced` says which of the host's rules the executor cannot see."""
+
     def __init__(
-        self, info: wire.TaskInfo, send: Callable[[wire.TaskStatus], None], on_end: Callable[[], None]
+        self,
+        loop: Loop,
+        streams: Streams,
+        info: wire.TaskInfo,
+        reading: Reading,
+        unenforced: Mapping[str, str],
+        send: Callable[[wire.TaskStatus], None],
+        on_end: Callable[[], None],
     ) -> None:
-        self.info, self._send, self._on_end = info, send, on_end
-        self.request: TaskRequest | None = None
-        self.task: Task | None = None
+        self.info, self._reading, self._unenforced = info, reading, unenforced
+        self._send, self._on_end = send, on_end
+        self.task = Task(loop, reading.request, reading.config, streams, self)
         self.outcome: Outcome | None = None
-        self.successful_codes: Sequence[int] = (0,)
-        self.unenforced: Mapping[str, str] = {}
-        self.reported = False
         self._container: Launched | None = None
         self._healthy: bool | None = None
         self._check_value: int | None = None
-        self._is_running = self._is_killing = False
+        self._is_running = self._is_killing = self._has_reported_end = False
 
-    def _check_status(self) -> dict[str, Any] | None:
-        """Mesos wants it in every update of a task that has a check, empty until there is a result."""
-        if self.info.check is None or (kind := self.info.check.type) not in _CHECK_FIELDS:
-            return None
-        value = bool(self._check_value) if kind == "TCP" else self._check_value
-        return {"type": kind, kind.lower(): {} if self._check_value is None else {_CHECK_FIELDS[kind]: value}}
-
-    def report(self, status: wire.TaskStatus) -> None:
+    def _report(self, status: wire.TaskStatus) -> None:
         healthy = self._healthy if status.state == "TASK_RUNNING" else status.healthy
-        self._send(replace(status, healthy=healthy, check_status=self._check_status()))
+        self._send(statuses.with_check(replace(status, healthy=healthy), self.info, self._check_value))
 
     def _report_running(self, reason: str | None = None) -> None:
         if self._container and not self._is_killing:
             self._is_running = True
-            self.report(
-                replace(statuses.running(self.info.task_id, self._container, self.unenforced), reason=reason)
+            self._report(
+                replace(statuses.running(self.info.task_id, self._container, self._unenforced), reason=reason)
             )
 
     def task_running(self, container: Launched) -> None:
-        assert self.request
         self._container = container
-        # Aurora takes RUNNING to mean healthy.
-        if not (self.request.thermos and self.request.job.health_check):
+        if not (self._reading.running_means_healthy and self._reading.request.job.health_check):
             self._report_running()
 
     def task_health(self, healthy: bool) -> None:
-        assert self.request
-        if not self.request.thermos:
+        if not self._reading.running_means_healthy:
             self._healthy = healthy
             self._report_running("REASON_TASK_HEALTH_CHECK_STATUS_UPDATED")
         elif healthy and not self._is_running:
@@ -72,12 +68,11 @@ class MesosTask:
     ) -> None:
         if self.outcome:
             return
-        assert self.task and self.request
         was_killing, self._is_killing = self._is_killing, True
         if says_killing and not was_killing and self._container:
-            self.report(statuses.status(self.info.task_id, "TASK_KILLING"))
+            self._report(statuses.status(self.info.task_id, "TASK_KILLING"))
         self.task.stop(
-            self.request.kill_grace if grace is None else grace,
+            self._reading.request.kill_grace if grace is None else grace,
             Outcome(Cause.KILLED, EXIT_LAUNCH_FAILED, why),
             within,
         )
@@ -90,18 +85,14 @@ class MesosTask:
     def succeeded(self) -> bool:
         """A deadline or a failed check has an exit code too, but it is not the command's own."""
         end = self.outcome
-        return bool(
-            end and end.cause is Cause.TASK and not end.remedy and end.exit_code in self.successful_codes
-        )
+        is_own = end and end.cause is Cause.TASK and not end.remedy
+        return bool(end and is_own and end.exit_code in self._reading.successful_codes)
 
     def report_end(self) -> None:
-        if self.outcome and not self.reported:
-            self.reported = True
-            self.report(
+        if self.outcome and not self._has_reported_end:
+            self._has_reported_end, had_started = True, self._container is not None
+            self._report(
                 statuses.terminal(
-                    self.info.task_id,
-                    self.outcome,
-                    had_started=self._container is not None,
-                    succeeded=self.succeeded,
+                    self.info.task_id, self.outcome, had_started=had_started, succeeded=self.succeeded
                 )
             )

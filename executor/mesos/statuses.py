@@ -8,11 +8,12 @@ import msgspec
 
 from executor.backends.launched import Launched
 from executor.job.request import Outcome
-from executor.mesos.wire import Id, Labels, TaskStatus
+from executor.mesos.wire import Id, Labels, TaskInfo, TaskStatus
 from isolators.errors import Cause, printable
 
 SHUTDOWN_MESSAGE = "the task was killed because"
 _MAX_MESSAGE = 4096
+_CHECK_FIELDS = {"COMMAND": "exit_code", "HTTP": "status_code", "TCP": "succeeded"}
 
 
 def status(
@@ -37,6 +38,14 @@ def status(
     )
 
 
+def with_check(update: TaskStatus, task: TaskInfo, value: int | None = None) -> TaskStatus:
+    """Mesos wants a check's status in every update of a task that has one, empty until there is a result."""
+    if task.check is None or (kind := task.check.type) not in _CHECK_FIELDS:
+        return update
+    result = {} if value is None else {_CHECK_FIELDS[kind]: bool(value) if kind == "TCP" else value}
+    return msgspec.structs.replace(update, check_status={"type": kind, kind.lower(): result})
+
+
 def starting(task_id: Id) -> TaskStatus:
     # The agent's launcher has already written to both files, and a client will want to skip that.
     offsets = {f"{name}_offset": os.fstat(fd).st_size for name, fd in (("stdout", 1), ("stderr", 2))}
@@ -51,6 +60,8 @@ def not_enforced(reasons: Mapping[str, str]) -> str:
 
 def running(task_id: Id, container: Launched, unenforced: Mapping[str, str]) -> TaskStatus:
     labels = {}
+    why = "the executor's cgroup lacks the controller, or it is not root"
+    unenforced = {**unenforced, **dict.fromkeys(container.unenforced_limits, why)}
     if container.gpus:
         labels = {
             "gpus": ",".join(gpu.uuid for gpu in container.gpus),

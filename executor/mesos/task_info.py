@@ -11,17 +11,18 @@ from msgspec.structs import replace
 
 from executor.aurora.thrift import looks_like_struct
 from executor.config import Config
+from executor.job import templates
 from executor.job.model import Job, is_local_image
-from executor.job.request import AgentContainer, TaskRequest
+from executor.job.request import Confinement, TaskRequest, Workspace
 from executor.mesos import inheritance, wire
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, with_plain_fields
 from executor.mesos.site import Site
-from isolators.base import log
+from isolators.base import log, storage
 from isolators.base.paths import is_within
-from isolators.base.units import Size
+from isolators.base.units import Duration, Size
 from isolators.errors import Invalid
 from isolators.filesystem import SANDBOX_PATH
 from isolators.gpu.request import GpuRequest
@@ -29,6 +30,12 @@ from isolators.gpu.request import GpuRequest
 if TYPE_CHECKING:
     from executor.mesos.arguments import Arguments
 
+_KILL_GRACE = Duration(3)
+_NO_DRIVER_IN_THE_IMAGE = (
+    "Mesos mounted no usable driver in the executor's image",
+    "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
+    "the executor /var/lib/gpuexec as a volume, or give it the host's / at /host.",
+)
 # Variables that name files of the executor's, which a framework may have had fetched.
 _NAMING_OUR_FILES = ("LIBPROCESS_SSL_KEY_FILE", "LIBPROCESS_SSL_CERT_FILE", "DOCKER_CONFIG")
 
@@ -48,7 +55,7 @@ class Placement(NamedTuple):
         return [*self.executor.resources, *(resource for task in self.tasks for resource in task.resources)]
 
     @property
-    def volumes(self) -> list[wire.Volume]:
+    def volumes(self) -> list[wire.MesosVolume]:
         """Those that Mesos has mounted, persistent ones too, and that are not for the executor alone."""
         persistent = (r.disk.volume for r in self.resources if r.disk and r.disk.volume)
         ours = [*self.site.private, *filter(None, [self.site.config_file])]
@@ -76,6 +83,8 @@ class Reading(NamedTuple):
     config: Config
     """The site's, with what an Aurora job decides for itself."""
     successful_codes: Sequence[int] = (0,)
+    running_means_healthy: bool = False
+    """Aurora wants no RUNNING until the job's health check has passed, and no word of health after it."""
 
 
 def _gpus(job: Job, task: wire.TaskInfo) -> GpuRequest:
@@ -111,24 +120,52 @@ def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
         cpu_shares=None,
         memory=memory if is_root else None,
         disk=Size(disk * (1 << 20)) or job.disk,
+        kill_grace=_KILL_GRACE if job.kill_grace is None else job.kill_grace,
     )
 
 
-def _bare_request(task: wire.TaskInfo, placement: Placement) -> TaskRequest:
+def _request(job: Job, task: wire.TaskInfo, placement: Placement, path_in_image: str) -> TaskRequest:
+    """What every task under Mesos has. `path_in_image` is where one with an image sees its sandbox."""
     env, site = placement.env, placement.site
-    agent = AgentContainer(
-        task_id=task.task_id.value,
-        sandbox=env.sandbox,
-        sandbox_on_host=env.sandbox_on_host,
-        gpus=int(wire.total(placement.resources, "gpus")),
-        mounted=[os.path.join(env.sandbox, volume.container_path) for volume in placement.volumes],
-        private=site.private,
-        view=site.view,
-        health_check=check_from(task.health_check),
-        check=check_from(task.check),
+    taskfs = path if os.path.isdir(path := f"{env.sandbox}/taskfs") else None
+    # With no image, the task's sandbox covers the Mesos sandbox itself, and so hides the executor's files.
+    sandbox = path_in_image if job.image or taskfs else os.path.realpath(env.sandbox)
+    mounted = (os.path.join(env.sandbox, volume.container_path) for volume in placement.volumes)
+    return TaskRequest(
+        id=storage.random_name(),
+        job=_with_resources(job, task),
+        holder=f"the Mesos task {task.task_id.value!r} of framework {env.framework_id}",
+        state_dir=site.state_dir,
+        external_id=task.task_id.value,
+        rootfs=taskfs,
+        workspace=Workspace(env.sandbox, env.sandbox_on_host),
+        # Without root the task is the executor's own user, whatever number it sees.
+        confinement=Confinement(
+            open_paths=[env.sandbox, *mounted], view=site.view, checks_user=os.geteuid() == 0
+        ),
+        private_paths=site.private,
+        sandbox_path=sandbox,
+        starts_in_sandbox=True,
+        base_env={"MESOS_SANDBOX": sandbox},
+        checks_command=not job.processes,
+        granted_gpus=int(wire.total(placement.resources, "gpus")),
+        no_driver=_NO_DRIVER_IN_THE_IMAGE if env.has_own_rootfs else None,
+        killing_check=check_from(task.health_check),
+        reported_check=check_from(task.check),
+        log_destination="file",
     )
-    holder = f"the Mesos task {task.task_id.value!r} of framework {env.framework_id}"
-    return TaskRequest(job=Job(), holder=holder, state_dir=site.state_dir, agent=agent)
+
+
+def _with_volumes(request: TaskRequest, placement: Placement) -> TaskRequest:
+    """Passes the executor's volumes on, but for those whose place the job has taken."""
+    job = request.job
+    assert request.sandbox_path
+    own = {*(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)}
+    passed = inheritance.volumes_for_task(
+        placement.volumes, request.sandbox_path, has_image=request.has_image
+    )
+    volumes = *(volume for volume in passed if volume.container_path not in own), *job.volumes
+    return replace(request, job=replace(job, volumes=volumes))
 
 
 def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
@@ -139,30 +176,29 @@ def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
 
     flags, _, unknown, _ = parse_flags_only(placement.words)
     _warn_of(unknown)
-    config, has_image = with_announcer_flags(placement.site.config, flags), _has_taskfs(placement)
-    inside = flags.sandbox_mount_point if has_image else os.path.realpath(placement.env.sandbox)
-    volumes = inheritance.volumes_for_task(placement.volumes, inside, has_image=has_image)
-    assigned = read_assigned_task(task.data)
-    job, ports, rules, patience = translate(assigned, flags, volumes, inheritance.without_ours(os.environ))
+    config, assigned = with_announcer_flags(placement.site.config, flags), read_assigned_task(task.data)
+    job, ports, rules, account, patience = translate(assigned, flags, inheritance.without_ours(os.environ))
     announcer = replace(
         config.announcer, timeout=patience, hostname=config.announcer.hostname or assigned.hostname
     )
     if job.announce and job.announce.path.startswith("/") and not announcer.allow_custom_path:
         job = replace(job, announce=replace(job.announce, path=job.name))
     job = with_plain_fields(replace(job, instance=assigned.instance), task)
+    request = _with_volumes(_request(job, task, placement, flags.sandbox_mount_point), placement)
     request = replace(
-        _bare_request(task, placement), job=job, ports=ports, thermos=rules, has_templates=False
+        request,
+        ports=ports,
+        rules=rules,
+        account=account if os.geteuid() == 0 else None,
+        base_env={"HOME": f"{request.sandbox_path}", "BASH_ENV": f"{request.sandbox_path}/.thermos_profile"},
+        checks_command=True,
     )
-    return Reading(request, replace(config, announcer=announcer))
+    return Reading(request, replace(config, announcer=announcer), running_means_healthy=True)
 
 
 def _warn_of(ignored: Sequence[str]) -> None:
     if ignored:
         log.warning("these flags are not known, and are ignored: %s", " ".join(ignored))
-
-
-def _has_taskfs(placement: Placement) -> bool:
-    return os.path.isdir(f"{placement.env.sandbox}/taskfs")
 
 
 def _command_in(given: "Arguments", placement: Placement) -> str | tuple[str, ...]:
@@ -189,27 +225,26 @@ def _with_arguments(payload: Payload, placement: Placement, config: Config) -> t
         )
     if given.command:
         job = replace(job, command=_command_in(given, placement), processes=(), order=())
+    if given.flags.image and job.image and job.image.startswith("/") and not payload.flags:
+        # Whoever writes the executor's command line could as well have given it that path as a volume.
+        paths = *config.policy.host_paths, f"{placement.site.view.reach(job.image)}:ro"
+        config = replace(config, policy=replace(config.policy, host_paths=paths))
     return job, with_announcer_flags(config, given.flags)
 
 
 def _inheriting(request: TaskRequest, placement: Placement) -> TaskRequest:
-    job, env = request.job, placement.env
-    has_image = bool(job.image) or _has_taskfs(placement)
-    inside = SANDBOX_PATH if has_image else os.path.realpath(env.sandbox)
-    own = {*(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)}
-    volumes = inheritance.volumes_for_task(placement.volumes, inside, has_image=has_image)
+    job = _with_volumes(request, placement).job
     variables: Mapping[str, str] = placement.variables
     secret = {v.name for v in placement.executor.variables if v.secret} & variables.keys() - job.env.keys()
     job = replace(
         job,
-        volumes=(*(volume for volume in volumes if volume.container_path not in own), *job.volumes),
         secrets={name: f"text:{variables[name]}" for name in secret} | job.secrets,
     )
-    if env.has_own_rootfs and not has_image:
+    if placement.env.has_own_rootfs and not request.has_image:
         # The framework has put the job's image on the executor, and the agent has applied its config to us.
         variables = inheritance.image_variables(os.environ) | dict(variables)
         job = replace(job, workdir=job.workdir or os.getcwd())
-    return replace(request, job=job, inherited_env=variables)
+    return replace(request, job=replace(job, env={**variables, **job.env}))
 
 
 def _payload_of(task: wire.TaskInfo, executor: wire.ExecutorInfo) -> Payload:
@@ -244,12 +279,10 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
             f"{SOURCE} is empty, and the executor's arguments hold no command",
             'Put a command in either, or a job in the data as JSON, such as {"command": ["nvidia-smi"]}.',
         )
-    request = replace(
-        _bare_request(task, placement),
-        job=job,
-        ports=assigned_ports(job.ports, task),
-        has_templates=payload.is_ours,
-    )
+    ports = assigned_ports(job.ports, task)
+    if payload.is_ours:
+        job = templates.bound(job, ports, task.task_id.value)
+    request = replace(_request(job, task, placement, SANDBOX_PATH), ports=ports)
     return Reading(
         _inheriting(request, placement) if job.inherit else request, config, payload.successful_codes
     )
@@ -265,7 +298,4 @@ def _as_invalid() -> Iterator[None]:
 
 def read_task(task: wire.TaskInfo, placement: Placement) -> Reading:
     with _as_invalid():
-        reading = (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, placement)
-        return reading._replace(
-            request=replace(reading.request, job=_with_resources(reading.request.job, task))
-        )
+        return (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, placement)

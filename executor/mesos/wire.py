@@ -50,15 +50,15 @@ class Named(Wire):
     name: str
 
 
-class Image(Wire):
+class MesosImage(Wire):
     docker: Named | None = None
 
 
-class Volume(Wire):
+class MesosVolume(Wire):
     container_path: str
     mode: str = "RW"
     host_path: str | None = None
-    image: Image | None = None
+    image: MesosImage | None = None
     source: "VolumeSource | None" = None
 
     @property
@@ -79,7 +79,7 @@ class VolumeSource(Wire):
 
 
 class Disk(Wire):
-    volume: Volume | None = None
+    volume: MesosVolume | None = None
     """Set for a persistent volume, which the agent mounts in the sandbox."""
 
 
@@ -100,21 +100,21 @@ def total(resources: Iterable[Resource], name: str) -> float:
 
 
 class MesosInfo(Wire):
-    image: Image | None = None
+    image: MesosImage | None = None
 
 
 class DockerInfo(Wire):
     image: str
 
 
-class Rlimit(Wire):
+class MesosRlimit(Wire):
     type: str
     soft: int | None = None
     hard: int | None = None
 
 
 class RlimitInfo(Wire):
-    rlimits: tuple[Rlimit, ...] = ()
+    rlimits: tuple[MesosRlimit, ...] = ()
 
 
 class CapabilityInfo(Wire):
@@ -126,7 +126,7 @@ class LinuxInfo(Wire):
 
 
 class ContainerInfo(Wire):
-    volumes: tuple[Volume, ...] = ()
+    volumes: tuple[MesosVolume, ...] = ()
     mesos: MesosInfo | None = None
     docker: DockerInfo | None = None
     rlimit_info: RlimitInfo | None = None
@@ -204,7 +204,7 @@ class ExecutorInfo(Wire):
         return self.command.environment.variables if self.command and self.command.environment else ()
 
     @property
-    def volumes(self) -> tuple[Volume, ...]:
+    def volumes(self) -> tuple[MesosVolume, ...]:
         return self.container.volumes if self.container else ()
 
 

@@ -21,7 +21,7 @@ from executor.backends.oci.installed import (
     find_runtime,
 )
 from executor.config import RuntimeSettings
-from executor.images.writer import Link, Tree
+from executor.images.writer import Symlink, Tree
 from executor.packaging.distributions import package_files, walk
 from executor.packaging.unpacked import CA_BUNDLES
 from isolators.base import elf, ldcache, programs
@@ -118,8 +118,8 @@ def _runtimes_and_inits(settings: RuntimeSettings) -> Tree:
     chosen = {DEFAULT_RUNTIME: find_runtime(settings), DEFAULT_INIT: find_init(settings)}
     found = {os.path.basename(path): Path(path) for path in (*every_program(), *chosen.values())}
     tree: Tree = {f"{PROGRAMS}/{name}": path for name, path in found.items()}
-    tree |= {f"/usr/local/bin/{name}": Link(f"{PROGRAMS}/{name}") for name in found}
-    return tree | {f"{PROGRAMS}/{name}": Link(os.path.basename(path)) for name, path in chosen.items()}
+    tree |= {f"/usr/local/bin/{name}": Symlink(f"{PROGRAMS}/{name}") for name in found}
+    return tree | {f"{PROGRAMS}/{name}": Symlink(os.path.basename(path)) for name, path in chosen.items()}
 
 
 def executor_tree(runtime: RuntimeSettings) -> Tree:
@@ -133,7 +133,7 @@ def executor_tree(runtime: RuntimeSettings) -> Tree:
     tree |= {
         "/etc/passwd": b"root:x:0:0:root:/root:/bin/sh\n",
         "/etc/group": b"root:x:0:\n",
-        "/var/run": Link("/run"),
+        "/var/run": Symlink("/run"),
     }
     for folder in ("/dev", "/proc", "/root", "/run", "/sys", "/tmp", "/var/lib", MOUNT_POINT):
         tree[folder] = None

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from executor.launch.plugins import GROUP
+from isolators.contract import PLUGIN_GROUP
 from isolators.errors import Failure
 
 # Scripts, bytecode, and the copy of zstandard that only PyPy loads.
@@ -39,7 +39,7 @@ def _installed(name: str, wanted_by: str) -> metadata.Distribution:
 
 
 def _needed() -> dict[str, metadata.Distribution]:
-    plugins = filter(None, (entry.dist for entry in metadata.entry_points(group=GROUP)))
+    plugins = filter(None, (entry.dist for entry in metadata.entry_points(group=PLUGIN_GROUP)))
     pending = [(distribution, "") for distribution in (*plugins, _installed("gpuexec", "a bundle"))]
     found: dict[tuple[str, str], metadata.Distribution] = {}
     while pending:
@@ -60,7 +60,7 @@ def _is_editable(distribution: metadata.Distribution) -> bool:
 
 def _top_modules(distribution: metadata.Distribution) -> set[str]:
     """Only setuptools lists them. Other builders leave a .pth file that names the source folder."""
-    names = {entry.module.partition(".")[0] for entry in distribution.entry_points.select(group=GROUP)}
+    names = {entry.module.partition(".")[0] for entry in distribution.entry_points.select(group=PLUGIN_GROUP)}
     if listed := distribution.read_text("top_level.txt"):
         return names | set(listed.split())
     for file in distribution.files or ():

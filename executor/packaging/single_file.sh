@@ -34,7 +34,7 @@ unpack() {
   elif ! said=$({ tail -c +@OFFSET@ <"$0" | tar -xzmf - -C "$work"; } 2>&1); then
     refuse "$1 is full, or the file is damaged (${said##*
 })"
-  elif ! said=$("$work@PYTHON@" -c 'import sys, executor.unpacked as u; u.finish(sys.argv[1])' "$home" 2>&1); then
+  elif ! said=$("$work@PYTHON@" -c 'import sys, executor.packaging.unpacked as u; u.finish(sys.argv[1])' "$home" 2>&1); then
     refuse "its Python fails in $1 (${said##*
 })"
   fi
@@ -85,4 +85,4 @@ find_home() {
 }
 
 gpuexec_home=$(find_home </dev/null && printf %s "$home") || exit 125
-exec "$gpuexec_home@PYTHON@" -c 'from executor.unpacked import start; start()' "$0" "$@"
+exec "$gpuexec_home@PYTHON@" -c 'from executor.cli.single_file import start; start()' "$0" "$@"

@@ -1,31 +1,24 @@
-"""The state folder's record of each task, and the clean-up that any process can do from it.
+"""The state folder's record of each live task, tasks/ID, from which any process can clean up after it.
 
-A supervisor holds a lock on tasks/ID for as long as it lives, so a folder that can be locked is a
-crashed task's. Nothing here relies on a PID, because processes in other PID namespaces read it too.
+A supervisor holds a lock on that folder for as long as it lives, so one that can be locked is a crashed
+task's. Nothing here relies on a PID, because processes in other PID namespaces read it too.
 """
 
 import fcntl
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from executor.job.request import PRIVATE_FOLDER, AgentContainer
+from executor.job.request import PRIVATE_FOLDER, Workspace
 from executor.state.history import History
-from isolators.base import linux, log, storage
+from isolators.base import linux, storage
 from isolators.base.cgroups import TaskCgroups
-from isolators.base.leases import Leases
-from isolators.errors import Failure
-
-DOCKER_FILE = "docker.json"
-
-_OWN_PATIENCE = 10.0
-_SWEEP_PATIENCE = 1.0
-
-_locks: dict[str, int] = {}
 
 
 class TaskRecord(storage.Record):
+    """Where everything is that a task may leave behind. It is written before any of that exists."""
+
     id: str
     holder: str
     created: float
@@ -46,70 +39,78 @@ class _Uses(storage.Record):
     paths: list[str]
 
 
-def _tasks(state_dir: str) -> str:
+def tasks_folder(state_dir: str) -> str:
     return f"{state_dir}/tasks"
 
 
 def folder_of(state_dir: str, task_id: str) -> str:
-    return f"{_tasks(state_dir)}/{task_id}"
+    return f"{tasks_folder(state_dir)}/{task_id}"
 
 
 def live_ids(state_dir: str) -> list[str]:
-    return storage.list_folder(_tasks(state_dir))
+    return storage.list_folder(tasks_folder(state_dir))
 
 
-def lock_of(task_id: str) -> int:
-    return _locks[task_id]
+def _scratch(state_dir: str, task_id: str, workspace: Workspace | None) -> tuple[str, str]:
+    """Its path here and on the host. In a workspace, what a task writes to its root counts as its disk.
+
+    But if an executor in its own root filesystem is destroyed, the next cannot see its workspace, and does
+    share its state folder. One that is only a folder of the executor's image may not hold an overlay."""
+    if workspace is None or (
+        workspace.is_in_own_rootfs and storage.mount_of(state_dir) != storage.mount_of("/")
+    ):
+        return folder_of(state_dir, task_id), folder_of(state_dir, task_id)
+    return f"{workspace.path}/{PRIVATE_FOLDER}/{task_id}", f"{workspace.on_host}/{PRIVATE_FOLDER}/{task_id}"
 
 
-def _has_own_rootfs(agent: AgentContainer | None) -> bool:
-    return agent is not None and agent.sandbox != agent.sandbox_on_host
-
-
-def _keeps_scratch_in_state(state_dir: str, agent: AgentContainer) -> bool:
-    """If an executor in its own root filesystem is destroyed, the next cannot see its sandbox, but shares
-    its state folder. One that is only a folder of the executor's image may not be able to hold an overlay."""
-    return _has_own_rootfs(agent) and storage.mount_of(state_dir) != storage.mount_of("/")
-
-
-def create(
+def new_record(
     state_dir: str,
+    task_id: str,
     holder: str,
-    controllers: Collection[str] | None = None,
-    agent: AgentContainer | None = None,
+    cgroups: TaskCgroups,
+    workspace: Workspace | None = None,
     backend: str | None = None,
 ) -> TaskRecord:
-    """`controllers` names those that will have a limit. With None there will be no cgroups."""
-    task_id = storage.random_name()
-    folder = scratch = scratch_on_host = folder_of(state_dir, task_id)
-    storage.make_folder(state_dir)
-    if agent and not _keeps_scratch_in_state(state_dir, agent):
-        # In the sandbox, what the task writes to its root counts towards its disk.
-        below = f"{PRIVATE_FOLDER}/{task_id}"
-        scratch, scratch_on_host = f"{agent.sandbox}/{below}", f"{agent.sandbox_on_host}/{below}"
-    rootless = os.geteuid() != 0
-    record = TaskRecord(
+    scratch, scratch_on_host = _scratch(storage.make_folder(state_dir), task_id, workspace)
+    return TaskRecord(
         id=task_id,
         holder=holder,
         created=time.time(),
         boot_id=linux.boot_id(),
-        rootless=rootless,
+        rootless=os.geteuid() != 0,
         backend=backend,
-        folder=folder,
-        cgroups=TaskCgroups.none()
-        if rootless or controllers is None
-        else TaskCgroups.plan(f"gpuexec-{task_id}", controllers, confined=agent is not None),
+        folder=folder_of(state_dir, task_id),
+        cgroups=cgroups,
         scratch=scratch,
         scratch_on_host=scratch_on_host,
-        sandbox=f"{agent.sandbox if agent else History(state_dir).folder_of(task_id)}/sandbox",
+        sandbox=f"{workspace.path if workspace else History(state_dir).folder_of(task_id)}/sandbox",
     )
+
+
+def store(state_dir: str, record: TaskRecord) -> int:
+    """Returns the descriptor that holds its lock."""
     # This keeps a sweep from finding the folder between its making and its locking.
-    with storage.locked(_tasks(state_dir), shared=True):
-        _locks[task_id] = os.open(storage.make_folder(folder), os.O_RDONLY)
-        fcntl.flock(_locks[task_id], fcntl.LOCK_EX)
-    storage.write_record(f"{folder}/record.json", record)
-    storage.make_folder(scratch)
-    return record
+    with storage.locked(tasks_folder(state_dir), shared=True):
+        lock = os.open(storage.make_folder(record.folder), os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    storage.write_record(f"{record.folder}/record.json", record)
+    storage.make_folder(record.scratch)
+    return lock
+
+
+def read(state_dir: str, task_id: str) -> TaskRecord | None:
+    return storage.read_record(f"{folder_of(state_dir, task_id)}/record.json", TaskRecord)
+
+
+def supervisor_is_gone(state_dir: str, task_id: str, *, wait: bool) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError):
+        fd = os.open(folder_of(state_dir, task_id), os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+        finally:
+            os.close(fd)
+    return False
 
 
 @contextmanager
@@ -132,17 +133,6 @@ def holder(state_dir: str, task_id: str) -> Callable[[Sequence[str]], None]:
 
 
 @contextmanager
-def stand_in(state_dir: str, name: str) -> Iterator[TaskRecord]:
-    """A record with no task, for a command that must keep stored folders from `gc` as a task does."""
-    record = create(state_dir, name)
-    try:
-        yield record
-    finally:
-        remove(state_dir, record)
-        os.close(_locks.pop(record.id))
-
-
-@contextmanager
 def collecting(state_dir: str) -> Iterator[set[str]]:
     """Keeps launches from taking anything up, and yields the stored folders that are in use."""
     with storage.locked(state_dir):
@@ -150,106 +140,8 @@ def collecting(state_dir: str) -> Iterator[set[str]]:
 
 
 def in_use(state_dir: str) -> set[str]:
-    paths = (f"{folder_of(state_dir, name)}/uses.json" for name in storage.list_folder(_tasks(state_dir)))
+    paths = (
+        f"{folder_of(state_dir, name)}/uses.json" for name in storage.list_folder(tasks_folder(state_dir))
+    )
     uses = filter(None, (storage.read_record(path, _Uses) for path in paths))
     return {f"{state_dir}/{path}" for one in uses for path in one.paths}
-
-
-def release(state_dir: str, record: TaskRecord, patience: float = _OWN_PATIENCE) -> bool:
-    """Kills what is left of the task and frees its GPUs. False means that a process may remain."""
-    if record.rootless:
-        from executor.backends.rootless.ending import rootless_task_has_ended
-
-        if not rootless_task_has_ended(folder_of(state_dir, record.id), patience):
-            return False
-    elif record.boot_id == linux.boot_id() and not record.cgroups.remove(
-        patience, planned_here=record.id in _locks
-    ):
-        return False
-    if record.backend == "docker":
-        from executor.backends.docker import leftovers
-
-        if not leftovers.remove(state_dir, record.id, patience):
-            return False
-    Leases(state_dir).release(record.id)
-    return True
-
-
-def remove(state_dir: str, record: TaskRecord, patience: float = 0.0) -> None:
-    if release(state_dir, record, patience):
-        remove_files(state_dir, record)
-
-
-def remove_files(state_dir: str, record: TaskRecord) -> None:
-    """Only for a task that has been released."""
-    History(state_dir).close(record.id)
-    for folder in dict.fromkeys((record.scratch, record.scratch_on_host, folder_of(state_dir, record.id))):
-        # A damaged record must not aim the removal at anything else.
-        if os.path.basename(folder) == record.id:
-            storage.remove_tree(folder)
-    # An executor that is given no state folder has one in its sandbox, whose images no one will use again.
-    if state_dir == f"{os.path.dirname(record.sandbox)}/{PRIVATE_FOLDER}/state" and not live_ids(state_dir):
-        storage.remove_tree(state_dir)
-
-
-def _is_left_to_the_host(record: TaskRecord) -> bool:
-    """Whether the task has files in a Mesos sandbox that this process cannot see. After a reboot the record
-    goes anyway, because the host may have no gpuexec, and the agent removes old sandboxes itself."""
-    in_a_sandbox = os.path.basename(os.path.dirname(record.scratch_on_host)) == PRIVATE_FOLDER
-    return in_a_sandbox and not os.path.isdir(record.scratch_on_host) and record.boot_id == linux.boot_id()
-
-
-def _clean_up(state_dir: str, task_id: str, patience: float, *, sees_host: bool = True) -> None:
-    folder = folder_of(state_dir, task_id)
-    if record := storage.read_record(f"{folder}/record.json", TaskRecord):
-        log.info("cleaning up after %s", record.holder)
-        if sees_host or not _is_left_to_the_host(record):
-            remove(state_dir, record, patience)
-        elif release(state_dir, record, patience):
-            History(state_dir).close(task_id)
-            storage.remove_file(f"{folder}/uses.json")
-    else:
-        # The record comes before anything else, so only a power cut can leave a lease with none.
-        Leases(state_dir).release(task_id)
-        storage.remove_tree(folder)
-
-
-def _supervisor_is_gone(folder: str, *, wait: bool) -> bool:
-    with suppress(BlockingIOError, FileNotFoundError):
-        fd = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return True
-        finally:
-            os.close(fd)
-    return False
-
-
-def clean_up_after(state_dir: str, task_id: str) -> None:
-    if _supervisor_is_gone(folder_of(state_dir, task_id), wait=True):
-        _clean_up(state_dir, task_id, _OWN_PATIENCE)
-
-
-def sweep(state_dir: str, agent: AgentContainer | None = None) -> None:
-    """Cleans up after every crashed task. Each step can be repeated, so sweeps need not take turns.
-
-    `agent` is the Mesos container that the caller runs in."""
-    leases = Leases(state_dir)
-    if not storage.list_folder(_tasks(state_dir)) and not storage.list_folder(leases.folder):
-        return
-    with storage.locked(_tasks(state_dir)):
-        names = storage.list_folder(_tasks(state_dir))
-        crashed = [name for name in names if _supervisor_is_gone(folder_of(state_dir, name), wait=False)]
-        # A lease with no folder is another engine's container's, or an operator has removed the folder.
-        for name in {name.removesuffix(".json") for name in storage.list_folder(leases.folder)} - set(names):
-            leases.release_unless_tenant_lives(name)
-    docker_is_silent = False
-    for task_id in crashed:
-        in_docker = f"{folder_of(state_dir, task_id)}/{DOCKER_FILE}"
-        if docker_is_silent and os.path.exists(in_docker):
-            continue
-        try:
-            _clean_up(state_dir, task_id, _SWEEP_PATIENCE, sees_host=not _has_own_rootfs(agent))
-        except (OSError, Failure) as error:
-            log.warning("cannot clean up %s: %s", folder_of(state_dir, task_id), error)
-        docker_is_silent |= os.path.exists(in_docker)

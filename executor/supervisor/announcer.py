@@ -1,5 +1,6 @@
 """Announces a task in a ZooKeeper ServerSet. kazoo has threads and can block, so it runs in a child."""
 
+import logging
 import os
 import signal
 import socket
@@ -8,6 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from kazoo.client import KazooClient
+from kazoo.exceptions import ConnectionLoss, KazooException, SessionExpiredError
+from kazoo.security import make_acl, make_digest_acl_credential
 
 from executor import documents
 from executor.config import AnnouncerSettings
@@ -16,7 +20,7 @@ from isolators.base import log
 from isolators.base.child import Child, Message, Send, wait_readable
 from isolators.base.loop import Loop
 from isolators.contract import Settings
-from isolators.errors import Failure, Invalid
+from isolators.errors import Failure, Invalid, blamed_on_the_host
 
 _LEAVE, _REJOIN = signal.SIGUSR1, signal.SIGUSR2
 _LEAVE_SECONDS = 1.0
@@ -63,12 +67,12 @@ def member(announce: Announce, host: str, ports: Mapping[str, int], shard: int) 
 
 
 def _client(settings: AnnouncerSettings) -> Any:
-    from kazoo.client import KazooClient
-    from kazoo.security import make_acl, make_digest_acl_credential
-
     auth = _AuthFile()
     if path := settings.auth_file:
-        auth = documents.convert(documents.parse(documents.read_bytes(path), "json", path), _AuthFile, path)
+        with blamed_on_the_host():
+            auth = documents.convert(
+                documents.parse(documents.read_bytes(path), "json", path), _AuthFile, path
+            )
     acls = [
         make_acl(
             entry.scheme,
@@ -79,8 +83,6 @@ def _client(settings: AnnouncerSettings) -> Any:
         )
         for entry in auth.acl
     ]
-    import logging
-
     logging.getLogger("kazoo").addHandler(logging.NullHandler())
     identities = {(identity.scheme, identity.credential) for identity in auth.auth}
     retry = {"max_tries": -1, "max_delay": 10}
@@ -94,8 +96,6 @@ def _client(settings: AnnouncerSettings) -> Any:
 
 
 def _stay_joined(settings: AnnouncerSettings, path: str, content: bytes, send: Send) -> None:
-    from kazoo.exceptions import ConnectionLoss, KazooException, SessionExpiredError
-
     def wake(*_: object) -> None:
         os.kill(os.getpid(), _REJOIN)
 

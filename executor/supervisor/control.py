@@ -7,16 +7,20 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from executor.backends.container import Container, Exec
+from executor.backends.container import Exec
+from executor.state.records import TaskRecord
 from isolators.base import log, storage
 from isolators.base.child import Message
 from isolators.base.loop import Loop
 from isolators.errors import Failure
 from isolators.gpu.health import Sample
+
+if TYPE_CHECKING:
+    from executor.supervisor.running import RunningTask
 
 _MAX_MESSAGE = 1 << 18
 
@@ -42,7 +46,9 @@ class Execute(Message):
     env: dict[str, str]
 
 
-class Usage(Message):
+class TaskUsage(Message, tag="Usage"):
+    """The tag is the one that a running supervisor of any release sends."""
+
     cpu_seconds: float | None
     memory: int | None
     gpus: list[Sample]
@@ -82,25 +88,28 @@ def connect(folder: str) -> socket.socket:
 
 
 class ControlServer:
+    """Answers on the socket for one task. `running` gives None until its container is up."""
+
     def __init__(
         self,
         loop: Loop,
-        folder: str,
-        usage: Callable[[], Usage],
+        record: TaskRecord,
+        running: Callable[[], "RunningTask | None"],
         stop: Callable[[float | None], None],
         send_signal: Callable[[int], object],
-        container: Callable[[], Container | None],
     ) -> None:
-        self._loop, self._usage, self._stop, self._send_signal, self._container = (
-            loop,
-            usage,
-            stop,
-            send_signal,
-            container,
-        )
-        self._listener = storage.listen(f"{folder}/control", socket.SOCK_SEQPACKET)
+        self._loop, self._record, self._running = loop, record, running
+        self._stop, self._send_signal = stop, send_signal
+        self._listener = storage.listen(f"{record.folder}/control", socket.SOCK_SEQPACKET)
         self._connections: dict[socket.socket, Exec | None] = {}
         loop.watch(self._listener.fileno(), self._accept)
+
+    def _usage(self) -> TaskUsage:
+        task = self._running()
+        processes = task.container.processes if task else self._record.cgroups
+        return TaskUsage(
+            processes.cpu_seconds(), processes.memory_used(), task.monitor.samples() if task else []
+        )
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -154,11 +163,11 @@ class ControlServer:
         def exited(code: int) -> None:
             self._reply(connection, Done(code if code >= 0 else 128 - code, process.error))
 
-        if (container := self._container()) is None:
+        if not (task := self._running()) or not task.takes_processes:
             self._reply(connection, Done(125, "the task's container is not up"))
             return
         log.info("exec: %s", message.argv[0])
-        self._connections[connection] = process = container.spawn(
+        self._connections[connection] = process = task.container.spawn(
             message.argv, fds or None, exited, env=message.env, on_start=started
         )
 

@@ -13,7 +13,7 @@ from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
 from executor.supervisor import probes, stages
 from executor.supervisor.planner import Planner
-from executor.supervisor.processes import Ending, ProcessRunner, Wiring
+from executor.supervisor.processes import ProcessEnding, ProcessRunner, Wiring
 from executor.supervisor.stages import Action, Event, Stage
 from executor.supervisor.stop_signal import StopSignal
 from isolators.base.loop import Loop, Timer
@@ -42,9 +42,7 @@ class Execution:
         before = predecessors(specs, self._job.order)
 
         def runner(final: bool, on_change: Callable[[], None], **limits: int) -> ProcessRunner:
-            planner = Planner(
-                [s for s in specs if s.final == final], before, thermos=bool(request.thermos), **limits
-            )
+            planner = Planner([s for s in specs if s.final == final], before, rules=request.rules, **limits)
             return ProcessRunner(loop, container, planner, wiring, oom_kills, on_started, on_change)
 
         self.main = runner(
@@ -131,7 +129,11 @@ class Execution:
 
     def _send_stop_signal(self) -> None:
         if self.stopped_by is None:
-            self._grace = self._job.finalization_wait if self._request.thermos else self._request.kill_grace
+            self._grace = (
+                self._job.finalization_wait
+                if self._request.rules.finals_share_grace
+                else self._request.kill_grace
+            )
         self._cleaning_began = time.monotonic()
         self._time_the_grace()
         self._stop_signal.send(self.main.running.values())
@@ -141,7 +143,7 @@ class Execution:
 
     def _time_the_grace(self) -> None:
         # Thermos's finalizers get only what the cleaning has left of one period.
-        has_more_to_run = self.finals.planner.states and not self._request.thermos
+        has_more_to_run = self.finals.planner.states and not self._request.rules.finals_share_grace
         event = Event.GRACE_OVER if has_more_to_run else Event.TIME_UP
         self._set_timer(self._grace_left(), partial(self._on, event))
 
@@ -151,7 +153,9 @@ class Execution:
         self._set_timer(_CALL_SECONDS, partial(self._on, Event.GRACE_OVER))
 
     def _run_finals(self) -> None:
-        seconds = self._grace_left() if self._request.thermos else self._job.finalization_wait
+        seconds = (
+            self._grace_left() if self._request.rules.finals_share_grace else self._job.finalization_wait
+        )
         self._set_timer(seconds, partial(self._on, Event.TIME_UP))
         self.finals.advance()
 
@@ -171,7 +175,7 @@ class Execution:
             relay.drain()
             relay.close()
 
-    def deciding_ending(self) -> Ending | None:
+    def deciding_ending(self) -> ProcessEnding | None:
         """Of the process whose end the task's is."""
         failed = self.main.planner.failed
         return (

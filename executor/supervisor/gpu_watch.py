@@ -4,37 +4,37 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from executor.backends.launched import Launched
+from executor.config import Config
+from executor.job.request import Outcome
+from executor.supervisor.monitor import Monitor
 from isolators.base import log
-from isolators.base.cgroups import TaskCgroups, is_forbidden
+from isolators.base.cgroups import is_forbidden
 from isolators.base.child import Child, Send
 from isolators.base.loop import Loop
 from isolators.errors import Cause, Failure
 from isolators.gpu.health import Fault, Health, Incident, Sample
+from isolators.gpu.monitor import watch
 from isolators.gpu.quarantine import Quarantine
-from isolators.gpu.settings import GpuSettings
 
 _LAST_LOOK = signal.SIGUSR1
 _LAST_LOOK_SECONDS = 2.0
 
 
-class GpuWatch:
+class GpuWatch(Monitor):
+    """NVML can hang, so a child samples it and sends what it hears."""
+
     def __init__(
-        self,
-        loop: Loop,
-        container: Launched,
-        cgroups: TaskCgroups,
-        settings: GpuSettings,
-        state_dir: str,
-        fail: Callable[[Failure], None],
+        self, loop: Loop, container: Launched, config: Config, state_dir: str, fail: Callable[[Failure], None]
     ) -> None:
-        self._loop, self._container, self._cgroups, self._fail = loop, container, cgroups, fail
+        self._loop, self._container, self._cgroups, self._fail = loop, container, container.cgroups, fail
+        settings = config.gpu
         self._quarantine = Quarantine(state_dir) if settings.health.quarantine else None
         self.health = Health(settings.health, container.gpus)
 
         def work(send: Send) -> None:
-            from isolators.gpu.monitor import watch
-
             watch(container.nvml, container.gpus, settings.health.sample_interval, _LAST_LOOK, send)
 
         self._monitor: Child | None = Child(
@@ -81,8 +81,13 @@ class GpuWatch:
             "If that was systemd, give the unit that runs gpuexec Delegate=yes.",
         )
 
+    def samples(self) -> list[Sample]:
+        return list(self.health.latest.values())
+
+    def annotated(self, outcome: Outcome) -> Outcome:
+        return replace(outcome, gpu_usage=list(self.health.usage.values()), notes=self.health.notes)
+
     def last_look(self) -> Failure | None:
-        """A fault often crashes the task before its report arrives."""
         if self._monitor is None:
             return None
         self._monitor.signal(_LAST_LOOK)

@@ -1,7 +1,7 @@
 """Ends a task whose supervisor is killed outright: the lifeline takes its processes, the guard the rest."""
 
-import _socket
 import os
+import socket
 import sys
 from contextlib import suppress
 
@@ -17,12 +17,11 @@ class Lifeline:
     writing to it; so the container stays up with no shell, and falls when the supervisor's end closes."""
 
     def __init__(self) -> None:
-        # The `socket` module adds nothing that is needed here, and its import would hold up the launcher.
-        self._ours, self._theirs = _socket.socketpair()
-        self._theirs.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1)
+        self._ours, self._theirs = socket.socketpair()
+        self._theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         with suppress(BlockingIOError):
             while True:
-                self._theirs.send(bytes(1024), _socket.MSG_DONTWAIT)
+                self._theirs.send(bytes(1024), socket.MSG_DONTWAIT)
         self.far_end = self._theirs.fileno()
 
     def handed_over(self) -> None:
@@ -57,6 +56,6 @@ class Guard:
 
 
 if __name__ == "__main__":
-    from executor.state.records import clean_up_after
+    from executor.cleanup import clean_up_after
 
     clean_up_after(*sys.argv[1:])

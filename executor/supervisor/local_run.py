@@ -1,21 +1,46 @@
 """Runs one task in the foreground, and passes this process's signals on to it."""
 
+import os
 import signal
 
 from executor.backends.launched import Launched
 from executor.config import Config
+from executor.job import templates
+from executor.job.model import Job
 from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
-from isolators.base import log
+from isolators.base import log, storage
 from isolators.base.loop import Loop
 from isolators.errors import Cause
+from isolators.filesystem import SANDBOX_PATH
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
 
+def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
+    """A task of the caller's own: it is trusted, and its logs are kept in the state folder."""
+    task_id, ports = storage.random_name(), templates.free_ports(job.ports)
+    sandbox = SANDBOX_PATH if job.image or job.files else None
+    # With no image, a command should mean what it means in the caller's shell.
+    given = {"MESOS_SANDBOX": sandbox, "PATH": None if job.image else os.environ.get("PATH")}
+    return TaskRequest(
+        id=task_id,
+        job=templates.bound(job, ports, task_id),
+        holder=holder,
+        state_dir=state_dir,
+        ports=ports,
+        sandbox_path=sandbox,
+        starts_in_sandbox=bool(job.processes),
+        base_env={name: value for name, value in given.items() if value},
+        checks_command=not job.processes,
+    )
+
+
 class LocalRun:
+    """The front end of `gpuexec run` and `doctor`."""
+
     def __init__(self, request: TaskRequest, config: Config) -> None:
         self._loop, self._request = Loop(), request
         self._streams = Streams(self._loop)

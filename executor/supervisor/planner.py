@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from executor.job.parts import ProcessSpec
+from executor.job.request import Rules
 
-THERMOS_MAX_RUNS = 100
+_OURS = Rules()
 
 
-class State(Enum):
+class ProcessState(Enum):
     WAITING = auto()
     RUNNING = auto()
     SUCCEEDED = auto()
@@ -23,11 +24,11 @@ class Planner:
         *,
         max_failures: int = 1,
         max_concurrency: int = 0,
-        thermos: bool = False,
+        rules: Rules = _OURS,
     ) -> None:
         self._specs = {process.name: process for process in processes}
-        self._max_failures, self._max_concurrency, self._thermos = max_failures, max_concurrency, thermos
-        self.states = dict.fromkeys(self._specs, State.WAITING)
+        self._max_failures, self._max_concurrency, self._rules = max_failures, max_concurrency, rules
+        self.states = dict.fromkeys(self._specs, ProcessState.WAITING)
         self.runs = dict.fromkeys(self._specs, 0)
         self.failed: list[str] = []
         self._failures = dict.fromkeys(self._specs, 0)
@@ -51,7 +52,7 @@ class Planner:
             return None
         del self._ready[name]
         self._running.add(name)
-        self.states[name] = State.RUNNING
+        self.states[name] = ProcessState.RUNNING
         self.runs[name] += 1
         return self._specs[name]
 
@@ -63,24 +64,23 @@ class Planner:
     def ended(self, name: str, now: float, *, ok: bool, by_signal: bool = False) -> None:
         spec = self._specs[name]
         self._running.remove(name)
-        # Thermos takes a process that a signal ended for lost, not failed.
-        self._failures[name] += not ok and not (by_signal and self._thermos)
+        self._failures[name] += not ok and not (by_signal and self._rules.forgives_signals)
         is_spent = 0 < spec.max_failures <= self._failures[name] or (
-            self._thermos and self.runs[name] >= THERMOS_MAX_RUNS
+            0 < self._rules.max_runs <= self.runs[name]
         )
         if (ok and not spec.daemon) or (is_spent and spec.ephemeral):
-            self.states[name] = State.SUCCEEDED
+            self.states[name] = ProcessState.SUCCEEDED
             self._awaited.discard(name)
             for follower in self._after[name]:
                 self._unmet[follower].remove(name)
                 if not self._unmet[follower]:
                     self._ready[follower] = now
         elif is_spent:
-            self.states[name] = State.FAILED
+            self.states[name] = ProcessState.FAILED
             self._awaited.discard(name)
             self.failed.append(name)
         else:
-            self.states[name] = State.WAITING
+            self.states[name] = ProcessState.WAITING
             self._ready[name] = now + spec.min_duration
 
     @property

@@ -20,7 +20,7 @@ from isolators.base.loop import Loop, Timer
 _STREAMS = ("stdout", "stderr")
 
 
-class Ending(NamedTuple):
+class ProcessEnding(NamedTuple):
     name: str
     code: int
     error: str
@@ -68,7 +68,7 @@ class ProcessRunner:
         self._seen_oom_kills = 0
         self.relays: list[Relay] = []
         self.running: dict[str, Exec] = {}
-        self.endings: dict[str, Ending] = {}
+        self.endings: dict[str, ProcessEnding] = {}
         self._timer: Timer | None = None
         self._halted = False
 
@@ -139,7 +139,7 @@ class ProcessRunner:
         if code and (kills := self._oom_kills()) > self._seen_oom_kills:
             self._seen_oom_kills, is_oom = kills, True
         tail = relays[-1].tail.decode(errors="replace").strip() if relays else ""
-        self.endings[name] = ending = Ending(name, code, process.error, tail, is_oom)
+        self.endings[name] = ending = ProcessEnding(name, code, process.error, tail, is_oom)
         log.info("%s %s", name, ending)
         if not self._halted:
             self.planner.ended(name, time.monotonic(), ok=code == 0, by_signal=code < 0 and not is_oom)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 from executor.backends import process_tree
 from executor.backends.container import Container, Exec
-from executor.backends.process_tree import Process
+from executor.backends.process_tree import LiveProcess
 from isolators.base.loop import Loop, Timer
 
 # The kernel gives no notice of an orphan. Most are found at once, by the end of a process that was seen to
@@ -62,7 +62,7 @@ class StopSignal:
                 self._loop.watch(pidfd, self.look)
         self._timer = self._loop.after(pause, self.look)
 
-    def _search(self) -> list[Process]:
+    def _search(self) -> list[LiveProcess]:
         """Returns those that the stop waits for. As in Docker, what `exec` has started is not among them."""
         everyone = self._container.task_processes()
         if self._to_all:

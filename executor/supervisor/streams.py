@@ -4,10 +4,10 @@ A task gets pipes, never our own regular files: given one, it could reopen it th
 it, and the runtime would give it to the task's user.
 """
 
-import _socket
 import fcntl
 import os
 import select
+import socket
 import stat
 import termios
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class Outlet:
         self.has_no_reader = False
         self._waiting: list[Callable[[], None]] = []
         mode = os.fstat(fd).st_mode
-        self._socket = _socket.socket(fileno=os.dup(fd)) if stat.S_ISSOCK(mode) else None
+        self._socket = socket.socket(fileno=os.dup(fd)) if stat.S_ISSOCK(mode) else None
         self._fd = self._socket.fileno() if self._socket else os.dup(fd)
         if not is_shared:
             os.set_blocking(self._fd, False)
@@ -55,7 +55,7 @@ class Outlet:
     def _send(self) -> None:
         try:
             while self._pending:
-                flags = _socket.MSG_DONTWAIT
+                flags = socket.MSG_DONTWAIT
                 sent = (
                     self._socket.send(self._pending, flags)
                     if self._socket

@@ -1,193 +1,230 @@
-"""One task's life, top to bottom: record, launch, supervise, clean up, report."""
+"""One task's life, from top to bottom: register, launch, supervise, release, report.
 
-import os
-import time
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+`Task._live` tells it as one function. That is a generator: each `yield` gives the loop back, and waits for
+the next thing that happens to the task. The stages of its processes are the table in stages.py.
+"""
+
+import signal
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from msgspec.structs import replace
 
 from executor.backends.launched import Launched
 from executor.config import Config
-from executor.job import packing, templates
+from executor.job import packing
 from executor.job.request import Outcome, TaskRequest
-from executor.state import records
-from executor.state.history import LOG_FILE, History, Summary
-from executor.supervisor.guard import Guard, Lifeline
+from executor.supervisor.launcher_child import LauncherChild
+from executor.supervisor.registration import Registration
 from executor.supervisor.streams import Streams
-from isolators.base import linux, log, storage
-from isolators.base.child import Child, Send
+from isolators.base import linux, log
 from isolators.base.loop import Loop
-from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, step
-from isolators.gpu.survey import Standby
+from isolators.errors import Cause, Failure, as_failure, step
 
 if TYPE_CHECKING:
-    from executor.supervisor.supervision import Listener, Supervision
+    from executor.supervisor.running import RunningTask
+
+
+class Listener(Protocol):
+    """The front end, which is told what becomes of its task."""
+
+    def task_running(self, container: Launched) -> None: ...
+
+    def task_health(self, healthy: bool) -> None: ...
+
+    def task_checked(self, value: int | None) -> None:
+        """Called when the result of the request's `reported_check` changes."""
+
+    def task_ended(self, outcome: Outcome) -> None:
+        """Called once, when every process of the task is gone and its GPUs are free."""
+
+
+class _Stop(NamedTuple):
+    grace: float
+    verdict: Outcome
+    within: float | None
+
+
+class _Progress(Enum):
+    PROCESS_STARTED = auto()
+    STOPPING = auto()
+    CONTAINER_ENDED = auto()
+
+
+# An Outcome ends the task on the spot.
+_Event: TypeAlias = Launched | _Stop | _Progress | Outcome
 
 
 class Task:
-    def __init__(
-        self, loop: Loop, request: TaskRequest, config: Config, streams: Streams, listener: "Listener"
-    ) -> None:
-        self._loop, self._request, self._config = loop, request, config
-        self._streams, self._listener = streams, listener
-        self._history = History(request.state_dir)
-        self._held, self._launching = ExitStack(), ExitStack()
-        self._record: records.TaskRecord | None = None
-        self._summary: Summary | None = None
-        self._guard: Guard | None = None
-        self._launcher: Child | None = None
-        self._supervision: Supervision | None = None
-        self.ended = self._is_released = False
+    """A front end makes one, calls `start`, runs the loop until `task_ended`, and then calls `discard`."""
 
-    def start(self) -> None:
+    def __init__(
+        self, loop: Loop, request: TaskRequest, config: Config, streams: Streams, listener: Listener
+    ) -> None:
+        job = replace(request.job, env=request.job.env | packing.secret_variables(request.job))
+        self._loop, self._request, self._config = loop, replace(request, job=job), config
+        self._streams, self._listener = streams, listener
+        self._running: RunningTask | None = None
+        self._after_report = ExitStack()
+        self._events = deque[_Event]()
+        self._life = self._live()
+        # Events wait until it has been started.
+        self._is_busy, self.ended = True, False
+
+    def _live(self) -> Generator[None, _Event, None]:
+        # Once the task is decided, `processes` ends all that runs. `connections` closes only after the end
+        # has been recorded, because whoever asked for the stop waits for that.
+        processes, connections, registration = ExitStack(), ExitStack(), None
         try:
             linux.become_subreaper()
             with step(f"use the state folder {self._request.state_dir}"):
-                record = self._register()
-                self._guard = Guard(self._request.state_dir, record.id)
-                # The launcher takes longest, so the rest is done while it works.
-                self._start_launcher(record)
-                record.cgroups.expect_moves(self._guard.pid)
-                self._prepare_to_supervise(record)
+                registration = Registration(self._request, self._config, self._after_report)
+            outcome = yield from self._launch_and_supervise(registration, processes, connections)
         except Exception as error:
-            self.abort(error, "launch the task")
+            outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
+        self.ended = True
+        outcome = replace(outcome, stderr_tail=packing.masked(outcome.stderr_tail, self._request.job))
+        if self._running:
+            outcome = self._running.monitor.annotated(outcome)
+        with _cleaning_up():
+            processes.close()
+        if registration:
+            with _cleaning_up():
+                registration.release()
+                if self._running:
+                    self._running.execution.drain_output()
+                registration.note_end(outcome)
+        with _cleaning_up():
+            connections.close()
+        self._listener.task_ended(outcome)
 
-    def _register(self) -> records.TaskRecord:
-        request, job, agent = self._request, self._request.job, self._request.agent
-        records.sweep(request.state_dir, agent)
-        controllers = job.resources(self._config.resources).controllers
-        backend = request.backend or (
-            self._config.runtime.backend if job.image and os.geteuid() == 0 else None
+    def _launch_and_supervise(
+        self, registration: Registration, processes: ExitStack, connections: ExitStack
+    ) -> Generator[None, _Event, Outcome]:
+        loop, request, config, record = self._loop, self._request, self._config, registration.record
+
+        # Launch. That takes longest, so it goes first, and the rest is imported and made ready meanwhile.
+        launcher = LauncherChild(loop, request, config, registration, self._tell)
+        connections.callback(launcher.lifeline.close)
+        processes.callback(launcher.close)
+        record.cgroups.expect_moves(registration.guard.pid)
+        from executor.supervisor import control, running, watchers
+
+        make_monitor, make_announcer = running.monitor_for(request), watchers.prepare(request, config)
+        server = control.ControlServer(
+            loop, record, lambda: self._running, self._stop_on_request, self.send_signal
         )
-        self._record = record = records.create(request.state_dir, request.holder, controllers, agent, backend)
-        if request.has_templates:
-            job = templates.bound(job, request.ports, agent.task_id if agent else record.id)
-        self._request = replace(request, job=replace(job, env=job.env | packing.secret_variables(job)))
-        folder = storage.make_folder(self._history.folder_of(record.id))
-        if not agent:
-            log.add_file(f"{folder}/{LOG_FILE}")
-        return record
+        connections.callback(server.close)
+        registration.note_start()
+        launched = yield
+        if not isinstance(launched, Launched):
+            assert isinstance(launched, _Stop | Outcome)
+            return launched.verdict if isinstance(launched, _Stop) else launched
 
-    def _start_launcher(self, record: records.TaskRecord) -> None:
-        lifeline, standby = Lifeline(), Standby() if self._request.job.gpus else None
-        self._held.callback(lifeline.close)
-
-        def work(send: Send) -> None:
-            from executor.launch.launcher import launch
-
-            if standby:
-                standby.use_next()
-            launch(self._request, self._config, record, lifeline.far_end, send)
-
-        kept = lifeline.far_end, records.lock_of(record.id), *(standby.launchers_ends if standby else ())
-        self._launcher = self._launching.enter_context(Child(work, "launch the task", Launched, kept))
-        lifeline.handed_over()
-        self._loop.watch(self._launcher.fd, self._hear_launcher)
-        self._launching.callback(self._loop.unwatch, self._launcher.fd)
-        if standby:
-            self._launching.enter_context(standby.start_child())
-
-    def _prepare_to_supervise(self, record: records.TaskRecord) -> None:
-        from executor.supervisor.supervision import Supervision
-
-        request, job, agent = self._request, self._request.job, self._request.agent
-        self._supervision = Supervision(
-            self._loop, request, self._config, record, self._listener, self._note, self._finish
+        # Start the job's processes. From here on nothing of gpuexec is imported, so an upgrade cannot hurt.
+        container = registration.backend.attach(loop, launched, launcher.pid, record)
+        processes.callback(container.close)
+        container.when_ended(lambda: self._tell(_Progress.CONTAINER_ENDED))
+        self._running = task = running.RunningTask(
+            loop,
+            request,
+            config,
+            record,
+            container,
+            self._streams,
+            make_monitor,
+            on_started=lambda: self._tell(_Progress.PROCESS_STARTED),
+            on_stopping=lambda: self._tell(_Progress.STOPPING),
+            stop=self.stop,
         )
-        self._held.callback(self._supervision.close)
-        if not request.dry_run:
-            offsets = {"stdout": os.fstat(1).st_size, "stderr": os.fstat(2).st_size} if agent else {}
-            self._summary = Summary(
-                id=record.id,
-                name=job.name,
-                mesos_task_id=agent.task_id if agent else None,
-                image=job.image,
-                folder=agent.sandbox_on_host if agent else self._history.folder_of(record.id),
-                processes=[process.name for process in job.processes],
-                ports=dict(request.ports),
-                created=record.created,
-                output_offsets=offsets,
-            )
-            self._history.save(self._summary)
+        record.cgroups.expect_moves(launcher.pid)
+        processes.callback(task.halt)
+        connections.callback(task.close_folders)
+        self._after_report.callback(task.monitor.close)
+        launcher.close()
 
-    def _hear_launcher(self) -> None:
-        assert self._launcher and self._supervision
-        try:
-            for launched in self._launcher.read():
-                self._supervision.run(launched, self._launcher.pid, self._streams)
-                self._launching.close()
-        except Failure as failure:
-            self._finish(Outcome.of(failure))
-        except EOFError:
-            killed = Outcome.of(Failure("the launch ended with no word", LOOK_IN_DMESG))
-            self._finish(Outcome(Cause.TASK, 0, "nothing was run") if self._request.dry_run else killed)
+        # Supervise, until the container has ended.
+        watching, is_watched = processes.enter_context(ExitStack()), False
+        while (event := (yield)) is not _Progress.CONTAINER_ENDED:
+            if isinstance(event, Outcome):
+                return event
+            if isinstance(event, _Stop):
+                within = request.rules.stop_limit if event.within is None else event.within
+                task.execution.stop(event.grace, event.verdict, within)
+            elif event is _Progress.STOPPING:
+                watching.close()
+                if task.execution.stopped_by or request.job.processes:
+                    registration.note_stopping()
+            elif event is _Progress.PROCESS_STARTED and task.is_active and not is_watched:
+                is_watched = True
+                registration.note_running(launched)
+                self._listener.task_running(launched)
+                watch = watchers.Watchers(
+                    loop, task, request, config, self._listener, self.stop, make_announcer
+                )
+                watching.enter_context(closing(watch))
+        return task.verdict()
 
-    def _note(self, **changes: object) -> None:
-        if self._summary:
-            self._summary = replace(self._summary, **changes)
-            self._history.save(self._summary)
+    def start(self) -> None:
+        if self._events:
+            # It was stopped before it began, as when an earlier task of its group has failed.
+            self.ended, first = True, self._events[0]
+            assert isinstance(first, _Stop | Outcome)
+            self._listener.task_ended(first.verdict if isinstance(first, _Stop) else first)
+            return
+        with suppress(StopIteration):
+            next(self._life)
+        self._is_busy = False
+        self._hand_over_events()
+
+    def _tell(self, event: _Event) -> None:
+        self._events.append(event)
+        self._hand_over_events()
+
+    def _hand_over_events(self) -> None:
+        """One at a time: the handling of one can cause the next."""
+        while self._events and not self._is_busy and not self.ended:
+            self._is_busy = True
+            with suppress(StopIteration):
+                self._life.send(self._events.popleft())
+            self._is_busy = False
 
     def send_signal(self, number: int) -> bool:
         """Returns False if there is no task to receive it yet."""
-        return bool(self._supervision and self._supervision.send_signal(number))
+        if self._running:
+            self._running.execution.send_signal(number)
+        return self._running is not None
 
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:
-        if self._supervision:
-            self._supervision.stop(grace, verdict, within)
-        else:
-            self._finish(verdict)
+        """A later call can shorten the grace. `within` bounds the whole stop, final processes and all."""
+        self._tell(_Stop(grace, verdict, within))
 
-    def abort(self, error: Exception, doing: str = "supervise the task") -> None:
+    def _stop_on_request(self, grace: float | None) -> None:
+        verdict = Outcome(Cause.KILLED, 128 + signal.SIGTERM, "the task was stopped by `gpuexec kill`")
+        self.stop(self._request.kill_grace if grace is None else grace, verdict)
+
+    def abort(self, error: Exception) -> None:
         """For an error in the supervisor itself: the task must not run on unwatched."""
-        if not isinstance(error, Failure):
-            log.trace(doing, error)
-        self._finish(Outcome.of(as_failure(error, doing)))
-
-    def _finish(self, outcome: Outcome) -> None:
-        if self.ended:
-            return
-        self.ended = True
-        outcome = replace(outcome, stderr_tail=packing.masked(outcome.stderr_tail, self._request.job))
-        if self._supervision:
-            outcome = self._supervision.with_gpu_report(outcome)
-        # Each step runs, last to first, whatever becomes of the others.
-        try:
-            with ExitStack() as steps:
-                steps.enter_context(self._held)
-                steps.callback(self._release, outcome)
-                if self._supervision:
-                    steps.callback(self._supervision.halt)
-                steps.callback(self._launching.close)
-        except Exception as error:
-            log.warning("%s", as_failure(error, "clean up after the task"))
-        self._listener.task_ended(outcome)
-
-    def _release(self, outcome: Outcome) -> None:
-        record = self._record
-        self._is_released = bool(record and records.release(self._request.state_dir, record))
-        # Docker's clean-up gives its own reason.
-        if record and not self._is_released and record.backend != "docker":
-            log.warning("a process of the task cannot be killed; its GPUs stay leased until it ends")
-        if self._supervision:
-            self._supervision.drain_output()
-        state = "killed" if outcome.cause is Cause.KILLED else "failed" if outcome.exit_code else "finished"
-        self._note(
-            state=state,
-            ended=time.time(),
-            exit_code=outcome.exit_code,
-            cause=outcome.cause,
-            message=outcome.message,
-        )
+        self._tell(_outcome_of(error, "supervise the task"))
 
     def discard(self) -> None:
         """Removes the task's files. They can be large, so this comes after the report."""
-        if self._record:
-            (records.remove_files if self._is_released else records.remove)(
-                self._request.state_dir, self._record
-            )
-            self._history.prune(self._config.history, records.live_ids(self._request.state_dir))
-        if self._supervision:
-            self._supervision.reap()
-        if self._guard:
-            self._guard.dismiss()
+        self._after_report.close()
+
+
+def _outcome_of(error: Exception, doing: str) -> Outcome:
+    if not isinstance(error, Failure):
+        log.trace(doing, error)
+    return Outcome.of(as_failure(error, doing))
+
+
+@contextmanager
+def _cleaning_up() -> Iterator[None]:
+    """A step that fails must not cost the task the later ones, or its report."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s", as_failure(error, "clean up after the task"))

@@ -8,20 +8,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from executor.backends.container import Container
 from executor.config import Config
 from executor.job.parts import HealthCheck
 from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
-from executor.state.records import TaskRecord
-from executor.supervisor.announcer import Announcer, serverset_path
 from executor.supervisor.disk_watch import DiskWatch
 from executor.supervisor.health import Judge, ThermosJudge, Verdict
 from executor.supervisor.logs import SNOOZE_FILE
 from executor.supervisor.probes import Answer, Checker
+from executor.supervisor.running import RunningTask
 from isolators.base import log
 from isolators.base.loop import Loop
-from isolators.errors import Cause
+from isolators.errors import Cause, Failure
 
 _KILLED = 137
 # Mesos has no reason for the end itself, and this one names the check.
@@ -35,19 +33,29 @@ class HealthListener(Protocol):
         """Called when the result of the TaskInfo's `check` changes."""
 
 
-def check_before_launch(request: TaskRequest, config: Config) -> None:
+# Takes what to call if it fails, and returns what leaves the set.
+MakeAnnouncer = Callable[[Loop, Callable[[Failure], None]], Callable[[], None]]
+
+
+def prepare(request: TaskRequest, config: Config) -> MakeAnnouncer | None:
+    """Called before the task starts: refuses what could not be watched, and imports what will be needed."""
     job = request.job
     job.warning()
     for port in (job.health_check and job.health_check.port, *(call.port for call in job.lifecycle)):
         if port:
             port_number(port, request.ports)
-    if job.announce and config.announcer.ensemble:
-        serverset_path(job.announce, config.announcer)
-    elif job.announce:
-        log.at(
-            log.INFO if request.thermos else log.WARNING,
-            "the task is not announced: no announcer.ensemble is set",
-        )
+    if (announce := job.announce) is None:
+        return None
+    if not config.announcer.ensemble:
+        level = log.WARNING if request.rules.expects_announcer else log.INFO
+        log.at(level, "the task is not announced: no announcer.ensemble is set")
+        return None
+    from executor.supervisor.announcer import Announcer, serverset_path
+
+    serverset_path(announce, config.announcer)
+    return lambda loop, fail: (
+        Announcer(loop, config.announcer, announce, request.ports, job.instance, fail).close
+    )
 
 
 def _warn(number: signal.Signals, send_signal: Callable[[int], object]) -> None:
@@ -61,26 +69,29 @@ class Watchers:
     def __init__(
         self,
         loop: Loop,
-        container: Container,
+        task: RunningTask,
         request: TaskRequest,
         config: Config,
-        record: TaskRecord,
-        sandbox_fd: int,
         listener: HealthListener,
         stop: Callable[[float, Outcome], None],
-        send_signal: Callable[[int], object],
+        make_announcer: MakeAnnouncer | None,
     ) -> None:
-        self._loop, self._container, self._request, self._sandbox_fd = loop, container, request, sandbox_fd
+        self._loop, self._container, self._request, self._sandbox_fd = (
+            loop,
+            task.container,
+            request,
+            task.sandbox_fd,
+        )
         self._listener, self._stop = listener, stop
         self._closers: list[Callable[[], None]] = []
         self._last_value: int | None = None
-        job, agent = request.job, request.agent
+        job = request.job
         if job.health_check:
             self._watch_health(job.health_check, Cause.TASK)
-        if agent and agent.health_check:
-            self._watch_health(agent.health_check, Cause.KILLED)
-        if agent and agent.check:
-            self._repeat(agent.check, lambda: False, self._on_check)
+        if request.killing_check:
+            self._watch_health(request.killing_check, Cause.KILLED)
+        if request.reported_check:
+            self._repeat(request.reported_check, lambda: False, self._on_check)
         if job.deadline:
             late = Outcome(
                 Cause.TASK,
@@ -92,22 +103,18 @@ class Watchers:
             self._closers.append(loop.after(job.deadline, partial(stop, 0, late)).cancel)
         if warning := job.warning():
             number, seconds = warning
-            self._closers.append(loop.after(seconds, partial(_warn, number, send_signal)).cancel)
+            self._closers.append(
+                loop.after(seconds, partial(_warn, number, task.execution.send_signal)).cancel
+            )
         if limit := job.resources(config.resources).disk:
-            folders = *container.launched.written, record.sandbox
+            folders = *task.container.launched.written, task.record.sandbox
             self._closers.append(
                 DiskWatch(loop, folders, limit, config.resources.disk_interval, self._out_of_disk).close
             )
-        if job.announce and config.announcer.ensemble:
-            announcer = Announcer(
-                loop,
-                config.announcer,
-                job.announce,
-                request.ports,
-                request.job.instance,
-                lambda failure: stop(request.kill_grace, Outcome.of(failure)),
+        if make_announcer:
+            self._closers.append(
+                make_announcer(loop, lambda failure: stop(request.kill_grace, Outcome.of(failure)))
             )
-            self._closers.append(announcer.close)
 
     def _repeat(
         self, check: HealthCheck, is_snoozed: Callable[[], bool], on_answer: Callable[[Answer], None]
@@ -121,7 +128,9 @@ class Watchers:
         return False
 
     def _watch_health(self, check: HealthCheck, cause: Cause) -> None:
-        judge = (ThermosJudge if self._request.thermos else Judge)(check, time.monotonic())
+        judge = (ThermosJudge if self._request.rules.health_grace_in_attempts else Judge)(
+            check, time.monotonic()
+        )
 
         def on_answer(answer: Answer) -> None:
             if (verdict := judge.judge(answer.ok, time.monotonic())) is None:

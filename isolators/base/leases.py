@@ -7,13 +7,27 @@ engine's container has no clean-up of ours, so its lease names a tenant and ends
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from isolators.base import storage
 from isolators.base.tenant import ProcessId, Tenant
 from isolators.errors import Failure
-from isolators.gpu.model import Gpu
+
+
+class Leasable(Protocol):
+    """An accelerator of any make, or a part of one."""
+
+    @property
+    def uuid(self) -> str: ...
+
+    @property
+    def label(self) -> str:
+        """What the host calls it."""
+
+
+U = TypeVar("U", bound=Leasable)
 
 
 class Lease(storage.Record):
@@ -34,6 +48,8 @@ class Busy(Failure):
 
 
 class Leases:
+    """The leases in one state folder."""
+
     def __init__(self, state_dir: str) -> None:
         self.folder = f"{state_dir}/leases"
 
@@ -65,38 +81,41 @@ class Leases:
         self,
         task_id: str,
         holder: str,
-        pool: Sequence[Gpu],
+        pool: Sequence[U],
         count: int,
-        choose: Callable[[Sequence[Gpu]], list[Gpu]] = list,
+        choose: Callable[[Sequence[U]], list[U]] = list,
         *,
         queue: bool = False,
         granted: bool = False,
         tenant: Tenant | None = None,
-    ) -> list[Gpu]:
-        """Leases `count` GPUs of the pool, or raises Busy, having joined the queue if `queue` is set.
-        GPUs that a scheduler has `granted` are not subject to the queue."""
+        kind: str = "GPU",
+    ) -> list[U]:
+        """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
+        Those that a scheduler has `granted` are not subject to the queue."""
         with storage.locked(self.folder):
             mine = storage.read_record(self._path(task_id), Lease)
             since = mine.since if mine else time.time()
             lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
             obstacles = self._obstacles(lease, 0 if granted else since)
-            free = [gpu for gpu in pool if gpu.uuid not in obstacles]
+            free = [unit for unit in pool if unit.uuid not in obstacles]
             if len(free) >= count:
                 chosen = choose(free)[:count]
-                lease.held = [gpu.uuid for gpu in chosen]
+                lease.held = [unit.uuid for unit in chosen]
                 storage.write_record(self._path(task_id), lease)
                 return chosen
-            lease.awaited = [gpu.uuid for gpu in pool]
+            lease.awaited = [unit.uuid for unit in pool]
             if queue and lease != mine:
                 storage.write_record(self._path(task_id), lease)
-        taken = "; ".join(f"GPU {gpu.label} is {obstacles[gpu.uuid]}" for gpu in pool if gpu not in free)
+        taken = "; ".join(
+            f"{kind} {unit.label} is {obstacles[unit.uuid]}" for unit in pool if unit not in free
+        )
         if granted:
             raise Busy(
-                f"the agent granted a GPU that is in use: {taken}",
+                f"the agent granted a {kind} that is in use: {taken}",
                 "Keep the agent's GPUs out of gpu.leasable in the config, so that `gpuexec run` leaves them.",
             )
         raise Busy(
-            f"the task needs {count} of this host's GPUs and {len(free)} are free: {taken}",
+            f"the task needs {count} of this host's {kind}s and {len(free)} are free: {taken}",
             "Queue for them with --wait DURATION.",
         )
 

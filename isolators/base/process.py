@@ -2,11 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
-
-last_steps: list[Callable[[], None]] = []
 
 
 def begin() -> None:
@@ -21,6 +18,4 @@ def end(code: int) -> NoReturn:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError, ValueError):
             stream.flush()
-    for last_step in last_steps:
-        last_step()
     os._exit(code)

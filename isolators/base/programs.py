@@ -18,7 +18,7 @@ Stdio = Sequence[int | None]
 Enter = Callable[[], None]
 
 
-class Result(NamedTuple):
+class Completed(NamedTuple):
     argv: Sequence[str]
     status: int | None
     output: str
@@ -94,7 +94,7 @@ def spawn(
     return pid
 
 
-def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None) -> Result:
+def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None) -> Completed:
     """With `stdio` the program gets those three descriptors, and no output is collected."""
     with open(os.memfd_create("output"), "rb") as output:
         pid = spawn(argv, stdio or (None, output.fileno(), output.fileno()), lambda: os.chdir("/"))
@@ -107,4 +107,4 @@ def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None) -> Result
         os.close(pidfd)
         output.seek(0)
         text = output.read()[-_OUTPUT_SHOWN:].decode(errors="replace").strip()
-    return Result(argv, status, text, limit)
+    return Completed(argv, status, text, limit)

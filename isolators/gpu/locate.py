@@ -12,7 +12,7 @@ from isolators.errors import Failure
 from isolators.gpu import host_driver, inventory, kernel
 from isolators.gpu.driver_files import ESSENTIAL, DriverFile, Scanner, has_essentials
 from isolators.gpu.settings import GpuSettings
-from isolators.gpu.volume import Volume, VolumeStore
+from isolators.gpu.volume import DriverVolume, VolumeStore
 
 MOUNT_POINT = "/usr/local/nvidia"
 
@@ -42,7 +42,7 @@ class _Candidate(Struct, frozen=True):
     origin: str
     path: str
     files: list[DriverFile]
-    volume: Volume | None = None
+    volume: DriverVolume | None = None
 
 
 def loaded_version(settings: GpuSettings) -> str:

@@ -33,15 +33,15 @@ class StoredFile(Struct, frozen=True):
     sha256: str
 
 
-class Manifest(storage.Record):
+class VolumeManifest(storage.Record):
     version: str
     built: float
     files: list[StoredFile]
 
 
-class Volume(Struct, frozen=True):
+class DriverVolume(Struct, frozen=True):
     folder: str
-    manifest: Manifest
+    manifest: VolumeManifest
 
     @property
     def files(self) -> list[DriverFile]:
@@ -176,17 +176,17 @@ class VolumeStore:
     def __init__(self, state_dir: str) -> None:
         self.folder = os.path.join(state_dir, "drivers")
 
-    def volumes(self, version: str | None = None) -> list[Volume]:
+    def volumes(self, version: str | None = None) -> list[DriverVolume]:
         """Newest first."""
         found = []
         for name in storage.list_folder(self.folder):
             if version is None or name.startswith(f"{version}-"):
-                manifest = storage.read_record(f"{self.folder}/{name}/{_MANIFEST}", Manifest)
+                manifest = storage.read_record(f"{self.folder}/{name}/{_MANIFEST}", VolumeManifest)
                 if manifest:
-                    found.append(Volume(f"{self.folder}/{name}", manifest))
+                    found.append(DriverVolume(f"{self.folder}/{name}", manifest))
         return sorted(found, key=lambda volume: -volume.manifest.built)
 
-    def build(self, version: str, files: Sequence[DriverFile], *, force: bool = False) -> Volume:
+    def build(self, version: str, files: Sequence[DriverFile], *, force: bool = False) -> DriverVolume:
         """Of several builders at once, one copies and the others take its volume."""
         wanted = {file.path for file in files}
         with step(f"build the driver volume in {self.folder}"), storage.locked(self.folder):
@@ -197,9 +197,9 @@ class VolumeStore:
             with storage.building(folder) as staging:
                 whole = os.path.dirname(_place(staging, f"{_EVERYTHING}/."))
                 stored = [_copy(file, whole) for file in _without_clashing_links(files)]
-                manifest = Manifest(version=version, built=time.time(), files=stored)
+                manifest = VolumeManifest(version=version, built=time.time(), files=stored)
                 storage.write_record(f"{staging}/{_MANIFEST}", manifest)
-            return Volume(folder, manifest)
+            return DriverVolume(folder, manifest)
 
     def remove_all_but(self, keep: Collection[str]) -> list[str]:
         """`keep` holds folder names. The caller keeps launches out meanwhile."""

@@ -101,7 +101,7 @@ def thrift_struct(data: bytes) -> None:
 
 
 def aurora_task(data: bytes) -> None:
-    job, ports, _, patience = translate(payload.read_assigned_task(data), _FLAGS, (), {})
+    job, ports, _, _, patience = translate(payload.read_assigned_task(data), _FLAGS, {})
     assert all(0 <= port < 65536 for port in ports.values()) and math.isfinite(patience)
     assert job.processes
     _assert_travels(job)

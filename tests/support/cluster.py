@@ -16,7 +16,7 @@ import msgspec
 from executor.framework import transport
 from executor.framework.access import Access, Destination
 from executor.framework.client import Master
-from executor.framework.resources import Pool, capacity
+from executor.framework.resources import OfferedResources, capacity
 from executor.mesos.wire import TERMINAL_STATES
 from isolators.errors import Failure
 from support import eventually
@@ -214,7 +214,7 @@ class Framework:
                 self.call("DECLINE", {"offer_ids": [offer.id]})
 
     def _offer(self, needs):
-        while not capacity(Pool((offer := self._offers.get(timeout=60)).resources).free, needs):
+        while not capacity(OfferedResources((offer := self._offers.get(timeout=60)).resources).free, needs):
             self.call("DECLINE", {"offer_ids": [offer.id], "filters": {"refuse_seconds": 0}})
         return offer
 
@@ -249,7 +249,7 @@ class Framework:
             "task_id": {"value": task_id},
             "agent_id": msgspec.to_builtins(offer.agent_id),
             "resources": scalars(cpus=0.5, mem=mem, gpus=gpus, disk=disk)
-            + Pool(offer.resources).take({"ports": ports}),
+            + OfferedResources(offer.resources).take({"ports": ports}),
             "data": base64.b64encode(job if isinstance(job, bytes) else json.dumps(job).encode()).decode(),
             "executor": {
                 "executor_id": {"value": task_id},

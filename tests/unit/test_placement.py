@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from executor.framework.attributes import constraints_of
 from executor.framework.offers import SHUN_SECONDS, OfferBook
 from executor.framework.placement import Demand, Room, place, shortfall
-from executor.framework.resources import Pool, capacity, port_numbers
+from executor.framework.resources import OfferedResources, capacity, port_numbers
 from executor.framework.wire import Offer
 from executor.job.model import Job
 from isolators.gpu.requirements import Needs
@@ -39,13 +39,15 @@ def ids(offers):
 
 def test_reservations_go_first_and_volumes_and_revocable_resources_never():
     reserved = scalar("cpus", 0.3, reservations=[{"role": "ml"}])
-    pool = Pool([scalar("cpus", 1), reserved, scalar("cpus", 9, revocable={}), scalar("disk", 9, disk={})])
+    pool = OfferedResources(
+        [scalar("cpus", 1), reserved, scalar("cpus", 9, revocable={}), scalar("disk", 9, disk={})]
+    )
     assert pool.take({"cpus": 1.1, "gpus": 0}) == [reserved, scalar("cpus", 0.8)]
     assert pool.free == {"cpus": 0.2} and [capacity(pool.free, {"cpus": n}) for n in (0.1, 0.201)] == [2, 0]
 
 
 def test_no_port_is_given_twice():
-    pool = Pool(
+    pool = OfferedResources(
         [{"name": "ports", "ranges": {"range": [{"begin": 1, "end": 3}, {"begin": "7", "end": "8"}]}}]
     )
     assert [port_numbers(pool.take({"ports": n})) for n in (2, 2, 1)] == [[1, 2], [3, 7], [8]]

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor.aurora.payload import read_assigned_task
+from executor.aurora.translate import THERMOS_MAX_RUNS, THERMOS_RULES
 from executor.job.parts import HealthCheck, ProcessSpec, predecessors
+from executor.job.request import Rules
 from executor.supervisor.health import Judge, ThermosJudge
-from executor.supervisor.planner import THERMOS_MAX_RUNS, Planner
+from executor.supervisor.planner import Planner
 
 CASES = sorted((Path(__file__).parents[1] / "mesos/aurora-cases").glob("*.json"))
 
@@ -52,7 +54,7 @@ def test_any_plan_keeps_every_rule(plan, max_failures, max_concurrency, thermos,
         predecessors(specs, order),
         max_failures=max_failures,
         max_concurrency=max_concurrency,
-        thermos=thermos,
+        rules=THERMOS_RULES if thermos else Rules(),
     )
     now, running, last_end, done, dead, failures = 0, [], {}, set(), set(), dict.fromkeys(by_name, 0)
 
@@ -103,7 +105,11 @@ def test_any_plan_keeps_every_rule(plan, max_failures, max_concurrency, thermos,
 
 def test_only_thermos_stops_a_process_after_100_runs():
     for thermos in (False, True):
-        planner = Planner([spec("a", max_failures=0, min_duration=0)], {"a": set()}, thermos=thermos)
+        planner = Planner(
+            [spec("a", max_failures=0, min_duration=0)],
+            {"a": set()},
+            rules=THERMOS_RULES if thermos else Rules(),
+        )
         for _ in range(THERMOS_MAX_RUNS):
             planner.ended(planner.start_next(0).name, 0, ok=False)
         assert planner.succeeded is (False if thermos else None)

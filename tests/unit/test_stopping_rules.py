@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor import api
-from executor.backends.process_tree import Process, mask, receivers
+from executor.backends.process_tree import LiveProcess, mask, receivers
 from executor.framework.instance import Fate, Instance, State, ending_of
 from executor.mesos.wire import TaskStatus
 from executor.supervisor.stages import TRANSITIONS, Action, Event, Stage, move
@@ -86,7 +86,7 @@ BACKGROUND = {"ignored": mask(SIGINT, SIGQUIT)}
     ],
 )
 def test_who_gets_a_signal_that_is_passed_on(number, tree, expected):
-    everyone = [Process(pid, parent, **traits) for pid, (parent, traits) in enumerate(tree, 1)]
+    everyone = [LiveProcess(pid, parent, **traits) for pid, (parent, traits) in enumerate(tree, 1)]
     assert [process.pid for process in receivers(everyone[0], number, everyone)] == expected
 
 

@@ -1,1 +1,1 @@
-"""The docker backend. Only `leftovers` is imported outside a child, and it does not import the SDK."""
+"""The `docker` backend, for images that only Docker has and for tasks that should show in `docker ps`."""

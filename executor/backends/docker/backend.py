@@ -6,30 +6,33 @@ import socket
 import stat
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
 
 from executor.backends.docker import images, leftovers, shim
+from executor.backends.docker.container import DockerContainer, lifeline_of
 from executor.backends.docker.engine import LOOK_IN_ITS_LOG, STATE_LABEL, TASK_LABEL, Engine
 from executor.backends.docker.host_config import bind, host_config
-from executor.backends.launched import DockerContainer, Launched
+from executor.backends.launched import Launched, Process
 from executor.backends.oci import overlay
 from executor.backends.oci.host import file_mount
 from executor.backends.oci.installed import find_init
-from executor.backends.oci.spec import DOCKER_LIFELINE, INIT_PATH, Process, process_spec, resources_spec
+from executor.backends.oci.spec import DOCKER_LIFELINE, INIT_PATH, process_spec, resources_spec
+from executor.backends.with_cgroups import WithCgroups
 from executor.config import Config
 from executor.images.model import Image
 from executor.images.request import ImageRequest
 from executor.images.resolve import resolve_image
-from executor.integrations.schedulers import scheduler_of
 from executor.job.model import is_local_image
 from executor.job.request import TaskRequest
 from executor.state import records
 from isolators.base import cgroups, elf, linux, log, storage
+from isolators.base.loop import Loop
 from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
-from isolators.base.users import resolve_user
 from isolators.contract import ContainerConfig
-from isolators.edits import Edits, Mount, User
+from isolators.edits import Edits, Mount
 from isolators.errors import Failure, step
 
 # The init's one child is the host's dynamic loader, asked to load a FIFO that the supervisor holds open.
@@ -79,11 +82,22 @@ def _upper_folder(pid: int, details: dict[str, Any]) -> str | None:
     return found[1] if found else None
 
 
-class DockerRuntime:
-    def __init__(self, config: Config, record: records.TaskRecord, request: TaskRequest) -> None:
+class DockerBackend(WithCgroups):
+    """Has Docker pull the image and make the container. The supervisor starts processes in it with runc."""
+
+    daemon: ClassVar[str | None] = "docker"
+
+    @staticmethod
+    def describe(config: Config) -> str:
+        engine = Engine(config.runtime.docker_socket, config.runtime.docker_timeout)
+        with engine.doing("describe itself"):
+            info = engine.api.info()
+        return f"{info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver"
+
+    def __init__(self, request: TaskRequest, config: Config, record: records.TaskRecord) -> None:
         self._record, self._request, self._image = record, request, ""
         settings, self._has_disk_limit = config.runtime, bool(request.job.resources(config.resources).disk)
-        if request.agent and not os.path.isdir(request.agent.sandbox_on_host):
+        if request.workspace and not os.path.isdir(request.workspace.on_host):
             raise Failure(
                 "Docker cannot mount the files of an executor that has its own root filesystem", _USE_OCI
             )
@@ -92,26 +106,23 @@ class DockerRuntime:
         with engine.doing("describe itself"):
             self._info = engine.api.info()
         self._parent = "" if self._info["CgroupDriver"] == "systemd" else _cgroup_parent()
-        if request.agent and not self._parent:
+        if request.confinement and not self._parent:
             raise Failure(
                 "Docker's systemd cgroup driver cannot put a container inside the Mesos container",
                 "Start dockerd with --exec-opt native.cgroupdriver=cgroupfs, or use the oci backend.",
             )
-        if (
-            (cgroups.is_v2() or not self._parent)
-            and not request.agent
-            and (scheduler := scheduler_of(os.environ))
-        ):
+        if request.scheduler and (cgroups.is_v2() or not self._parent):
             raise Failure(
-                f"on this host Docker would take the task out of its {scheduler} job's cgroup", _USE_OCI
+                f"on this host Docker would take the task out of its {request.scheduler} job's cgroup",
+                _USE_OCI,
             )
         left = leftovers.Leftovers(
             socket=engine.socket,
             timeout=float(engine.timeout),
             cgroup_folders=leftovers.folders_made_for(self._parent),
         )
-        storage.write_record(f"{records.folder_of(request.state_dir, record.id)}/{records.DOCKER_FILE}", left)
-        self._lifeline = f"{record.scratch}/lifeline"
+        storage.write_record(leftovers.path_of(request.state_dir, record.id), left)
+        self._lifeline = lifeline_of(record)
         os.mkfifo(self._lifeline, 0o400)
         # Held until this process ends, which is after the supervisor has opened it too.
         os.open(self._lifeline, os.O_RDWR)
@@ -138,9 +149,6 @@ class DockerRuntime:
         details = self._run("-image", "/", {"NetworkMode": "none", "ReadonlyRootfs": True, "Mounts": []})
         self._scout = details["Id"]
         return Root(f"/proc/{details['State']['Pid']}/root")
-
-    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
-        return resolve_user(rootfs, spec or "0")
 
     def _run(self, suffix: str, workdir: str, asked: dict[str, Any]) -> dict[str, Any]:
         engine, task_id = self._engine, self._record.id
@@ -209,11 +217,11 @@ class DockerRuntime:
 
     def _sources(self, binds: list[Mount]) -> dict[str, str]:
         sources = {mount.container_path: mount.host_path or "" for mount in binds}
-        if agent := self._request.agent:
+        if workspace := self._request.workspace:
             # The policy pins these in a namespace that the daemon cannot see.
             volumes = self._request.job.volumes
             sources |= {
-                v.container_path: os.path.realpath(os.path.join(agent.sandbox, v.host_path)) for v in volumes
+                v.container_path: os.path.realpath(os.path.join(workspace.path, v.host_path)) for v in volumes
             }
         return sources
 
@@ -239,10 +247,9 @@ class DockerRuntime:
             # The rest are written in place, so that the task can replace them, as ldconfig does.
             mounted = [path for path in edits.files if edits.read_only_root or path in _DOCKERS_OWN_FILES]
             files = {path: content for path, content in edits.files.items() if path not in mounted}
-            for path in mounted:
-                edits.mounts.append(
-                    file_mount(path, edits.files[path], self._record.scratch, edits.read_only_root)
-                )
+            scratch, read_only = self._record.scratch, edits.read_only_root
+            added = [file_mount(path, edits.files[path], scratch, read_only) for path in mounted]
+            edits = replace(edits, mounts=edits.mounts + added)
             binds, nodes = [mount for mount in edits.mounts if mount.host_path], self._nodes(edits)
         if self._scout:
             self._engine.remove(self._scout)
@@ -263,5 +270,19 @@ class DockerRuntime:
             keepers=self._keepers,
             written=(*filter(None, [upper]), *anonymous),
             has_own_network=edits.no_network,
-            docker=DockerContainer(self._lifeline, self._record.cgroups.as_made_for(pid)),
+            cgroups=self._record.cgroups.as_made_for(pid),
         )
+
+    @staticmethod
+    def attach(
+        loop: Loop, launched: Launched, launcher_pid: int, record: records.TaskRecord
+    ) -> DockerContainer:
+        return DockerContainer(loop, launched, launcher_pid, record)
+
+    @staticmethod
+    def release(
+        state_dir: str, record: records.TaskRecord, patience: float, *, is_own: bool
+    ) -> Failure | None:
+        if obstacle := WithCgroups.release(state_dir, record, patience, is_own=is_own):
+            return obstacle
+        return leftovers.remove(state_dir, record.id, patience)

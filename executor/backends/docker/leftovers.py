@@ -4,13 +4,14 @@ import os
 from contextlib import suppress
 from functools import partial
 
+from executor.backends.docker.engine import STATE_LABEL, TASK_LABEL, Engine
 from executor.state import records
-from isolators.base import cgroups, log, storage
+from isolators.base import cgroups, storage
 from isolators.base.child import Child, Message, Send
 from isolators.base.paths import is_within
-from isolators.errors import Failure
+from isolators.errors import LOOK_IN_DMESG, Failure
 
-# Loading the SDK and removing a container take longer than a sweep gives a cgroup.
+# Removing a container takes longer than a sweep gives a cgroup.
 _LEAST_PATIENCE = 5.0
 
 
@@ -46,8 +47,6 @@ def folders_made_for(parent: str) -> list[str]:
 
 
 def _remove_containers(left: Leftovers, state_dir: str, task_id: str, patience: float, send: Send) -> None:
-    from executor.backends.docker.engine import STATE_LABEL, TASK_LABEL, Engine
-
     engine = Engine(left.socket, patience)
     with engine.doing("list its containers"):
         found = engine.api.containers(all=True, filters={"label": f"{STATE_LABEL}={state_label(state_dir)}"})
@@ -62,24 +61,27 @@ def _remove_containers(left: Leftovers, state_dir: str, task_id: str, patience: 
     send(_Removed())
 
 
-def remove(state_dir: str, task_id: str, patience: float) -> bool:
-    """Returns whether Docker is known to have no container of the task. With no patience it is not asked."""
-    path = f"{records.folder_of(state_dir, task_id)}/{records.DOCKER_FILE}"
-    if (left := storage.read_record(path, Leftovers)) is None:
-        return True
+def path_of(state_dir: str, task_id: str) -> str:
+    return f"{records.folder_of(state_dir, task_id)}/docker.json"
+
+
+def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
+    """None once Docker is known to have no container of the task. With no patience it is not asked."""
+    if (left := storage.read_record(path := path_of(state_dir, task_id), Leftovers)) is None:
+        return None
+    kept = f"task {task_id} keeps its GPUs until Docker has removed its container"
     if not patience:
-        return False
+        return Failure(kept, "")
     patience = min(left.timeout, max(patience, _LEAST_PATIENCE))
     try:
         work = partial(_remove_containers, left, state_dir, task_id, patience)
         with Child(work, "remove the task's container", _Removed) as child:
             if next(child.messages(None), None) is None:
-                return False
+                return Failure(kept, LOOK_IN_DMESG)
     except Failure as failure:
-        log.warning("task %s keeps its GPUs until Docker has removed its container: %s", task_id, failure)
-        return False
+        return Failure(f"{kept}: {failure.problem}", failure.remedy)
     for folder in left.cgroup_folders:
         with suppress(OSError):
             os.rmdir(folder)
     storage.remove_file(path)
-    return True
+    return None

@@ -2,22 +2,25 @@
 
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from executor.backends.launched import Launched
+from executor.backends.container import Container
+from executor.backends.launched import Launched, Process
 from executor.backends.oci import device_rules, host, overlay
 from executor.backends.oci.installed import find_init, find_runtime
-from executor.backends.oci.spec import HostFeatures, Process, container_spec, process_spec
+from executor.backends.oci.spec import HostFeatures, container_spec, process_spec
 from executor.backends.runtime_files import encoded, runtime_errors
-from executor.config import RuntimeSettings
+from executor.backends.with_cgroups import WithCgroups
+from executor.config import Config
 from executor.images.model import Image
+from executor.job.request import TaskRequest
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, programs
 from isolators.base.cgroups import TOP
+from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
-from isolators.base.users import resolve_user
 from isolators.contract import ContainerConfig
-from isolators.edits import Edits, User
+from isolators.edits import Edits
 from isolators.errors import ASK_DOCTOR, Failure, step
 
 if TYPE_CHECKING:
@@ -27,10 +30,13 @@ if TYPE_CHECKING:
 _PATIENCE = 120.0
 
 
-class OciRuntime:
-    """The oci and host backends. The caller is the launcher, in a private mount namespace."""
+class OciBackend(WithCgroups):
+    """Makes the container with crun or runc: on an overlay of the image, or with none on our own files."""
 
-    def __init__(self, settings: RuntimeSettings, record: TaskRecord) -> None:
+    in_user_namespace: ClassVar[bool] = False
+
+    def __init__(self, request: TaskRequest, config: Config, record: TaskRecord) -> None:
+        settings = config.runtime
         self._record, self._bundle, self.init = record, record.scratch, find_init(settings)
         # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
         self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
@@ -43,11 +49,12 @@ class OciRuntime:
 
     def open_root(self, image: Image | None) -> Root:
         return Root(
-            overlay.mount(image.layers, self._bundle, rootless=self._record.rootless) if image else "/"
+            overlay.mount(image.layers, self._bundle, rootless=self.in_user_namespace) if image else "/"
         )
 
-    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
-        return resolve_user(rootfs, spec or "0")
+    @staticmethod
+    def attach(loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> Container:
+        return Container(loop, launched, launcher_pid, record, launched.cgroups)
 
     def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
         log_path = f"{self._bundle}/runtime.log"
@@ -92,7 +99,7 @@ class OciRuntime:
                 overlay.prepare(container.rootfs, edits, process.cwd)
                 root = container.rootfs.path
             else:
-                root = host.prepare(edits, process.cwd, self._bundle, rootless=self._record.rootless)
+                root, edits = host.prepare(edits, process.cwd, self._bundle, rootless=self.in_user_namespace)
         with open(f"{self._bundle}/config.json", "wb") as file:
             file.write(encoded(self._spec(root, edits)))
         log.info("starting container %s with %s", self._record.id, self.command[0])
@@ -114,4 +121,5 @@ class OciRuntime:
             keepers=(self.init,),
             written=(f"{self._bundle}/upper",),
             has_own_network=edits.no_network,
+            cgroups=self._record.cgroups,
         )

@@ -5,6 +5,8 @@ The OCI runtime still makes the container, so such a task has the same GPUs, lim
 
 import os
 
+from msgspec.structs import replace
+
 from executor.backends.oci.overlay import KERNEL_FOLDERS, is_inside_a_mount
 from isolators.base import linux
 from isolators.base.rootfs import Root
@@ -28,9 +30,10 @@ def file_mount(path: str, content: bytes, scratch: str, read_only: bool = False)
     return Mount(path, f"{scratch}/files{path}", read_only)
 
 
-def prepare(edits: Edits, workdir: str, scratch: str, *, rootless: bool) -> str:
-    """Returns the root for the runtime. The edits' files become mounts, since the host's stay as they are."""
-    edits.mounts += [file_mount(path, content, scratch) for path, content in edits.files.items()]
+def prepare(edits: Edits, workdir: str, scratch: str, *, rootless: bool) -> tuple[str, Edits]:
+    """Returns the root for the runtime, and edits whose files are mounts: the host's must not change."""
+    files = [file_mount(path, content, scratch) for path, content in edits.files.items()]
+    edits = replace(edits, mounts=edits.mounts + files, files={})
     if not os.path.isdir(workdir) and not any(workdir.startswith(m.container_path) for m in edits.mounts):
         raise Invalid(f"the working folder {workdir} does not exist", "Create it, or use an image.")
     os.mkdir(root := f"{scratch}/rootfs")
@@ -59,4 +62,4 @@ def prepare(edits: Edits, workdir: str, scratch: str, *, rootless: bool) -> str:
     for folder in shadowed:
         # A new entry here would vanish with the task; it is better refused.
         linux.mount("", folder, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY)
-    return root
+    return root, edits

@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from executor.backends.launched import Process
 from executor.backends.oci.seccomp import default_profile
 from isolators.base.storage import read_text
-from isolators.edits import Device, Edits, Limits, Mount, User
+from isolators.edits import Device, Edits, Limits, Mount
 from isolators.errors import Failure
 
 INIT_PATH = "/dev/init"
@@ -22,13 +23,6 @@ _KERNEL_MOUNTS = (
     ("/dev/mqueue", "mqueue", _HARDENED),
     ("/sys", "sysfs", [*_HARDENED, "ro"]),
 )
-
-
-class Process(NamedTuple):
-    argv: list[str]
-    env: dict[str, str]
-    cwd: str
-    user: User
 
 
 class HostFeatures(NamedTuple):

@@ -1,19 +1,25 @@
 """Makes a container for a user who is not root, inside a user namespace that has only that user's id."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
-from executor.backends.oci.backend import OciRuntime
+from executor.backends.container import Container
+from executor.backends.launched import Launched
+from executor.backends.oci.backend import OciBackend
 from executor.backends.oci.spec import HostFeatures, container_spec
 from executor.backends.rootless import ending, pid_namespace
 from executor.backends.runtime_files import is_crun
+from executor.backends.with_cgroups import still_running
 from executor.config import Config
 from executor.images.model import Image
-from executor.job.model import Job
+from executor.job.request import TaskRequest
+from executor.state import records
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, userns
-from isolators.base.cgroups import TOP
+from isolators.base.cgroups import TOP, TaskCgroups
+from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
 from isolators.base.users import resolve_user
 from isolators.edits import Device, Edits, User
@@ -35,10 +41,20 @@ def _node(device: Device) -> dict[str, Any]:
     return _bind(device.path, "nosuid", "noexec")
 
 
-class RootlessRuntime(OciRuntime):
-    def __init__(self, config: Config, record: TaskRecord, job: Job) -> None:
+class RootlessBackend(OciBackend):
+    """The same containers as OciBackend's, with no cgroups: the task stays in its caller's."""
+
+    has_cgroups: ClassVar[bool] = False
+    in_user_namespace: ClassVar[bool] = True
+
+    @staticmethod
+    def plan_cgroups(task_id: str, limited: Collection[str], *, confined: bool) -> TaskCgroups:
+        return TaskCgroups.none()
+
+    def __init__(self, request: TaskRequest, config: Config, record: TaskRecord) -> None:
         """Moves this process into the user namespace."""
-        super().__init__(config.runtime, record)
+        super().__init__(request, config, record)
+        job = request.job
         self._caller = User(os.geteuid(), os.getegid(), home=os.path.expanduser("~"))
         self._job_user, self._user = job.user, User()
         self._is_crun = is_crun(self.command[0])
@@ -58,20 +74,24 @@ class RootlessRuntime(OciRuntime):
             )
         return super().open_root(image)
 
-    def user(self, rootfs: Root, image: Image | None, spec: str | None) -> User:
-        user = resolve_user(rootfs, spec or "0") if spec or image else self._caller
+    def user(self, rootfs: Root, image: Image | None, name: str | None) -> User:
+        user = resolve_user(rootfs, name or "0") if name or image else self._caller
         if not self._is_crun and (user.uid or user.gid):
             if self._job_user:
                 raise Invalid(
-                    f"without root, runc cannot run a task as the user {spec}",
+                    f"without root, runc cannot run a task as the user {name}",
                     "Install crun, or drop --user.",
                 )
-            if spec:
-                log.warning("the task runs as root, not as %s: without root, only crun can do that", spec)
+            if name:
+                log.warning("the task runs as root, not as %s: without root, only crun can do that", name)
             user = User(home=user.home)
         # The kernel forbids a change of groups here, so the task keeps the caller's.
         self._user = User(user.uid, user.gid, home=user.home)
         return self._user
+
+    def owner(self, user: User) -> User:
+        """There is one id, which is root's here and the task's user's there."""
+        return User()
 
     def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
         # Where cgroups are delegated, runc would otherwise make one that nothing removes.
@@ -101,3 +121,21 @@ class RootlessRuntime(OciRuntime):
 
     def _created(self, init: int) -> None:
         ending.note_init(self._record.folder, init)
+
+    @staticmethod
+    def attach(loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> Container:
+        return _RootlessContainer(loop, launched, launcher_pid, record)
+
+    @staticmethod
+    def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool) -> Failure | None:
+        has_ended = ending.rootless_task_has_ended(records.folder_of(state_dir, record.id), patience)
+        return None if has_ended else still_running()
+
+
+class _RootlessContainer(Container):
+    """Its processes are those of its PID namespace."""
+
+    def __init__(self, loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> None:
+        members = pid_namespace.PidNamespace(launched.pid)
+        super().__init__(loop, launched, launcher_pid, record, members, views=("user", "mnt"))
+        self._held.callback(members.close)

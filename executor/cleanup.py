@@ -1,0 +1,119 @@
+"""Ends what is left of a task, frees its GPUs and removes its files.
+
+It is the same whoever does it: the task's own supervisor, its guard, or a later command that sweeps. Each
+step can be repeated, so they need not take turns.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from executor.backends.choice import backend_of
+from executor.job.request import PRIVATE_FOLDER
+from executor.state import records
+from executor.state.history import History
+from executor.state.records import TaskRecord
+from isolators.base import linux, log, storage
+from isolators.base.cgroups import TaskCgroups
+from isolators.base.leases import Leases
+from isolators.errors import Failure
+
+OWN_PATIENCE = 10.0
+_SWEEP_PATIENCE = 1.0
+
+
+def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool = False) -> Failure | None:
+    """Kills what is left of the task and frees its GPUs, or says why a process may remain.
+
+    `is_own` is for the process that made the record."""
+    if obstacle := backend_of(record).release(state_dir, record, patience, is_own=is_own):
+        return obstacle
+    Leases(state_dir).release(record.id)
+    return None
+
+
+def remove_files(state_dir: str, record: TaskRecord) -> None:
+    """Only for a task that has been released."""
+    History(state_dir).close(record.id)
+    for folder in dict.fromkeys(
+        (record.scratch, record.scratch_on_host, records.folder_of(state_dir, record.id))
+    ):
+        # A damaged record must not aim the removal at anything else.
+        if os.path.basename(folder) == record.id:
+            storage.remove_tree(folder)
+    # An executor that is given no state folder has one in its sandbox, whose images no one will use again.
+    if state_dir == f"{os.path.dirname(record.sandbox)}/{PRIVATE_FOLDER}/state" and not records.live_ids(
+        state_dir
+    ):
+        storage.remove_tree(state_dir)
+
+
+def _is_left_to_the_host(record: TaskRecord) -> bool:
+    """Whether the task has files in a Mesos sandbox that this process cannot see. After a reboot the record
+    goes anyway, because the host may have no gpuexec, and the agent removes old sandboxes itself."""
+    in_a_sandbox = os.path.basename(os.path.dirname(record.scratch_on_host)) == PRIVATE_FOLDER
+    return in_a_sandbox and not os.path.isdir(record.scratch_on_host) and record.boot_id == linux.boot_id()
+
+
+def _clean_up(
+    state_dir: str, task_id: str, record: TaskRecord | None, patience: float, sees_host: bool
+) -> bool:
+    """Returns whether the task's processes are known to be gone."""
+    folder = records.folder_of(state_dir, task_id)
+    if record is None:
+        # The record comes before anything else, so only a power cut can leave a lease with none.
+        Leases(state_dir).release(task_id)
+        storage.remove_tree(folder)
+        return True
+    log.info("cleaning up after %s", record.holder)
+    if obstacle := release(state_dir, record, patience):
+        # Every command sweeps, so only what the operator can mend is worth a warning each time.
+        log.at(log.WARNING if obstacle.remedy else log.INFO, "%s", obstacle)
+        return False
+    if sees_host or not _is_left_to_the_host(record):
+        remove_files(state_dir, record)
+    else:
+        History(state_dir).close(task_id)
+        storage.remove_file(f"{folder}/uses.json")
+    return True
+
+
+def clean_up_after(state_dir: str, task_id: str) -> None:
+    """What a guard does once its supervisor has died."""
+    if records.supervisor_is_gone(state_dir, task_id, wait=True):
+        _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True)
+
+
+def sweep(state_dir: str, *, sees_host: bool = True) -> None:
+    """Cleans up after every crashed task. An executor in its own root filesystem does not see the host."""
+    leases = Leases(state_dir)
+    if not records.live_ids(state_dir) and not storage.list_folder(leases.folder):
+        return
+    with storage.locked(records.tasks_folder(state_dir)):
+        names = records.live_ids(state_dir)
+        crashed = [name for name in names if records.supervisor_is_gone(state_dir, name, wait=False)]
+        # A lease with no folder is another engine's container's, or an operator has removed the folder.
+        for name in {name.removesuffix(".json") for name in storage.list_folder(leases.folder)} - set(names):
+            leases.release_unless_tenant_lives(name)
+    # A daemon that has not answered for one task would keep us waiting as long for each of its others.
+    silent = set()
+    for task_id in crashed:
+        try:
+            record = records.read(state_dir, task_id)
+            daemon = record and backend_of(record).daemon
+            if daemon not in silent and not _clean_up(state_dir, task_id, record, _SWEEP_PATIENCE, sees_host):
+                silent |= {daemon} - {None}
+        except (OSError, Failure) as error:
+            log.warning("cannot clean up %s: %s", records.folder_of(state_dir, task_id), error)
+
+
+@contextmanager
+def stand_in(state_dir: str, name: str) -> Iterator[TaskRecord]:
+    """A record with no task, for a command that must keep stored folders from `gc` as a task does."""
+    record = records.new_record(state_dir, storage.random_name(), name, TaskCgroups.none())
+    lock = records.store(state_dir, record)
+    try:
+        yield record
+    finally:
+        remove_files(state_dir, record)
+        os.close(lock)

@@ -1,0 +1,60 @@
+"""The supervisor's side of the launch: forks the launcher, and passes on the one thing that it says."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from executor.backends.launched import Launched
+from executor.config import Config
+from executor.job.request import Outcome, TaskRequest
+from executor.supervisor.guard import Lifeline
+from executor.supervisor.registration import Registration
+from isolators.base.child import Child, Send
+from isolators.base.loop import Loop
+from isolators.errors import LOOK_IN_DMESG, Cause, Failure
+from isolators.gpu.survey import Standby
+
+
+class LauncherChild:
+    """Closing it kills the launcher, whatever that is doing."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        request: TaskRequest,
+        config: Config,
+        registration: Registration,
+        tell: Callable[[Launched | Outcome], None],
+    ) -> None:
+        self._tell, self._is_dry_run, self._held = tell, request.dry_run, ExitStack()
+        self.lifeline, standby = Lifeline(), Standby() if request.job.gpus else None
+
+        def work(send: Send) -> None:
+            from executor.launch.launcher import launch
+
+            if standby:
+                standby.use_next()
+            launch(request, config, registration.record, self.lifeline.far_end, send)
+
+        kept = self.lifeline.far_end, registration.lock, *(standby.launchers_ends if standby else ())
+        self._child = self._held.enter_context(Child(work, "launch the task", Launched, kept))
+        self.pid = self._child.pid
+        self.lifeline.handed_over()
+        loop.watch(self._child.fd, self._hear)
+        self._held.callback(loop.unwatch, self._child.fd)
+        if standby:
+            self._held.enter_context(standby.start_child())
+
+    def _hear(self) -> None:
+        news: Launched | Outcome | None
+        try:
+            news = next(self._child.read(), None)
+        except Failure as failure:
+            news = Outcome.of(failure)
+        except EOFError:
+            killed = Outcome.of(Failure("the launch ended with no word", LOOK_IN_DMESG))
+            news = Outcome(Cause.TASK, 0, "nothing was run") if self._is_dry_run else killed
+        if news:
+            self._tell(news)
+
+    def close(self) -> None:
+        self._held.close()

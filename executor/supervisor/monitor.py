@@ -1,0 +1,37 @@
+"""What the supervisor asks of whatever watches a task's accelerators. gpu_watch.py does it for NVIDIA's."""
+
+from collections.abc import Callable
+
+from executor.backends.launched import Launched
+from executor.config import Config
+from executor.job.request import Outcome
+from isolators.base.loop import Loop
+from isolators.errors import Failure
+from isolators.gpu.health import Sample
+
+
+class Monitor:
+    """As it stands it serves a task that has none. A subclass calls `fail` when the hardware does."""
+
+    def __init__(
+        self, loop: Loop, launched: Launched, config: Config, state_dir: str, fail: Callable[[Failure], None]
+    ) -> None:
+        pass
+
+    def samples(self) -> list[Sample]:
+        """The latest of each device."""
+        return []
+
+    def last_look(self) -> Failure | None:
+        """Asked when the task has failed: a fault often crashes it before the fault's report arrives."""
+        return None
+
+    def annotated(self, outcome: Outcome) -> Outcome:
+        """Adds what the task has used."""
+        return outcome
+
+    def stop(self) -> None:
+        """Called before the task's end is reported, so it must not wait."""
+
+    def close(self) -> None:
+        """Called after that."""

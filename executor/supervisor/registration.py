@@ -1,0 +1,96 @@
+"""A task's presence in the state folder, from before its launch until its files are gone."""
+
+import os
+import time
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from executor import cleanup
+from executor.backends import choice
+from executor.backends.launched import Launched
+from executor.config import Config
+from executor.job.request import Outcome, TaskRequest
+from executor.state import records
+from executor.state.history import LOG_FILE, History, Summary
+from executor.supervisor.guard import Guard
+from isolators.base import log, storage
+from isolators.errors import Cause
+
+
+class Registration:
+    """The record and the guard, which see to the clean-up if we die, and the summary that `ps` shows."""
+
+    def __init__(self, request: TaskRequest, config: Config, at_last: ExitStack) -> None:
+        """Puts in `at_last` what undoes it."""
+        self._request, self._config, self._history = request, config, History(request.state_dir)
+        self._is_released = False
+        state_dir, workspace, job = request.state_dir, request.workspace, request.job
+        cleanup.sweep(state_dir, sees_host=not (workspace and workspace.is_in_own_rootfs))
+        name = choice.name_for(request, config)
+        self.backend = choice.backend_named(name, rootless=os.geteuid() != 0)
+        limited = job.resources(config.resources).controllers
+        cgroups = self.backend.plan_cgroups(request.id, limited, confined=request.confinement is not None)
+        self.record = records.new_record(state_dir, request.id, request.holder, cgroups, workspace, name)
+        self.lock = records.store(state_dir, self.record)
+        # The guard is dismissed only after the files are gone.
+        dismissal = at_last.enter_context(ExitStack())
+        at_last.callback(self._discard)
+        folder = storage.make_folder(self._history.folder_of(request.id))
+        if workspace is None:
+            log.add_file(f"{folder}/{LOG_FILE}")
+        self.guard = Guard(state_dir, request.id)
+        dismissal.callback(self.guard.dismiss)
+        self._summary = Summary(
+            id=request.id,
+            name=job.name,
+            mesos_task_id=request.external_id,
+            image=job.image,
+            folder=workspace.on_host if workspace else folder,
+            processes=[process.name for process in job.processes],
+            ports=dict(request.ports),
+            created=self.record.created,
+            output_offsets={"stdout": os.fstat(1).st_size, "stderr": os.fstat(2).st_size}
+            if workspace
+            else {},
+        )
+
+    def _save(self, summary: Summary) -> None:
+        self._summary = summary
+        if not self._request.dry_run:
+            self._history.save(summary)
+
+    def note_start(self) -> None:
+        self._save(self._summary)
+
+    def note_running(self, launched: Launched) -> None:
+        self._save(replace(self._summary, state="running", gpus=[gpu.uuid for gpu in launched.gpus]))
+
+    def note_stopping(self) -> None:
+        self._save(replace(self._summary, state="stopping"))
+
+    def note_end(self, outcome: Outcome) -> None:
+        state = "killed" if outcome.cause is Cause.KILLED else "failed" if outcome.exit_code else "finished"
+        self._save(
+            replace(
+                self._summary,
+                state=state,
+                ended=time.time(),
+                exit_code=outcome.exit_code,
+                cause=outcome.cause,
+                message=outcome.message,
+            )
+        )
+
+    def release(self) -> None:
+        """Frees the task's GPUs, once its processes are proved to be gone."""
+        obstacle = cleanup.release(self._request.state_dir, self.record, cleanup.OWN_PATIENCE, is_own=True)
+        self._is_released = obstacle is None
+        if obstacle:
+            log.warning("%s", obstacle)
+
+    def _discard(self) -> None:
+        state_dir = self._request.state_dir
+        if self._is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
+            cleanup.remove_files(state_dir, self.record)
+        self._history.prune(self._config.history, records.live_ids(state_dir))

@@ -1,0 +1,134 @@
+"""The parts of a task that exist once its container is up, and the verdict on it when that has ended."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from executor.backends.container import Container
+from executor.config import Config
+from executor.job.request import Outcome, TaskRequest
+from executor.state.history import History
+from executor.state.records import TaskRecord
+from executor.supervisor.execution import Execution
+from executor.supervisor.monitor import Monitor
+from executor.supervisor.processes import Wiring
+from executor.supervisor.stages import Stage
+from executor.supervisor.streams import Streams
+from isolators.base.loop import Loop
+from isolators.base.units import Size
+from isolators.errors import (
+    ASK_DOCTOR,
+    EXIT_LAUNCH_FAILED,
+    EXITS_OF_A_BAD_COMMAND,
+    LOOK_IN_DMESG,
+    Cause,
+    Failure,
+)
+
+_GRACE_AFTER_FAULT = 3.0
+
+
+def monitor_for(request: TaskRequest) -> type[Monitor]:
+    if not request.job.gpus:
+        return Monitor
+    from executor.supervisor.gpu_watch import GpuWatch
+
+    return GpuWatch
+
+
+class RunningTask:
+    """Making one starts the job's first processes, and the monitor of its GPUs."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        request: TaskRequest,
+        config: Config,
+        record: TaskRecord,
+        container: Container,
+        streams: Streams,
+        make_monitor: type[Monitor],
+        *,
+        on_started: Callable[[], None],
+        on_stopping: Callable[[], None],
+        stop: Callable[[float, Outcome], None],
+    ) -> None:
+        self._request, self.record, self.container, self._folders = request, record, container, ExitStack()
+        # Opened before any of the task's code runs, which could put a link in its place.
+        self.sandbox_fd = self._open_folder(record.sandbox)
+        logs = request.job.logs or config.logs
+        keeps_copy = request.workspace is None and logs.destination not in ("console", "none")
+        wiring = Wiring(
+            streams,
+            self.sandbox_fd,
+            replace(logs, destination=logs.destination or request.log_destination),
+            self._open_folder(History(request.state_dir).folder_of(record.id)) if keeps_copy else None,
+            is_single_command=not request.job.processes,
+            tty=request.tty,
+        )
+        self.execution = Execution(
+            loop, container, request, wiring, container.oom_kills, on_started, on_stopping
+        )
+        self.execution.main.advance()
+
+        def fail(failure: Failure) -> None:
+            stop(_GRACE_AFTER_FAULT, Outcome.of(failure))
+
+        self.monitor = make_monitor(loop, container.launched, config, request.state_dir, fail)
+
+    def _open_folder(self, path: str) -> int:
+        self._folders.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+        return fd
+
+    @property
+    def is_active(self) -> bool:
+        return self.execution.stage is Stage.ACTIVE
+
+    @property
+    def takes_processes(self) -> bool:
+        return self.execution.stage is not Stage.ENDING
+
+    def verdict(self) -> Outcome:
+        """Why it ended. A stop's reason stands; then come the hardware, memory, and the task's own exit."""
+        execution = self.execution
+        ending = execution.deciding_ending()
+        if stopped := execution.stopped_by:
+            keeps_code = stopped.cause is Cause.KILLED and stopped.healthy is None
+            # A command that the stop caught while it was starting has no code of its own.
+            code = ending.exit_code if keeps_code and ending and not ending.error else stopped.exit_code
+            return replace(stopped, exit_code=code)
+        outcome = execution.own_outcome()
+        if outcome and not outcome.exit_code:
+            return outcome
+        if fault := self.monitor.last_look():
+            return Outcome.of(fault)
+        if ending.out_of_memory if outcome and ending else self.container.oom_kills():
+            limit, peak = self._request.job.memory, self.container.peak_memory
+            facts = f"its limit is {limit}" if limit else "it has no limit of its own"
+            facts += f", and its peak was {Size(peak)}" if peak else ""
+            return Outcome(
+                Cause.OOM,
+                128 + signal.SIGKILL,
+                f"the task ran out of memory and was killed: {facts}",
+                "Give it more memory.",
+            )
+        if failure := self.container.ended_by_another():
+            return Outcome.of(failure)
+        if outcome and ending and ending.error:
+            if ending.code in EXITS_OF_A_BAD_COMMAND:
+                return replace(outcome, remedy="Check the command.")
+            remedy = LOOK_IN_DMESG if ending.code < 0 else ASK_DOCTOR
+            return Outcome(Cause.HOST, EXIT_LAUNCH_FAILED, outcome.summary, remedy)
+        return outcome or Outcome(Cause.HOST, EXIT_LAUNCH_FAILED, "the container's init died", LOOK_IN_DMESG)
+
+    def halt(self) -> None:
+        try:
+            self.execution.halt()
+        finally:
+            self.monitor.stop()
+
+    def close_folders(self) -> None:
+        self._folders.close()
