@@ -19,7 +19,16 @@ LAB = Path(__file__).parents[1] / ".lab/mesos/bin"
 os.environ["PATH"] += f":{LAB}:/usr/sbin:/sbin"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slow", action="store_true", help="also run the tests that are too slow for every change"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     # A task with no image is never Docker's.
     items[:] = [i for i in items if (_chosen(i, "runtime"), _chosen(i, "either_root")) != ("docker", "host")]
     for item in items:
