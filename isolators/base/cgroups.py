@@ -152,6 +152,8 @@ def _in_agents_container(limited: Collection[str]) -> tuple[str, tuple[str, ...]
 
 
 class TaskCgroups(Struct, frozen=True):
+    """One task's cgroups: where they are, what they have counted, and how to remove them."""
+
     name: str
     parents: dict[str, str]
     namespace: int

@@ -87,8 +87,11 @@ class Inbox:
 
 
 class Child(Inbox):
-    """The child dies with its parent and holds only the descriptors in `keep`: one that hangs in the
-    driver must not keep a lock or a socket open."""
+    """A forked process that does one piece of work, and reports on a pipe.
+
+    The child dies with its parent and holds only the descriptors in `keep`: one that hangs in the driver must
+    not keep a lock or a socket open.
+    """
 
     def __init__(
         self,

@@ -19,6 +19,8 @@ class ElfError(ValueError):
 
 
 class Elf(NamedTuple):
+    """What an ELF file is built for, its library name, and the loader that it needs."""
+
     bits: int
     machine: int
     soname: str | None
@@ -40,6 +42,8 @@ _LAYOUTS = {
 
 
 class _Reader:
+    """Reads an ELF file's tables, and checks that each lies inside the file."""
+
     def __init__(self, fd: int) -> None:
         self._fd, self._size = fd, os.fstat(fd).st_size
         if (kind := _LAYOUTS.get(os.pread(fd, 6, 0))) is None:

@@ -12,6 +12,8 @@ HOST_ROOT = "/host"
 
 
 class HostView(NamedTuple):
+    """Turns a path on the host into the path by which this process reaches it."""
+
     mounts: Mapping[str, str | None]
     """The executor's volumes: each one's path here, and its path on the host if it has one. On the host's
     own filesystem there are none, and every path is itself."""

@@ -27,6 +27,8 @@ class CacheError(ValueError):
 
 
 class Entry(NamedTuple):
+    """One library in the cache: its name, and the file that the loader takes for it."""
+
     name: bytes
     path: bytes
     flags: int

@@ -31,6 +31,8 @@ U = TypeVar("U", bound=Leasable)
 
 
 class Lease(storage.Record):
+    """The record that one task holds some GPUs, or is waiting for them."""
+
     task_id: str
     holder: str
     since: float

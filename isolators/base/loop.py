@@ -15,6 +15,8 @@ _LONGEST_WAIT = 86400.0
 
 
 class Timer:
+    """A callback that is due at a set time, unless it is cancelled."""
+
     def __init__(self, when: float, callback: Callback) -> None:
         self.when = when
         self.callback: Callback | None = callback
@@ -24,6 +26,8 @@ class Timer:
 
 
 class Loop:
+    """Waits for descriptors, process exits, signals and timers, and calls back as each is ready."""
+
     def __init__(self) -> None:
         self._selector = selectors.EpollSelector()
         self._timers: list[tuple[float, int, Timer]] = []

@@ -9,6 +9,8 @@ from isolators.errors import EXIT_USAGE, Invalid
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that reports bad usage as gpuexec reports any other error."""
+
     def __init__(self, **options: Any) -> None:
         # Left to find the width itself, argparse imports shutil, and with it every compression library.
         columns = (os.get_terminal_size().columns if os.isatty(1) else 0) or 80

@@ -19,6 +19,8 @@ Enter = Callable[[], None]
 
 
 class Completed(NamedTuple):
+    """How a helper program ended, and what it printed."""
+
     argv: Sequence[str]
     status: int | None
     output: str

@@ -48,6 +48,8 @@ def _enter(name: str, folder_fd: int, create: bool) -> int:
 
 
 class Root:
+    """A tree that cannot be trusted, with ways to read and write it that never lead outside."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._fd = os.open(path, os.O_PATH | os.O_DIRECTORY)

@@ -40,6 +40,8 @@ class ProcessId(Struct, frozen=True):
 
 
 class Tenant(Struct, frozen=True):
+    """What a lease records of another engine's container, so that its end can be noticed."""
+
     process: ProcessId
     """The container's first process. The kernel ends the others of its PID namespace before it."""
     shares: bool

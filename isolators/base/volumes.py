@@ -15,6 +15,8 @@ def _container_path(path: str, whole: object) -> str:
 
 
 class Volume:
+    """A path of the host's to mount in the container, written `HOST:PATH` or `HOST:PATH:ro`."""
+
     def __init__(self, host_path: str, container_path: str, read_only: bool) -> None:
         self.host_path = host_path
         self.container_path = container_path
@@ -38,6 +40,8 @@ class Volume:
 
 
 class Tmpfs:
+    """A folder in memory to mount in the container, written `PATH[:OPTION,...]`."""
+
     def __init__(self, path: str, options: tuple[str, ...]) -> None:
         self.path, self.options = path, options
 
