@@ -18,6 +18,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
 
 class ContainerConfig(Struct, frozen=True, kw_only=True):
+    """What an isolator is told of the container that is about to be made."""
+
     rootfs: Root
     """The task's files before any edit. They are hostile data: read them only through this."""
     has_image: bool
@@ -36,6 +38,11 @@ class ContainerConfig(Struct, frozen=True, kw_only=True):
 
 
 class Isolator(Protocol):
+    """Looks after one concern of a container, such as its files or its GPUs.
+
+    It only says what is needed, as Edits. A backend carries those out.
+    """
+
     name: str
 
     def prepare(self, container: ContainerConfig) -> Edits:

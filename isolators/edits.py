@@ -9,6 +9,8 @@ from isolators.errors import Invalid
 
 
 class Mount(Struct, frozen=True):
+    """Something to mount in the container."""
+
     container_path: str
     host_path: str | None = None
     """None makes a tmpfs."""
@@ -25,6 +27,8 @@ class Device(Struct, frozen=True):
 
 
 class Rlimit(Struct, frozen=True):
+    """A limit on each of the task's processes, as `ulimit` sets."""
+
     name: str
     soft: int
     hard: int
@@ -34,6 +38,8 @@ class Rlimit(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
+    """How much of the machine the task may use."""
+
     cpus: float | None = None
     cpu_shares: int | None = None
     memory: int | None = None
@@ -46,6 +52,8 @@ class Limits(Struct, frozen=True):
 
 
 class User(Struct, frozen=True):
+    """Who the task runs as."""
+
     uid: int = 0
     gid: int = 0
     groups: tuple[int, ...] = ()
@@ -55,6 +63,8 @@ class User(Struct, frozen=True):
 
 
 class Privileges(Struct, frozen=True):
+    """What the task may ask of the kernel."""
+
     capabilities: tuple[str, ...]
     no_new_privileges: bool
     seccomp: Literal["default", "unconfined"]
@@ -63,6 +73,8 @@ class Privileges(Struct, frozen=True):
 
 
 class Edits(Struct):
+    """The changes that an isolator wants in a container: mounts, devices, files, variables and limits."""
+
     mounts: list[Mount] = []
     devices: list[Device] = []
     files: dict[str, bytes] = {}

@@ -17,6 +17,8 @@ ASK_DOCTOR = "`gpuexec doctor` checks this host."
 
 
 class Cause(StrEnum):
+    """Why a task ended or could not start. A scheduler decides from this whether to try elsewhere."""
+
     TASK = "task"
     KILLED = "killed"
     OOM = "oom"
@@ -26,6 +28,8 @@ class Cause(StrEnum):
 
 
 class Failure(Exception):
+    """An error to show the user: the problem, its remedy, its cause and an exit code."""
+
     def __init__(
         self, problem: str, remedy: str, cause: Cause = Cause.HOST, exit_code: int = EXIT_LAUNCH_FAILED
     ) -> None:

@@ -74,6 +74,8 @@ def _hidden(container: ContainerConfig, taken: set[str]) -> Iterator[Mount]:
 
 
 class FilesystemIsolator:
+    """Gives a task its sandbox, volumes, devices and network, and the host's files for resolving names."""
+
     name = "filesystem"
 
     def __init__(

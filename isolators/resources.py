@@ -35,6 +35,8 @@ _NEEDS = {"cpus": {"cpu"}, "cpu_shares": {"cpu"}, "pids": {"pids"}, "near_gpus":
 
 
 class RlimitValue:
+    """An rlimit's value as jobs and configs write it: `SOFT[:HARD]`."""
+
     def __init__(self, soft: int, hard: int) -> None:
         self.soft, self.hard = soft, hard
 
@@ -163,6 +165,8 @@ class ResourceRequest(_Defaultable, frozen=True):
 
 
 class ResourcesIsolator:
+    """Gives a task its limits, and a /dev/shm of the right size."""
+
     name = "resources"
 
     def __init__(self, request: ResourceRequest, enforced: Iterable[str], *, rootless: bool = False) -> None:

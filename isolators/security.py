@@ -38,6 +38,8 @@ def check_capabilities(names: Iterable[str]) -> None:
 
 
 class SecuritySettings(Settings, frozen=True):
+    """The [security] table of the operator's config."""
+
     capabilities: tuple[str, ...] = _DEFAULT_CAPABILITIES
     no_new_privileges: bool = True
     seccomp: Literal["default", "unconfined"] = "default"
@@ -48,6 +50,8 @@ class SecuritySettings(Settings, frozen=True):
 
 
 class SecurityIsolator:
+    """Sets a task's capabilities and seccomp profile, and hides the kernel's sensitive paths."""
+
     name = "security"
 
     def __init__(self, settings: SecuritySettings, added_capabilities: Iterable[str]) -> None:
