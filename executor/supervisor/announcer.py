@@ -133,6 +133,8 @@ def _stay_joined(settings: AnnouncerSettings, path: str, content: bytes, send: S
 
 
 class Announcer:
+    """Keeps a task's address in ZooKeeper until it is closed, and fails the task if it cannot join."""
+
     def __init__(
         self,
         loop: Loop,

@@ -43,6 +43,8 @@ def measure(folders: Iterable[str]) -> int:
 
 
 class DiskWatch:
+    """Measures a task's folders again and again, and calls `exceeded` once they are over the limit."""
+
     def __init__(
         self,
         loop: Loop,

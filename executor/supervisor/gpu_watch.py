@@ -24,7 +24,10 @@ _LAST_LOOK_SECONDS = 2.0
 
 
 class GpuWatch(Monitor):
-    """NVML can hang, so a child samples it and sends what it hears."""
+    """Watches a running task's GPUs, and fails the task when one of them has a fault.
+
+    NVML can hang, so a child samples it and sends what it hears.
+    """
 
     def __init__(
         self, loop: Loop, container: Launched, config: Config, state_dir: str, fail: Callable[[Failure], None]

@@ -13,8 +13,11 @@ _PASSED_ON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME", "LD_LIBRARY_
 
 
 class Lifeline:
-    """A socket that is kept full. The init's one child, the init itself asked for its version, blocks
-    writing to it; so the container stays up with no shell, and falls when the supervisor's end closes."""
+    """Keeps a container up for only as long as its supervisor lives.
+
+    It is a socket that is kept full. The init's one child, the init itself asked for its version, blocks
+    writing to it; so the container stays up with no shell, and falls when the supervisor's end closes.
+    """
 
     def __init__(self) -> None:
         self._ours, self._theirs = socket.socketpair()
@@ -32,7 +35,10 @@ class Lifeline:
 
 
 class Guard:
-    """A shell that reads a pipe which only the supervisor holds, and starts Python when that closes."""
+    """Cleans up after a task whose supervisor has been killed.
+
+    It is a shell that reads a pipe which only the supervisor holds, and starts Python when that closes.
+    """
 
     def __init__(self, state_dir: str, task_id: str) -> None:
         reader, self._writer = os.pipe()

@@ -1,4 +1,4 @@
-"""What a run of check results means. No I/O; it is handed the time."""
+"""Decides from a health check's results whether a task is healthy. No I/O; it is handed the time."""
 
 import math
 from enum import Enum, auto
@@ -13,7 +13,10 @@ class Verdict(Enum):
 
 
 class Judge:
-    """Mesos's rules: failures are forgiven during the grace, until the task has once been healthy."""
+    """Counts a check's passes and failures, and says when the task is healthy or has failed.
+
+    Mesos's rules: failures are forgiven during the grace, until the task has once been healthy.
+    """
 
     def __init__(self, check: HealthCheck, began: float) -> None:
         self._check, self._began = check, began
@@ -44,7 +47,10 @@ class Judge:
 
 
 class ThermosJudge(Judge):
-    """The grace is a number of attempts, and health must come within a few more."""
+    """Judges the health of an Aurora task, as Thermos does.
+
+    The grace is a number of attempts, and health must come within a few more.
+    """
 
     @property
     def _graced_attempts(self) -> int:

@@ -15,7 +15,10 @@ from isolators.gpu.survey import Standby
 
 
 class LauncherChild:
-    """Closing it kills the launcher, whatever that is doing."""
+    """The supervisor's handle on the launcher, the child process that sets the container up.
+
+    Closing it kills the launcher, whatever that is doing.
+    """
 
     def __init__(
         self,

@@ -1,5 +1,8 @@
-"""Log files in a folder that the task can write to. They are made beneath a held descriptor, as new
-regular files, following no link."""
+"""Writes and rotates the log files of a task's processes.
+
+The task can write to their folder, so they are made beneath a held descriptor, as new regular files,
+following no link.
+"""
 
 import os
 from collections.abc import Sequence
@@ -30,7 +33,10 @@ def open_beneath(top_fd: int, names: Sequence[str], *, create: bool = False) -> 
 
 
 class LogFile:
-    """A log that cannot be written is dropped with one warning; it never stops the task."""
+    """One stream's log, which is rotated when it grows too large.
+
+    A log that cannot be written is dropped with one warning; it never stops the task.
+    """
 
     def __init__(self, top_fd: int, folders: Sequence[str], name: str, settings: LogSettings) -> None:
         self._name, self._settings, self._size = name, settings, 0

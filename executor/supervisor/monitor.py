@@ -11,7 +11,10 @@ from isolators.gpu.health import Sample
 
 
 class Monitor:
-    """As it stands it serves a task that has none. A subclass calls `fail` when the hardware does."""
+    """Watches a running task's accelerators.
+
+    This base class serves a task that has none. A subclass calls `fail` when the hardware does.
+    """
 
     def __init__(
         self, loop: Loop, launched: Launched, config: Config, state_dir: str, fail: Callable[[Failure], None]

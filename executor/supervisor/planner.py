@@ -17,6 +17,8 @@ class ProcessState(Enum):
 
 
 class Planner:
+    """Follows a set of processes through their order and retries, and says which may start now."""
+
     def __init__(
         self,
         processes: Sequence[ProcessSpec],

@@ -20,6 +20,8 @@ _MAX_REDIRECTS = 10
 
 
 class Answer(Message):
+    """The result of one check."""
+
     ok: bool
     text: str
     value: int | None = None
@@ -67,7 +69,10 @@ def post(port: int, path: str) -> Answer:
 
 
 class Probe:
-    """Calls back once, unless it is cancelled."""
+    """One check of a task, such as an HTTP request or a command.
+
+    It calls back once, unless it is cancelled.
+    """
 
     def __init__(
         self, loop: Loop, container: Container, timeout: float, on_answer: Callable[[Answer], None]

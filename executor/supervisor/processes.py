@@ -21,6 +21,8 @@ _STREAMS = ("stdout", "stderr")
 
 
 class ProcessEnding(NamedTuple):
+    """How one run of a process ended."""
+
     name: str
     code: int
     error: str
@@ -53,6 +55,8 @@ class Wiring(NamedTuple):
 
 
 class ProcessRunner:
+    """Starts the processes that the planner names, and tells it when each has ended."""
+
     def __init__(
         self,
         loop: Loop,

@@ -40,7 +40,10 @@ def monitor_for(request: TaskRequest) -> type[Monitor]:
 
 
 class RunningTask:
-    """Making one starts the job's first processes, and the monitor of its GPUs."""
+    """A task whose container is up: its processes, and all that watches them.
+
+    Making one starts the job's first processes, and the monitor of its GPUs.
+    """
 
     def __init__(
         self,

@@ -19,6 +19,8 @@ from typing import NamedTuple
 
 
 class Stage(Enum):
+    """Where a started task is on its way to the end."""
+
     ACTIVE = auto()
     CALLING = auto()
     CLEANING = auto()
@@ -27,6 +29,8 @@ class Stage(Enum):
 
 
 class Event(Enum):
+    """Something that has happened to a task, and may move it on."""
+
     STOP = auto()
     """Someone asks for a stop, with some grace."""
     STOP_AT_ONCE = auto()
@@ -48,6 +52,8 @@ class Event(Enum):
 
 
 class Action(Enum):
+    """What is to be done to a task as it moves."""
+
     MAKE_CALLS = auto()
     SEND_STOP_SIGNAL = auto()
     SHORTEN_GRACE = auto()

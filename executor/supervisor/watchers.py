@@ -27,6 +27,8 @@ _UNHEALTHY = "REASON_TASK_HEALTH_CHECK_STATUS_UPDATED"
 
 
 class HealthListener(Protocol):
+    """Whoever is to be told the results of a task's checks."""
+
     def task_health(self, healthy: bool) -> None: ...
 
     def task_checked(self, value: int | None) -> None:
