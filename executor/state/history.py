@@ -13,6 +13,8 @@ LOG_FILE = "gpuexec.log"
 
 
 class Summary(storage.Record):
+    """What `gpuexec ps` shows of one task, while it runs and after it has ended."""
+
     id: str
     name: str | None
     mesos_task_id: str | None
@@ -33,6 +35,8 @@ class Summary(storage.Record):
 
 
 class History:
+    """Saves, finds and prunes the summaries in one state folder."""
+
     def __init__(self, state_dir: str) -> None:
         self._folder, self._live = f"{state_dir}/history", f"{state_dir}/tasks"
 
