@@ -24,6 +24,8 @@ _PASSING = (None, 200, 404, 500, 503)
 
 
 class AgentLink:
+    """Carries events from the agent and status updates to it, and reconnects when the agent restarts."""
+
     def __init__(
         self,
         loop: Loop,

@@ -22,6 +22,8 @@ from isolators.errors import EXIT_USAGE, Invalid
 
 
 class Arguments(NamedTuple):
+    """The executor's command line, split into our flags and the task's command."""
+
     flags: argparse.Namespace
     command: list[str]
     unknown: list[str]

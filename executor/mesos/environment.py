@@ -58,6 +58,8 @@ def _endpoint(env: Mapping[str, str]) -> Endpoint:
 
 
 class AgentEnvironment(Struct, frozen=True, kw_only=True):
+    """Who this executor is, where its agent and sandbox are, and how long it may wait."""
+
     framework_id: str
     executor_id: str
     endpoint: Endpoint

@@ -1,4 +1,7 @@
-"""As much HTTP as an agent speaks, on the event loop. http.client would block it, and cost 5 MiB."""
+"""An HTTP client for the executor's calls to its agent, which runs on the event loop.
+
+It has only as much HTTP as an agent speaks. http.client would block the loop, and cost 5 MiB.
+"""
 
 import os
 import re
@@ -20,7 +23,7 @@ _ANSWER_SECONDS = 10.0
 
 
 class ResponseParser:
-    """Bytes in, body out. No I/O."""
+    """Takes an HTTP response's bytes as they arrive, and gives back its body. No I/O."""
 
     def __init__(self) -> None:
         self.status: int | None = None
@@ -74,6 +77,8 @@ class ResponseParser:
 
 
 class Endpoint(NamedTuple):
+    """How to reach the agent."""
+
     family: socket.AddressFamily
     address: Any
     headers: Mapping[str, str]

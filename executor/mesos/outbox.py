@@ -8,6 +8,8 @@ from executor.mesos.wire import Acknowledged, TaskStatus
 
 
 class Outbox:
+    """Keeps status updates in order until they are acknowledged, so that they can be sent again."""
+
     def __init__(self) -> None:
         self._tasks: dict[str, Raw] = {}
         self._updates: dict[bytes, TaskStatus] = {}

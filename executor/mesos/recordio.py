@@ -9,6 +9,8 @@ class ProtocolError(ValueError):
 
 
 class RecordReader:
+    """Takes a stream's bytes as they arrive, and gives back whole records."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 

@@ -1,7 +1,9 @@
-"""Marathon sends no payload. It starts the executor with `chmod ug+rx 'X' && exec 'X' CMD`.
+"""Recovers a Marathon app's command from the shell line that started the executor.
 
-So the agent's shell has read CMD before we do. It has cut `a && b` down to `a`, and filled in variables
-such as $MESOS_SANDBOX with the executor's values. The whole text is still in the ExecutorInfo.
+Marathon sends no payload. It starts the executor with `chmod ug+rx 'X' && exec 'X' CMD`.
+
+So the agent's shell has read CMD before we do. It has cut `a && b` down to `a`, and filled in variables such
+as $MESOS_SANDBOX with the executor's values. The whole text is still in the ExecutorInfo.
 """
 
 import re

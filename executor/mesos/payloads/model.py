@@ -11,6 +11,8 @@ SOURCE = "TaskInfo.data"
 
 
 class Payload(Struct, frozen=True):
+    """What a framework wants run, in the one form that every framework's payload is read into."""
+
     job: Job
     is_ours: bool = True
     """False for another framework's form, whose commands and variables hold no templates of ours."""
