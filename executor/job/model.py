@@ -77,6 +77,8 @@ def _check_text(text: str, key: str) -> None:
 
 
 class Job(Settings, frozen=True, omit_defaults=True):
+    """What to run, in which image and with which resources. docs/reference.md explains each key."""
+
     version: int = VERSION
     name: str | None = None
     image: str | None = None

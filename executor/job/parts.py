@@ -26,6 +26,8 @@ class RegistryAuth(Settings, frozen=True):
 
 
 class LogSettings(Settings, frozen=True):
+    """Where a process's output goes, and when its files are rotated."""
+
     destination: Destination | None = None
     max_size: Size = Size(100 << 20)
     """Zero turns rotation off."""
@@ -37,6 +39,8 @@ class LogSettings(Settings, frozen=True):
 
 
 class ProcessSpec(Settings, frozen=True, omit_defaults=True):
+    """One of a job's `processes`: its command, and when it is run again."""
+
     name: str
     command: Command
     env: dict[str, str] = {}  # noqa: RUF012
@@ -57,7 +61,10 @@ class ProcessSpec(Settings, frozen=True, omit_defaults=True):
 
 
 class HealthCheck(Settings, frozen=True, omit_defaults=True):
-    """A command; or a port, to connect to or, with `http`, to ask for that path."""
+    """How to tell whether a running task is healthy.
+
+    A command; or a port, to connect to or, with `http`, to ask for that path.
+    """
 
     command: Command | None = None
     port: str | None = None
@@ -88,6 +95,8 @@ def check_http_path(path: str) -> None:
 
 
 class LifecycleCall(Settings, frozen=True, omit_defaults=True):
+    """An HTTP POST that asks a task to stop, before any signal is sent."""
+
     port: str
     path: str
     wait: Duration = Duration(5)
@@ -97,6 +106,8 @@ class LifecycleCall(Settings, frozen=True, omit_defaults=True):
 
 
 class Announce(Settings, frozen=True, omit_defaults=True):
+    """Where in ZooKeeper a task publishes its address."""
+
     path: str
     primary_port: str = "http"
 
