@@ -16,6 +16,8 @@ _SHOWN = 100
 
 
 class Ask(Struct, frozen=True):
+    """The GPUs that a container wants, and the variable that says so."""
+
     source: str
     names: Sequence[str] = ()
     count: int | None = None

@@ -55,6 +55,8 @@ class CdiDevice(_Part, frozen=True):
 
 
 class Spec(_Part, frozen=True):
+    """A CDI spec file: devices by name, and the edits that a container gets with them."""
+
     cdi_version: str
     kind: str
     devices: tuple[CdiDevice, ...]

@@ -33,6 +33,8 @@ def edits_for(grant: Grant, rootfs: Root, state_dir: str, env: Mapping[str, str]
 
 
 class Guest:
+    """A container that another engine is starting, and that is to get GPUs from us."""
+
     def __init__(
         self, container_id: str, rootfs: Root, env: Mapping[str, str], config: Config, state_dir: str
     ) -> None:

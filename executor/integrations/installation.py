@@ -11,6 +11,8 @@ HOOKS_MODULE = "executor.integrations.hooks"
 
 
 class Installation(NamedTuple):
+    """The config and state folder in use, in a form that can be put on an engine's command line."""
+
     state_dir: str
     config: str | None
     """None is the usual file, whether or not that exists yet."""

@@ -70,6 +70,8 @@ def _part(parent: dict[str, Any], key: str, empty: Any) -> Any:
 
 
 class Bundle:
+    """The folder that an engine hands its runtime, with the container's spec open for editing."""
+
     def __init__(self, folder: str, spec_path: str) -> None:
         self._path = spec_path
         with step("read the container's spec"), open(spec_path, "rb") as file:
