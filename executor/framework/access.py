@@ -46,6 +46,8 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
 
 
 class Access:
+    """The credentials and TLS settings for calls to one cluster."""
+
     def __init__(self, destination: Destination) -> None:
         self.principal, secret = os.environ.get("GPUEXEC_PRINCIPAL"), os.environ.get("GPUEXEC_SECRET")
         if destination.credential:

@@ -18,6 +18,8 @@ class SandboxGone(Failure):
 
 
 class AgentFiles:
+    """Reads and lists the files in one instance's sandbox, by asking its agent."""
+
     def __init__(self, record: JobRecord, instance: Instance, access: Access) -> None:
         assert instance.agent
         self.agent, self._access, self.task_id = instance.agent, access, task_id_of(record.id, instance)

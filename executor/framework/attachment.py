@@ -32,6 +32,8 @@ _AGENT_RESTART_SECONDS = 15.0
 
 
 class Mode(Enum):
+    """What the client has attached to the job for."""
+
     FOLLOW = auto()
     DETACH = auto()
     """Leaves once all that can start now has."""
@@ -39,7 +41,10 @@ class Mode(Enum):
 
 
 class Attachment:
-    """The caller holds the record's lock. `job` is the record's, with its secrets."""
+    """Runs a submitted job for as long as this client is its scheduler.
+
+    The caller holds the record's lock. `job` is the record's, with its secrets.
+    """
 
     def __init__(self, record: JobRecord, job: Job, mode: Mode, wait: float | None = None) -> None:
         self._record, self._mode, self.progress = record, mode, record.progress()

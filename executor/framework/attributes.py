@@ -55,6 +55,8 @@ def _rank(name: str, text: str) -> tuple[float, ...]:
 
 
 class Constraint(NamedTuple):
+    """One test of an agent's attribute, such as `gpu_memory>=40g`."""
+
     name: str
     comparison: str
     value: str

@@ -21,6 +21,8 @@ _MISSED_HEARTBEATS = 5
 
 
 class Master:
+    """Sends a framework's calls to the leading master, and reads the events that come back."""
+
     def __init__(self, destination: Destination, framework_id: str | None = None) -> None:
         self.access, self.framework_id = Access(destination), framework_id
         self._given = destination.master

@@ -36,6 +36,8 @@ class Writer:
 
 
 class Display:
+    """The client's standard output and error, as a job's instances share them."""
+
     def __init__(self, *, prefixed: bool) -> None:
         self._prefixed, self._lock = prefixed, threading.Lock()
         self.above_table: Callable[[bytes], None] | None = None

@@ -19,6 +19,8 @@ ENDING_STATES = TERMINAL_STATES | {"TASK_UNREACHABLE", "TASK_UNKNOWN"}
 
 
 class State(StrEnum):
+    """How far an instance has come. progress.py draws the moves."""
+
     WAITING = "waiting"
     LAUNCHING = "launching"
     STARTING = "starting"
@@ -35,7 +37,10 @@ FINAL = frozenset((State.FINISHED, State.FAILED, State.KILLED))
 
 
 class Fate(StrEnum):
-    """In a gang, the first of these that any member met decides for all."""
+    """What the end of an attempt means for its instance.
+
+    In a gang, the first of these that any member met decides for all.
+    """
 
     INVALID = "invalid"
     GPU_FAULT = "gpu_fault"
@@ -49,6 +54,8 @@ class Fate(StrEnum):
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
+    """How one attempt ended."""
+
     fate: Fate
     exit_code: int
     message: str
@@ -72,6 +79,8 @@ class Agent(Struct, frozen=True):
 
 
 class Instance(Struct, omit_defaults=True):
+    """One of a job's copies: its state, its latest attempt, and how often it has been tried again."""
+
     number: int
     state: State = State.WAITING
     attempt: int = 0

@@ -28,6 +28,8 @@ _BY_REASON = {
 
 
 class Limitation(NamedTuple):
+    """The limit that a task went over, as a cause and in words."""
+
     cause: Cause
     message: str
     """One line, with the remedy."""

@@ -34,7 +34,7 @@ def listed_statuses(master: Master, framework_id: str, **only: str) -> Iterator[
 
 
 class Observer:
-    """For a client that only looks."""
+    """Tells a client how a job stands, without taking the job over."""
 
     def __init__(self, record: JobRecord) -> None:
         self._record, self._master = record, Master(record.order.destination)

@@ -29,6 +29,8 @@ class Lot(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """What to do with the offers at hand: which to launch on, and which to decline."""
+
     lots: list[Lot]
     """One for each instance to launch."""
     declined: list[Offer]
@@ -43,6 +45,8 @@ class _Shun(NamedTuple):
 
 
 class OfferBook:
+    """Holds a job's offers, and decides which to use, keep or decline."""
+
     def __init__(self, demand: Demand, hold_seconds: float) -> None:
         """A gang keeps useful offers for `hold_seconds` while it waits for the rest."""
         self._demand, self._hold_seconds = demand, hold_seconds

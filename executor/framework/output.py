@@ -16,6 +16,8 @@ _QUIET_SECONDS = 5.0
 
 
 class _Tail:
+    """Reads what one task has added to its `stdout` and `stderr` since the last look."""
+
     def __init__(self, files: AgentFiles, offsets: dict[str, int], writers: Mapping[str, Writer]) -> None:
         self.files, self._offsets, self._writers = files, offsets, writers
         self.due, self._pause = 0.0, _SHORTEST_PAUSE
@@ -57,6 +59,8 @@ class _Tail:
 
 
 class Output:
+    """Fetches the output of a job's tasks from their agents, and hands it to the display."""
+
     def __init__(self, display: Display) -> None:
         self._display = display
         self._changed = threading.Condition()

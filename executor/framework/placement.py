@@ -12,7 +12,10 @@ _UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory", "disk": "MiB o
 
 
 class Demand(NamedTuple):
-    """A job's instances are alike, so placing them is a matter of counting."""
+    """What one instance of a job needs of an agent.
+
+    A job's instances are alike, so placing them is a matter of counting.
+    """
 
     needs: Amounts
     constraints: Sequence[Constraint] = ()

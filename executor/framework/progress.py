@@ -35,6 +35,8 @@ _FINAL_STATES = {Fate.FINISHED: State.FINISHED, Fate.KILLED: State.KILLED}
 
 
 class Progress:
+    """The states of a job's instances, and the rules by which launches and statuses change them."""
+
     def __init__(self, job_id: str, job: Job, stored: Mapping[int, Instance]) -> None:
         self.job_id, self._job = job_id, job
         self.instances = [stored.get(number) or Instance(number) for number in range(job.instances)]

@@ -29,6 +29,8 @@ _LOCK_TRIES, _LOCK_PAUSE = 5, 0.02
 
 
 class Order(storage.Record):
+    """What was submitted, and where to: job.json, which never changes."""
+
     id: str
     created: float
     job: dict[str, Any]
@@ -40,6 +42,8 @@ class Order(storage.Record):
 
 
 class Step(msgspec.Struct, omit_defaults=True):
+    """One line of the journal: what has changed since the line before."""
+
     instances: list[Instance] = []
     framework_id: str | None = None
     is_closed: bool = False
@@ -55,6 +59,8 @@ def _sync(path: str) -> None:
 
 
 class JobRecord:
+    """One submitted job's folder: its order, its journal, and the lock of the client that is attached."""
+
     def __init__(self, folder: str, order: Order) -> None:
         self._folder, self.order, self.id = folder, order, order.id
         self.job = documents.convert(order.job, Job, f"{folder}/job.json")
@@ -141,6 +147,8 @@ class JobRecord:
 
 
 class Jobs:
+    """All the submitted jobs in one state folder."""
+
     def __init__(self, state_dir: str) -> None:
         self._state_dir, self._folder = state_dir, f"{state_dir}/jobs"
 

@@ -11,7 +11,10 @@ _FULL_REPORT_SECONDS = 20.0
 
 
 class Reconciliation:
-    """One round at a time: every live task is asked after until it has been answered for."""
+    """Decides when to ask the master for the states of tasks, in case an update was missed.
+
+    One round at a time: every live task is asked after until it has been answered for.
+    """
 
     def __init__(self) -> None:
         self._unanswered: set[str] = set()
@@ -52,7 +55,7 @@ class Reconciliation:
 
 
 class Kills:
-    """A KILL can be lost on its way to the agent."""
+    """Decides when to send a KILL again, because one can be lost on its way to the agent."""
 
     def __init__(self) -> None:
         self._next: dict[str, float] = {}

@@ -31,6 +31,8 @@ _OWN_ENDS = "TASK_FINISHED", "TASK_FAILED"
 
 
 class Submission:
+    """The scheduler of one job: takes the master's events, and launches, kills and acknowledges."""
+
     def __init__(
         self,
         record: JobRecord,

@@ -34,8 +34,11 @@ def framework_info(name: str, role: str, principal: str | None) -> dict[str, Any
 
 
 class Subscription:
-    """Delivers events, and a Failure if it has to give up. Once it has been subscribed it never does so
-    for want of a master."""
+    """Delivers the master's events, and subscribes again whenever the stream breaks.
+
+    It delivers a Failure if it has to give up. Once it has been subscribed, it never does so for want of a
+    master.
+    """
 
     def __init__(
         self, master: Master, info: Mapping[str, Any], deliver: Callable[[SchedulerEvent | Failure], None]

@@ -29,6 +29,8 @@ _FOR_THE_CLIENT = ("gang", "retries", "constraints", "placement")
 
 
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
+    """How the executor, and an image that Mesos provides, are to reach the agent."""
+
     executor_image: str | None = None
     """Runs the executor in its own root filesystem, from this image in the agent's registry."""
     executor_command: str | None = None
@@ -118,6 +120,8 @@ def _gang_variables(job: Job, rank: int, host: str, port: int) -> dict[str, str]
 
 
 class TaskBuilder:
+    """Makes the TaskInfos for a job's instances, once each has an offer."""
+
     def __init__(self, job: Job, deployment: Deployment, *, can_relaunch: bool = True) -> None:
         """`can_relaunch` says that the caller will use `learn_of_absent_folder`."""
         self._deployment, self._needs = deployment, task_needs(job)

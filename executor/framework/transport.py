@@ -25,7 +25,7 @@ _REMEDIES = {
 
 
 class Unreachable(Failure):
-    """The same call may work later."""
+    """A master or agent could not serve a call just now. The same call may work later."""
 
     def __init__(self, address: str, reason: object, *, is_electing: bool = False) -> None:
         super().__init__(
@@ -37,6 +37,8 @@ class Unreachable(Failure):
 
 
 class Refused(Failure):
+    """A master or agent answered a call with an error."""
+
     def __init__(self, address: str, response: http.client.HTTPResponse, text: str) -> None:
         super().__init__(
             f"{address} answered {response.status} {response.reason}: {text[:300] or 'no details'}",

@@ -16,6 +16,8 @@ _REPEAT_SECONDS = 30.0
 
 
 class Waiting:
+    """Explains why none of a job's instances runs, and gives up when `--wait` is over."""
+
     def __init__(
         self, progress: Progress, demand: Demand, offers: OfferBook, master: Master, limit: float | None
     ) -> None:
