@@ -11,6 +11,8 @@ _MERGE, _NULL = f"{_TAG}merge", f"{_TAG}null"
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that leaves scalars as text, and keeps to the limits on a document."""
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [resolver for resolver in resolvers if resolver[0] in (_NULL, _MERGE)]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
