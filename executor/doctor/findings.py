@@ -9,6 +9,8 @@ from isolators.errors import Failure, as_failure
 
 
 class Finding(Struct, frozen=True):
+    """One line of the doctor's report: what was checked, what was seen, and what to do about it."""
+
     check: str
     status: Literal["ok", "warning", "fault"]
     detail: str

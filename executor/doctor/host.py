@@ -21,6 +21,8 @@ from isolators.gpu.model import Inventory
 
 
 class Doctor:
+    """Runs the checks of this host in order, and reports what each one finds."""
+
     def __init__(self, config: Config, state_dir: str) -> None:
         self._config, self._state_dir = config, state_dir
         self._version: str | None = None
