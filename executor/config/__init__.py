@@ -23,6 +23,8 @@ STATE_FOLDER = "/var/lib/gpuexec"
 
 
 class RuntimeSettings(Settings, frozen=True):
+    """The [runtime] table: which programs make containers."""
+
     program: str | None = None
     init: str | None = None
     backend: Literal["oci", "docker"] = "oci"
@@ -35,6 +37,8 @@ class RuntimeSettings(Settings, frozen=True):
 
 
 class IdRange:
+    """A user or group id, or a range of them such as `1000-59999`."""
+
     def __init__(self, first: int, last: int) -> None:
         self.first, self.last = first, last
 
@@ -52,6 +56,8 @@ class IdRange:
 
 
 class PolicySettings(Settings, frozen=True):
+    """The [policy] table: what a job that comes through Mesos may ask for."""
+
     host_paths: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
@@ -68,6 +74,8 @@ class PolicySettings(Settings, frozen=True):
 
 
 class AnnouncerSettings(Settings, frozen=True):
+    """The [announcer] table: the ZooKeeper where tasks announce their addresses."""
+
     ensemble: str | None = None
     root: str = "/aurora"
     allow_custom_path: bool = False
@@ -78,6 +86,8 @@ class AnnouncerSettings(Settings, frozen=True):
 
 
 class Config(Settings, frozen=True):
+    """The operator's settings for every task on this host. docs/reference.md explains each key."""
+
     version: int = VERSION
     runtime: RuntimeSettings = RuntimeSettings()
     gpu: GpuSettings = GpuSettings()

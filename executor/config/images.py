@@ -12,6 +12,8 @@ class RegistrySettings(Settings, frozen=True):
 
 
 class ImageSettings(Settings, frozen=True):
+    """How images are pulled, and how much room they may take."""
+
     pull: PullPolicy = "missing"
     max_size: Size = Size(200 << 30)
     parallel: int = 4

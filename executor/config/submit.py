@@ -4,6 +4,8 @@ from isolators.contract import Settings
 
 
 class SubmitSettings(Settings, frozen=True):
+    """The [submit] table: defaults for the flags of the same names."""
+
     master: str | None = None
     executor_image: str | None = None
     executor_command: str | None = None

@@ -4,6 +4,8 @@ from isolators.contract import Settings
 
 
 class WrapperSettings(Settings, frozen=True):
+    """The [wrapper] table: how other engines' containers may ask for GPUs, and whether they may share."""
+
     accept_ids: bool = False
     accept_all: bool = False
     share: bool = False
