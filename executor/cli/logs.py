@@ -57,7 +57,10 @@ def _logs(top: int, task: Summary, args: argparse.Namespace) -> Iterator[_Log]:
 
 
 class _Reader:
-    """The task can write these folders, so no link is followed and only regular files are read."""
+    """Reads a task's log files.
+
+    The task can write these folders, so no link is followed and only regular files are read.
+    """
 
     def __init__(self, top: int, skip: dict[str, int]) -> None:
         self._top, self._skip = top, skip

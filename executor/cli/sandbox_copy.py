@@ -16,6 +16,8 @@ _MAX_DEPTH = 32
 
 
 class Sandbox(Protocol):
+    """What `gpuexec cp` needs of a task's sandbox, wherever that is."""
+
     def modes(self, folder: str) -> Mapping[str, int]:
         """Of each entry, by its name."""
 
@@ -26,6 +28,8 @@ class Sandbox(Protocol):
 
 
 class LocalSandbox:
+    """The sandbox of a task on this host."""
+
     def __init__(self, root: Root) -> None:
         self._root = root
 
@@ -43,6 +47,8 @@ class LocalSandbox:
 
 
 class RemoteSandbox:
+    """The sandbox of a submitted task, read through its Mesos agent."""
+
     def __init__(self, files: AgentFiles) -> None:
         self._files = files
 
