@@ -21,7 +21,7 @@ def still_running() -> Failure:
 
 
 class WithCgroups:
-    """A base for such a backend."""
+    """The base of the backends whose tasks have cgroups of their own."""
 
     daemon: ClassVar[str | None] = None
     has_cgroups: ClassVar[bool] = True

@@ -17,7 +17,10 @@ def lifeline_of(record: TaskRecord) -> str:
 
 
 class DockerContainer(Container):
-    """Docker's daemon is the parent of its init, so we cannot wait for it as for our own."""
+    """What the supervisor needs in order to follow a container that Docker made.
+
+    Docker's daemon is the parent of its init, so we cannot wait for it as for our own.
+    """
 
     def __init__(self, loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> None:
         super().__init__(loop, launched, launcher_pid, record, launched.cgroups)

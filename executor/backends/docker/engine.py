@@ -34,6 +34,8 @@ def _first_cause(error: BaseException) -> str:
 
 
 class Engine:
+    """A connection to the Docker daemon that gives up when the daemon is silent for too long."""
+
     def __init__(self, socket: str, timeout: float) -> None:
         self.socket, self.timeout = socket, timeout
         signal.signal(signal.SIGALRM, _stalled)

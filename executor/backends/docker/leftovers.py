@@ -16,7 +16,10 @@ _LEAST_PATIENCE = 5.0
 
 
 class Leftovers(storage.Record):
-    """Written before Docker is asked for any container, and removed once it is known to have none."""
+    """The record that lets any process remove a task's Docker containers, even after a crash.
+
+    Written before Docker is asked for any container, and removed once it is known to have none.
+    """
 
     socket: str
     timeout: float

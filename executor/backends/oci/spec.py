@@ -26,6 +26,8 @@ _KERNEL_MOUNTS = (
 
 
 class HostFeatures(NamedTuple):
+    """What the spec must know of this host, beyond the task's Edits."""
+
     init: str
     cgroups_path: str
     cgroup_mounts: Mapping[str, str]

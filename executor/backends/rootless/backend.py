@@ -42,7 +42,10 @@ def _node(device: Device) -> dict[str, Any]:
 
 
 class RootlessBackend(OciBackend):
-    """The same containers as OciBackend's, with no cgroups: the task stays in its caller's."""
+    """Makes containers for a user who is not root.
+
+    They are the same as OciBackend's, but have no cgroups: the task stays in its caller's.
+    """
 
     has_cgroups: ClassVar[bool] = False
     in_user_namespace: ClassVar[bool] = True

@@ -1,5 +1,8 @@
-"""A rootless task has no cgroup. Its processes are those of its PID namespace, and a locked file that
-its init holds open as standard input tells whether any are left."""
+"""Finds and measures the processes of a task without root, which has no cgroup to list them.
+
+They are those of its PID namespace. A locked file, which its init holds open as standard input, tells whether
+any are left.
+"""
 
 import fcntl
 import os
@@ -36,6 +39,8 @@ def _having(link: str, wanted: os.stat_result) -> Iterator[tuple[int, int]]:
 
 
 class PidNamespace:
+    """Lists and measures a rootless task's processes, as a cgroup does for any other task."""
+
     def __init__(self, init: int) -> None:
         # While it is held, no other namespace can get its number.
         self._fd = os.open(f"/proc/{init}/ns/pid", os.O_RDONLY)
