@@ -1,4 +1,4 @@
-"""Aurora's AssignedTask, and the job configuration inside it."""
+"""Reads what Aurora's scheduler sends an executor: an AssignedTask, with the job's configuration inside."""
 
 from typing import Annotated, Any
 
@@ -94,6 +94,8 @@ class Announcement(Struct):
 
 
 class AuroraJob(Struct):
+    """The parts of an Aurora job's configuration that the executor acts on."""
+
     task: ThermosTask
     health_check_config: HealthConfig = field(default_factory=HealthConfig)
     lifecycle: Lifecycle = field(default_factory=lambda: Lifecycle(HttpLifecycle()))
@@ -101,6 +103,8 @@ class AuroraJob(Struct):
 
 
 class AssignedTask(Struct):
+    """One instance of an Aurora job, with the host and ports that the scheduler gave it."""
+
     task_id: Name
     hostname: Name
     instance: Count

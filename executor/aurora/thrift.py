@@ -19,6 +19,8 @@ def looks_like_struct(data: bytes) -> bool:
 
 
 class _Reader:
+    """Walks through a message's bytes, one value at a time."""
+
     def __init__(self, data: bytes) -> None:
         self._data, self._at, self._values = data, 0, 0
 

@@ -1,4 +1,4 @@
-"""Says an Aurora task in our own terms."""
+"""Turns an Aurora task into a gpuexec job, and the rules that make it run as under Thermos."""
 
 import argparse
 import os
@@ -31,6 +31,8 @@ THERMOS_RULES = Rules(
 
 
 class Translated(NamedTuple):
+    """An Aurora task as a gpuexec job, with what a job alone cannot say."""
+
     job: Job
     ports: dict[str, int]
     rules: Rules
@@ -86,6 +88,8 @@ def _logs(logger: payload.Logger | None, flags: argparse.Namespace) -> LogSettin
 
 
 class _Translator:
+    """Converts each part of one Aurora task: its processes, health check, lifecycle and announcement."""
+
     def __init__(self, task: payload.AssignedTask, user: str) -> None:
         self._task, self.ports = task, _ports(task)
         self._values = {
