@@ -27,6 +27,8 @@ Json = Mapping[str, Any]
 
 
 class Result(NamedTuple):
+    """How a task ended, as read from its terminal status."""
+
     state: str
     cause: str | None
     """None where Mesos and not the executor reported the end, unless that was for going over a limit."""
