@@ -18,6 +18,7 @@ class ImageSettings(Settings, frozen=True):
     max_size: Size = Size(200 << 30)
     parallel: int = 4
     timeout: Duration = Duration(60)
+    retry_for: Duration = Duration(75)
     proxy: str | None = None
     registries: dict[str, RegistrySettings] = {}  # noqa: RUF012
 

@@ -114,7 +114,7 @@ def _oci_layout(members: Members) -> ImageSource:
 
     index = _read(members, "index.json")
     entries = manifest.decode(index, manifest.Manifest, "index.json").manifests or []
-    if ours := [entry.digest for entry in entries if entry.platform.is_ours]:
+    if ours := [entry.digest for entry in manifest.best_for_this_host(entries)]:
         _only(ours)
     config, layers = manifest.select(index, lambda digest: _read(members, path(digest)))
     blobs = [_member(members, path(layer.digest))._replace(digest=layer.digest) for layer in layers]

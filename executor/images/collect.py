@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from executor.images.store import ImageRecord, ImageStore
+from executor.images.store import ImageRecord, ImageStore, order_of_use
 from executor.state import records
 from isolators.base import storage
 from isolators.errors import Failure
@@ -38,11 +38,11 @@ class Collector:
                 )
             else:
                 self._unfinished.append(f"{names}/{name}")
-        self.images.sort(key=lambda image: image.last_used)
+        self.images.sort(key=lambda image: order_of_use(image.folder))
         self.removed: list[str] = []
 
     def _layers_of(self, image: ImageRecord) -> set[str]:
-        return set(map(self._store.layer_folder, image.diff_ids))
+        return set(map(self._store.layer_folder, image.layer_ids))
 
     @property
     def size(self) -> int:

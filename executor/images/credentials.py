@@ -1,10 +1,14 @@
-"""Registry credentials from Docker's config file and its credential helpers."""
+"""Registry credentials from `docker login` and `podman login`, and from their credential helpers."""
 
 import os
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from executor import documents
+from executor.images.waiting import deadline
 from isolators.errors import Failure
+
+_HELPER_SECONDS = 60.0
 
 
 class Credentials(NamedTuple):
@@ -13,19 +17,37 @@ class Credentials(NamedTuple):
     identity_token: str = ""
 
 
-def from_docker_config(registry: str) -> Credentials | None:
-    folder = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
-    if not os.path.isfile(path := f"{folder}/config.json"):
-        return None
-    from docker import auth
+def _login_files() -> list[str]:
+    env, home = os.environ.get, os.path.expanduser("~")
+    runtime = env("XDG_RUNTIME_DIR")
+    paths = (
+        env("REGISTRY_AUTH_FILE") or "",
+        f"{env('DOCKER_CONFIG') or f'{home}/.docker'}/config.json",
+        f"{runtime}/containers/auth.json" if runtime else f"/run/containers/{os.getuid()}/auth.json",
+        f"{env('XDG_CONFIG_HOME') or f'{home}/.config'}/containers/auth.json",
+    )
+    return list(filter(os.path.isfile, paths))
 
-    from executor import documents
+
+def _for_repository(logins: dict[str, Any], registry: str, repository: str) -> dict[str, Any]:
+    """Podman keeps a login for a folder of a registry as HOST/FOLDER, and the longest that fits counts.
+    Docker's SDK would take any of them for the whole host's."""
+    name, host = f"{registry}/{repository}/", registry.partition("/")[0]
+    if fitting := [key for key in logins if key != host and name.startswith(f"{key}/")]:
+        return {host: logins[max(fitting, key=len)]}
+    whole = ("", "v1", "v2")
+    return {k: v for k, v in logins.items() if "://" in k or k.partition("/")[2].strip("/") in whole}
+
+
+def _from_file(path: str, registry: str, repository: str) -> Credentials | None:
+    from docker import auth
 
     try:
         config = documents.parse(documents.read_bytes(path), "json", path)
+        config["auths"] = _for_repository(config.get("auths") or {}, registry, repository)
         wanted = {key: config[key] for key in ("auths", "credsStore", "credHelpers") if config.get(key)}
         # Its warning of a missing helper is followed by an error that says the same.
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), deadline(_HELPER_SECONDS):
             found = auth.load_config(None, wanted).resolve_authconfig(registry) if wanted else None
     # The SDK lets all kinds of error through from a malformed entry or a helper.
     except Exception as error:
@@ -34,3 +56,8 @@ def from_docker_config(registry: str) -> Credentials | None:
     entry = {key.lower(): value for key, value in (found or {}).items()}
     credentials = Credentials(*(entry.get(key) or "" for key in ("username", "password", "identitytoken")))
     return credentials if any(credentials) else None
+
+
+def host_login(registry: str, repository: str) -> Credentials | None:
+    """From the first file that has one."""
+    return next(filter(None, (_from_file(path, registry, repository) for path in _login_files())), None)

@@ -3,17 +3,19 @@
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, TypeVar
 
-from executor.images import archive, manifest
+from executor.images import archive, implied, manifest
 from executor.images.collect import Collector, collecting
-from executor.images.credentials import Credentials, from_docker_config
-from executor.images.parallel import add_layers
+from executor.images.credentials import Credentials, host_login
+from executor.images.parallel import add_layers, take_layer
 from executor.images.reference import Reference
 from executor.images.source import ImageSource
 from executor.images.store import ImageRecord, ImageStore
 from executor.images.streams import CHUNK, decompressed
+from executor.images.unpack import Unpacked
+from executor.images.waiting import Turn
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import Failure
@@ -23,10 +25,28 @@ if TYPE_CHECKING:
     from executor.images.request import ImageRequest
 
 
+A = TypeVar("A")
+T = TypeVar("T")
+
+
 class Importer:
+    """Stores one request's image, from an archive or a registry."""
+
     def __init__(self, request: "ImageRequest") -> None:
         self._request, self._settings = request, request.settings
         self._store = ImageStore(request.state_dir)
+        self._show_life: Callable[[], None] = lambda: None
+        self._repositories: list[Repository] = []
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """Of twenty tasks that want one image, one brings it while the others wait here. That only saves
+        work, so if that one stalls they go ahead."""
+        with Turn(self._store.name_folder(name)) as turn:
+            if not turn.take(name, self._settings.timeout):
+                log.warning("another pull of %s has stalled, so this one goes ahead", name)
+            self._show_life = turn.show_life
+            yield
 
     def _make_room(self, incoming: int) -> None:
         limit, state_dir = self._settings.max_size, self._request.state_dir
@@ -48,7 +68,8 @@ class Importer:
         source: ImageSource,
         keep_fds: Sequence[int] = (),
         check_blob: Callable[[str], None] | None = None,
-    ) -> None:
+    ) -> str | None:
+        """Returns the id of the image's layer of corrections, if it needs one."""
         self._request.hold([self._store.layer_folder(layer.diff_id) for layer in source.layers])
         needed = []
         for layer in {layer.diff_id: layer for layer in source.layers}.values():
@@ -61,8 +82,27 @@ class Importer:
         self._make_room(
             sum(layer.size for layer in needed if layer.origin and not self._store.layer(layer.diff_id))
         )
-        add_layers(self._store, needed, self._settings.parallel, self._settings.max_size, keep_fds)
+        add_layers(self._store, needed, self._settings, self._show_life, keep_fds)
         self._make_room(0)
+        return self._add_corrections([layer.diff_id for layer in source.layers])
+
+    def _add_corrections(self, diff_ids: list[str]) -> str | None:
+        store = self._store
+        layers = [(f"{store.layer_folder(each)}/diff", store.implied_folders(each)) for each in diff_ids]
+        if not (folders := implied.corrections(layers)):
+            return None
+
+        def fill(target: str) -> Unpacked:
+            implied.write(folders, target)
+            return Unpacked(0, set())
+
+        # An image names a layer by a digest, and this can pass for none, so no image can plant or claim it.
+        layer_id = f"folders-{manifest.digest_of(repr(folders).encode())[7:]}"
+        self._request.hold([store.layer_folder(layer_id)])
+        with Turn(store.layer_folder(layer_id)) as turn:
+            take_layer(turn, layer_id, self._settings.timeout)
+            store.add_own_layer(layer_id, fill)
+        return layer_id
 
     def _open_archive(self, path: str) -> int:
         with open(path, "rb") as file:
@@ -72,6 +112,7 @@ class Importer:
             # `docker save | gzip` puts its manifest last, so it must be unpacked before it is read.
             with open(os.open(self._store.folder, os.O_TMPFILE | os.O_RDWR, 0o600), "wb") as copy:
                 while data := inner.read(CHUNK):
+                    self._show_life()
                     if copy.write(data) and copy.tell() > self._settings.max_size:
                         raise Failure(
                             f"{path} unpacks to more than images.max_size", "Raise it in the config."
@@ -84,53 +125,45 @@ class Importer:
             for fd in fds:
                 stack.callback(os.close, fd)
             source = archive.read_image(archive.tar_members(fds[0]) if fds else archive.folder_members(path))
-            self._add(source, fds)
-        return self._store.remember(name, stamp, source)
+            corrections = self._add(source, fds)
+        return self._store.remember(name, stamp, source, corrections)
 
-    def _repositories(self, reference: Reference) -> Iterator["Repository"]:
+    def _from_first_that_works(
+        self, reference: Reference, ask: Callable[["Repository"], A], finish: Callable[["Repository", A], T]
+    ) -> T:
+        from executor.images.mirrors import from_first_that_works
         from executor.images.registry import Repository
-        from executor.images.transport import Transport
 
         def credentials(host: str) -> Credentials | None:
             # A job's own password is for the registry that it named, not for a mirror.
             if (auth := self._request.auth) and host == reference.registry:
                 return Credentials(auth.username, auth.password)
-            return from_docker_config(host) if self._request.host_credentials else None
+            return host_login(host, reference.repository) if self._request.host_credentials else None
 
-        transport, own = Transport(self._settings), self._settings.registries.get(reference.registry)
-        for host in (*(own.mirrors if own else ()), reference.registry):
-            yield Repository(transport, host, reference.repository, credentials)
+        # They are kept between steps, with their tokens and connections.
+        if not self._repositories:
+            own = self._settings.registries.get(reference.registry)
+            for place in (*(own.mirrors if own else ()), reference.registry):
+                self._repositories.append(Repository(place, reference, self._settings, credentials))
+            self._repositories[-1].transport.is_known_to_exist = bool(
+                own or self._store.record(str(reference))
+            )
+        return from_first_that_works(self._repositories, ask, finish)
 
-    def _from_first_that_works(
-        self, reference: Reference, action: Callable[["Repository"], ImageRecord]
-    ) -> ImageRecord:
-        *mirrors, registry = self._repositories(reference)
-        for mirror in mirrors:
-            try:
-                return action(mirror)
-            except Failure as failure:
-                log.warning("the mirror %s is passed over: %s", mirror.host, failure.problem)
-        return action(registry)
-
-    def authorize(self, reference: Reference, record: ImageRecord) -> ImageRecord:
-        """Raises unless this job could pull the very image that is stored."""
-
-        def check(repository: "Repository") -> ImageRecord:
-            repository.manifest(record.stamp)
-            return record
-
-        return self._from_first_that_works(reference, check)
+    def digest(self, reference: Reference, version: str) -> str:
+        """What a tag or a digest stands for now. It raises unless this job could pull that."""
+        return self._from_first_that_works(reference, lambda at: at.digest(version), lambda _, found: found)
 
     def pull(self, reference: Reference, stored: ImageRecord | None) -> ImageRecord:
-        def pull_from(repository: "Repository") -> ImageRecord:
-            stamp = manifest.digest_of(top := repository.manifest(reference.version))
+        def pull_from(repository: "Repository", top: bytes) -> ImageRecord:
+            stamp = manifest.digest_of(top)
             if stored and stored.stamp == stamp:
                 return stored
             log.info("pulling %s from %s", reference, repository.host)
-            self._add(source := repository.source(top), check_blob=repository.check_blob)
+            corrections = self._add(source := repository.source(top), check_blob=repository.check_blob)
             puller = "job" if self._request.auth else "host"
             return self._store.remember(
-                str(reference), stamp, source, puller if repository.used_credentials else None
+                str(reference), stamp, source, corrections, puller if repository.used_credentials else None
             )
 
-        return self._from_first_that_works(reference, pull_from)
+        return self._from_first_that_works(reference, lambda at: at.manifest(reference.version), pull_from)

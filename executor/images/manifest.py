@@ -3,18 +3,21 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
-from typing import TypeVar
+import typing
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from executor import documents
 from executor.images.model import MAX_LAYERS, MAX_METADATA_BYTES, ImageConfig, ImageError
 
 T = TypeVar("T")
 
 _MAX_INDEX_DEPTH = 4
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
 
 
 def architecture() -> str:
@@ -35,19 +38,29 @@ def digest_of(data: bytes) -> str:
 class Platform(Struct, frozen=True):
     architecture: str = ""
     os: str = ""
+    variant: str = ""
 
     @property
     def is_ours(self) -> bool:
-        return self.os in ("", "linux") and self.architecture in ("", architecture())
+        name = self.architecture.lower()
+        return self.os.lower() in ("", "linux") and _ARCHITECTURES.get(name, name) in ("", architecture())
+
+    @property
+    def rank(self) -> tuple[bool, list[int]]:
+        """Lower is better: one that names its platform, and then the variant that asks least of a CPU."""
+        level = [int(number) for number in re.findall(r"[0-9]{1,4}", self.variant)]
+        return not self.architecture, level
 
     def __str__(self) -> str:
         return f"{self.os or 'linux'}/{self.architecture}"
 
 
-class Descriptor(Struct, frozen=True):
+class Descriptor(Struct, frozen=True, rename="camel"):
     digest: str
     size: int = 0
     platform: Platform = Platform()
+    media_type: str = ""
+    artifact_type: str = ""
 
     def __post_init__(self) -> None:
         check_digest(self.digest)
@@ -76,11 +89,31 @@ class ConfigFile(Platform, frozen=True):
     """Only in the oldest `docker save` layout."""
 
 
+@cache
+def _fields_by_any_case(kind: Any) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.encode_name.lower(): field for field in msgspec.structs.fields(kind)}
+
+
+def _as_engines_read(value: Any, kind: Any) -> Any:
+    """They are written in Go, where a key may have any case and a null is as good as no key. Docker also
+    takes one word where a list of them is wanted."""
+    kind = documents.options_of(kind)[0]
+    if documents.is_table(kind) and isinstance(value, dict):
+        fields = _fields_by_any_case(kind)
+        known = ((fields.get(key.lower()), item) for key, item in value.items() if item is not None)
+        return {field.encode_name: _as_engines_read(item, field.type) for field, item in known if field}
+    if typing.get_origin(kind) is list and isinstance(value, list):
+        [inner] = typing.get_args(kind)
+        return [_as_engines_read(item, inner) for item in value] if documents.is_table(inner) else value
+    return [value] if kind == list[str] and isinstance(value, str) else value
+
+
 def decode(data: bytes, kind: type[T], what: str) -> T:
     if len(data) > MAX_METADATA_BYTES:
         raise ImageError(f"{what} is larger than the limit of {MAX_METADATA_BYTES >> 20} MiB")
     try:
-        return msgspec.json.decode(data, type=kind)
+        document = msgspec.json.decode(data.decode(errors="replace"))
+        return msgspec.convert(_as_engines_read(document, kind), kind)
     except (ValueError, RecursionError) as error:
         raise ImageError(f"{what} is malformed: {error}") from error
 
@@ -96,16 +129,31 @@ def check_layer_count(count: int) -> None:
         raise ImageError(f"the image has more than the limit of {MAX_LAYERS} layers", "Squash some of them.")
 
 
+def best_for_this_host(entries: Sequence[Descriptor]) -> list[Descriptor]:
+    """Those of an index that suit it equally well. Signatures and the like are listed there too."""
+    ours = [entry for entry in entries if entry.platform.is_ours and not _is_artifact(entry.artifact_type)]
+    best = min((entry.platform.rank for entry in ours), default=None)
+    return [entry for entry in ours if entry.platform.rank == best]
+
+
+def _is_artifact(media_type: str) -> bool:
+    return media_type.startswith("application/") and not re.search("image|octet-stream|/json$", media_type)
+
+
 def select(top: bytes, fetch: Callable[[str], bytes]) -> tuple[Descriptor, list[Descriptor]]:
     """Follows indexes down to this host's manifest, and returns its config and layers."""
     manifest = decode(top, Manifest, "the manifest")
     for _ in range(_MAX_INDEX_DEPTH):
         if manifest.config:
+            if _is_artifact(kind := manifest.config.media_type):
+                raise ImageError(
+                    f"it is not an image, but an artifact of type {kind[:100]}", "Check the name."
+                )
             check_layer_count(len(manifest.layers or ()))
             return manifest.config, manifest.layers or []
         if not manifest.manifests:
             raise ImageError("the manifest names no image, or is of Docker's retired schema 1")
-        if not (ours := [entry for entry in manifest.manifests if entry.platform.is_ours]):
+        if not (ours := best_for_this_host(manifest.manifests)):
             offered = ", ".join(sorted({str(entry.platform) for entry in manifest.manifests})[:12])
             raise ImageError(f"the image is for {offered}", f"Use one for linux/{architecture()}.")
         manifest = decode(verified(fetch(ours[0].digest), ours[0].digest), Manifest, "the manifest")

@@ -2,18 +2,23 @@
 
 import os
 import select
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from executor.config.images import ImageSettings
 from executor.images.source import LayerSource
 from executor.images.store import ImageStore
+from executor.images.waiting import Turn, patience_with_a_process
 from isolators.base.child import Child, Message, Send
-from isolators.errors import Failure
+from isolators.errors import Failure, step
 
 _REPORT_SECONDS = 0.1
+# Waits for the network have bounds of their own. This one is for a disk or a mount that hangs.
+_STANDSTILL_SECONDS = 1800.0
 
 ShowProgress = Callable[[LayerSource, int], None]
 
@@ -23,16 +28,35 @@ class _Progress(Message):
     done: bool = False
 
 
-def _work(store: ImageStore, layer: LayerSource, max_bytes: int, send: Send) -> None:
-    reported = 0.0
+def take_layer(turn: Turn, layer_id: str, timeout: float) -> None:
+    if not turn.take(what := f"the layer {layer_id[7:19]}", timeout):
+        raise Failure(
+            f"another process is storing {what}, and has come to a stop",
+            "Resume or end that pull, and try again.",
+        )
 
-    def report(position: int) -> None:
-        nonlocal reported
-        if (now := time.monotonic()) - reported > _REPORT_SECONDS:
-            reported = now
-            send(_Progress(position))
 
-    store.add_layer(layer, max_bytes, report)
+def _work(store: ImageStore, layer: LayerSource, settings: ImageSettings, send: Send) -> None:
+    position, moved = 0, time.monotonic()
+
+    def advance(to: int) -> None:
+        nonlocal position, moved
+        position, moved = to, time.monotonic()
+
+    def report(turn: Turn) -> None:
+        """In a thread, so that the parent and those who wait for the layer hear of us during a long wait."""
+        with suppress(OSError):
+            while True:
+                if not turn.is_ours or time.monotonic() - moved < _STANDSTILL_SECONDS:
+                    turn.show_life()
+                    send(_Progress(position))
+                time.sleep(_REPORT_SECONDS)
+
+    with step(f"unpack a layer into {store.folder}"), Turn(store.layer_folder(layer.diff_id)) as turn:
+        threading.Thread(target=report, args=[turn], daemon=True).start()
+        take_layer(turn, layer.diff_id, settings.timeout)
+        advance(0)
+        store.add_layer(layer, settings.max_size, advance)
     send(_Progress(layer.size, done=True))
 
 
@@ -58,13 +82,14 @@ def _progress_bars(layers: Sequence[LayerSource]) -> Iterator[ShowProgress]:
 def add_layers(
     store: ImageStore,
     layers: Sequence[LayerSource],
-    parallel: int,
-    max_bytes: int,
+    settings: ImageSettings,
+    on_life: Callable[[], None],
     keep_fds: Sequence[int] = (),
 ) -> None:
     # The largest start first, so that none of them runs alone at the end.
     waiting = sorted(layers, key=lambda layer: layer.size)
     running: dict[int, tuple[Child, LayerSource]] = {}
+    heard: dict[int, float] = {}
 
     def close_all() -> None:
         for child, _ in running.values():
@@ -74,12 +99,20 @@ def add_layers(
         show = stack.enter_context(_progress_bars(layers))
         stack.callback(close_all)
         while waiting or running:
-            while waiting and len(running) < parallel:
+            while waiting and len(running) < settings.parallel:
                 layer = waiting.pop()
-                child = Child(partial(_work, store, layer, max_bytes), "unpack a layer", _Progress, keep_fds)
-                running[child.fd] = child, layer
-            for fd in select.select(list(running), [], [])[0]:
-                child, layer = running[fd]
+                child = Child(partial(_work, store, layer, settings), "unpack a layer", _Progress, keep_fds)
+                running[child.fd], heard[child.fd] = (child, layer), time.monotonic()
+            asked, ready = time.monotonic(), select.select(list(running), [], [], 1)[0]
+            for fd in running.keys() - ready:
+                if asked - heard[fd] > patience_with_a_process(settings.timeout):
+                    raise Failure(
+                        f"the unpacking of {running[fd][1].diff_id[7:19]} has come to a stop",
+                        "Check the disks that hold the image and the state folder, and try again.",
+                    )
+            for fd in ready:
+                on_life()
+                (child, layer), heard[fd] = running[fd], time.monotonic()
                 try:
                     reports = list(child.read())
                 except EOFError as error:
@@ -89,3 +122,4 @@ def add_layers(
                     show(layer, report.position)
                     if report.done:
                         running.pop(fd)[0].close()
+                        break

@@ -1,154 +1,192 @@
-"""One repository of an OCI or Docker registry."""
+"""One repository of an OCI or Docker registry, or of a mirror."""
 
-import base64
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from urllib.parse import urlencode, urlsplit
+from typing import TypeVar
+from urllib.parse import urlencode
 
-import msgspec
 from urllib3.exceptions import HTTPError
 
-from executor.images import manifest
+from executor.config.images import ImageSettings
+from executor.images import auth, manifest
+from executor.images.answers import Response
 from executor.images.credentials import Credentials
 from executor.images.model import MAX_METADATA_BYTES, ImageError
-from executor.images.reference import DOCKER_HUB
+from executor.images.reference import DOCKER_HUB, Reference
+from executor.images.retries import Transient, Unreachable, retrying
 from executor.images.source import Blob, ImageSource, image_source
-from executor.images.transport import NotTls, Response, Transient, Transport, read_up_to, retrying
-from isolators.errors import Failure
+from executor.images.transport import NotTls, Transport, origin_of
+from executor.images.waiting import deadline
+from isolators.base import log
+from isolators.errors import Failure, brief
 
-_ACCEPT = ", ".join(
-    f"application/vnd.{name}+json"
-    for name in (
-        *("oci.image.index.v1", "oci.image.manifest.v1"),
-        *("docker.distribution.manifest.list.v2", "docker.distribution.manifest.v2"),
-    )
+T = TypeVar("T")
+
+_MANIFEST_TYPES = (
+    *("oci.image.index.v1", "oci.image.manifest.v1"),
+    *("docker.distribution.manifest.list.v2", "docker.distribution.manifest.v2"),
 )
-_SMALL = 1 << 16
-
-
-class _Token(msgspec.Struct):
-    token: str = ""
-    access_token: str = ""
-
-
-class _Detail(msgspec.Struct):
-    message: str = ""
-
-
-class _Errors(msgspec.Struct):
-    errors: list[_Detail]
-
-
-def _said(response: Response) -> str:
-    with suppress(Failure, ValueError, IndexError):
-        return msgspec.json.decode(read_up_to(response, _SMALL), type=_Errors).errors[0].message[:200]
-    return response.reason or ""
-
-
-def _basic(credentials: Credentials) -> str:
-    return "Basic " + base64.b64encode(f"{credentials.username}:{credentials.password}".encode()).decode()
+_ACCEPT = {"Accept": "".join(f"application/vnd.{name}+json, " for name in _MANIFEST_TYPES) + "*/*"}
 
 
 class Repository:
+    """Fetches one repository's manifests and blobs from one host.
+
+    `manifest` and `digest` try once, so that a caller can turn to another host. The rest outlast outages."""
+
     def __init__(
-        self, transport: Transport, host: str, name: str, credentials: Callable[[str], Credentials | None]
+        self,
+        place: str,
+        reference: Reference,
+        settings: ImageSettings,
+        credentials: Callable[[str], Credentials | None],
     ) -> None:
-        self._transport, self._name, self._find_credentials = transport, name, credentials
-        self.host = re.sub(r"^https?://", "", host).rstrip("/")
+        """`place` is the reference's registry, or a mirror as the config has it."""
+        self.host = re.sub(r"^https?://", "", place).rstrip("/").removesuffix("/v2")
         self._address = "registry-1.docker.io" if self.host == DOCKER_HUB else self.host
-        self._scheme = "http" if host.startswith("http://") else "https"
+        self._scheme = "http" if place.startswith("http://") else "https"
+        self.transport = Transport(settings, self.host.partition("/")[0])
+        self._reference, self._retry_for, self._find_credentials = reference, settings.retry_for, credentials
         self._authorization: dict[str, str] = {}
-        self.used_credentials = False
+        self._query = ""
+        self._has_answered = self._has_served = self.used_credentials = False
+        self._notices: set[str] = set()
 
-    def _token(self, challenge: str, credentials: Credentials | None) -> str | None:
-        fields = {key.lower(): value for key, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
-        realm, query = fields.get("realm", ""), {"service": fields.get("service", "")}
-        query["scope"] = f"repository:{self._name}:pull"
-        if credentials and credentials.identity_token:
-            query |= {
-                "grant_type": "refresh_token",
-                "refresh_token": credentials.identity_token,
-                "client_id": "gpuexec",
-            }
-            form = {"Content-Type": "application/x-www-form-urlencoded"}
-            response = self._transport.request("POST", realm, form, urlencode(query).encode())
-        else:
-            url = f"{realm}{'&' if '?' in realm else '?'}{urlencode(query)}"
-            response = self._transport.request(
-                "GET", url, {"Authorization": _basic(credentials)} if credentials else {}
-            )
-        data = read_up_to(response, _SMALL)
-        with suppress(ValueError):
-            token = msgspec.json.decode(data, type=_Token)
-            if response.status == 200 and re.fullmatch(r"[!-~]+", value := token.token or token.access_token):
-                return f"Bearer {value}"
-        return None
+    def retrying(self, action: Callable[[], T]) -> T:
+        return retrying(action, self._retry_for)
 
-    def _authorize(self, challenge: str, *, anonymously: bool) -> bool:
-        credentials = None if anonymously else self._find_credentials(self.host)
-        if credentials is None and not anonymously:
-            return False
-        self.used_credentials |= credentials is not None
-        if challenge.lower().startswith("bearer"):
-            value = self._token(challenge, credentials)
-        else:
-            value = _basic(credentials) if credentials else None
-        self._authorization = {"Authorization": value} if value else {}
-        return bool(value)
+    def _url(self, path: str, scheme: str | None = None) -> str:
+        return (
+            f"{scheme or self._scheme}://{self._address}/v2/{self._reference.repository}/{path}{self._query}"
+        )
 
     def _send(self, method: str, path: str, headers: Mapping[str, str]) -> Response:
-        url = f"{self._scheme}://{self._address}/v2/{self._name}/{path}"
+        headers, host = {**headers, **self._authorization}, self._address.partition("/")[0]
         try:
-            return self._transport.request(method, url, {**headers, **self._authorization})
-        except NotTls:
-            if self._scheme == "http" or not self._transport.allows_plain_http(self._address):
+            response = self.transport.request(method, self._url(path), headers)
+        except (NotTls, Unreachable) as error:
+            # With no port named, plain HTTP is on another one than HTTPS.
+            may_be_plain = isinstance(error, NotTls) or not re.search(r":\d+$", host)
+            is_settled = self._has_answered or self._scheme == "http"
+            if is_settled or not may_be_plain or not self.transport.allows_plain_http(host):
                 raise
-        self._scheme = "http"
-        return self._send(method, path, headers)
+            response = self.transport.request(method, self._url(path, "http"), headers)
+            self._scheme = "http"
+        self._has_answered = True
+        return response
+
+    def _log_in(self, challenges: auth.Challenges) -> None:
+        # Credentials come first where there are any, since registries limit anonymous pulls.
+        login, name = self._find_credentials(self.host), self._reference.repository
+        self.used_credentials |= login is not None
+        try:
+            self._authorization = auth.authorization(self.transport, challenges, name, login)
+        except auth.Refused:
+            # A public image needs no login, so one that has expired must not stand in its way.
+            with suppress(auth.Refused):
+                if login:
+                    self._authorization = auth.authorization(self.transport, challenges, name, None)
+                    return
+            raise
+
+    def _authorized(self, method: str, path: str, headers: Mapping[str, str]) -> Response:
+        response = self._send(method, path, headers)
+        if response.status == 401 and origin_of(response.url or "") == origin_of(self._url(path)):
+            self._log_in(auth.challenges_of(response))
+            if self._authorization:
+                response.close()
+                response = self._send(method, path, headers)
+        if response.status == 401 and origin_of(url := response.url or "") != origin_of(self._url(path)):
+            # A redirect has led to another registry, which may have a token for anyone but gets no login.
+            challenges = auth.challenges_of(response)
+            if token := auth.authorization(self.transport, challenges, self._reference.repository, None):
+                response.close()
+                response = self.transport.request(method, url, {**headers, **token})
+        return response
+
+    def _denied(self, words: str) -> ImageError:
+        given = "refused the credentials" if self.used_credentials else "wants credentials"
+        return ImageError(
+            f"{self.host} {given}, or has no such image ({words})",
+            "Check the name. Log in with `docker login`, or give the job `registry_auth`.",
+        )
+
+    def _pass_on_notices(self, response: Response) -> None:
+        """Registries announce in this header that an image or an API is going away."""
+        for notice in (
+            set(re.findall(r'299 - "([^"]*)"', response.headers.get("Warning", ""))) - self._notices
+        ):
+            self._notices.add(notice)
+            log.warning("%s says: %s", self.host, brief(notice))
 
     def request(self, method: str, path: str, headers: Mapping[str, str]) -> Response:
-        response = self._send(method, path, headers)
-        challenge = response.headers.get("WWW-Authenticate", "")
-        # A challenge from where a redirect led is not the registry's, and gets no credentials.
-        is_challenged = response.status == 401 and urlsplit(response.url or "").netloc == self._address
-        # Credentials come first where there are any, since registries limit anonymous pulls.
-        if is_challenged and any(self._authorize(challenge, anonymously=choice) for choice in (False, True)):
-            response.close()
-            response = self._send(method, path, headers)
+        try:
+            response = self._authorized(method, path, headers)
+            is_new_mirror = self.host != self._reference.registry and not (self._has_served or self._query)
+            if response.status in (400, 404) and is_new_mirror:
+                # A mirror of several registries needs to be told which is meant.
+                self._query = "?" + urlencode({"ns": self._reference.registry})
+                response.close()
+                response = self._authorized(method, path, headers)
+        except auth.Refused as refusal:
+            raise self._denied(str(refusal)) from refusal
         if response.status in (200, 206):
+            self._has_served = True
+            self._pass_on_notices(response)
             return response
-        said = _said(response)
+        words = self.transport.said(response)
         if response.status in (401, 403):
-            given = "refused the credentials" if self.used_credentials else "wants credentials"
-            raise ImageError(
-                f"{self.host} {given}, or has no such image ({said})",
-                "Check the name. Log in with `docker login`, or give the job `registry_auth`.",
-            )
+            raise self._denied(words)
         if response.status == 404:
-            raise ImageError(f"{self.host} does not have it ({said})", "Check its name and tag.")
-        raise Failure(f"{self.host} answered {response.status}: {said}", "Check that it is a registry.")
+            raise ImageError(f"{self.host} does not have it ({words})", "Check its name and tag.")
+        raise Failure(f"{self.host} answered {response.status}: {words}", "Check that it is a registry.")
 
     def _document(self, path: str) -> bytes:
-        return retrying(
-            lambda: read_up_to(self.request("GET", path, {"Accept": _ACCEPT}), MAX_METADATA_BYTES + 1)
-        )
+        return self.transport.read(self.request("GET", path, _ACCEPT), MAX_METADATA_BYTES + 1)
+
+    def _head(self, path: str) -> Response | None:
+        """None for any refusal: some registries refuse only HEAD, and only a GET has an error's words."""
+        try:
+            response = self.request("HEAD", path, _ACCEPT)
+        except Failure as failure:
+            if isinstance(failure, Unreachable) or (isinstance(failure, Transient) and failure.retry_after):
+                raise
+            return None
+        # This frees the connection for the next request.
+        response.drain_conn()
+        return response
 
     def manifest(self, version: str) -> bytes:
         data = self._document(f"manifests/{version}")
         return manifest.verified(data, version) if ":" in version else data
 
+    def digest(self, version: str) -> str:
+        """What a version now stands for. Docker Hub counts a GET of a manifest as a pull, but not a HEAD."""
+        if (response := self._head(f"manifests/{version}")) is not None:
+            with suppress(ValueError):
+                digest = manifest.check_digest(response.headers.get("Docker-Content-Digest", ""))
+                if ":" not in version or digest == version:
+                    return digest
+        return manifest.digest_of(self.manifest(version))
+
     def check_blob(self, digest: str) -> None:
         """Shows that this repository, with these credentials, may have the blob."""
-        retrying(lambda: self.request("HEAD", f"blobs/{digest}", {})).close()
+
+        def check() -> None:
+            if self._head(path := f"blobs/{digest}") is None:
+                self.request("GET", path, {}).close()
+
+        self.retrying(check)
 
     def source(self, top: bytes) -> ImageSource:
-        config, layers = manifest.select(top, self.manifest)
+        config, layers = manifest.select(top, lambda digest: self.retrying(partial(self.manifest, digest)))
         blobs = [
             Blob(layer.size, partial(_Download, self, layer), layer.digest, self.host) for layer in layers
         ]
-        return image_source(manifest.verified(self._document(f"blobs/{config.digest}"), config.digest), blobs)
+        data = self.retrying(partial(self._document, f"blobs/{config.digest}"))
+        return image_source(manifest.verified(data, config.digest), blobs)
 
 
 class _Download:
@@ -162,17 +200,34 @@ class _Download:
     def read(self, size: int, /) -> bytes:
         # The manifest's size bounds what a hostile registry can send.
         size = min(size, self._blob.size - self._position)
-        return retrying(partial(self._read, size)) if size > 0 else b""
+        return self._repository.retrying(partial(self._read, size)) if size > 0 else b""
+
+    def _open(self) -> Response:
+        get = partial(self._repository.request, "GET", f"blobs/{self._blob.digest}")
+        try:
+            response = get({"Range": f"bytes={self._position}-"} if self._position else {})
+        except Failure as failure:
+            if isinstance(failure, Transient) or not self._position:
+                raise
+            # Some stores refuse a range, where others ignore it.
+            response = get({})
+        start = self._position if response.status == 206 else 0
+        if given := re.match(r"bytes (\d{1,20})-", response.headers.get("Content-Range", "")):
+            start = int(given[1])
+        self._to_skip = max(0, self._position - start)
+        return response
+
+    def _next(self, response: Response, size: int) -> bytes:
+        with deadline(self._repository.transport.longest_step):
+            return response.read(size)
 
     def _read(self, size: int) -> bytes:
         if self._response is None:
-            resume = {"Range": f"bytes={self._position}-"} if self._position else {}
-            self._response = self._repository.request("GET", f"blobs/{self._blob.digest}", resume)
-            self._to_skip = self._position if self._response.status == 200 else 0
+            self._response = self._open()
         try:
-            while self._to_skip and (skipped := self._response.read(min(self._to_skip, size))):
+            while self._to_skip and (skipped := self._next(self._response, min(self._to_skip, size))):
                 self._to_skip -= len(skipped)
-            if data := self._response.read(size):
+            if data := self._next(self._response, size):
                 self._position += len(data)
                 return data
             reason = "the connection was closed"

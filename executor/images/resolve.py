@@ -2,8 +2,7 @@
 
 import os
 import stat
-import time
-from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from executor.images.model import Image, ImageError
@@ -11,7 +10,6 @@ from executor.images.reference import Reference
 from executor.images.request import ImageRequest
 from executor.images.store import ImageRecord, ImageStore
 from executor.job.model import is_local_image
-from isolators.base import storage
 from isolators.errors import Failure, describe_os_error, step
 
 if TYPE_CHECKING:
@@ -20,12 +18,6 @@ if TYPE_CHECKING:
 
 def stored_name(reference: str) -> str:
     return os.path.realpath(reference) if is_local_image(reference) else str(Reference.parse(reference))
-
-
-def _importer(request: ImageRequest) -> "Importer":
-    from executor.images.importer import Importer
-
-    return Importer(request)
 
 
 def _is_layout(folder: str) -> bool:
@@ -39,14 +31,33 @@ def _stamp(path: str) -> str:
     return " ".join(f"{f.st_dev}:{f.st_ino}:{f.st_size}:{f.st_mtime_ns}:{f.st_ctime_ns}" for f in files)
 
 
-def _stored(request: ImageRequest, name: str, bring: Callable[[ImageRecord | None], ImageRecord]) -> Image:
-    """Of twenty tasks that want one image, one brings it while the others wait here."""
-    store = ImageStore(request.state_dir)
-    request.hold([store.name_folder(name)])
-    with step(f"store the image in {store.folder}"), storage.locked(store.name_folder(name)):
-        image = store.image(bring(store.record(name)))
-        request.hold(image.stored)
-    return image
+class _Lookup:
+    """Finds one name in the store. That takes no lock, so no pull can hold up an image that is stored."""
+
+    def __init__(self, request: ImageRequest, name: str) -> None:
+        self._request, self._name, self._store = request, name, ImageStore(request.state_dir)
+        request.hold([self._store.name_folder(name)])
+
+    @cached_property
+    def importer(self) -> "Importer":
+        from executor.images.importer import Importer
+
+        return Importer(self._request)
+
+    def stored(self) -> ImageRecord | None:
+        """Its layers are kept from then on."""
+        while record := self._store.record(self._name):
+            self._request.hold((image := self._store.image(record)).stored)
+            # A newer pull and a collection may have come between the reading and the holding.
+            if all(map(os.path.isdir, image.layers)):
+                break
+            if self._store.record(self._name) == record:
+                raise Failure("its files are missing from the store", "Remove it with `gpuexec image rm`.")
+        return record
+
+    def use(self, record: ImageRecord) -> Image:
+        self._store.note_use(record)
+        return self._store.image(record)
 
 
 def _local(request: ImageRequest) -> Image:
@@ -62,36 +73,39 @@ def _local(request: ImageRequest) -> Image:
     stamp = _stamp(path)
     # Mesos mounts one file at a new path for each task, so there it goes by its identity.
     name = f"file {stamp.rsplit(':', 3)[0]}" if request.path else path
-
-    def bring(stored: ImageRecord | None) -> ImageRecord:
-        return stored if stored and stored.stamp == stamp else _importer(request).local(name, path, stamp)
-
-    return _stored(request, name, bring)
+    lookup = _Lookup(request, name)
+    if (record := lookup.stored()) is None or record.stamp != stamp:
+        with lookup.importer.turn(name):
+            if (record := lookup.stored()) is None or record.stamp != stamp:
+                record = lookup.importer.local(name, path, stamp)
+    return lookup.use(record)
 
 
 def _remote(request: ImageRequest) -> Image:
-    reference, policy, asked = (
-        Reference.parse(request.reference),
-        request.pull or request.settings.pull,
-        time.time(),
-    )
-
-    def bring(stored: ImageRecord | None) -> ImageRecord:
-        if stored is None and policy == "never":
-            raise Failure(
-                f"{reference} is not here, and the pull policy is never", "Run `gpuexec image pull` first."
-            )
-        if stored is None or (policy == "always" and not reference.is_pinned and stored.stored < asked):
-            return _importer(request).pull(reference, stored)
-        may_use = stored.credentials is None or (stored.credentials == "host" and request.host_credentials)
-        return stored if request.trusted or may_use else _importer(request).authorize(reference, stored)
-
-    return _stored(request, str(reference), bring)
+    reference, policy = Reference.parse(request.reference), request.pull or request.settings.pull
+    lookup = _Lookup(request, name := str(reference))
+    record, newest = lookup.stored(), None
+    if record is None and policy == "never":
+        raise Failure(
+            f"{reference} is not here, and the pull policy is never", "Run `gpuexec image pull` first."
+        )
+    if record and policy == "always" and not reference.is_pinned:
+        newest = lookup.importer.digest(reference, reference.version)
+    if record is None or newest not in (None, record.stamp):
+        with lookup.importer.turn(name):
+            if (record := lookup.stored()) is None or newest not in (None, record.stamp):
+                return lookup.use(lookup.importer.pull(reference, record))
+    may_use = record.credentials is None or (record.credentials == "host" and request.host_credentials)
+    if not (request.trusted or may_use or newest):
+        # Only a job that could pull this very image gets it.
+        lookup.importer.digest(reference, record.stamp)
+    return lookup.use(record)
 
 
 def resolve_image(request: ImageRequest) -> Image:
     try:
-        return (_local if is_local_image(request.reference) else _remote)(request)
+        with step(f"store the image in {ImageStore(request.state_dir).folder}"):
+            return (_local if is_local_image(request.reference) else _remote)(request)
     except Failure as error:
         problem = f"cannot use the image {request.reference[:300]}: {error.problem}"
         raise Failure(problem, error.remedy, error.cause, error.exit_code) from error

@@ -2,18 +2,21 @@
 
 images/layers/DIGEST/diff/        the files
                     layer.json    written last: without it the layer does not exist
+                    implied       the folders that it has no entry for, if there are any
 images/names/HASH/image.json      what a reference last resolved to
+                  used            its time puts the images in the order of their last use
+images/used                       its time is the latest of those
 """
 
 import io
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from executor.images.model import Image, ImageConfig, ImageError
 from isolators.base import linux, storage
-from isolators.errors import step
 
 try:
     # The same function as hashlib's, without loading OpenSSL on each launch.
@@ -23,6 +26,7 @@ except ImportError:
 
 if TYPE_CHECKING:
     from executor.images.source import ImageSource, LayerSource
+    from executor.images.unpack import Unpacked
 
 
 class LayerRecord(storage.Record):
@@ -41,6 +45,22 @@ class ImageRecord(storage.Record):
     stored: float
     credentials: str | None = None
     """Whose it was pulled with, the host's or a job's; None for a public image."""
+    corrections: str | None = None
+    """A layer of our own, on top of the image's, that gives implied folders their owners and modes."""
+
+    @property
+    def layer_ids(self) -> list[str]:
+        return [*self.diff_ids, *filter(None, [self.corrections])]
+
+
+def _touched(path: str) -> int:
+    with suppress(FileNotFoundError):
+        return os.stat(path).st_mtime_ns
+    return 0
+
+
+def order_of_use(name_folder: str) -> int:
+    return _touched(f"{name_folder}/used") or _touched(name_folder)
 
 
 class ImageStore:
@@ -59,10 +79,15 @@ class ImageStore:
     def record(self, reference: str) -> ImageRecord | None:
         """Only an image whose layers are all here."""
         record = storage.read_record(f"{self.name_folder(reference)}/image.json", ImageRecord)
-        return record if record and all(map(self.layer, record.diff_ids)) else None
+        return record if record and all(map(self.layer, record.layer_ids)) else None
 
     def remember(
-        self, reference: str, stamp: str, source: "ImageSource", credentials: str | None = None
+        self,
+        reference: str,
+        stamp: str,
+        source: "ImageSource",
+        corrections: str | None,
+        credentials: str | None = None,
     ) -> ImageRecord:
         record = ImageRecord(
             reference=reference,
@@ -72,44 +97,70 @@ class ImageStore:
             diff_ids=[layer.diff_id for layer in source.layers],
             stored=time.time(),
             credentials=credentials,
+            corrections=corrections,
         )
         storage.write_record(f"{storage.make_folder(self.name_folder(reference))}/image.json", record)
         return record
 
+    def note_use(self, record: ImageRecord) -> None:
+        """Garbage collection goes by the order of use, which must hold when the clock is set back."""
+        name, latest = self.name_folder(record.reference), f"{self.folder}/used"
+        when = max(time.time_ns(), _touched(latest) + 1)
+        # A full disk is no reason to refuse an image that is here.
+        with suppress(OSError):
+            os.utime(name)
+            for path in (latest, f"{name}/used"):
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+                os.utime(path, ns=(when, when))
+
     def image(self, record: ImageRecord) -> Image:
-        # The folder's time tells garbage collection which image was used longest ago.
-        os.utime(name := self.name_folder(record.reference))
+        name = self.name_folder(record.reference)
         # An overlay refuses one folder twice, and the upper copy of a repeated layer does all that both do.
-        folders = list(dict.fromkeys(map(self.layer_folder, reversed(record.diff_ids))))[::-1]
+        folders = list(dict.fromkeys(map(self.layer_folder, reversed(record.layer_ids))))[::-1]
         layers = [f"{folder}/diff" for folder in folders]
         return Image(layers=layers, config=record.config, id=record.id, stored=[name, *folders])
 
+    def implied_folders(self, diff_id: str) -> set[str]:
+        with suppress(FileNotFoundError), open(f"{self.layer_folder(diff_id)}/implied", "rb") as file:
+            return set(os.fsdecode(file.read()).split("\0"))
+        return set()
+
+    def _build(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> LayerRecord:
+        folder = self.layer_folder(layer_id)
+        storage.remove_tree(f"{folder}/diff")
+        with storage.building(f"{folder}/diff") as staging:
+            size, implied = fill(staging)
+        if implied:
+            storage.write_atomically(f"{folder}/implied", os.fsencode("\0".join(implied)))
+        # After a power cut, the record must not vouch for files that never reached the disk.
+        linux.sync_filesystem(folder)
+        return LayerRecord(size=size, provenances=[])
+
+    def add_own_layer(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> None:
+        """The caller has the layer's turn."""
+        if self.layer(layer_id) is None:
+            storage.write_record(f"{self.layer_folder(layer_id)}/layer.json", self._build(layer_id, fill))
+
     def add_layer(self, source: "LayerSource", max_bytes: int, progress: Callable[[int], None]) -> None:
-        """An image only claims its digests. A stored layer is shared with one that has shown the same
+        """The caller has the layer's turn.
+
+        An image only claims its digests. A stored layer is shared with one that has shown the same
         bytes, or an image could name another's private layer and so be given it."""
         folder = self.layer_folder(source.diff_id)
-        with step(f"unpack a layer into {self.folder}"), storage.locked(folder):
-            record = self.layer(source.diff_id)
-            if record is None:
-                storage.remove_tree(f"{folder}/diff")
-                with storage.building(f"{folder}/diff") as staging:
-                    record = LayerRecord(
-                        size=_read_layer(source, staging, max_bytes, progress), provenances=[]
-                    )
-                # After a power cut, the record must not vouch for files that never reached the disk.
-                linux.sync_filesystem(folder)
-            elif source.provenance not in record.provenances:
-                _read_layer(source, None, max_bytes, progress)
-            if source.provenance and source.provenance not in record.provenances:
-                record.provenances.append(source.provenance)
-            storage.write_record(f"{folder}/layer.json", record)
+        if (record := self.layer(source.diff_id)) is None:
+            record = self._build(source.diff_id, lambda to: _read_layer(source, to, max_bytes, progress))
+        elif source.provenance not in record.provenances:
+            _read_layer(source, None, max_bytes, progress)
+        if source.provenance and source.provenance not in record.provenances:
+            record.provenances.append(source.provenance)
+        storage.write_record(f"{folder}/layer.json", record)
 
 
 def _read_layer(
     source: "LayerSource", target: str | None, max_bytes: int, progress: Callable[[int], None]
-) -> int:
+) -> "Unpacked":
     from executor.images.streams import CHUNK, Hashed, decompressed
-    from executor.images.unpack import unpack
+    from executor.images.unpack import Unpacked, unpack
 
     def check_size(position: int) -> None:
         if position > max_bytes:
@@ -123,9 +174,9 @@ def _read_layer(
             stream = io.BufferedReader(tar, CHUNK)
         else:
             check_size(source.size)
-        size = unpack(stream, target) if target else 0
+        unpacked = unpack(stream, target) if target else Unpacked(0, set())
         if tar.digest() != source.diff_id or source.blob_digest not in (None, blob.digest()):
             raise ImageError("it does not match its digest")
     except ImageError as error:
         raise ImageError(f"the layer {source.diff_id[7:19]} is bad: {error.problem}", error.remedy) from error
-    return size
+    return unpacked

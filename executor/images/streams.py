@@ -9,8 +9,8 @@ from executor.images.model import ImageError
 from executor.images.source import Readable
 
 CHUNK = 1 << 18
-# 64 MiB is what `zstd --ultra -21` needs.
-_MAX_ZSTD_WINDOW = 1 << 26
+# What `zstd --long=31` asks for. Only as much of it is touched as the data unpacks to.
+_MAX_ZSTD_WINDOW = 1 << 31
 
 
 class Hashed(io.RawIOBase):

@@ -1,30 +1,28 @@
-"""HTTP for registries: TLS, proxies, redirects and retries."""
+"""HTTP for registries: each host's TLS and proxy, and which faults may pass."""
 
-import glob
 import ipaddress
 import os
+import re
+import socket
 import ssl
-import time
 import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import tenacity
 import urllib3
 from urllib3.exceptions import HTTPError, MaxRetryError, ResponseError
 
 from executor import __version__
-from executor.config.images import ImageSettings, RegistrySettings
-from isolators.base import log
-from isolators.errors import Failure, describe_os_error
+from executor.config.images import ImageSettings
+from executor.images import answers, tls
+from executor.images.answers import Response
+from executor.images.retries import Transient, Unreachable
+from executor.images.waiting import deadline
+from isolators.errors import Failure
 
-T = TypeVar("T")
-Response = urllib3.BaseHTTPResponse
-
-_ATTEMPTS = 5
+_TIMEOUTS_IN_A_STEP = 5
 _MAX_REDIRECTS = 10
 _LONGEST_RETRY_AFTER = 300.0
 # urllib3 only follows redirects. `retrying` repeats whole steps, since an answer's body can fail too.
@@ -37,41 +35,18 @@ _ONLY_REDIRECTS = urllib3.Retry(
     respect_retry_after_header=False,
     remove_headers_on_redirect=("Authorization", "Host"),
 )
-_PASSING = (408, 429, 500, 502, 503, 504)
+_PASSING = {408, 429, *range(500, 600)} - {501, 505}
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
-
-
-class Transient(Failure):
-    def __init__(self, problem: str, retry_after: float | None = None) -> None:
-        super().__init__(problem, "Check the registry and the network, and try again.")
-        self.retry_after = retry_after
+_REFUSED_TLS = "ALERT.*(CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE)"
 
 
 class NotTls(Failure):
-    pass
+    """The host answered, but not in TLS."""
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    assert isinstance(error, Transient)
-    pause = error.retry_after or tenacity.wait_exponential_jitter(0.2, 10, jitter=0.2)(state)
-    log.at(log.WARNING if pause > 5 else log.INFO, "%s; trying again in %.1f s", error.problem, pause)
-    return pause
-
-
-def retrying(action: Callable[[], T]) -> T:
-    retry = tenacity.retry_if_exception_type(Transient)
-    return tenacity.Retrying(
-        retry=retry, wait=_pause, stop=tenacity.stop_after_attempt(_ATTEMPTS), reraise=True
-    )(action)
-
-
-def _retry_after(value: str) -> float | None:
-    with suppress(ValueError, OverflowError):
-        return max(
-            0.0, float(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
-        )
-    return None
+def origin_of(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def is_loopback(host: str) -> bool:
@@ -79,6 +54,16 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
     return name == "localhost"
+
+
+def _is_exempt_from_proxy(host: str) -> bool:
+    """Other engines also take networks, such as 10.0.0.0/8, in no_proxy."""
+    for entry in urllib.request.getproxies().get("no", "").split(","):
+        with suppress(ValueError):
+            network = ipaddress.ip_network(entry.strip(), strict=False)
+            if ipaddress.ip_address(urlsplit(f"//{host}").hostname or "") in network:
+                return True
+    return bool(urllib.request.proxy_bypass(host))
 
 
 def _plain_http_remedy(host: str) -> str:
@@ -98,7 +83,20 @@ def _failure(error: BaseException, host: str) -> Failure:
         )
     if isinstance(error, ssl.SSLError) and error.reason in _NOT_TLS:
         return NotTls(f"{host} does not speak HTTPS", _plain_http_remedy(host))
-    return Transient(f"cannot reach {host}: {getattr(error, 'strerror', None) or error}")
+    if isinstance(error, ssl.SSLError) and re.search(_REFUSED_TLS, error.reason or ""):
+        return Failure(
+            f"{host} refuses the connection ({error.reason})",
+            f"If it wants a client certificate, put NAME.cert and NAME.key in /etc/docker/certs.d/{host}.",
+        )
+    problem = f"cannot reach {host}: {getattr(error, 'strerror', None) or error}"
+    if isinstance(error, ssl.SSLEOFError):
+        # With TLS 1.3 a server's refusal can be lost as it hangs up.
+        problem = f"{host} hung up, as it would if it were down or wanted a client certificate"
+    if re.match("Tunnel connection failed: 40[37]", str(error)):
+        return Failure(problem, "The proxy refuses. Check images.proxy or https_proxy, and its login.")
+    is_unknown = isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME
+    is_not_running = isinstance(error, ConnectionRefusedError) and is_loopback(host)
+    return Unreachable(problem, is_doubtful=is_unknown or is_not_running)
 
 
 class _Connections(urllib3.PoolManager):
@@ -127,37 +125,29 @@ class _ProxiedConnections(_Connections, urllib3.ProxyManager):
 
 
 class Transport:
-    """Sends requests as the operator's config says for each host."""
+    """Sends the requests of a pull from one registry.
 
-    def __init__(self, settings: ImageSettings) -> None:
-        self._settings = settings
+    What the config allows that registry also holds for the token service and the storage that it leads to."""
+
+    def __init__(self, settings: ImageSettings, registry: str) -> None:
+        self._settings, self._registry = settings, registry
         self._connections: dict[tuple[int, str, str], _Connections] = {}
-
-    def _of(self, host: str) -> RegistrySettings:
-        return self._settings.registries.get(host, RegistrySettings())
+        self.longest_step = _TIMEOUTS_IN_A_STEP * settings.timeout
+        """For a request, a document or a piece of a layer, however steadily its bytes trickle in."""
+        self.is_known_to_exist = False
 
     def allows_plain_http(self, host: str) -> bool:
-        return is_loopback(host) or self._of(host).plain_http
-
-    def _tls(self, host: str) -> ssl.SSLContext:
-        context = ssl.create_default_context()
-        for path in filter(
-            None, (self._of(host).ca_file, *glob.glob(f"/etc/docker/certs.d/{glob.escape(host)}/*.crt"))
-        ):
-            try:
-                context.load_verify_locations(path)
-            except OSError as error:
-                raise Failure(
-                    f"cannot load {path}: {describe_os_error(error)}", "It must be a PEM file."
-                ) from error
-        return context
+        own = (self._settings.registries.get(name) for name in (host, self._registry))
+        return is_loopback(host) or any(settings.plain_http for settings in own if settings)
 
     def _proxy(self, scheme: str, host: str) -> str | None:
         inherited = None if is_loopback(host) else urllib.request.getproxies().get(scheme)
-        return None if urllib.request.proxy_bypass(host) else self._settings.proxy or inherited
+        return None if _is_exempt_from_proxy(host) else self._settings.proxy or inherited
 
     def _new_connections(self, scheme: str, host: str) -> _Connections:
-        options: dict[str, Any] = {"ssl_context": self._tls(host)} if scheme == "https" else {}
+        options: dict[str, Any] = {}
+        if scheme == "https":
+            options["ssl_context"] = tls.context_for((self._registry, host), self._settings)
         if not (proxy := self._proxy(scheme, host)):
             return _Connections(**options)
         address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
@@ -175,45 +165,49 @@ class Transport:
             self._connections[key].of_url = self._connections_of
         return self._connections[key]
 
+    def _send(self, method: str, url: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+        try:
+            with deadline(self.longest_step):
+                return self._connections_of(url).urlopen(
+                    method,
+                    url,
+                    redirect=body is None,
+                    body=body,
+                    headers={"User-Agent": f"gpuexec/{__version__}", **headers},
+                    retries=_ONLY_REDIRECTS,
+                    timeout=float(self._settings.timeout),
+                    preload_content=False,
+                    decode_content=False,
+                )
+        except TimeoutError as error:
+            raise _failure(error, urlsplit(url).netloc) from error
+        except Unreachable as fault:
+            fault.is_doubtful &= not self.is_known_to_exist
+            raise
+        except ValueError as error:
+            raise Failure(
+                f"the registry gave a bad address or header: {error}", "Tell its operator."
+            ) from error
+
     def request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Returns the answer with its body unread. A request with a body, which holds a secret, is not
         redirected."""
-        try:
-            response = self._connections_of(url).urlopen(
-                method,
-                url,
-                redirect=body is None,
-                body=body,
-                headers={"User-Agent": f"gpuexec/{__version__}", **headers},
-                retries=_ONLY_REDIRECTS,
-                timeout=float(self._settings.timeout),
-                preload_content=False,
-                decode_content=False,
-            )
-        except ValueError as error:
+        response = self._send(method, url, headers, body)
+        self.is_known_to_exist = True
+        if response.status not in _PASSING:
+            return response
+        problem = f"{urlsplit(response.url or url).netloc} answered {response.status}: {self.said(response)}"
+        if (pause := answers.retry_after(response)) and pause > _LONGEST_RETRY_AFTER:
             raise Failure(
-                f"the registry gave a bad address or header: {error}", "Tell its operator."
-            ) from error
-        if response.status in _PASSING:
-            response.close()
-            problem = f"{urlsplit(response.url or url).netloc} answered {response.status} {response.reason}"
-            if (
-                pause := _retry_after(response.headers.get("Retry-After", ""))
-            ) and pause > _LONGEST_RETRY_AFTER:
-                raise Failure(
-                    f"{problem}, and asks for a pause of {pause:.0f} s", "Try again then, or use a mirror."
-                )
-            raise Transient(problem, pause)
-        return response
+                f"{problem.rstrip('.')}, and asks for a pause of {pause:.0f} s",
+                "Try again then, or use a mirror.",
+            )
+        raise Transient(problem, pause, is_doubtful=response.status == 429 and not pause)
 
+    def read(self, response: Response, limit: int) -> bytes:
+        return answers.read_up_to(response, limit, self.longest_step)
 
-def read_up_to(response: Response, limit: int) -> bytes:
-    with response:
-        try:
-            data = response.read(limit)
-            # Only a further read shows whether a short answer is whole.
-            return data + response.read(limit - len(data)) if len(data) < limit else data
-        except (HTTPError, OSError) as error:
-            raise Transient(f"the answer broke off: {error}") from error
+    def said(self, response: Response) -> str:
+        return answers.said(response, self._settings.timeout)

@@ -11,7 +11,7 @@ import shutil
 import stat
 import tarfile
 from contextlib import suppress
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from executor.images.model import ImageError
 from executor.images.streams import CHUNK
@@ -26,7 +26,15 @@ _OPAQUE = ".wh..wh..opq"
 _XATTR = "SCHILY.xattr."
 # An image that could set these would steer the overlay itself.
 _RESERVED_XATTRS = ("trusted.", "user.overlay.", "security.selinux")
+_LATEST_TIME = 2**63 // 10**9
 _MALFORMED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
+
+
+class Unpacked(NamedTuple):
+    size: int
+    """The bytes that the layer's files hold."""
+    implied: set[str]
+    """Folders that it has entries in, but no entry for."""
 
 
 class _Forward:
@@ -88,7 +96,8 @@ def _set_attributes(at: Location, entry: tarfile.TarInfo, keeps_owners: bool) ->
                 names_an_id = error.errno == errno.EINVAL and not keeps_owners
                 if error.errno not in (errno.ENOTSUP, errno.EPERM) and not names_an_id:
                     raise
-    os.utime(at.name, (entry.mtime, entry.mtime), dir_fd=at.folder_fd, follow_symlinks=False)
+    mtime = entry.mtime if abs(entry.mtime) < _LATEST_TIME else 0
+    os.utime(at.name, (mtime, mtime), dir_fd=at.folder_fd, follow_symlinks=False)
 
 
 class _Layer:
@@ -96,6 +105,17 @@ class _Layer:
         self._root, self._tar, self._stream = root, tar, stream
         self._keeps_owners = not userns.is_inside()
         self.size = 0
+        self._is_listed = {"/": True}
+
+    @property
+    def result(self) -> Unpacked:
+        return Unpacked(self.size, {path for path, is_listed in self._is_listed.items() if not is_listed})
+
+    def _note_folders(self, path: str, is_folder: bool) -> None:
+        if is_folder:
+            self._is_listed[path] = True
+        while (path := os.path.dirname(path)) not in self._is_listed:
+            self._is_listed[path] = False
 
     def add(self, entry: tarfile.TarInfo) -> None:
         path = os.path.normpath("/" + entry.name.lstrip("/"))
@@ -103,6 +123,7 @@ class _Layer:
         if path == "/" or entry.ischr() or entry.isblk() or (f"/{_WHITEOUT * 2}" in path and name != _OPAQUE):
             return
         with self._root.locate(path, follow=False, create=True) as at:
+            self._note_folders(at.path, entry.isdir())
             # Adding an entry would otherwise give its folder the time of the unpacking.
             before = os.fstat(at.folder_fd)
             if name == _OPAQUE:
@@ -173,11 +194,10 @@ class _Layer:
             os.close(fd)
 
 
-def unpack(stream: "io.BufferedReader[Any]", folder: str) -> int:
-    """Returns the bytes that the layer's files hold."""
+def unpack(stream: "io.BufferedReader[Any]", folder: str) -> Unpacked:
     forward, name = _Forward(stream), ""
     if not stream.peek(1):
-        return 0
+        return Unpacked(0, set())
     try:
         with Root(folder) as root, tarfile.TarFile(fileobj=cast(IO[bytes], forward), encoding="utf-8") as tar:
             layer = _Layer(root, tar, forward)
@@ -185,14 +205,14 @@ def unpack(stream: "io.BufferedReader[Any]", folder: str) -> int:
                 if (entry := tar.next()) is None:
                     if forward.last_read.strip(b"\0"):
                         raise tarfile.ReadError("a header is damaged")
-                    return layer.size
+                    return layer.result
                 # tarfile would keep every header.
                 tar.members.clear()  # type: ignore[attr-defined]
                 name = entry.name
                 layer.add(entry)
                 # Some tools end a layer at its last file's last byte.
                 if not stream.peek(1):
-                    return layer.size
+                    return layer.result
     except (tarfile.TarError, RecursionError) as error:
         raise ImageError(f"it is not a whole tar archive: {error}") from error
     except (ValueError, OverflowError, OSError) as error:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import random
 import shutil
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_refused, images
@@ -169,6 +171,81 @@ def test_125_layers_and_the_limit(host, base_layer, folder):
     assert_refused(host.run(images.docker_archive(folder / "i.tar", layers), ":"), "limit of 128 layers")
 
 
+@pytest.mark.parametrize("uid", [0, 4321])
+def test_an_implied_folder_keeps_what_it_had_below(boot, base_layer, folder, uid):
+    host = boot().as_user(uid) if uid else boot()
+    lower = tar_of(
+        *(entry(name, mode=0o750, uid=1000) for name in ("a", "a/b", "gone", "emptied", "listed", "hidden")),
+        *(entry(name, mode=0o700) for name in ("hidden/c", "a/deleted")),
+        entry("emptied/old", ""),
+    )
+    middle = tar_of(entry(".wh.gone", ""), entry("hidden/.wh..wh..opq", ""), entry("a/deleted/x", ""))
+    upper = tar_of(
+        *(entry(f"{name}/x", "") for name in ("tmp", "a/b", "gone", "hidden/c", "listed", "new")),
+        *(entry(name, "") for name in ("emptied/.wh..wh..opq", "a/.wh.deleted")),
+        entry("listed", mode=0o711),
+    )
+    script = "stat -c '%n %a %u' tmp a a/b emptied hidden gone hidden/c listed new; echo a/* emptied/* tmp/*"
+    image, owner = (
+        images.docker_archive(folder / "i.tar", [base_layer, lower, middle, upper]),
+        0 if uid else 1000,
+    )
+    expected = [
+        *("tmp 1777 0", *(f"{name} 750 {owner}" for name in ("a", "a/b", "emptied", "hidden"))),
+        *("gone 755 0", "hidden/c 755 0", "listed 711 0", "new 755 0", "a/b emptied/* tmp/x"),
+    ]
+    assert host.says(image, script) == expected
+    # The upper layer is stored once, and is right on other parents too.
+    other = images.docker_archive(folder / "other.tar", [base_layer, tar_of(entry("a", mode=0o701)), upper])
+    assert host.says(other, "stat -c %a a a/b") == ["701", "755"]
+    host.output("gpuexec", "image", "gc")
+    assert host.says(image, script) == expected
+
+
+def test_a_config_is_read_as_docker_reads_it(docker_host, docker, base_layer, folder):
+    config = {
+        "cmd": "env",
+        "ENV": ["A=set", "PATH=/bin"],
+        "user": "1000",
+        "Entrypoint": None,
+        "Volumes": None,
+    }
+    image = images.docker_archive(folder / "i.tar", [base_layer], config, variant=None)
+    theirs = docker("run", "--rm", "--network=none", docker("load", "-qi", image).split()[-1]).splitlines()
+    ours = docker_host.output("gpuexec", "run", "--image", image).splitlines()
+    assert {"A=set", "HOME=/home/alice"} <= set(ours) & set(theirs)
+
+
+def test_zstd_with_the_longest_window(host, base_layer, folder):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31, compression_level=1)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    whole = images.docker_archive(folder / "i.tar", [base_layer]).read_bytes()
+    (path := folder / "i.tar.zst").write_bytes(data := compressor.compress(whole) + compressor.flush())
+    assert zstandard.get_frame_parameters(data).window_size == 1 << 31
+    assert host.says(path, "echo ran") == ["ran"]
+
+
+def test_the_plainest_variant_is_taken_and_an_artifact_is_named(host, base_layer, folder):
+    def listed(text, **more):
+        images.oci_layout(folder, [base_layer, tar_of(entry("hello", text))])
+        return json.loads((folder / "index.json").read_text())["manifests"][0] | more
+
+    ours = {"os": "linux", "architecture": os.uname().machine}
+    entries = [
+        listed("signature", platform=ours, artifactType="application/vnd.dev.sigstore.bundle.v0.3+json"),
+        listed("unnamed", platform=None),
+        *(listed(variant, platform=ours | {"variant": variant}) for variant in ("v10", "v9")),
+        listed("plain", platform=ours),
+    ]
+    for expected in "plain", "v9", "v10", "unnamed":
+        images.put(folder, "index.json", json.dumps({"manifests": entries}))
+        assert host.says(folder, "cat /hello") == [expected]
+        entries.pop()
+    chart = {"mediaType": "application/vnd.cncf.helm.config.v1+json", "digest": images.digest(b"")}
+    images.put(folder, "index.json", json.dumps({"config": chart}))
+    assert_refused(host.run(folder, ":"), "not an image, but an artifact", "helm")
+
+
 def test_an_image_with_no_shell_and_its_stop_signal(host, runtime, base_layer, folder):
     bare = tar_of(entry("echo", Path(shutil.which("busybox")).read_bytes(), mode=0o755))
     image = images.docker_archive(folder / "bare.tar", [bare], {"Entrypoint": ["/echo", "alone"]})
@@ -219,6 +296,11 @@ def test_attributes_are_kept_but_none_that_steer_the_overlay(folder):
         "security.capability": CAPABILITY,
     }
     assert os.listdir(layer) == ["f"]
+
+
+def test_a_time_that_no_file_can_have_becomes_zero(folder):
+    layer = unpacked(tar_of(entry("f", "x", mtime=10**30)), folder / "layer")
+    assert (layer / "f").stat().st_mtime == 0
 
 
 def test_a_sparse_file_and_a_layer_with_no_padding(folder):

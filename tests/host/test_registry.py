@@ -347,4 +347,5 @@ def test_progress_bars_show_on_a_terminal(host, app):
 def test_bad_references(host, registry):
     assert_refused(host.run(f"{registry.address}/absent", ":"), "does not have it")
     assert_refused(host.run("Upper Case", ":"), "not an image reference")
+    host.configure('images.retry_for = "1s"')
     assert_refused(host.run("127.0.0.1:1/app", ":"), "cannot reach 127.0.0.1:1: Connection refused")

@@ -91,7 +91,7 @@ def password_auth(folder):
 
 
 @contextmanager
-def serving(host, respond):
+def serving(host, respond, tls=None, port=0):
     """An HTTP server whose every request goes to `respond(handler)`. Yields its address."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -116,7 +116,9 @@ def serving(host, respond):
             pass
 
     with host.network():
-        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     with server:
         try:

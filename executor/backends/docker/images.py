@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from executor.backends.docker.engine import Engine
-from executor.images.credentials import Credentials, from_docker_config
+from executor.images.credentials import Credentials, host_login
 from executor.images.model import Image, ImageConfig, ImageError
 from executor.images.reference import Reference
 from executor.images.request import ImageRequest
@@ -30,7 +30,9 @@ _KINDS = {
 
 def _pull(engine: Engine, request: ImageRequest, reference: Reference) -> None:
     credentials = (
-        from_docker_config(reference.registry) if request.host_credentials and not request.auth else None
+        host_login(reference.registry, reference.repository)
+        if request.host_credentials and not request.auth
+        else None
     )
     if request.auth:
         credentials = Credentials(request.auth.username, request.auth.password)

@@ -1,0 +1,95 @@
+"""Gives a folder that a layer implies, by holding `tmp/x` but no `tmp`, the owner and mode that it had below.
+
+A stored layer serves many images, so it cannot take them from its parents as it is unpacked. An image that
+needs it gets one more layer on top, of nothing but those folders.
+"""
+
+import os
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import NamedTuple
+
+from isolators.base.rootfs import Root
+
+_OVERLAYS_OWN = ("trusted.overlay.", "user.overlay.")
+
+
+class Folder(NamedTuple):
+    mode: int
+    uid: int
+    gid: int
+    attributes: dict[str, bytes]
+    mtime_ns: int
+    is_opaque: bool
+
+    @property
+    def access(self) -> tuple[object, ...]:
+        return self.mode, self.uid, self.gid, self.attributes
+
+
+@contextmanager
+def _reach(root: Root, path: str) -> Iterator[str]:
+    with root.locate(path, follow=False) as at:
+        yield f"/proc/self/fd/{at.folder_fd}/{at.name}"
+
+
+def _folder(root: Root, path: str, found: os.stat_result) -> Folder:
+    with _reach(root, path) as name:
+        attributes = {key: os.getxattr(name, key) for key in os.listxattr(name)}
+    is_opaque = any(f"{prefix}opaque" in attributes for prefix in _OVERLAYS_OWN)
+    kept = {k: v for k, v in attributes.items() if not k.startswith((*_OVERLAYS_OWN, "security.selinux"))}
+    return Folder(stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, kept, found.st_mtime_ns, is_opaque)
+
+
+def corrections(layers: Sequence[tuple[str, Collection[str]]]) -> dict[str, Folder]:
+    """`layers` runs from the lowest up, each with the folders that it implies. Returns the folders that an
+    overlay of them would show wrongly, and those that lead to them, as they should be."""
+    with ExitStack() as stack:
+        roots = [stack.enter_context(Root(folder)) for folder, _ in layers]
+
+        @cache
+        def copies(path: str) -> dict[int, Folder]:
+            """The layers that have this folder, from the top down to where something else replaced it."""
+            found = {}
+            for index in merged(os.path.dirname(path)):
+                if entry := roots[index].find(path, follow=False):
+                    if not stat.S_ISDIR(entry[1].st_mode):
+                        break
+                    found[index] = _folder(roots[index], path, entry[1])
+            return found
+
+        def merged(path: str) -> list[int]:
+            """The layers whose entries in this folder can be seen."""
+            if path == "/":
+                return list(reversed(range(len(layers))))
+            found = copies(path)
+            lowest = next((index for index, folder in found.items() if folder.is_opaque), 0)
+            return [index for index in found if index >= lowest]
+
+        def listed(path: str) -> Folder:
+            found = copies(path)
+            return found[next((index for index in found if path not in layers[index][1]), max(found))]
+
+        wanted = {}
+        # Nothing lies below the lowest layer.
+        for path in sorted({path for _, implied in layers[1:] for path in implied}):
+            if (found := copies(path)) and listed(path).access != found[max(found)].access:
+                while path != "/" and path not in wanted:
+                    wanted[path], path = listed(path), os.path.dirname(path)
+        return wanted
+
+
+def write(folders: dict[str, Folder], target: str) -> None:
+    with Root(target) as root:
+        for path in sorted(folders):
+            root.make_folder(path)
+        # Children first, so that none inherits a group or an ACL, or changes its parent's time.
+        for path, folder in sorted(folders.items(), reverse=True):
+            with _reach(root, path) as name:
+                os.chown(name, folder.uid, folder.gid)
+                os.chmod(name, folder.mode)
+                for key, value in folder.attributes.items():
+                    os.setxattr(name, key, value)
+                os.utime(name, ns=(folder.mtime_ns, folder.mtime_ns))

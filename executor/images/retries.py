@@ -1,0 +1,80 @@
+"""Repeats a step of a pull until the registry's outage ends, or `images.retry_for` does."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from isolators.base import log
+from isolators.errors import Failure
+
+T = TypeVar("T")
+
+_BRIEF_SECONDS = 15.0
+_QUIET_SECONDS = 2.0
+_BACKOFF = tenacity.wait_exponential(0.2, 5) + tenacity.wait_random(0, 0.2)
+
+
+class Transient(Failure):
+    """A fault that may pass. `is_doubtful` marks one that is more often a mistake or a spent quota, and
+    is not waited out for long."""
+
+    def __init__(self, problem: str, retry_after: float | None = None, *, is_doubtful: bool = False) -> None:
+        super().__init__(problem, "Check the registry and the network, and try again.")
+        self.retry_after, self.is_doubtful = retry_after, is_doubtful
+
+
+class Unreachable(Transient):
+    """Nothing answered."""
+
+
+def _fault_of(state: tenacity.RetryCallState) -> Transient:
+    fault = state.outcome.exception() if state.outcome else None
+    assert isinstance(fault, Transient)
+    return fault
+
+
+class _Outage:
+    """It is timed from its first fault, since an attempt can itself take long to fail."""
+
+    def __init__(self, retry_for: float) -> None:
+        self._retry_for, self._has_warned = retry_for, False
+        self._began: float | None = None
+
+    def _seconds(self) -> float:
+        self._began = self._began or time.monotonic()
+        return time.monotonic() - self._began
+
+    def _limit(self, fault: Transient) -> float:
+        return min(self._retry_for, _BRIEF_SECONDS) if fault.is_doubtful else self._retry_for
+
+    def is_too_long(self, state: tenacity.RetryCallState) -> bool:
+        return self._seconds() >= self._limit(_fault_of(state))
+
+    def pause(self, state: tenacity.RetryCallState) -> float:
+        fault = _fault_of(state)
+        return fault.retry_after or max(0, min(_BACKOFF(state), self._limit(fault) - self._seconds()))
+
+    def report(self, state: tenacity.RetryCallState) -> None:
+        fault, pause = _fault_of(state), state.next_action.sleep if state.next_action else 0
+        if self._seconds() + pause > _QUIET_SECONDS and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s; trying again for up to %.0f s", fault.problem, max(self._limit(fault), pause))
+        else:
+            log.info("%s; trying again in %.1f s", fault.problem, pause)
+
+
+def retrying(action: Callable[[], T], retry_for: float) -> T:
+    """What it gives up on is no longer Transient, so an outer step does not wait all over again."""
+    outage = _Outage(retry_for)
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Transient),
+            stop=outage.is_too_long,
+            wait=outage.pause,
+            before_sleep=outage.report,
+            reraise=True,
+        )(action)
+    except Transient as fault:
+        raise Failure(fault.problem, fault.remedy) from fault

@@ -1,0 +1,87 @@
+"""The bounds on a pull's waits: for a peer that answers too slowly, and for another process's pull."""
+
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from isolators.base import log, storage
+
+_LOOK_SECONDS = 0.02
+_QUIET_SECONDS = 15.0
+# A busy machine can keep a healthy process from running for a while.
+_LEAST_PATIENCE = 5.0
+
+
+class _Expired(BaseException):
+    """Not an Exception, which a library would wrap or swallow."""
+
+
+def _expire(*_: object) -> None:
+    raise _Expired
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Raises TimeoutError if the block takes longer. A socket's own limit starts again with each byte."""
+    earlier = signal.signal(signal.SIGALRM, _expire)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except _Expired:
+        raise TimeoutError(f"it took more than {seconds:g} s") from None
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
+
+
+def patience_with_a_process(timeout: float) -> float:
+    return max(timeout, _LEAST_PATIENCE)
+
+
+class Turn:
+    """The lock on a folder of the store, so that one process does work that several want.
+
+    The work can rightly take hours, so the others wait for as long as its holder shows signs of life,
+    by touching the folder. Only a change in the folder's time counts, never its value."""
+
+    def __init__(self, folder: str) -> None:
+        self._fd = os.open(storage.make_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
+        self.is_ours = False
+
+    def __enter__(self) -> "Turn":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.is_ours = False
+        os.close(self._fd)
+
+    def take(self, what: str, timeout: float) -> bool:
+        """Returns False if the holder has shown no sign of life for that long."""
+        began = changed = time.monotonic()
+        seen, has_warned = None, False
+        while True:
+            try:
+                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                now = time.monotonic()
+            else:
+                self.is_ours = True
+                self.show_life()
+                return True
+            if (touched := os.fstat(self._fd).st_mtime_ns) != seen:
+                seen, changed = touched, now
+            if now - changed > patience_with_a_process(timeout):
+                return False
+            if now - began > _QUIET_SECONDS and not has_warned:
+                log.warning("waiting for another process that is storing %s", what)
+                has_warned = True
+            time.sleep(_LOOK_SECONDS)
+
+    def show_life(self) -> None:
+        if self.is_ours:
+            os.utime(self._fd)
