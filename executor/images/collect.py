@@ -13,6 +13,8 @@ from isolators.errors import Failure
 
 
 class StoredImage(NamedTuple):
+    """One image in the store, with its size and when it was last used."""
+
     record: ImageRecord
     folder: str
     size: int
@@ -20,7 +22,10 @@ class StoredImage(NamedTuple):
 
 
 class Collector:
-    """A picture of the store. It stays true only while launches are kept out."""
+    """Works out which images and layers can go, and removes them.
+
+    It holds a picture of the store, which stays true only while launches are kept out.
+    """
 
     def __init__(self, state_dir: str, in_use: Collection[str]) -> None:
         self._store, self._state_dir, self.in_use = ImageStore(state_dir), state_dir, in_use

@@ -49,6 +49,8 @@ class ImageConfig(Struct, frozen=True, rename="pascal"):
 
 
 class Image(Struct, frozen=True, kw_only=True):
+    """The folders that make up an image's files, and its defaults for running a command."""
+
     layers: list[str]
     """Folders, from the lowest up."""
     config: ImageConfig = ImageConfig()

@@ -21,6 +21,8 @@ def _is_host(word: str) -> bool:
 
 
 class Reference(NamedTuple):
+    """An image's name, split into its registry, its repository, and its tag or digest."""
+
     registry: str
     repository: str
     version: str

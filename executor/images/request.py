@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class ImageRequest(Struct, frozen=True, kw_only=True):
+    """Which image a launch wants, and what it may do to get it."""
+
     reference: str
     state_dir: str
     settings: ImageSettings

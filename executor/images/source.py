@@ -12,6 +12,8 @@ class Readable(Protocol):
 
 
 class LayerSource(NamedTuple):
+    """One layer that is yet to be stored: its digest, and how to read it."""
+
     diff_id: str
     """The digest of the uncompressed tar, which names the layer in the store."""
     size: int

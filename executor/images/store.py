@@ -36,6 +36,8 @@ class LayerRecord(storage.Record):
 
 
 class ImageRecord(storage.Record):
+    """What a reference last resolved to: the image's config and layers."""
+
     reference: str
     stamp: str
     """Changes when the source does: a file's identity and times, or a manifest's digest."""
@@ -64,6 +66,8 @@ def order_of_use(name_folder: str) -> int:
 
 
 class ImageStore:
+    """Finds and adds the images and layers in one state folder."""
+
     def __init__(self, state_dir: str) -> None:
         self.folder = f"{state_dir}/images"
 

@@ -14,6 +14,8 @@ _MAX_ZSTD_WINDOW = 1 << 31
 
 
 class Hashed(io.RawIOBase):
+    """A stream that works out the digest of what is read through it."""
+
     def __init__(self, source: Readable, progress: Callable[[int], None] | None = None) -> None:
         self._source, self._progress = source, progress
         self._hash = hashlib.sha256()

@@ -101,6 +101,8 @@ def _set_attributes(at: Location, entry: tarfile.TarInfo, keeps_owners: bool) ->
 
 
 class _Layer:
+    """Writes the entries of one layer's tar into its folder."""
+
     def __init__(self, root: Root, tar: tarfile.TarFile, stream: _Forward) -> None:
         self._root, self._tar, self._stream = root, tar, stream
         self._keeps_owners = not userns.is_inside()
