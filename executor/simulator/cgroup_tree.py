@@ -14,6 +14,8 @@ _DELEGATED = {"cpu", "cpuset", "memory", "pids"}
 
 
 class CgroupTree:
+    """The simulated host's cgroups: one new folder in each of the machine's hierarchies."""
+
     def __init__(self, stack: ExitStack, force_v1: bool) -> None:
         """Makes the subtree, and has `stack` remove it."""
         own, name = cgroups.own_cgroups(), f"gpuexec-simulator-{storage.random_name()}"
@@ -28,14 +30,23 @@ class CgroupTree:
                 parent = Path(stack.enter_context(cgroups.opened(hierarchy, cgroup)))
             elif not (parent := Path(f"{TOP}/unified{cgroup}")).is_dir():
                 continue
-            if self._is_v2:
+            # systemd hands down only the controllers that some unit uses, so ask the top what there is.
+            for controller in _available(Path(TOP)) if self._is_v2 else ():
                 with suppress(OSError):
-                    cgroups.enable_controllers(str(parent), _available(parent))
+                    cgroups.enable_controllers(str(parent), [controller])
             self._paths[hierarchy] = path = parent / name
             path.mkdir()
             stack.callback(lambda path=path: cgroups.destroy(str(path), time.monotonic() + 10))  # type: ignore[misc]
             for file in ("cpuset.cpus", "cpuset.mems") if "cpuset" in hierarchy.split(",") else ():
                 (path / file).write_text((parent / file).read_text())
+
+    def thaw(self) -> None:
+        """Lets every frozen process run again. Under cgroup v1 not even SIGKILL ends one that is frozen."""
+        folders = (Path(folder) for path in self._paths.values() for folder, _, _ in os.walk(path))
+        for folder in folders:
+            for file, thawed in (("freezer.state", "THAWED"), ("cgroup.freeze", "0")):
+                with suppress(OSError):
+                    (folder / file).write_text(thawed)
 
     def enter(self) -> None:
         """The caller is in a private mount namespace."""

@@ -13,7 +13,11 @@ from isolators.base import programs
 from isolators.errors import Failure
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c11", "-w", "-fno-stack-protector", "-U_FORTIFY_SOURCE")
+# Plain C11 and POSIX keep the calls to those that an old image's libc has too.
+_DIALECT = ("-std=c11", "-D_POSIX_C_SOURCE=200809L", "-fno-stack-protector", "-U_FORTIFY_SOURCE")
+# GCC 14 refuses these, so an older compiler must not let them pass.
+_REFUSED = ("implicit", "int-conversion", "incompatible-pointer-types", "return-type")
+_FLAGS = (*_DIALECT, *(f"-Werror={name}" for name in _REFUSED))
 _REMEDY = "The simulator needs a C compiler and a static libc: `apt-get install gcc libc6-dev`."
 _SONAME_SLOT, _VERSION_SLOT = b"S" * 64, b"V" * 32
 

@@ -1,7 +1,6 @@
 /* The simulated kernel's view of the host, shared by the stand-in libraries.
  *
  * They use only libc calls that are decades old, so that they load in any image, glibc or musl. */
-#define _POSIX_C_SOURCE 200809L
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>

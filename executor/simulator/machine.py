@@ -13,25 +13,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
-from executor.simulator import control, kernel, packages
+from executor.simulator import control, kernel, lifetime, packages
 from executor.simulator.cgroup_tree import CgroupTree
 from executor.simulator.scenario import Scenario
 from isolators.base import linux, log, programs, storage
 from isolators.base.shadow import shadow
-from isolators.errors import (
-    EXIT_NOT_EXECUTABLE,
-    EXIT_NOT_FOUND,
-    Invalid,
-    as_failure,
-    require_root,
-    step,
-)
+from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid, require_root, step
 
-_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _KEPT_NODES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "kmsg", "fuse", "net/tun")
 _KEPT_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-_SI_KERNEL = 0x80
 
 
 def _tmpfs(path: str, mode: str = "755") -> None:
@@ -120,21 +111,6 @@ def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: boo
     os.umask(umask)
 
 
-def _wait_for(pid: int) -> int:
-    """Passes signals on and reaps orphans until the child ends. The caller has blocked those signals."""
-    while True:
-        received = signal.sigwaitinfo([signal.SIGCHLD, *_FORWARDED])
-        if received.si_signo != signal.SIGCHLD:
-            # What the terminal sends has reached the whole group already.
-            if received.si_code != _SI_KERNEL:
-                os.kill(pid, received.si_signo)
-            continue
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == pid:
-                code = os.waitstatus_to_exitcode(ended[1])
-                return code if code >= 0 else 128 - code
-
-
 def _start_fabric_manager() -> None:
     kernel.write("/run/nvidia-fabricmanager/socket", "")
     os.symlink(programs.find_program("sleep") or "/bin/sleep", program := kernel.CONTROL / "nv-fabricmanager")
@@ -158,25 +134,18 @@ def _start(command: Sequence[str]) -> int:
 
 
 def simulate(scenario: Scenario, command: Sequence[str], *, private_network: bool, force_v1: bool) -> int:
+    """Returns the command's exit code."""
     require_root("make the simulator's namespaces and device nodes")
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *_FORWARDED])
+    lifetime.hold_signals()
     with ExitStack() as stack, step("make the simulated host"):
         state = tempfile.mkdtemp(prefix="gpuexec-simulator-", dir="/var/tmp")
         stack.callback(storage.remove_tree, state)
         tree = CgroupTree(stack, force_v1)
-        linux.unshare(linux.CLONE_NEWPID)
-        if init := os.fork():
-            return _wait_for(init)
-        try:
-            # Seen from the new PID namespace, the parent has the number 0.
-            linux.die_with_parent(0)
+
+        def start() -> int:
             _boot(scenario, tree, state, private_network)
             if scenario.nvswitches and scenario.fabric_manager:
                 _start_fabric_manager()
-            code = _wait_for(_start(command))
-        except Exception as error:
-            failure = as_failure(error, "make the simulated host")
-            log.trace("simulate", error)
-            log.error("%s", failure)
-            code = failure.exit_code
-        os._exit(code)
+            return _start(command)
+
+        return lifetime.run_under_init(start, tree)

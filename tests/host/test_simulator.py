@@ -1,11 +1,15 @@
 import os
 import re
+import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from support import assert_refused, eventually
-from support.host import BIN, Host
+from support.host import BIN, Host, _children
+
+from isolators.base import cgroups
 
 SIMULATE = [BIN / "gpuexec", "simulate"]
 
@@ -48,6 +52,48 @@ def test_a_signal_reaches_the_command(workspace):
         eventually(simulator.stdout.readline)
         simulator.send_signal(signal.SIGTERM)
         assert simulator.wait() == 7
+
+
+FREEZE = "cd /sys/fs/cgroup/freezer; mkdir g; sleep 1000 & echo $! > g/cgroup.procs; echo FROZEN > {}/freezer.state"
+
+
+def start_frozen(frozen, then):
+    """Returns the simulator once that cgroup is frozen, and text that names its folders."""
+    script = f"echo; {FREEZE.format(frozen)}; {then}"
+    simulator = subprocess.Popen(
+        [*SIMULATE, "--cgroup-v1", "--", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    simulator.stdout.readline()
+    [init] = _children(simulator.pid)
+    state = Path(f"/proc/{init}/root/sys/fs/cgroup/freezer/g/freezer.state")
+    eventually(lambda: state.exists() and state.read_text() == "FROZEN\n")
+    return simulator, Path(f"/proc/{init}/cgroup").read_text() + Path(f"/proc/{init}/mountinfo").read_text()
+
+
+def test_it_ends_although_its_command_leaves_a_process_frozen(workspace):
+    simulator, seen = start_frozen("g", "read _; exit 3")
+    simulator.communicate(timeout=30)
+    assert simulator.returncode == 3
+    assert not any(map(traces, set(re.findall(r"gpuexec-simulator-\w+", seen))))
+
+
+def test_a_signal_ends_it_although_the_whole_host_is_frozen(workspace):
+    simulator, _ = start_frozen(".", "sleep 1000")
+    simulator.terminate()
+    simulator.communicate(timeout=30)
+    assert simulator.returncode == 128 + signal.SIGTERM
+
+
+def test_killing_it_leaves_nothing_frozen(workspace):
+    simulator, seen = start_frozen("g", "sleep 1000")
+    simulator.kill()
+    # Every process of the simulated host holds this pipe.
+    simulator.communicate(timeout=30)
+    for path in sorted(p for name in set(re.findall(r"gpuexec-simulator-\w+", seen)) for p in traces(name)):
+        if path.startswith("/var/tmp"):
+            shutil.rmtree(path)
+        else:
+            assert cgroups.destroy(path, time.monotonic() + 10)
 
 
 def test_its_nvidia_smi_loads_nvml_as_the_real_one_does(host, rootfs):

@@ -1,0 +1,109 @@
+"""The simulation's two processes: an init that runs the command, and the simulator outside that ends it.
+
+The kernel kills all that is in a PID namespace when its init exits, but the init then waits for them, for
+ever if one is frozen. So the init reports the exit code through a socket first, and whichever of the two
+is left thaws the cgroups.
+"""
+
+import fcntl
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from executor.simulator.cgroup_tree import CgroupTree
+from isolators.base import linux, log
+from isolators.errors import as_failure
+
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_AWAITED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGIO)
+_SI_KERNEL = 0x80
+_KILLED = 128 + signal.SIGKILL
+_END_SECONDS, _THAW_AGAIN_SECONDS = 10.0, 0.1
+
+
+def hold_signals() -> None:
+    """From here on they wait their turn, so that none ends the simulator before it has cleaned up."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+
+
+def _announce_news(line: socket.socket) -> None:
+    """Has the kernel send SIGIO when the other end writes or closes."""
+    fcntl.fcntl(line, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def _news(line: socket.socket) -> bytes | None:
+    """Empty if the other end has closed, and None if it has said nothing."""
+    with suppress(BlockingIOError):
+        return line.recv(1)
+    return None
+
+
+def _pass_on(received: signal.struct_siginfo, pid: int) -> None:
+    # What the terminal sends has reached the whole group already.
+    if received.si_signo not in (signal.SIGCHLD, signal.SIGIO) and received.si_code != _SI_KERNEL:
+        os.kill(pid, received.si_signo)
+
+
+def _follow_command(command: int, simulator: socket.socket) -> int:
+    """Reaps orphans and passes signals on, until the command ends or the simulator is killed."""
+    while _news(simulator) is None:
+        _pass_on(signal.sigwaitinfo(_AWAITED), command)
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == command:
+                code = os.waitstatus_to_exitcode(ended[1])
+                return code if code >= 0 else 128 - code
+    return _KILLED
+
+
+def _be_init(start: Callable[[], int], tree: CgroupTree, simulator: socket.socket) -> None:
+    _announce_news(simulator)
+    try:
+        code = _follow_command(start(), simulator)
+    except Exception as error:
+        failure = as_failure(error, "make the simulated host")
+        log.trace("simulate", error)
+        log.error("%s", failure)
+        code = failure.exit_code
+    with suppress(BrokenPipeError):
+        simulator.send(bytes([code]))
+    # Sent by a PID namespace's init, this reaches that namespace's other processes and no more.
+    assert os.getpid() == 1
+    with suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+    tree.thaw()
+
+
+def _follow_init(init: int, tree: CgroupTree, line: socket.socket) -> int:
+    while (news := _news(line)) is None:
+        received = signal.sigwaitinfo(_AWAITED)
+        if received.si_signo in _ENDING:
+            tree.thaw()
+        _pass_on(received, init)
+    deadline = time.monotonic() + _END_SECONDS
+    while not os.waitpid(init, os.WNOHANG)[0]:
+        if time.monotonic() > deadline:
+            log.warning("a process of the simulated host has not ended within %g s", _END_SECONDS)
+            break
+        if not signal.sigtimedwait([signal.SIGCHLD], _THAW_AGAIN_SECONDS):
+            tree.thaw()
+    return news[0] if news else _KILLED
+
+
+def run_under_init(start: Callable[[], int], tree: CgroupTree) -> int:
+    """Calls `start` as the init of a new PID namespace. Returns the exit code of the process it starts."""
+    outside, inside = socket.socketpair()
+    linux.unshare(linux.CLONE_NEWPID)
+    if (init := os.fork()) == 0:
+        try:
+            outside.close()
+            _be_init(start, tree, inside)
+        finally:
+            os._exit(0)
+    inside.close()
+    with outside:
+        _announce_news(outside)
+        return _follow_init(init, tree, outside)
