@@ -144,3 +144,26 @@ other_glibc() { # NAME SUITE
     for package in *.deb; do dpkg -x "$package" root; done)
   mv "$download/root" ".lab/glibc-$1" && rm -r "$download"
 }
+
+# NVIDIA's own libnvidia-ml and nvidia-smi, unpacked and not installed. They are in Debian's non-free, which
+# the machine's sources may lack, so apt gets lists of its own.
+real_nvml() { # SERIES SUITE
+  [ -d ".lab/nvml/$1" ] || [ "$(uname -m)" != x86_64 ] && return
+  local query=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian') mirror download
+  [ -n "$("${query[@]}")" ] || as_root apt-get update -qq
+  mirror=$("${query[@]}" | sed -n 1p)
+  [ -n "$mirror" ] || { say "the tests on the real NVML need Debian's packages"; return; }
+  say "unpacking NVIDIA's NVML $1 in .lab/nvml"
+  mkdir -p .lab/nvml && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  mkdir -p "$download/lists/partial"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $2 non-free" >"$download/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::sourcelist=$download/sources.list" -o Dir::Etc::sourceparts=-
+    -o "Dir::State::lists=$download/lists" -o "Dir::Cache=$download" -o APT::Sandbox::User=root)
+  if (cd "$download" && "${apt[@]}" update && "${apt[@]}" download libnvidia-ml1 nvidia-smi &&
+    for package in *.deb; do dpkg -x "$package" tree; done); then
+    mv "$download/tree" ".lab/nvml/$1"
+  else
+    say "Debian's $2 has no NVML for this machine"
+  fi
+  rm -r "$download"
+}

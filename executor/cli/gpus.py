@@ -16,10 +16,13 @@ from executor.integrations.installation import Installation
 from isolators.base.leases import Leases
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, require_root, step
-from isolators.gpu import allocator, capabilities, grant, inventory
+from isolators.gpu import allocator, capabilities, grant, topology
+from isolators.gpu.facts import FactStore
 from isolators.gpu.locate import locate
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.quarantine import Quarantine
+
+_REPORT = "gpuexec-report.json"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     formats.add_argument(
         "--mesos-attributes", action="store_true", help="print the value for a Mesos agent's --attributes"
     )
-    clear = add_verb(parser.add_subparsers(dest="verb"), "clear", "return quarantined GPUs to use")
+    verbs = parser.add_subparsers(dest="verb")
+    check = add_verb(verbs, "check", "run nvidia-smi and a CUDA kernel in a task, and write a report")
+    check.add_argument("--report", metavar="FILE", default=_REPORT, help=f"by default {_REPORT}")
+    clear = add_verb(verbs, "clear", "return quarantined GPUs to use")
     clear.add_argument("gpus", nargs="*", metavar="GPU", help="an index or a UUID; by default all")
 
 
@@ -76,7 +82,8 @@ def _print(entries: list[dict[str, Any]]) -> None:
         print_table(("LINKS", *(entry["id"] for entry in linked)), rows)
 
 
-def _clear(names: list[str], quarantine: Quarantine, gpus: Sequence[Gpu]) -> None:
+def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
+    quarantine = Quarantine(state_dir)
     faults = quarantine.faults()
     uuids = set() if names else set(faults)
     for name in names:
@@ -85,29 +92,34 @@ def _clear(names: list[str], quarantine: Quarantine, gpus: Sequence[Gpu]) -> Non
         if not named:
             raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists them.", EXIT_USAGE)
         uuids |= named | {gpu.uuid for gpu in gpus if gpu.board_uuid in named}
-    for uuid in sorted(uuids & set(faults)):
-        with step("clear the quarantine"):
+    with step("clear the quarantine"):
+        FactStore(state_dir).forget(uuids)
+        for uuid in sorted(uuids & set(faults)):
             quarantine.clear(uuid)
-        print(f"gpuexec: cleared {uuid}", file=sys.stderr)
+            print(f"gpuexec: cleared {uuid}", file=sys.stderr)
     if not uuids & set(faults):
         print("gpuexec: nothing to clear", file=sys.stderr)
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.verb == "check":
+        from executor.cli import gpu_check
+
+        return gpu_check.main(args)
     settings, state_dir = load_config(args.config).gpu, state_folder()
     if args.docker_config:
         require_root("describe the state folder that Docker will use")
     quarantine = Quarantine(state_dir)
     if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
-        _clear(args.gpus, quarantine, [])
+        _clear(args.gpus, state_dir, [])
         return 0
     cleanup.sweep(state_dir)
     if os.geteuid() != 0:
         print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
     driver = locate(settings, state_dir, capabilities.DEFAULT)
-    found = grant.survey(settings, state_dir, driver)
+    found = grant.survey(settings, state_dir, driver, afresh=lambda _: args.verb != "clear")
     if args.verb == "clear":
-        _clear(args.gpus, quarantine, found.gpus)
+        _clear(args.gpus, state_dir, found.gpus)
         return 0
     if args.mesos_attributes:
         print(agent_attributes(found.gpus, driver.version, found.cuda_version))
@@ -116,7 +128,7 @@ def main(args: argparse.Namespace) -> int:
     if args.docker_config:
         print_json(daemon_config(leasable, Installation.current(args.config)))
         return 0
-    links = inventory.read_links(driver.nvml, settings.nvml_timeout, found.gpus)
+    links = topology.links(found.gpus)
     holders = Leases(state_dir).holders()
     entries = [_entry(gpu, holders.get(gpu.uuid), gpu in leasable, links) for gpu in found.gpus]
     if args.json:

@@ -22,7 +22,7 @@ _COMMANDS = {
     "exec": "run a command inside a task",
     "kill": "stop a task or a job",
     "cp": "copy files out of a task's sandbox",
-    "gpus": "list this host's GPUs, or clear a quarantine",
+    "gpus": "list or check this host's GPUs, or clear a quarantine",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, list or remove images",
     "config": "check, show or describe the config",

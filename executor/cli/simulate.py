@@ -4,9 +4,13 @@ import argparse
 import sys
 
 from executor import documents
+from executor.simulator import replay
 from executor.simulator.machine import simulate
+from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Scenario
 from isolators.errors import EXIT_USAGE, Invalid
+
+_KEYS = ("gpus", "driver", "layout", "open_time", "real_nvml")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--gpus", metavar="N", help="how many GPUs; by default 2")
     add("--driver", metavar="VERSION", help=f"by default {Scenario().driver}")
     add("--layout", help="whose packaging of the driver; by default ubuntu")
-    add("--scenario", metavar="FILE", help="describes the host in full; flags override it")
+    add("--open-time", metavar="DURATION", help="how long opening a GPU takes; by default no time")
+    add("--real-nvml", metavar="FOLDER", help="run NVIDIA's own libnvidia-ml and nvidia-smi, unpacked there")
+    add("--scenario", metavar="FILE", help="a scenario, or a report of `gpus check`; flags override it")
     add("--private-network", action="store_true", help="give the host only a loopback of its own")
     add("--cgroup-v1", action="store_true", help="on a cgroup v2 machine, give it v1, as Mesos 1.11 needs")
 
@@ -24,7 +30,13 @@ def main(args: argparse.Namespace) -> int:
     if not args.command:
         raise Invalid("there is no command to run", "Give one after --, such as `-- nvidia-smi`.", EXIT_USAGE)
     document = documents.read(args.scenario) if args.scenario else {}
-    document |= {key: value for key in ("gpus", "driver", "layout") if (value := getattr(args, key))}
+    if replay.is_report(document):
+        document = replay.scenario_of(document, args.scenario)
+    document |= {key: value for key in _KEYS if (value := getattr(args, key))}
+    if isinstance(folder := document.get("real_nvml"), str):
+        version = RealNvml.find(folder).version
+        if document.setdefault("driver", version) != version:
+            raise Invalid(f"the real NVML in {folder} is {version}", "Leave out the driver.", EXIT_USAGE)
     scenario = documents.convert(document, Scenario, args.scenario or "the command line")
     count = len(scenario.boards)
     print(

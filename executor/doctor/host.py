@@ -55,7 +55,11 @@ class Doctor:
         needed = [
             devices.CONTROL,
             devices.UVM,
-            *(kernel.gpu_node(gpu.minor) for gpu in kernel.gpus() if gpu.minor is not None),
+            *(
+                kernel.gpu_node(gpu.minor)
+                for gpu in kernel.gpus()
+                if gpu.minor is not None and not gpu.excluded
+            ),
         ]
         missing = [path for path in needed if devices.node_major(path) is None]
         nodes = devices.Nodes(self._config.gpu)
@@ -104,7 +108,7 @@ class Doctor:
     def _gpus(self) -> Iterator[Finding]:
         assert self.driver
         settings = self._config.gpu
-        self.inventory = found = grant.survey(settings, self._state_dir, self.driver)
+        self.inventory = found = grant.survey(settings, self._state_dir, self.driver, afresh=lambda _: True)
         if not found.gpus:
             raise Failure(
                 "NVML lists no GPU that this process may open", "Look in `dmesg`, and at the devices cgroup."
@@ -120,17 +124,29 @@ class Doctor:
         if healthy := [gpu for gpu in found.gpus if not gpu.fault and not gpu.mig]:
             models = ", ".join(sorted({gpu.model for gpu in healthy}))
             yield Finding("gpus", "ok", f"{len(healthy)} healthy ({models}), CUDA {found.cuda_version}")
+        if sleeping := [gpu.label for gpu in healthy if gpu.persistence_mode is False]:
+            yield Finding(
+                "gpus",
+                "warning",
+                f"persistence mode is off on GPU {', '.join(sleeping)}, so each task waits seconds for its "
+                "GPUs to start, and the driver forgets a fault between tasks",
+                "Run `systemctl enable --now nvidia-persistenced`, or `nvidia-smi -pm 1` at each boot.",
+            )
 
     def _fabric(self) -> Iterator[Finding]:
         waiting = self.inventory and any(not gpu.fabric_ready for gpu in self.inventory.gpus)
-        if waiting or (kernel.nvswitch_count() and not kernel.is_running(kernel.FABRIC_MANAGER)):
+        manager = kernel.fabric_manager() if kernel.nvswitch_count() else None
+        if waiting or manager in ("stopped", "no trace"):
             raise Failure(
                 "this host has NVSwitches and the fabric manager is not running or not ready, so CUDA fails "
                 "with error 802",
                 f"Install nvidia-fabricmanager {self._version}, and `systemctl start nvidia-fabricmanager`.",
             )
-        if kernel.nvswitch_count():
+        if manager == "running":
             yield Finding("fabric", "ok", "the fabric manager is running")
+        elif manager:
+            detail = "this host has NVSwitches, and from this container their fabric manager cannot be seen"
+            yield Finding("fabric", "warning", detail, "Run `gpuexec doctor` on the host.")
 
     def _cdi(self) -> Iterator[Finding]:
         specs, damaged = cdi_files.installed(self._state_dir)

@@ -15,7 +15,7 @@ from isolators.base import log
 from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig
 from isolators.errors import Failure
-from isolators.gpu import capabilities, grant, kernel
+from isolators.gpu import capabilities, grant, inventory, kernel
 from isolators.gpu.allocator import Unmet
 from isolators.gpu.allotment import allotment
 from isolators.gpu.compat import Compat, find_compat
@@ -60,13 +60,20 @@ class GpuSetup:
         self._compat = find_compat(image) if image and settings.forward_compatibility else None
         self.unmet = judge_of(self._requirements, driver.version, self.found.cuda_version, self._compat)
 
+    def ask_again(self, boards: Collection[int]) -> None:
+        """Has NVML look at these boards now, in place of what it said of them before."""
+        if boards:
+            self.found = grant.survey(
+                self._settings, self._state_dir, self.driver, lambda gpu: gpu.index in boards
+            )
+
     def lease(self, claim: grant.Claim, wait: float = 0.0) -> list[Gpu]:
+        self.ask_again(grant.worth_asking_again(claim, self.found, self._settings, self._state_dir))
         return grant.lease_free(
             claim,
             self.found.gpus,
             settings=self._settings,
             state_dir=self._state_dir,
-            driver=self.driver,
             wait=wait,
             sweep=lambda: cleanup.sweep(self._state_dir),
         )
@@ -102,11 +109,13 @@ def acquire_gpus(
         task_id=task_id, holder=request.holder, request=job.gpus, unmet=setup.unmet, allotted=allotted
     )
     if request.granted_gpus is not None:
+        setup.ask_again(setup.found.in_doubt)
         gpus = grant.accept_from_agent(claim, request.granted_gpus, setup.found.gpus, state_dir)
     else:
         gpus = setup.lease(claim, request.wait)
-        if (loaded := kernel.loaded_version()) and loaded != setup.driver.version:
-            log.info("the driver %s was loaded while the task waited", loaded)
+        is_other_driver = kernel.loaded_version() not in (None, setup.driver.version)
+        if is_other_driver or inventory.has_changed(setup.found, gpus):
+            log.info("the driver was loaded again, or MIG was changed, while the task waited")
             return acquire_gpus(request, settings, task_id, image, env)
     log.info("granted: %s", ", ".join(map(str, gpus)))
     return setup.grant_of(gpus, job.imex_channels)

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from executor.simulator.kernel import state_text
+from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Scenario, cuda_of
 from isolators.base import programs
 from isolators.errors import Failure
@@ -31,21 +32,32 @@ def _compile(output: Path, *arguments: str) -> bytes:
     return output.read_bytes()
 
 
-def build_programs(scenario: Scenario, version: str) -> dict[str, bytes]:
+def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> dict[str, bytes]:
     """Returns libnvidia-ml, libcuda and nvidia-smi of one version."""
     # The built-in state is for containers, which see a GPU's faults only through the control folder.
-    healthy = tuple(replace(gpu, health="healthy") for gpu in scenario.boards)
+    healthy = tuple(replace(gpu, health="healthy", recovery_action="none") for gpu in scenario.boards)
     state = state_text(replace(scenario, gpus=healthy, driver=version))
     defines = (
         f'-DVERSION="{version}"',
+        f"-DSERIES={version.partition('.')[0]}",
         f"-DCUDA_VERSION={cuda_of(version)}",
         f"-DHOST_STATE={json.dumps(state)}",
     )
     with tempfile.TemporaryDirectory(dir="/run") as name:
-        folder, built = Path(name), {}
-        for library, source in (("libnvidia-ml", "nvml.c"), ("libcuda", "cuda.c")):
-            shared = "-shared", "-fPIC", f"-Wl,-soname,{library}.so.1,-Bsymbolic"
-            built[library] = _compile(folder / library, *defines, *shared, str(_SOURCES / source))
+        folder = Path(name)
+
+        def library(stem: str, source: str, *flags: str) -> bytes:
+            shared = "-shared", "-fPIC", f"-Wl,-soname,{stem}.so.1,-Bsymbolic"
+            return _compile(folder / stem, *defines, *shared, str(_SOURCES / source), *flags)
+
+        built = {"libcuda": library("libcuda", "cuda.c")}
+        if real:
+            real.write_includes(folder)
+            # The real library outlives a `dlclose` of ours, and goes on calling into it.
+            flags = f"-I{folder}", f"-Wa,-I{folder}", "-ldl", "-pthread", "-Wl,-z,nodelete"
+            built["libnvidia-ml"] = library("libnvidia-ml", "real_nvml.c", *flags)
+            return built | {"nvidia-smi": real.smi}
+        built["libnvidia-ml"] = library("libnvidia-ml", "nvml.c")
         smi = *defines, str(_SOURCES / "smi.c")
         _compile(folder / "dynamic", *smi, "-nostartfiles", str(folder / "libnvidia-ml"))
         built["nvidia-smi"] = _compile(folder / "smi", *smi, "-static", f'-DDYNAMIC_BUILD="{folder}/dynamic"')

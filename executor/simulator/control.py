@@ -14,16 +14,18 @@ from msgspec.structs import replace
 
 from executor import documents
 from executor.simulator import kernel, packages
-from executor.simulator.scenario import Scenario, check_driver_version
+from executor.simulator.scenario import RECOVERY_ACTIONS, Scenario, check_driver_version
 from isolators.base import storage
-from isolators.base.units import Size
+from isolators.base.units import Size, version_key
 from isolators.errors import Failure
+from isolators.gpu.xids import RESET_XIDS
 
 _SCENARIO = kernel.CONTROL / "scenario.json"
 _INSTALLED_VERSION = kernel.CONTROL / "installed-version"
 _XID, _DOUBLE_BIT_ECC = 8, 2
 _WHOLE_GPU = 0xFFFFFFFF
 _LISTENER_SECONDS = 3.0
+_HEALTH_AFTER = {"lose": "lost", "hang": "hung", "fail": "failing"}
 
 
 def save(scenario: Scenario) -> None:
@@ -43,6 +45,8 @@ def _modprobe(scenario: Scenario, arguments: list[str]) -> Scenario:
         signal.pause()
     if scenario.modprobe == "fails":
         sys.exit("modprobe: ERROR: could not insert 'nvidia_uvm': Key was rejected by service (simulated)")
+    if "-i" in arguments and version_key(scenario.driver) < version_key("571"):
+        sys.exit('nvidia-modprobe: unrecognized option: "-i" (simulated)')
     scenario = replace(scenario, uvm_loaded=scenario.uvm_loaded or "-u" in arguments)
     kinds = {"-u": "nvidia-uvm", "-m": "nvidia-modeset", "-s": "nvidia-nvswitch", "-f": "nvidia-caps/"}
     prefix = (kinds | {"-i": "nvidia-caps-imex"}).get(arguments[0])
@@ -52,17 +56,22 @@ def _modprobe(scenario: Scenario, arguments: list[str]) -> Scenario:
     return scenario
 
 
+def _is_locked(name: str, gpu: int) -> bool:
+    """The stand-in libraries lock a GPU's byte in `holders` when they open it, and in `listeners` when
+    they ask for its events."""
+    with open(kernel.CONTROL / name, "r+b") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, gpu)
+        except OSError:
+            return True
+    return False
+
+
 def _emit(gpu: int, kind: int, xid: int, gpu_instance: int) -> None:
     # A task's monitor starts a moment after the task, and NVML keeps no earlier event for it.
-    with open(kernel.CONTROL / "listeners", "r+b") as listeners:
-        deadline = time.monotonic() + _LISTENER_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                fcntl.lockf(listeners, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, gpu)
-            except OSError:
-                break
-            fcntl.lockf(listeners, fcntl.LOCK_UN, 1, gpu)
-            time.sleep(0.02)
+    deadline = time.monotonic() + _LISTENER_SECONDS
+    while not _is_locked("listeners", gpu) and time.monotonic() < deadline:
+        time.sleep(0.02)
     with open(kernel.CONTROL / "events", "a") as events:
         events.write(f"{gpu} {kind} {xid} {gpu_instance}\n")
 
@@ -71,6 +80,16 @@ def _with_gpu(scenario: Scenario, index: int, **changes: Any) -> Scenario:
     gpus = scenario.boards
     gpus[index] = replace(gpus[index], **changes)
     return replace(scenario, gpus=tuple(gpus))
+
+
+def _partitioned(scenario: Scenario, index: int, instances: int | None) -> Scenario:
+    scenario = _with_gpu(scenario, index, mig_mode=instances is not None, mig_instances=instances or 0)
+    kernel.publish(scenario)
+    kernel.publish_instances(scenario.boards[index])
+    for name, numbers in kernel.nodes(scenario).items():
+        if name.startswith("nvidia-caps/") and not os.path.exists(f"/dev/{name}"):
+            kernel.make_node(name, *numbers)
+    return scenario
 
 
 def _parser(gpu_count: int) -> argparse.ArgumentParser:
@@ -87,8 +106,14 @@ def _parser(gpu_count: int) -> argparse.ArgumentParser:
     xid.add_argument("--gpu-instance", type=int, default=_WHOLE_GPU)
     on_gpu("ecc", "report a double-bit ECC error")
     on_gpu("lose", "make the GPU fall off the bus")
-    on_gpu("hang", "make NVML calls on the GPU hang")
-    on_gpu("heal", "undo lose and hang")
+    on_gpu("hang", "make opening the GPU, and each call on it, hang")
+    on_gpu("fail", "make opening the GPU fail")
+    needs = on_gpu("needs", "set the recovery action that the driver asks for")
+    needs.add_argument("action", choices=RECOVERY_ACTIONS)
+    on_gpu("heal", "undo lose, hang, fail and needs")
+    on_gpu("reset", "heal the GPU, unless a process has it open")
+    mig = on_gpu("mig", "turn MIG mode on, with this many instances, or off")
+    mig.add_argument("instances", choices=("off", *"01234567"))
     load = on_gpu("load", "set the GPU's utilisation and used memory")
     load.add_argument("percent", type=int)
     load.add_argument("memory", type=Size.parse)
@@ -103,21 +128,33 @@ def _parser(gpu_count: int) -> argparse.ArgumentParser:
 
 def _apply(scenario: Scenario, args: argparse.Namespace) -> Scenario:
     if args.verb == "xid":
+        if args.code in RESET_XIDS and args.gpu_instance == _WHOLE_GPU:
+            kernel.publish_state(scenario := _with_gpu(scenario, args.gpu, recovery_action="reset"))
         _emit(args.gpu, _XID, args.code, args.gpu_instance)
     elif args.verb == "ecc":
         _emit(args.gpu, _DOUBLE_BIT_ECC, 0, _WHOLE_GPU)
     elif args.verb == "load":
         return _with_gpu(scenario, args.gpu, utilization=args.percent, memory_used=args.memory)
     elif args.verb == "upgrade":
+        if scenario.real_nvml:
+            raise Failure("a real NVML has one version", "Start the simulator without --real-nvml.")
         packages.install(scenario, args.version)
         _INSTALLED_VERSION.write_text(args.version)
     elif args.verb == "reload":
         version = _INSTALLED_VERSION.read_text() if _INSTALLED_VERSION.exists() else scenario.driver
-        return replace(scenario, driver=version, uvm_major=args.uvm_major or scenario.uvm_major)
+        kernel.bind_module(scenario)
+        uvm_major = args.uvm_major or scenario.uvm_major
+        return replace(scenario, driver=version, uvm_major=uvm_major, proc_files={})
+    elif args.verb == "mig":
+        return _partitioned(scenario, args.gpu, None if args.instances == "off" else int(args.instances))
+    elif args.verb == "needs":
+        return _with_gpu(scenario, args.gpu, recovery_action=args.action)
+    elif args.verb == "reset" and _is_locked("holders", args.gpu):
+        raise Failure(f"GPU {args.gpu} is in use by another process", "End it, and try again.")
+    elif args.verb in ("heal", "reset"):
+        return _with_gpu(scenario, args.gpu, health="healthy", recovery_action="none")
     else:
-        return _with_gpu(
-            scenario, args.gpu, health={"lose": "lost", "hang": "hung"}.get(args.verb, "healthy")
-        )
+        return _with_gpu(scenario, args.gpu, health=_HEALTH_AFTER[args.verb])
     return scenario
 
 

@@ -3,26 +3,29 @@
  * They use only libc calls that are decades old, so that they load in any image, glibc or musl. */
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <time.h>
 #include <unistd.h>
 
 #define CONTROL "/run/gpuexec-simulator"
 #define MAX_GPUS 64
 
-enum { HEALTHY, LOST, HUNG };
+enum { HEALTHY, LOST, HUNG, FAILING };
 
 typedef struct {
-  int index, minor, bus, health, brand, arch_major, arch_minor, memory_mib, numa_node, pcie_switch;
-  int utilization, used_mib, fabric_state, mig_instances, switch_links;
+  int index, minor, health, recovery_action, brand, arch_major, arch_minor, memory_mib, numa_node, pcie_switch;
+  int utilization, used_mib, fabric_state, mig_mode, mig_instances, switch_links, persistence_mode;
+  unsigned domain, bus, slot;
   char uuid[48], model[64];
 } Gpu;
 
 typedef struct {
   char version[32];
-  int cuda, uvm_major, count;
+  int cuda, uvm_major, open_ms, count;
   Gpu gpus[MAX_GPUS];
   unsigned char nvlinks[MAX_GPUS][MAX_GPUS];
 } Host;
@@ -40,13 +43,15 @@ static void load_host(Host *host) {
   for (const char *line = size > 0 ? text : BUILT_IN; *line; line = strchr(line, '\n') + 1) {
     Gpu *g = &host->gpus[host->count];
     int a, b, links;
-    if (sscanf(line, "driver %31s %d %d", host->version, &host->cuda, &host->uvm_major) == 3) continue;
+    if (sscanf(line, "driver %31s %d %d %d", host->version, &host->cuda, &host->uvm_major, &host->open_ms) == 4)
+      continue;
     if (sscanf(line, "nvlink %d %d %d", &a, &b, &links) == 3)
       host->nvlinks[a][b] = host->nvlinks[b][a] = links;
-    else if (sscanf(line, "gpu %d %d %d %d %d %d %d %d %d %d %d %d %d %d %d %47s %63[^\n]", &g->index,
-                    &g->minor, &g->bus, &g->health, &g->brand, &g->arch_major, &g->arch_minor, &g->memory_mib,
-                    &g->numa_node, &g->pcie_switch, &g->utilization, &g->used_mib, &g->fabric_state,
-                    &g->mig_instances, &g->switch_links, g->uuid, g->model) == 17)
+    else if (sscanf(line, "gpu %d %d %x:%x:%x.%*x %d %d %d %d %d %d %d %d %d %d %d %d %d %d %d %47s %63[^\n]",
+                    &g->index, &g->minor, &g->domain, &g->bus, &g->slot, &g->health, &g->recovery_action,
+                    &g->brand, &g->arch_major, &g->arch_minor, &g->memory_mib, &g->numa_node, &g->pcie_switch,
+                    &g->utilization, &g->used_mib, &g->fabric_state, &g->mig_mode, &g->mig_instances,
+                    &g->switch_links, &g->persistence_mode, g->uuid, g->model) == 22)
       host->count++;
   }
 }
@@ -55,9 +60,70 @@ static void load_host(Host *host) {
 static int reachable(const char *format, int number) {
   char path[64];
   snprintf(path, sizeof path, format, number);
-  int fd = open(path, O_RDWR);
+  int fd = open(path, strstr(path, "caps") ? O_RDONLY : O_RDWR);
   if (fd >= 0) close(fd);
   return fd >= 0 || errno == ENXIO || errno == ENODEV;
+}
+
+static void nap(long ms) { nanosleep(&(struct timespec){ms / 1000, ms % 1000 * 1000000}, NULL); }
+
+/* The GPU's present state. It does not return while the GPU hangs. */
+static Gpu *ask_gpu(Host *host, int index) {
+  for (load_host(host); host->gpus[index].health == HUNG; load_host(host)) nap(20);
+  return &host->gpus[index];
+}
+
+/* Locks the GPU's byte of a control file until the process ends, which gpuexec-sim can see. */
+static void mark(const char *path, int index) {
+  struct flock lock = {.l_type = F_RDLCK, .l_start = index, .l_len = 1};
+  fcntl(open(path, O_RDONLY | O_CLOEXEC), F_SETLK, &lock);
+}
+
+/* What the kernel does when a process first opens a GPU's node. Returns whether that succeeds. */
+static int start_gpu(int index) {
+  static char started[MAX_GPUS];
+  Host host;
+  if (started[index]) return 1;
+  if (ask_gpu(&host, index)->health != HEALTHY) return 0;
+  mark(CONTROL "/holders", index);
+  nap(host.open_ms);
+  return started[index] = 1;
+}
+
+/* The far end of a link: a GPU's index, MAX_GPUS for a switch, or -1 if the link is down. */
+static int far_end(const Host *host, const Gpu *g, int link) {
+  for (int peer = 0; peer < host->count; peer++)
+    if ((link -= host->nvlinks[g->index][peer]) < 0) return peer;
+  return link < g->switch_links ? MAX_GPUS : -1;
+}
+
+/* A reader of the events that gpuexec-sim appends to a file, from the moment it is made. */
+typedef struct { off_t offset; int changes; } EventLog;
+typedef struct { int gpu; unsigned long long type, data; unsigned gpu_instance; } LoggedEvent;
+
+static EventLog open_event_log(void) {
+  EventLog log = {0, inotify_init1(IN_CLOEXEC)};
+  int fd = open(CONTROL "/events", O_RDONLY);
+  inotify_add_watch(log.changes, CONTROL "/events", IN_MODIFY);
+  if (fd >= 0) log.offset = lseek(fd, 0, SEEK_END), close(fd);
+  return log;
+}
+
+/* It sleeps until there is news, as the driver does. Returns 0 if the time runs out. */
+static int await_event(EventLog *log, LoggedEvent *event, int timeout_ms) {
+  for (;;) {
+    char line[128] = "", news[4096];
+    int fd = open(CONTROL "/events", O_RDONLY);
+    if (fd >= 0 && pread(fd, line, sizeof line - 1, log->offset) < 0) line[0] = 0;
+    if (fd >= 0) close(fd);
+    if (strchr(line, '\n')) {
+      log->offset += strchr(line, '\n') - line + 1;
+      sscanf(line, "%d %llu %llu %u", &event->gpu, &event->type, &event->data, &event->gpu_instance);
+      return 1;
+    }
+    if (poll(&(struct pollfd){log->changes, POLLIN}, 1, timeout_ms) == 0) return 0;
+    if (read(log->changes, news, sizeof news) < 0) nap(10);
+  }
 }
 
 const char *simulated_version(void) { return VERSION; }

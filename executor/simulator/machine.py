@@ -15,6 +15,7 @@ from pathlib import Path
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.simulator import control, kernel, lifetime, packages
 from executor.simulator.cgroup_tree import CgroupTree
+from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Scenario
 from isolators.base import linux, log, programs, storage
 from isolators.base.shadow import shadow
@@ -49,6 +50,7 @@ def _cover_system_folders() -> None:
     # These are often mounts, or links into /run, and would be lost below.
     kept = {path: Path(path).read_bytes() for path in _KEPT_FILES if os.path.isfile(path)}
     _tmpfs("/run")
+    os.mkdir("/run/udev")
     for name in ("usr", "etc"):
         for part in ("upper", "work"):
             (kernel.CONTROL / name / part).mkdir(parents=True)
@@ -90,6 +92,7 @@ def _give_own_state(scenario: Scenario, state: str) -> None:
 
 def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: bool) -> None:
     workdir, umask = os.getcwd(), os.umask(0o022)
+    real = RealNvml.find(scenario.real_nvml) if scenario.real_nvml else None
     linux.enter_private_mounts()
     tree.enter()
     if private_network:
@@ -103,7 +106,7 @@ def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: boo
     storage.remove_tree(CONFIG_FOLDER)
     packages.hide_real_driver()
     kernel.boot(scenario)
-    packages.install(scenario, scenario.driver)
+    packages.install(scenario, scenario.driver, real)
     control.save(scenario)
     control.install_commands(scenario)
     with suppress(OSError):

@@ -1,12 +1,10 @@
-/* A stand-in for libnvidia-ml, with the calls that gpuexec, pynvml and a Mesos agent make. */
-#include <poll.h>
-#include <sys/inotify.h>
-
+/* A stand-in for libnvidia-ml, with the calls that gpuexec, pynvml and a Mesos agent make.
+ * Where the real one has been seen at work, over module.c, this one does the same. */
 #include "host.h"
 
 enum {
   OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9,
-  TIMEOUT = 10, GPU_IS_LOST = 15, MISMATCH = 18,
+  TIMEOUT = 10, GPU_IS_LOST = 15, MISMATCH = 18, UNKNOWN = 999,
 };
 
 /* A handle holds the GPU's index on the host and, for a MIG instance, its number from 1. */
@@ -18,17 +16,18 @@ typedef struct { char legacy_id[16]; unsigned domain, bus, device, device_id, su
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } FabricInfo;
 typedef struct { Handle device; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
-typedef struct { off_t offset; int changes; unsigned long long types[MAX_GPUS]; } EventSet;
+typedef struct { unsigned id, scope; long long time, latency; int type, status; unsigned long long value; } Field;
+typedef struct { EventLog log; unsigned long long types[MAX_GPUS]; } EventSet;
 
-static void nap(long ms) { nanosleep(&(struct timespec){0, ms * 1000000}, NULL); }
+/* The GPUs that nvmlInit found. An index counts only these. */
+static int listed[MAX_GPUS];
+static unsigned listed_count;
+static char failed_to_open[MAX_GPUS];
 
 static int find(Handle handle, Host *host, Gpu **gpu) {
-  for (;; nap(20)) {
-    load_host(host);
-    if (handle >> 8 < 1 || handle >> 8 > (Handle)host->count) return INVALID_ARGUMENT;
-    *gpu = &host->gpus[(handle >> 8) - 1];
-    if ((*gpu)->health != HUNG) return (*gpu)->health == LOST ? GPU_IS_LOST : OK;
-  }
+  if (handle >> 8 < 1 || handle >> 8 > MAX_GPUS) return INVALID_ARGUMENT;
+  *gpu = ask_gpu(host, (handle >> 8) - 1);
+  return failed_to_open[(*gpu)->index] ? UNKNOWN : (*gpu)->health == LOST ? GPU_IS_LOST : OK;
 }
 
 #define WITH_GPU(handle) \
@@ -43,17 +42,23 @@ static void uuid_of(const Gpu *g, int instance, char out[48]) {
   else snprintf(out, 48, "%s", g->uuid);
 }
 
-static void describe_pci(int bus, PciInfo *info) {
-  *info = (PciInfo){.bus = bus, .device_id = 0x20b010de};
-  snprintf(info->legacy_id, sizeof info->legacy_id, "0000:%02X:00.0", bus & 255);
-  snprintf(info->id, sizeof info->id, "00000000:%02X:00.0", bus & 255);
+static void describe_pci(const Gpu *g, PciInfo *info) {
+  *info = (PciInfo){.domain = g->domain, .bus = g->bus, .device = g->slot, .device_id = 0x20b010de};
+  snprintf(info->legacy_id, sizeof info->legacy_id, "%04X:%02X:%02X.0", g->domain & 0xffff, g->bus & 255, g->slot & 31);
+  snprintf(info->id, sizeof info->id, "%08X:%02X:%02X.0", g->domain, g->bus & 255, g->slot & 31);
 }
 
+/* It opens every GPU that it may, one after another. From 550 on it leaves out one that fails to open. */
 int nvmlInit_v2(void) {
   Host host;
   load_host(&host);
   if (!host.cuda || !reachable("/dev/nvidiactl", 0)) return NOT_LOADED;
-  return strcmp(host.version, VERSION) ? MISMATCH : OK;
+  if (strcmp(host.version, VERSION)) return MISMATCH;
+  listed_count = 0;
+  for (int i = 0; i < host.count; i++)
+    if (reachable("/dev/nvidia%d", host.gpus[i].minor) && (!(failed_to_open[i] = !start_gpu(i)) || SERIES < 550))
+      listed[listed_count++] = i;
+  return OK;
 }
 int nvmlInit(void) { return nvmlInit_v2(); }
 int nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
@@ -68,23 +73,12 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) { return copy_text(out,
 int nvmlSystemGetCudaDriverVersion(int *version) { *version = CUDA_VERSION; return OK; }
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { return nvmlSystemGetCudaDriverVersion(version); }
 
-/* Indices count only the GPUs that the caller can open. */
-static unsigned list_reachable(Handle handles[MAX_GPUS]) {
-  Host host;
-  unsigned count = 0;
-  load_host(&host);
-  for (int i = 0; i < host.count; i++)
-    if (reachable("/dev/nvidia%d", host.gpus[i].minor)) handles[count++] = HANDLE(i, 0);
-  return count;
-}
-
-int nvmlDeviceGetCount_v2(unsigned *count) { Handle all[MAX_GPUS]; *count = list_reachable(all); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = listed_count; return OK; }
 int nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
-  Handle all[MAX_GPUS];
-  if (index >= list_reachable(all)) return INVALID_ARGUMENT;
-  WITH_GPU(*handle = all[index]);
+  if (index >= listed_count) return INVALID_ARGUMENT;
+  WITH_GPU(*handle = HANDLE(listed[index], 0));
   return OK;
 }
 int nvmlDeviceGetHandleByIndex(unsigned index, Handle *handle) { return nvmlDeviceGetHandleByIndex_v2(index, handle); }
@@ -94,11 +88,10 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *handle) {
   Gpu *g;
   char uuid[48];
   load_host(&host);
-  for (int i = 0; i < host.count; i++)
-    for (int instance = 0; instance <= host.gpus[i].mig_instances; instance++) {
-      uuid_of(&host.gpus[i], instance, uuid);
-      if (!strcmp(uuid, wanted) && reachable("/dev/nvidia%d", host.gpus[i].minor))
-        return find(*handle = HANDLE(i, instance), &host, &g);
+  for (int *i = listed; i < listed + listed_count; i++)
+    for (int instance = 0; instance <= host.gpus[*i].mig_instances; instance++) {
+      uuid_of(&host.gpus[*i], instance, uuid);
+      if (!strcmp(uuid, wanted)) return find(*handle = HANDLE(*i, instance), &host, &g);
     }
   return NOT_FOUND;
 }
@@ -113,7 +106,16 @@ int nvmlDeviceGetUUID(Handle h, char *out, unsigned size) {
 int nvmlDeviceGetName(Handle h, char *out, unsigned size) { WITH_GPU(h); return copy_text(out, size, g->model); }
 int nvmlDeviceGetMinorNumber(Handle h, unsigned *minor) { WITH_GPU(h); *minor = g->minor; return OK; }
 int nvmlDeviceGetBrand(Handle h, int *brand) { WITH_GPU(h); *brand = g->brand; return OK; }
-int nvmlDeviceGetPciInfo_v3(Handle h, PciInfo *info) { WITH_GPU(h); describe_pci(g->bus, info); return OK; }
+int nvmlDeviceGetPciInfo_v3(Handle h, PciInfo *info) { WITH_GPU(h); describe_pci(g, info); return OK; }
+int nvmlDeviceGetPersistenceMode(Handle h, int *mode) { WITH_GPU(h); *mode = g->persistence_mode; return OK; }
+
+/* The one field here is the recovery action, which drivers have from 570 on. */
+int nvmlDeviceGetFieldValues(Handle h, int count, Field *fields) {
+  WITH_GPU(h);
+  for (Field *f = fields; f < fields + count; f++)
+    f->type = 1, f->value = g->recovery_action, f->status = f->id == 230 && SERIES >= 570 ? OK : INVALID_ARGUMENT;
+  return OK;
+}
 
 int nvmlDeviceGetCudaComputeCapability(Handle h, int *major, int *minor) {
   WITH_GPU(h);
@@ -124,7 +126,8 @@ int nvmlDeviceGetCudaComputeCapability(Handle h, int *major, int *minor) {
 int nvmlDeviceGetMemoryInfo(Handle h, Memory *memory) {
   WITH_GPU(h);
   unsigned long long total = (unsigned long long)g->memory_mib << 20, used = (unsigned long long)g->used_mib << 20;
-  if (INSTANCE(h)) total /= g->mig_instances;
+  if (!total) return NOT_SUPPORTED;
+  if (INSTANCE(h) && g->mig_instances) total /= g->mig_instances;
   *memory = (Memory){total, total - used, used};
   return OK;
 }
@@ -132,7 +135,7 @@ int nvmlDeviceGetMemoryInfo(Handle h, Memory *memory) {
 int nvmlDeviceGetUtilizationRates(Handle h, unsigned rates[2]) {
   WITH_GPU(h);
   rates[0] = rates[1] = g->utilization;
-  return g->mig_instances ? NOT_SUPPORTED : OK;
+  return g->mig_mode ? NOT_SUPPORTED : OK;
 }
 
 int nvmlDeviceGetGpuFabricInfo(Handle h, FabricInfo *info) {
@@ -143,7 +146,7 @@ int nvmlDeviceGetGpuFabricInfo(Handle h, FabricInfo *info) {
 
 int nvmlDeviceGetMigMode(Handle h, unsigned *current, unsigned *pending) {
   WITH_GPU(h);
-  *current = *pending = g->mig_instances > 0;
+  *current = *pending = g->mig_mode;
   return g->arch_major >= 8 ? OK : NOT_SUPPORTED;
 }
 
@@ -165,13 +168,6 @@ int nvmlDeviceGetTopologyCommonAncestor(Handle h, Handle other, int *level) {
   return OK;
 }
 
-/* The far end of a link: a GPU's index, MAX_GPUS for a switch, or -1 if the link is down. */
-static int far_end(const Host *host, const Gpu *g, int link) {
-  for (int peer = 0; peer < host->count; peer++)
-    if ((link -= host->nvlinks[g->index][peer]) < 0) return peer;
-  return link < g->switch_links ? MAX_GPUS : -1;
-}
-
 int nvmlDeviceGetNvLinkState(Handle h, unsigned link, unsigned *active) {
   WITH_GPU(h);
   return (*active = far_end(&host, g, link) >= 0) ? OK : NOT_SUPPORTED;
@@ -187,51 +183,31 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle h, unsigned link, PciInfo *info) 
   WITH_GPU(h);
   int peer = far_end(&host, g, link);
   if (peer < 0) return NOT_SUPPORTED;
-  describe_pci(peer == MAX_GPUS ? 0xf0 : host.gpus[peer].bus, info);
+  describe_pci(peer == MAX_GPUS ? &(Gpu){.bus = 0xf0} : &host.gpus[peer], info);
   return OK;
 }
 
 int nvmlDeviceGetSupportedEventTypes(Handle h, unsigned long long *types) { WITH_GPU(h); *types = 11; return OK; }
-int nvmlEventSetFree(EventSet *set) { close(set->changes), free(set); return OK; }
+int nvmlEventSetFree(EventSet *set) { close(set->log.changes), free(set); return OK; }
 
 int nvmlEventSetCreate(EventSet **set) {
-  int fd = open(CONTROL "/events", O_RDONLY);
   *set = calloc(1, sizeof **set);
-  inotify_add_watch((*set)->changes = inotify_init1(IN_CLOEXEC), CONTROL, IN_MODIFY);
-  if (fd >= 0) (*set)->offset = lseek(fd, 0, SEEK_END), close(fd);
+  (*set)->log = open_event_log();
   return OK;
 }
 
 int nvmlDeviceRegisterEvents(Handle h, unsigned long long types, EventSet *set) {
   WITH_GPU(h);
   set->types[g->index] |= types;
-  /* The lock, held until the process ends, tells gpuexec-sim that someone listens to this GPU. */
-  struct flock lock = {.l_type = F_RDLCK, .l_start = g->index, .l_len = 1};
-  fcntl(open(CONTROL "/listeners", O_RDONLY), F_SETLK, &lock);
+  mark(CONTROL "/listeners", g->index);
   return OK;
 }
 
-static int next_event(EventSet *set, Event *event) {
-  char line[128] = "";
-  int index, fd = open(CONTROL "/events", O_RDONLY);
-  if (fd < 0) return 0;
-  while (pread(fd, line, sizeof line - 1, set->offset) > 0 && strchr(line, '\n')) {
-    set->offset += strchr(line, '\n') - line + 1;
-    if (sscanf(line, "%d %llu %llu %u", &index, &event->type, &event->data, &event->gpu_instance) == 4 &&
-        set->types[index] & event->type) {
-      event->device = HANDLE(index, 0), event->compute_instance = ~0u;
-      return close(fd), 1;
-    }
-  }
-  return close(fd), 0;
-}
-
-/* It sleeps until there is news, as the real one does. */
 int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned timeout_ms) {
-  char news[4096];
-  while (!next_event(set, event)) {
-    if (poll(&(struct pollfd){set->changes, POLLIN}, 1, timeout_ms) == 0) return TIMEOUT;
-    if (read(set->changes, news, sizeof news) < 0) nap(10);
-  }
+  LoggedEvent next;
+  do
+    if (!await_event(&set->log, &next, timeout_ms)) return TIMEOUT;
+  while (!(set->types[next.gpu] & next.type));
+  *event = (Event){HANDLE(next.gpu, 0), next.type, next.data, next.gpu_instance, ~0u};
   return OK;
 }

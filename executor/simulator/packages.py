@@ -4,10 +4,11 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from executor.simulator.compiler import Markers, build_programs
 from executor.simulator.kernel import CONTROL, write
+from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Layout, Scenario
 from isolators.base import ldcache, programs
 
@@ -59,17 +60,35 @@ def _places(layout: Layout, version: str) -> _Places:
     }[layout]
 
 
-def _files(scenario: Scenario, version: str, places: _Places) -> tuple[dict[str, bytes], dict[str, str]]:
-    built, markers = build_programs(scenario, version), Markers()
+def layout_with(folder: str, version: str) -> Layout:
+    """The layout that keeps its libraries in this folder, or else that of NVIDIA's own installer."""
+    places = {layout: _places(layout, version) for layout in get_args(Layout)}
+    return next((layout for layout, at in places.items() if at.root + at.libraries == folder), "run")
+
+
+def _sonames(scenario: Scenario, version: str) -> dict[str, str]:
+    """Each library's file name, with its SONAME."""
+    usual = {f"{stem}.so.{version}": f"{stem}.so.{end or version}" for stem, end in _LIBRARIES.items()}
+    if scenario.libraries is None or version != scenario.driver:
+        return usual
+    return scenario.libraries | {
+        f"{stem}.so.{version}": f"{stem}.so.1" for stem in ("libnvidia-ml", "libcuda")
+    }
+
+
+def _files(
+    scenario: Scenario, version: str, places: _Places, real: RealNvml | None
+) -> tuple[dict[str, bytes], dict[str, str]]:
+    built, markers = build_programs(scenario, version, real), Markers()
     files, links = {f"{places.binaries}/nvidia-smi": built["nvidia-smi"]}, {}
-    for stem, suffix in _LIBRARIES.items():
-        folder, name, soname = places.libraries, f"{stem}.so.{version}", f"{stem}.so.{suffix or version}"
-        if scenario.layout == "debian" and suffix is None:
+    for name, soname in _sonames(scenario, version).items():
+        folder, stem = places.libraries, name.partition(".so")[0]
+        if scenario.layout == "debian" and soname == name:
             folder = folder.removesuffix("/nvidia/current")
         elif scenario.layout in ("ubuntu", "rhel") and stem == "libvdpau_nvidia":
             folder += "/vdpau"
         files[f"{folder}/{name}"] = built.get(stem) or markers.library(soname, version)
-        if suffix:
+        if soname != name:
             links[f"{folder}/{soname}"] = name
             if scenario.layout == "debian":
                 links[f"/etc/alternatives/nvidia--{soname}"] = f"{folder}/{soname}"
@@ -115,13 +134,13 @@ def hide_real_driver() -> None:
         Path("/usr/bin", name).unlink(missing_ok=True)
 
 
-def install(scenario: Scenario, version: str) -> None:
+def install(scenario: Scenario, version: str, real: RealNvml | None = None) -> None:
     """Replaces the installed version, as a package manager does. The loaded module stays as it is."""
     for path in json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else ():
         Path(path).unlink(missing_ok=True)
     if scenario.driver_installed:
         places = _places(scenario.layout, version)
-        files, links = _files(scenario, version, places)
+        files, links = _files(scenario, version, places, real)
         for path, content in files.items():
             write(places.root + path, content, 0o755)
         for path, target in links.items():

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,12 +12,13 @@ from executor.config import Config
 from executor.job.request import Outcome
 from executor.supervisor.monitor import Monitor
 from isolators.base import log
-from isolators.base.cgroups import is_forbidden
 from isolators.base.child import Child, Send
-from isolators.base.loop import Loop
+from isolators.base.loop import Loop, Timer
 from isolators.errors import Cause, Failure
+from isolators.gpu.devices import is_closed
+from isolators.gpu.facts import FactStore
 from isolators.gpu.health import Fault, Health, Incident, Sample
-from isolators.gpu.monitor import watch
+from isolators.gpu.monitor import find_hung, watch
 from isolators.gpu.quarantine import Quarantine
 
 _LAST_LOOK = signal.SIGUSR1
@@ -26,7 +28,7 @@ _LAST_LOOK_SECONDS = 2.0
 class GpuWatch(Monitor):
     """Watches a running task's GPUs, and fails the task when one of them has a fault.
 
-    NVML can hang, so a child samples it and sends what it hears.
+    NVML can hang, so a child samples it. If that falls silent, another finds out whether a GPU is to blame.
     """
 
     def __init__(
@@ -34,49 +36,89 @@ class GpuWatch(Monitor):
     ) -> None:
         self._loop, self._container, self._cgroups, self._fail = loop, container, container.cgroups, fail
         settings = config.gpu
-        self._quarantine = Quarantine(state_dir) if settings.health.quarantine else None
+        self._settings, self._state_dir = settings, state_dir
         self.health = Health(settings.health, container.gpus)
+        self._quarantined: set[str] = set()
+        self._monitor: Child | None = None
+        self._silence: Timer | None = None
+        self._patience = float(settings.nvml_timeout)
+        self._is_seeking_hang = False
+        self._watch(is_new=True)
 
-        def work(send: Send) -> None:
-            watch(container.nvml, container.gpus, settings.health.sample_interval, _LAST_LOOK, send)
+    def _start(self, work: Callable[[Send], None]) -> None:
+        self.close()
+        self._monitor = Child(work, "watch the GPUs", Sample | Incident, awaited_signals=[_LAST_LOOK])
+        self._loop.watch(self._monitor.fd, self._hear)
 
-        self._monitor: Child | None = Child(
-            work, "watch the GPUs", Sample | Incident, awaited_signals=[_LAST_LOOK]
+    def _watch(self, is_new: bool) -> None:
+        container, interval = self._container, self._settings.health.sample_interval
+        self._start(partial(watch, container.nvml, container.gpus, interval, _LAST_LOOK, is_new))
+        self._is_seeking_hang = False
+        self._expect_word(self._patience)
+
+    def _expect_word(self, seconds: float) -> None:
+        if self._silence:
+            self._silence.cancel()
+        self._silence = self._loop.after(seconds, self._seek_hang)
+
+    def _seek_hang(self) -> None:
+        self._start(
+            partial(find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
         )
-        loop.watch(self._monitor.fd, self._hear)
+        self._is_seeking_hang = True
+        # If none hangs, opening them all may just take that long.
+        self._patience *= 2
 
     def _hear(self) -> None:
         assert self._monitor
         try:
             reports = list(self._monitor.read())
         except (Failure, EOFError) as error:
-            log.warning("the GPUs' health is no longer watched: %s", str(error) or "NVML crashed")
-            self.close()
+            if self._is_seeking_hang and isinstance(error, EOFError):
+                self._watch(is_new=False)
+            else:
+                log.warning("the GPUs' health is no longer watched: %s", str(error) or "NVML crashed")
+                self.close()
             return
-        for failure in filter(None, [*map(self._judge, reports), self._lost_access()]):
+        if not self._is_seeking_hang:
+            self._expect_word(self._settings.health.sample_interval + self._patience)
+        # To NVML, a GPU that it may no longer open looks lost.
+        lost_access = self._lost_access()
+        for failure in [lost_access] if lost_access else list(filter(None, map(self._judge, reports))):
             self._fail(failure)
 
     def _judge(self, report: Sample | Incident) -> Failure | None:
         if isinstance(report, Sample):
             self.health.record(report)
+        elif report.kind == "changed":
+            with suppress(OSError):
+                FactStore(self._state_dir).forget([report.board_uuid])
+            return Failure(str(report), "Run the task again; the change is now known.")
         elif fault := self.health.judge(report):
-            return self._hardware_failure(fault)
+            failure = self._hardware_failure(fault)
+            return failure if fault.ends_task else None
         return None
 
     def _hardware_failure(self, fault: Fault) -> Failure:
         remedy = "Run the task again on another GPU."
-        if self._quarantine:
+        if self._settings.health.quarantine:
             try:
-                self._quarantine.add(fault.quarantined_uuid, fault.description)
+                # The first word of a fault says most.
+                if fault.quarantined_uuid not in self._quarantined:
+                    Quarantine(self._state_dir).add(fault.quarantined_uuid, fault.description)
+                self._quarantined.add(fault.quarantined_uuid)
                 remedy += " This one is quarantined until `gpuexec gpus clear` or a reboot."
             except OSError as error:
                 log.warning("cannot quarantine %s: %s", fault.gpu, error)
+        else:
+            with suppress(OSError):
+                FactStore(self._state_dir).forget([fault.quarantined_uuid])
         problem = f"the hardware was at fault, not the task: {fault.description} on {fault.gpu}"
         return Failure(problem, remedy, Cause.GPU_FAULT)
 
     def _lost_access(self) -> Failure | None:
         denied = self._cgroups.denied(self._container.devices)
-        denied += [device for device in self._container.devices if is_forbidden(device.path)]
+        denied += [device for device in self._container.devices if is_closed(device.path)]
         if not denied:
             return None
         return Failure(
@@ -102,12 +144,14 @@ class GpuWatch(Monitor):
 
     def stop(self) -> None:
         """Letting go of the driver takes the monitor a while, which the task's report need not wait for."""
+        if self._silence:
+            self._silence.cancel()
         if self._monitor:
             self._loop.unwatch(self._monitor.fd)
             self._monitor.signal(signal.SIGKILL)
 
     def close(self) -> None:
+        self.stop()
         if monitor := self._monitor:
             self._monitor = None
-            self._loop.unwatch(monitor.fd)
             monitor.close()

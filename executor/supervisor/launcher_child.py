@@ -11,7 +11,6 @@ from executor.supervisor.registration import Registration
 from isolators.base.child import Child, Send
 from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure
-from isolators.gpu.survey import Standby
 
 
 class LauncherChild:
@@ -29,23 +28,19 @@ class LauncherChild:
         tell: Callable[[Launched | Outcome], None],
     ) -> None:
         self._tell, self._is_dry_run, self._held = tell, request.dry_run, ExitStack()
-        self.lifeline, standby = Lifeline(), Standby() if request.job.gpus else None
+        self.lifeline = Lifeline()
 
         def work(send: Send) -> None:
             from executor.launch.launcher import launch
 
-            if standby:
-                standby.use_next()
             launch(request, config, registration.record, self.lifeline.far_end, send)
 
-        kept = self.lifeline.far_end, registration.lock, *(standby.launchers_ends if standby else ())
+        kept = self.lifeline.far_end, registration.lock
         self._child = self._held.enter_context(Child(work, "launch the task", Launched, kept))
         self.pid = self._child.pid
         self.lifeline.handed_over()
         loop.watch(self._child.fd, self._hear)
         self._held.callback(loop.unwatch, self._child.fd)
-        if standby:
-            self._held.enter_context(standby.start_child())
 
     def _hear(self) -> None:
         news: Launched | Outcome | None

@@ -100,13 +100,9 @@ class Child(Inbox):
         messages: Any,
         keep: Collection[int] = (),
         awaited_signals: Collection[int] = (),
-        answer_to: int | None = None,
     ) -> None:
-        """With `answer_to`, it reports to whoever reads that pipe instead."""
         ours, pipe = os.pipe()
         super().__init__(ours, messages)
-        if answer_to is not None:
-            os.dup2(answer_to, pipe, inheritable=False)
         parent = os.getpid()
         # The child inherits the mask, so these wait for its sigwait however early they come.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited_signals)

@@ -10,7 +10,7 @@ from isolators.gpu.allotment import Allotment
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
 
-_PCIE_SCORES = {"SYS": 10, "NODE": 20, "PHB": 30, "PXB": 40, "PIX": 50, "BOARD": 60}
+_PCIE_SCORES = {"SYS": 10, "NODE": 20, "PHB": 30, "PXB": 40, "PIX": 50}
 _NVLINK_SCORE = 100
 _MAX_SETS_TRIED = 15_000
 
@@ -58,7 +58,11 @@ def _named(
     found = []
     for name in ids:
         if (gpu := next((gpu for gpu in gpus if gpu.is_called(name)), None)) is None:
-            raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists their indices and UUIDs.")
+            labels = ", ".join(gpu.label for gpu in gpus) or "none"
+            raise Invalid(
+                f"this host has no GPU {name} that this process may open, only {labels}",
+                "`gpuexec gpus` lists their indices and UUIDs.",
+            )
         if allotted and gpu.uuid not in allotted.uuids:
             raise Failure(
                 f"{gpu} is not among those that the caller was given by {allotted.source}",

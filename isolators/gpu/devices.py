@@ -1,9 +1,9 @@
 """The device nodes that go with a grant. Majors are read from the running kernel at each launch."""
 
 import os
-import re
 import stat
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from isolators.base import log, programs
 from isolators.base.cgroups import can_open, is_forbidden
@@ -20,14 +20,11 @@ from isolators.gpu.settings import GpuSettings
 
 CONTROL = "/dev/nvidiactl"
 UVM = "/dev/nvidia-uvm"
+_CAPABILITIES = "/dev/nvidia-caps/nvidia-cap"
+_IMEX = "nvidia-caps-imex-channels"
 # The module's name in /proc/devices changed with driver 550.40.
 _MAIN = ("nvidia", "nvidia-frontend")
 _GPU_MAJOR, _CONTROL_MINOR, _MODESET_MINOR = 195, 255, 254
-
-
-def _node_minors() -> set[int]:
-    matches = (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev"))
-    return {int(match[1]) for match in matches if match}
 
 
 def is_gpu(device: Device) -> bool:
@@ -35,7 +32,7 @@ def is_gpu(device: Device) -> bool:
 
 
 def openable_minors() -> set[int]:
-    return {minor for minor in _node_minors() if can_open(kernel.gpu_node(minor))}
+    return {minor for minor in kernel.node_minors() if can_open(kernel.gpu_node(minor))}
 
 
 def node_major(path: str) -> int | None:
@@ -46,7 +43,41 @@ def node_major(path: str) -> int | None:
     return os.major(found.st_rdev) if stat.S_ISCHR(found.st_mode) else None
 
 
+def is_closed(path: str) -> bool:
+    """Whether the node is there but not ours to use. Reading is all that a MIG capability allows."""
+    if path.startswith(_CAPABILITIES):
+        return os.path.exists(path) and not os.access(path, os.R_OK)
+    return is_forbidden(path)
+
+
+def _capability_names(gpu: Gpu) -> tuple[str, ...]:
+    if not gpu.mig:
+        return ()
+    instance = f"gi{gpu.mig.gpu_instance}"
+    return f"{instance}/access", f"{instance}/ci{gpu.mig.compute_instance}/access"
+
+
+def is_closed_instance(gpu: Gpu) -> bool:
+    """Whether a cgroup, as Slurm's does, keeps this process from a MIG instance."""
+    minors = kernel.mig_minors() if gpu.mig else {}
+    names = (f"gpu{gpu.minor}/{below}" for below in _capability_names(gpu))
+    return any(is_closed(f"{_CAPABILITIES}{minors[name]}") for name in names if name in minors)
+
+
+def _make_as_nvml_would(device: Device) -> None:
+    """Otherwise NVML would make it later, and open it in a child that is about another GPU."""
+    parameters = kernel.parameters()
+    if parameters.get("ModifyDeviceFiles") == "1" and not os.path.exists(device.path):
+        owner, group, mode = (int(parameters[f"DeviceFile{key}"]) for key in ("UID", "GID", "Mode"))
+        with suppress(OSError):
+            os.mknod(device.path, stat.S_IFCHR, os.makedev(device.major, device.minor))
+            os.chown(device.path, owner, group)
+            os.chmod(device.path, mode)
+
+
 class Nodes:
+    """Finds each node's numbers, and has nvidia-modprobe make those that are missing."""
+
     def __init__(self, settings: GpuSettings) -> None:
         self._settings = settings
         self._majors = kernel.character_majors()
@@ -71,7 +102,9 @@ class Nodes:
         if create and (major is None or node_major(path) is None) and (modprobe := self._modprobe()):
             result = programs.run([modprobe, *create], self._settings.modprobe_timeout)
             log.info("%s", outcome := str(result))
-            result.check(f"create {path}", "Run that command as root, and look in `dmesg` for the cause.")
+            # Up to driver 570 it cannot make an IMEX channel. The container's node is made all the same.
+            if _IMEX not in modules:
+                result.check(f"create {path}", "Run that command as root, and look in `dmesg` for the cause.")
             self._majors = kernel.character_majors()
             major = self._live_major(path, modules)
         if major is None:
@@ -84,9 +117,9 @@ class Nodes:
             log.warning(
                 "%s has major %s, but the kernel now uses %s, which the task gets", path, stale, major
             )
-        elif is_forbidden(path) and os.geteuid() != os.stat(path).st_uid:
+        elif is_closed(path) and os.geteuid() != os.stat(path).st_uid:
             raise Failure(f"this user may not open {path}", "Check its mode and group, and the job's cgroup.")
-        elif is_forbidden(path):
+        elif is_closed(path):
             raise Failure(
                 f"the cgroup that gpuexec runs in does not allow {path}",
                 "Have the scheduler allow it; a Mesos agent takes --allowed_devices.",
@@ -99,10 +132,10 @@ class Nodes:
     def create_gpu_nodes(self) -> None:
         """NVML skips a GPU whose node is missing, so this comes before the inventory."""
         self.control()
-        for gpu in kernel.gpus() if len(_node_minors()) < len(kernel.gpu_addresses()) else ():
-            if gpu.minor is not None and not os.path.exists(kernel.gpu_node(gpu.minor)):
+        for gpu in kernel.gpus() if len(kernel.node_minors()) < len(kernel.gpu_addresses()) else ():
+            if gpu.minor is not None and not gpu.excluded and not os.path.exists(kernel.gpu_node(gpu.minor)):
                 try:
-                    self._gpu(gpu.minor)
+                    _make_as_nvml_would(self._gpu(gpu.minor))
                 except Failure as failure:
                     log.warning("%s", failure)
 
@@ -110,17 +143,15 @@ class Nodes:
         return self._require(kernel.gpu_node(minor), _MAIN, minor, "-c", str(minor))
 
     def _mig(self, gpu: Gpu) -> Iterator[Device]:
-        assert gpu.mig
         minors = kernel.mig_minors()
-        instance = f"gi{gpu.mig.gpu_instance}"
-        for below in (f"{instance}/access", f"{instance}/ci{gpu.mig.compute_instance}/access"):
+        for below in _capability_names(gpu):
             if (minor := minors.get(f"gpu{gpu.minor}/{below}")) is None:
                 raise Failure(
                     f"the kernel lists no capability gpu{gpu.minor}/{below} for {gpu}",
                     "Check /proc/driver/nvidia-caps/mig-minors; MIG needs driver 450.80.02 or later.",
                 )
             source = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{below}"
-            yield self._require(f"/dev/nvidia-caps/nvidia-cap{minor}", ["nvidia-caps"], minor, "-f", source)
+            yield self._require(f"{_CAPABILITIES}{minor}", ["nvidia-caps"], minor, "-f", source)
 
     def _graphics(self, gpus: Sequence[Gpu], requested: Collection[str]) -> Iterator[Device]:
         """Headless rendering works without these, so a host that lacks them fails nothing."""
@@ -146,8 +177,7 @@ class Nodes:
                     f"IMEX channel {channel} is not open to jobs on this host",
                     "The operator lists channels in gpu.imex_channels.",
                 )
-            name = "nvidia-caps-imex-channels"
-            yield self._require(f"/dev/{name}/channel{channel}", [name], channel, "-i", f"{channel}:1")
+            yield self._require(f"/dev/{_IMEX}/channel{channel}", [_IMEX], channel, "-i", f"{channel}:1")
 
     def for_task(
         self, gpus: Sequence[Gpu], requested: Collection[str], imex_channels: Collection[int]

@@ -9,16 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from isolators.base import linux, log, storage
-from isolators.base.cgroups import is_forbidden
 from isolators.base.child import wait_readable
 from isolators.base.leases import Busy, Leases
 from isolators.base.tenant import Tenant
 from isolators.errors import Cause, Failure
-from isolators.gpu import allocator, devices, inventory, kernel
+from isolators.gpu import allocator, devices, inventory, kernel, topology
 from isolators.gpu.allotment import Allotment
 from isolators.gpu.locate import Driver
 from isolators.gpu.model import Gpu, Inventory
-from isolators.gpu.quarantine import Quarantine
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
 
@@ -27,6 +25,8 @@ _SWEEP_SECONDS = 10.0
 
 
 class Claim(Struct, frozen=True, kw_only=True):
+    """What a task asks for, and what limits its choice."""
+
     task_id: str
     holder: str
     request: GpuRequest
@@ -35,32 +35,39 @@ class Claim(Struct, frozen=True, kw_only=True):
     tenant: Tenant | None = None
 
 
-def survey(settings: GpuSettings, state_dir: str, driver: Driver) -> Inventory:
-    """The GPUs that this process can open, with their health."""
+def survey(
+    settings: GpuSettings, state_dir: str, driver: Driver, afresh: Callable[[Gpu], bool] = lambda _: False
+) -> Inventory:
+    """The GPUs that this process can open, with their health. `afresh` picks boards to ask anew."""
     devices.Nodes(settings).create_gpu_nodes()
-    quarantine = Quarantine(state_dir)
-    known = quarantine.faults()
-    hung = {uuid: fault for uuid, fault in known.items() if fault.startswith(inventory.HUNG)}
-    found = inventory.read_inventory(driver.nvml, settings.nvml_timeout, hung)
-    for gpu in found.gpus:
-        # Otherwise every later launch would wait for this GPU again.
-        is_new = gpu.uuid and gpu.uuid not in known and settings.health.quarantine
-        if is_new and gpu.fault and gpu.fault.startswith(inventory.HUNG):
-            quarantine.add(gpu.uuid, gpu.fault)
-    found.gpus = [
-        gpu
-        for gpu in quarantine.applied_to(found.gpus)
-        if gpu.minor is None or not is_forbidden(kernel.gpu_node(gpu.minor))
-    ]
-    if kernel.nvswitch_count() and not kernel.is_running(kernel.FABRIC_MANAGER):
-        # NVML says so itself only from Hopper on. From a PID namespace, the manager may be out of sight.
-        if kernel.is_running("kthreadd"):
-            found.gpus = [replace(gpu, fabric_ready=bool(gpu.mig)) for gpu in found.gpus]
-        else:
-            log.warning(
-                "this host has NVSwitches and no fabric manager is seen; without one CUDA gives error 802"
-            )
+    found = inventory.read(settings, state_dir, driver.nvml, afresh)
+    # NVML says so itself only from Hopper on.
+    manager = kernel.fabric_manager() if kernel.nvswitch_count() else "running"
+    if manager == "stopped":
+        found.gpus = [replace(gpu, fabric_ready=bool(gpu.mig)) for gpu in found.gpus]
+    elif manager != "running":
+        log.warning(
+            "this host has NVSwitches and no fabric manager is seen; without one CUDA gives error 802"
+        )
     return found
+
+
+def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, state_dir: str) -> set[int]:
+    """The boards in doubt that this claim depends on. It does not wait for those that it can do without."""
+    if not found.in_doubt:
+        return set()
+    request = claim.request
+    if request.ids:
+        named = {gpu.index for gpu in found.gpus if any(map(gpu.is_called, request.ids))}
+        return found.in_doubt & named
+    leasable = allocator.leasable_gpus(found.gpus, settings.leasable, claim.allotted)
+    held = Leases(state_dir).holders()
+    free = [
+        g for g in leasable if not g.mig and g.uuid not in held and not allocator.objection(g, claim.unmet)
+    ]
+    if request.count and len(free) >= request.count:
+        return set()
+    return found.in_doubt & {gpu.index for gpu in leasable}
 
 
 def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_dir: str) -> list[Gpu]:
@@ -73,9 +80,9 @@ def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_
         )
     granted = [gpu for gpu in gpus if gpu.minor in minors and not gpu.mig]
     if silent := minors - {gpu.minor for gpu in granted}:
-        fault = next((gpu.fault for gpu in gpus if gpu.minor is None), "NVML does not list it")
+        allocator.check_fit([gpu for gpu in gpus if gpu.minor is None], claim.unmet)
         raise Failure(
-            f"the granted GPU {kernel.gpu_node(min(silent))} has a hardware fault: {fault}",
+            f"the granted GPU {kernel.gpu_node(min(silent))} has a hardware fault: the kernel lacks it",
             "Look for Xid errors in `dmesg` on the agent, and reset or replace the GPU.",
             Cause.GPU_FAULT,
         )
@@ -92,16 +99,13 @@ def lease_free(
     *,
     settings: GpuSettings,
     state_dir: str,
-    driver: Driver,
     wait: float,
     sweep: Callable[[], object],
 ) -> list[Gpu]:
     """`sweep` frees the leases of tasks that have crashed."""
     leases, deadline = Leases(state_dir), time.monotonic() + wait
     pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
-    links = []
-    if 1 < pool.needed < len(pool.gpus):
-        links = inventory.read_links(driver.nvml, settings.nvml_timeout, pool.gpus)
+    links = topology.links(pool.gpus) if 1 < pool.needed < len(pool.gpus) else []
     changes = linux.watch_folder(storage.make_folder(leases.folder)) if wait else -1
     announced = False
     while True:
@@ -124,7 +128,7 @@ def lease_free(
         else:
             sweep()
         # The task that just ended may have left its GPU in quarantine.
-        gpus = Quarantine(state_dir).applied_to(gpus)
+        gpus = inventory.with_new_faults(gpus, state_dir)
         pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
     if claim.request.count is None:
         for gpu in allocator.leasable_gpus(gpus, settings.leasable, claim.allotted):

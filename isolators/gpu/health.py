@@ -6,47 +6,51 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from isolators.base.child import Message
+from isolators.gpu import xids
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import HealthSettings
 
 _MAX_NOTES = 10
-_XIDS = {
-    13: "a graphics engine exception",
-    31: "a memory page fault",
-    43: "the GPU stopped processing",
-    48: "a double-bit ECC error",
-    64: "a row remapping failure",
-    74: "an NVLink error",
-    79: "the GPU fell off the bus",
-    94: "a contained memory error",
-    95: "an uncontained memory error",
-    119: "a GSP timeout",
-}
+_WORDS = {"double_bit_ecc": "a double-bit ECC error", "lost": "NVML says that the GPU is lost"}
 
 
 class Sample(Message):
+    """A GPU's use at one moment; None where it does not tell."""
+
     uuid: str
     utilization: int | None
     memory_used: int | None
 
 
 class Incident(Message):
+    """Trouble with a board. `changed` means that it is no longer as the inventory had it."""
+
     board_uuid: str
-    kind: Literal["xid", "double_bit_ecc", "lost"]
+    kind: Literal["xid", "double_bit_ecc", "lost", "hung", "recovery", "changed"]
     xid: int = 0
     gpu_instance: int | None = None
     """Set where the incident concerns one MIG instance."""
+    action: int = 0
+    """The recovery action that the driver asks for."""
+    is_older: bool = False
+    """It was there when the task started."""
+    detail: str = ""
 
     def __str__(self) -> str:
         if self.kind == "xid":
-            return f"XID {self.xid}" + (f" ({_XIDS[self.xid]})" if self.xid in _XIDS else "")
-        return "a double-bit ECC error" if self.kind == "double_bit_ecc" else "NVML says that the GPU is lost"
+            return f"XID {self.xid}" + (f" ({xids.MEANINGS[self.xid]})" if self.xid in xids.MEANINGS else "")
+        if self.kind == "recovery":
+            return xids.describe_action(self.action)
+        return self.detail or _WORDS[self.kind]
 
 
 class Fault(NamedTuple):
+    """A verdict that takes a GPU out of use."""
+
     gpu: Gpu
     quarantined_uuid: str
     description: str
+    ends_task: bool = True
 
 
 class Usage(Struct):
@@ -57,6 +61,8 @@ class Usage(Struct):
 
 
 class Health:
+    """The operator's policy, applied to one task's GPUs."""
+
     def __init__(self, settings: HealthSettings, gpus: Sequence[Gpu]) -> None:
         self._settings = settings
         self._gpus = gpus
@@ -77,7 +83,9 @@ class Health:
     def _is_fatal(self, incident: Incident) -> bool:
         if incident.kind == "xid":
             return incident.xid in self._settings.fatal_xids
-        return incident.kind == "lost" or self._settings.double_bit_ecc == "fail"
+        if incident.kind == "recovery":
+            return self._settings.recovery_action == "follow" and xids.bars_new_work(incident.action)
+        return incident.kind != "double_bit_ecc" or self._settings.double_bit_ecc == "fail"
 
     def judge(self, incident: Incident) -> Fault | None:
         for gpu in self._gpus:
@@ -86,9 +94,11 @@ class Health:
                 continue
             if gpu.mig and only_instance and gpu.mig.gpu_instance != incident.gpu_instance:
                 continue
-            if self._is_fatal(incident):
-                return Fault(gpu, gpu.uuid if only_instance else gpu.board_uuid, str(incident))
+            is_fatal = self._is_fatal(incident)
+            ends_task = incident.kind != "recovery" or incident.is_older or xids.stops_work(incident.action)
             note = f"{incident} on {gpu}"
-            if note not in self.notes and len(self.notes) < _MAX_NOTES:
+            if not (is_fatal and ends_task) and note not in self.notes and len(self.notes) < _MAX_NOTES:
                 self.notes.append(note)
+            if is_fatal:
+                return Fault(gpu, gpu.uuid if only_instance else gpu.board_uuid, str(incident), ends_task)
         return None

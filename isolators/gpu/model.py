@@ -7,9 +7,12 @@ BRANDS = (
     *("unknown", "quadro", "tesla", "nvs", "grid", "geforce", "titan", "vapps", "vpc", "vcs", "vws"),
     *("cloudgaming", "quadrortx", "nvidiartx", "nvidia", "geforcertx", "titanrtx"),
 )
+SWITCH = "switch"
 
 
 class MigInstance(Struct, frozen=True):
+    """Which slice of its parent a MIG instance is."""
+
     parent_uuid: str
     index: int
     gpu_instance: int
@@ -17,7 +20,7 @@ class MigInstance(Struct, frozen=True):
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
-    """A whole GPU or one MIG instance. Its identity is its UUID; the index is only a label."""
+    """A whole GPU or one MIG instance. Its identity is its UUID; the index is its board's number here."""
 
     index: int
     uuid: str = ""
@@ -32,6 +35,9 @@ class Gpu(Struct, frozen=True, kw_only=True):
     mig: MigInstance | None = None
     fabric_ready: bool = True
     fault: str | None = None
+    persistence_mode: bool | None = None
+    nvlink_peers: tuple[str, ...] = ()
+    """For each NVLink that is up, the PCI address at its far end, or SWITCH."""
 
     @property
     def label(self) -> str:
@@ -54,11 +60,16 @@ class Link(Struct, frozen=True):
     first: str
     second: str
     pcie: str
-    """In the words of `nvidia-smi topo`: PIX, PXB, PHB, NODE or SYS; BOARD for one board."""
+    """In the words of `nvidia-smi topo`: PIX, PXB, PHB, NODE or SYS."""
     nvlinks: int
 
 
 class Inventory(Struct):
+    """The GPUs that this process may open, each board followed by its MIG instances."""
+
     cuda_version: str
     gpus: list[Gpu] = []
-    links: list[Link] = []
+    in_doubt: set[int] = set()
+    """Boards that were unusable when NVML was last asked, some time ago, and may have recovered."""
+    stamps: dict[str, list[str]] = {}
+    """By PCI address, what the kernel showed of each board when this was read."""

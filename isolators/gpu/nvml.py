@@ -2,23 +2,23 @@
 
 import ctypes
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import pynvml
 from msgspec.structs import replace
 
 from isolators.errors import Failure
 from isolators.gpu import kernel
-from isolators.gpu.binding import pynvml
-from isolators.gpu.model import BRANDS, Gpu, Link, MigInstance
+from isolators.gpu.confinement import hide_other_gpus
+from isolators.gpu.model import BRANDS, SWITCH, Gpu, MigInstance
 
 T = TypeVar("T")
 
-_PCIE_LEVELS = {0: "BOARD", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
-_SWITCH = "switch"
 BROKEN = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which an older pynvml does not name.
+_RECOVERY_ACTION = 230
 
 
 def _loadable(library: str) -> str:
@@ -30,7 +30,9 @@ def _loadable(library: str) -> str:
     return f"/proc/self/fd/{fd}"
 
 
-def start(library: str) -> None:
+def start(library: str, minors: Collection[int]) -> None:
+    """Starts NVML on the GPUs with these minors, and leaves this process unable to open any other."""
+    hide_other_gpus(minors)
     try:
         # pynvml asks for the library by SONAME, and so gets the one that is already loaded.
         ctypes.CDLL(_loadable(library))
@@ -55,13 +57,13 @@ def driver_version() -> str:
     return str(pynvml.nvmlSystemGetDriverVersion())
 
 
-def cuda_version() -> str:
+def cuda_version(library: str) -> str:
+    """NVML asks the first libcuda on the loader's path, which can be an image's compat one. So the one that
+    belongs with `library` is loaded beforehand."""
+    with suppress(OSError):
+        ctypes.CDLL(_loadable(os.path.join(os.path.dirname(library), "libcuda.so.1")))
     number = optional(0, pynvml.nvmlSystemGetCudaDriverVersion)
     return f"{number // 1000}.{number % 1000 // 10}"
-
-
-def count() -> int:
-    return int(pynvml.nvmlDeviceGetCount())
 
 
 def _pci(info: Any) -> str:
@@ -79,7 +81,19 @@ def memory_info(handle: Any) -> Any:
 
 
 def _memory(handle: Any) -> int:
+    """A GPU that has none of its own, as in DGX Spark, shares the host's."""
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
+            return kernel.host_memory()
     return info.total if (info := memory_info(handle)) else 0
+
+
+def recovery_action(handle: Any) -> int:
+    """What the driver wants done about the GPU's faults so far. Before driver 570 it does not say."""
+    fields = optional(None, pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
+    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else 0
 
 
 def _fabric_ready(handle: Any) -> bool:
@@ -104,55 +118,56 @@ def _mig_instances(handle: Any, parent: Gpu) -> Iterator[Gpu]:
                 mig_enabled=False,
                 mig=MigInstance(parent.uuid, index, *ids),
                 fabric_ready=True,
+                nvlink_peers=(),
             )
 
 
-def describe(index: int) -> list[Gpu]:
-    """Returns the GPU and its MIG instances; nothing if it is not this process's to use."""
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        pci = optional(None, pynvml.nvmlDeviceGetPciInfo, handle)
-        brand = optional(0, pynvml.nvmlDeviceGetBrand, handle)
-        gpu = Gpu(
-            index=index,
-            uuid=pynvml.nvmlDeviceGetUUID(handle),
-            minor=pynvml.nvmlDeviceGetMinorNumber(handle),
-            model=optional("", pynvml.nvmlDeviceGetName, handle),
-            pci=_pci(pci) if pci else "",
-            memory=_memory(handle),
-            compute_capability="{}.{}".format(
-                *optional((0, 0), pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-            ),
-            brand=BRANDS[brand if brand < len(BRANDS) else 0],
-            numa_node=kernel.numa_node(_pci(pci)) if pci else None,
-            mig_enabled=bool(optional([0], pynvml.nvmlDeviceGetMigMode, handle)[0]),
-            fabric_ready=_fabric_ready(handle),
-        )
-        return [gpu, *(_mig_instances(handle, gpu) if gpu.mig_enabled else ())]
-    except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
-            return []
-        return [Gpu(index=index, fault=f"NVML says: {error}")]
-
-
-def _nvlink_peers(handle: Any) -> Counter[str]:
-    peers = Counter[str]()
+def _nvlink_peers(handle: Any) -> Iterator[str]:
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         if optional(0, pynvml.nvmlDeviceGetNvLinkState, handle, link):
             kind = optional(None, pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
             if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-                peers[_SWITCH] += 1
+                yield SWITCH
             elif remote := optional(None, pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
-                peers[_pci(remote)] += 1
-    return peers
+                yield _pci(remote)
 
 
-def links(gpus: Sequence[Gpu]) -> Iterator[Link]:
-    handles = {gpu.uuid: pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus}
-    peers = {uuid: _nvlink_peers(handle) for uuid, handle in handles.items()}
-    for a, b in combinations(gpus, 2):
-        level = optional(-1, pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[a.uuid], handles[b.uuid])
-        switched = min(peers[a.uuid][_SWITCH], peers[b.uuid][_SWITCH])
-        same_node = a.numa_node is not None and a.numa_node == b.numa_node
-        pcie = _PCIE_LEVELS.get(level, "NODE" if same_node else "SYS")
-        yield Link(a.uuid, b.uuid, pcie, peers[a.uuid][b.pci] + switched)
+def handle_of(minor: int) -> Any:
+    """For a GPU that fails to open, NVML 535 gives an error, and 550 leaves it out: then this is None."""
+    problem = None
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if pynvml.nvmlDeviceGetMinorNumber(handle) == minor:
+                return handle
+        except pynvml.NVMLError as error:
+            # An older NVML counts the GPUs that it may not open.
+            problem = problem if error.value == pynvml.NVML_ERROR_NO_PERMISSION else error
+    if problem:
+        raise problem
+    return None
+
+
+def describe(handle: Any, known: Gpu) -> list[Gpu]:
+    """Adds NVML's facts to what is known of a board. Its MIG instances follow it."""
+    pci = known.pci or _pci(pynvml.nvmlDeviceGetPciInfo(handle))
+    brand = optional(0, pynvml.nvmlDeviceGetBrand, handle)
+    persistence = optional(None, pynvml.nvmlDeviceGetPersistenceMode, handle)
+    gpu = Gpu(
+        index=known.index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        minor=known.minor,
+        model=optional(known.model, pynvml.nvmlDeviceGetName, handle),
+        pci=pci,
+        memory=_memory(handle),
+        compute_capability="{}.{}".format(
+            *optional((0, 0), pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        ),
+        brand=BRANDS[brand if brand < len(BRANDS) else 0],
+        numa_node=kernel.numa_node(pci),
+        mig_enabled=bool(optional([0], pynvml.nvmlDeviceGetMigMode, handle)[0]),
+        fabric_ready=_fabric_ready(handle),
+        persistence_mode=None if persistence is None else bool(persistence),
+        nvlink_peers=tuple(_nvlink_peers(handle)),
+    )
+    return [gpu, *(_mig_instances(handle, gpu) if gpu.mig_enabled else ())]

@@ -5,12 +5,15 @@ from typing import Literal
 from isolators.base.units import Duration
 from isolators.contract import Settings
 from isolators.gpu.request import GPU_ID
+from isolators.gpu.xids import RESET_XIDS
 
 
 class HealthSettings(Settings, frozen=True):
-    # Faults of the board, its memory or its firmware. Others, such as 13, 31 and 94, are an application's.
-    fatal_xids: tuple[int, ...] = (48, 62, 64, 74, 79, 95, 119, 120, 123, 140)
+    """What happens when a GPU reports trouble."""
+
+    fatal_xids: tuple[int, ...] = RESET_XIDS
     double_bit_ecc: Literal["fail", "note"] = "fail"
+    recovery_action: Literal["follow", "note"] = "follow"
     quarantine: bool = True
     sample_interval: Duration = Duration(5)
 
@@ -20,6 +23,8 @@ class HealthSettings(Settings, frozen=True):
 
 
 class GpuSettings(Settings, frozen=True):
+    """Which GPUs tasks may have, where the driver is, and how long it may take to answer."""
+
     leasable: Literal["all"] | tuple[str, ...] = "all"
     driver_volume: str | None = None
     driver_root: str | None = None

@@ -7,7 +7,7 @@ from support import images
 
 from bench import chart
 
-PARTS = "launch", "mesos", "pull", "scaling", "placement"
+PARTS = "launch", "opening", "mesos", "pull", "scaling", "placement"
 
 
 def main():

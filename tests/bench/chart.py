@@ -6,7 +6,7 @@ LEFT, FULL, ROW = 270, 330, 24
 
 
 def svg(figures):
-    shares = [(figure.name, figure.share_of_target) for figure in figures if figure.share_of_target]
+    shares = [(figure.name, max(figure.share_of_target, 0)) for figure in figures if figure.share_of_target]
     width, height = LEFT + FULL * max(1, *(share for _, share in shares)) + 60, ROW * (len(shares) + 1) + 10
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" font-family="sans-serif" font-size="13">',

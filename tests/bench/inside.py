@@ -27,6 +27,18 @@ def commands(runs, pause, *argvs):
     return list(zip(*[list(map(run, argvs)) for _ in range(runs + 1)][1:], strict=True))
 
 
+def first_lines(runs, argv):
+    """The time until the command has printed a line. The first run only warms up."""
+
+    def run():
+        began = time.perf_counter()
+        with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
+            assert process.stdout.readline()
+            return time.perf_counter() - began
+
+    return [run() for _ in range(runs + 1)][1:]
+
+
 def pad_driver():
     from executor.simulator.compiler import Markers
     from isolators.gpu import kernel

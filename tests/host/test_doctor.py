@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -83,3 +84,19 @@ def test_a_docker_backend_with_no_daemon(host):
     host.configure('runtime.backend = "docker"')
     result = host.gpuexec("doctor")
     assert result.returncode == 1 and "cannot reach Docker" in result.stdout
+
+
+def test_the_fabric_manager_from_another_pid_namespace(boot):
+    host = boot(nvswitches=2)
+
+    def fabric(before):
+        # The module's files are in every /proc on a real host, but here only in the simulated one.
+        own_proc = (
+            "mkdir -p d; mount --bind /proc/driver d; mount -t proc proc /proc; mount --bind d /proc/driver"
+        )
+        script = f"{own_proc}; {before}; gpuexec doctor --json"
+        report = json.loads(host.call("unshare", "-pfm", "sh", "-c", script).stdout)
+        return [finding["status"] for finding in report["findings"] if finding["check"] == "fabric"]
+
+    assert fabric(":") == ["ok"]
+    assert fabric("mount -t tmpfs own /run") == ["warning"]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isolators.base.leases import Busy, Leases
-from isolators.gpu import allocator, capabilities, kernel
+from isolators.gpu import allocator, capabilities, kernel, topology
 from isolators.gpu.health import Health, Incident, Sample
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
@@ -128,3 +128,28 @@ def test_usage_and_policy():
     assert not health.judge(Incident("GPU-1", "xid", 79)) and not health.notes
     assert not health.judge(Incident("GPU-0", "double_bit_ecc")) and len(health.notes) == 1
     assert health.judge(Incident("GPU-0", "xid", 79)).quarantined_uuid == "GPU-0"
+
+
+@pytest.mark.parametrize("xid", [46, 109, 110, 136, 143, 155, 156, 158])
+def test_an_xid_after_which_nvidia_asks_for_a_reset_is_fatal(xid):
+    assert Health(HealthSettings(), GPUS[:1]).judge(Incident("GPU-0", "xid", xid)).ends_task
+
+
+def test_a_drain_spares_only_the_work_that_was_running():
+    health = Health(HealthSettings(), GPUS[:1])
+    assert not health.judge(Incident("GPU-0", "recovery", action=4)).ends_task
+    assert health.judge(Incident("GPU-0", "recovery", action=4, is_older=True)).ends_task
+    assert health.judge(Incident("GPU-0", "recovery", action=5)) is None
+
+
+@pytest.mark.parametrize(
+    ("other", "level"),
+    [
+        ("host root in out2", "PIX"),
+        ("host root in out2 in2 out3", "PXB"),
+        ("host root2", "PHB"),
+        ("host2", "NODE"),
+    ],
+)
+def test_the_pcie_level_follows_the_bridges(other, level):
+    assert topology.pcie_level(["host", "root", "in", "out"], other.split(), same_numa_node=True) == level
