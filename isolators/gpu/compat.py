@@ -28,6 +28,8 @@ class _Note(msgspec.Struct, frozen=True):
 
 
 class Compat(msgspec.Struct, frozen=True):
+    """The forward-compatible CUDA driver that an image carries, and the hosts that it works on."""
+
     version: str
     cuda_version: str | None
     drivers: list[int] | None

@@ -43,6 +43,8 @@ _EXTRA_LINKS = {"libGLX_nvidia": "libGLX_indirect.so.0", "libnvidia-allocator": 
 
 
 class DriverFile(Struct, frozen=True):
+    """One file of the driver: where the host has it, where it goes, and which capabilities need it."""
+
     kind: Literal["library", "binary", "data"]
     source: str
     path: str
@@ -61,7 +63,10 @@ def has_essentials(files: Iterable[DriverFile], version: str) -> bool:
 
 
 class Scanner:
-    """`consulted` ends up holding every path whose change could change the answer."""
+    """Searches one root for the files of one driver version.
+
+    `consulted` ends up holding every path whose change could change the answer.
+    """
 
     def __init__(self, root: Root, machine: str | None = None) -> None:
         self._root = root

@@ -31,7 +31,10 @@ def stamp_of(board: Gpu) -> list[str]:
 
 
 class FactStore:
-    """One file for each board, so that executors that see different GPUs can each add theirs."""
+    """Saves and reads what NVML has said of this host's boards.
+
+    One file for each board, so that executors that see different GPUs can each add theirs.
+    """
 
     def __init__(self, state_dir: str) -> None:
         self._folder = f"{state_dir}/gpus/facts"

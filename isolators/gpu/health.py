@@ -54,6 +54,8 @@ class Fault(NamedTuple):
 
 
 class Usage(Struct):
+    """How much a task has used one GPU."""
+
     uuid: str
     samples: int = 0
     mean_utilization: float | None = None

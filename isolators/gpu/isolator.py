@@ -18,6 +18,8 @@ _SAFE = ("nosuid", "nodev")
 
 
 class Grant(Struct, frozen=True):
+    """What a task has been given: its GPUs, their nodes and the driver."""
+
     gpus: list[Gpu]
     driver: Driver
     capabilities: frozenset[str]
@@ -53,6 +55,8 @@ def _sockets(grant: Grant) -> Iterator[Mount]:
 
 
 class GpuIsolator:
+    """Puts the granted GPUs and the host's driver into a container."""
+
     name = "gpu"
 
     def __init__(self, grant: Grant | None, state_dir: str) -> None:

@@ -28,6 +28,8 @@ class DriverAbsent(Failure):
 
 
 class Driver(Struct, frozen=True):
+    """The driver volume that was chosen for a launch, and what it lacks."""
+
     version: str
     path: str
     origin: str

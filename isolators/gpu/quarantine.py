@@ -16,6 +16,8 @@ class _Entry(storage.Record):
 
 
 class Quarantine:
+    """The list of faulty GPUs in one state folder."""
+
     def __init__(self, state_dir: str) -> None:
         self._folder = f"{state_dir}/quarantine"
 

@@ -7,6 +7,8 @@ GPU_ID = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-z/-]{1,90}", re.I
 
 
 class GpuRequest:
+    """The value of `--gpus`: a count, `all`, or particular GPUs."""
+
     def __init__(self, count: int | None = 0, ids: tuple[str, ...] = ()) -> None:
         """A count of None means all."""
         self.count = count

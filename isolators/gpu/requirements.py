@@ -43,6 +43,8 @@ class Needs(Settings, frozen=True, omit_defaults=True):
 
 
 class Condition(NamedTuple):
+    """One comparison in an image's requirements, such as `cuda>=12.4`."""
+
     key: str
     comparison: str
     value: str
@@ -85,6 +87,8 @@ def _expressions(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 class Host(Struct, frozen=True):
+    """The driver and CUDA versions that requirements are checked against."""
+
     driver: str
     cuda: str
     compat_cuda: str | None = None
@@ -94,6 +98,8 @@ class Host(Struct, frozen=True):
 
 
 class Requirements:
+    """Says why a GPU on this host does not meet the needs of a job and its image."""
+
     def __init__(self, needs: Needs, env: Mapping[str, str]) -> None:
         self._needs = needs
         self._expressions = []

@@ -40,6 +40,8 @@ class VolumeManifest(storage.Record):
 
 
 class DriverVolume(Struct, frozen=True):
+    """One copy of the driver, with the manifest that shows whether it is damaged."""
+
     folder: str
     manifest: VolumeManifest
 
@@ -173,6 +175,8 @@ def _copy(file: DriverFile, folder: str) -> StoredFile:
 
 
 class VolumeStore:
+    """Builds, lists and removes the driver volumes in one state folder."""
+
     def __init__(self, state_dir: str) -> None:
         self.folder = os.path.join(state_dir, "drivers")
 
