@@ -10,7 +10,10 @@ _REMEDY = "Unpack Debian's libnvidia-ml1 and nvidia-smi packages into it, with `
 
 
 class RealNvml(NamedTuple):
-    """The two files, read before the simulation covers any folder that they may be in."""
+    """NVIDIA's own library and program, for a simulated host to have in place of the stand-ins.
+
+    The two files, read before the simulation covers any folder that they may be in.
+    """
 
     version: str
     library: bytes
