@@ -195,6 +195,8 @@ class Discovery(Wire):
 
 
 class ExecutorInfo(Wire):
+    """How a framework asks an agent to start an executor."""
+
     resources: tuple[HeldResource, ...] = ()
     command: CommandInfo | None = None
     container: ContainerInfo | None = None
@@ -209,6 +211,8 @@ class ExecutorInfo(Wire):
 
 
 class TaskInfo(Wire):
+    """A task, as a framework launches it."""
+
     task_id: Id
     name: str = ""
     resources: tuple[HeldResource, ...] = ()
@@ -239,6 +243,8 @@ class Labels(Wire):
 
 
 class TaskStatus(Wire):
+    """One status update: the state that a task has reached, and why."""
+
     task_id: Id
     state: str
     source: str | None = None
