@@ -122,6 +122,8 @@ def acquire_gpus(
 
 
 class _GpuAllocation:
+    """The NVIDIA GPUs that a task has been given."""
+
     def __init__(self, granted: Grant | None, state_dir: str) -> None:
         self._granted, self.isolator = granted, GpuIsolator(granted, state_dir)
 
