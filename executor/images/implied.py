@@ -17,6 +17,8 @@ _OVERLAYS_OWN = ("trusted.overlay.", "user.overlay.")
 
 
 class Folder(NamedTuple):
+    """The owner, mode and attributes of one folder."""
+
     mode: int
     uid: int
     gid: int

@@ -36,6 +36,8 @@ def digest_of(data: bytes) -> str:
 
 
 class Platform(Struct, frozen=True):
+    """The system and CPU that an image is built for."""
+
     architecture: str = ""
     os: str = ""
     variant: str = ""

@@ -36,7 +36,10 @@ def _fault_of(state: tenacity.RetryCallState) -> Transient:
 
 
 class _Outage:
-    """It is timed from its first fault, since an attempt can itself take long to fail."""
+    """Decides whether a failing step is tried again, and after what pause.
+
+    It is timed from its first fault, since an attempt can itself take long to fail.
+    """
 
     def __init__(self, retry_for: float) -> None:
         self._retry_for, self._has_warned = retry_for, False
