@@ -38,6 +38,11 @@ PYTEST_FLAGS = shlex.split(
 )
 # With `norandmaps`, QEMU translates Python's code once, and not again for each process.
 KERNEL_LINE = "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps"
+# systemd hands a service only these two controllers, and the simulator must get the others itself.
+AS_A_PLAIN_SERVICE = (
+    "(cd /sys/fs/cgroup; mkdir -p system.slice/tests.service; echo +memory +pids > cgroup.subtree_control; "
+    "echo +memory +pids > system.slice/cgroup.subtree_control; echo $$ > system.slice/tests.service/cgroup.procs)"
+)
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 for module in /modules/*; do insmod $module; done
@@ -81,7 +86,7 @@ def test_on_pure_cgroup_v2(folder):
         "QEMU and a kernel",
     )
     pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *TESTS, *UNDER_CLUSTERD])
-    script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {pytest_line}; echo status=$?; busybox poweroff -f"
+    script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {AS_A_PLAIN_SERVICE}; {pytest_line}; echo status=$?; busybox poweroff -f"
     # A checkout under /tmp would be covered by the guest's own.
     rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
     put(
