@@ -1,8 +1,8 @@
-"""What a launch gets from a kind of accelerator. NVIDIA's GPUs are the only kind, in gpu_setup.py.
+"""What a launch gets from a kind of accelerator. NVIDIA's GPUs are the only kind, in gpu_allocation.py.
 
 Another kind would bring three things, and nothing else in the core would change:
 
-survey   a function like `gpu_setup.allocate`, which finds the devices and takes them through `Leases`
+survey   a function like `gpu_allocation.allocate`, which finds the devices and takes them through `Leases`
 edits    the isolator of the Allocation that it returns
 monitor  a `Monitor`, in supervisor/monitor.py
 """

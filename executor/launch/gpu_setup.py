@@ -4,16 +4,11 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 
-from msgspec.structs import replace
-
 from executor import cleanup
-from executor.backends.launched import Launched
 from executor.job.request import TaskRequest
-from executor.launch.allocation import Allocation
 from executor.state import records
 from isolators.base import log
 from isolators.base.rootfs import Root
-from isolators.contract import ContainerConfig
 from isolators.errors import Failure
 from isolators.gpu import capabilities, grant, inventory, kernel
 from isolators.gpu.allocator import Unmet
@@ -21,7 +16,7 @@ from isolators.gpu.allotment import allotment
 from isolators.gpu.compat import Compat, find_compat
 from isolators.gpu.devices import Nodes
 from isolators.gpu.host_driver import driver_roots
-from isolators.gpu.isolator import GpuIsolator, Grant
+from isolators.gpu.isolator import Grant
 from isolators.gpu.locate import DriverAbsent, locate
 from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Host, Needs, Requirements
@@ -119,31 +114,3 @@ def acquire_gpus(
             return acquire_gpus(request, settings, task_id, image, env)
     log.info("granted: %s", ", ".join(map(str, gpus)))
     return setup.grant_of(gpus, job.imex_channels)
-
-
-class _GpuAllocation:
-    """The NVIDIA GPUs that a task has been given."""
-
-    def __init__(self, granted: Grant | None, state_dir: str) -> None:
-        self._granted, self.isolator = granted, GpuIsolator(granted, state_dir)
-
-    def shown_in(self, container: ContainerConfig) -> ContainerConfig:
-        return replace(container, gpus=self._granted.gpus) if self._granted else container
-
-    def reported_in(self, launched: Launched) -> Launched:
-        if (granted := self._granted) is None:
-            return launched
-        return replace(
-            launched,
-            gpus=tuple(granted.gpus),
-            devices=tuple(granted.devices),
-            driver_version=granted.driver.version,
-            driver_volume=granted.driver.path,
-            nvml=granted.driver.nvml,
-        )
-
-
-def allocate(request: TaskRequest, settings: GpuSettings, container: ContainerConfig) -> Allocation:
-    image = container.rootfs if container.has_image else None
-    granted = acquire_gpus(request, settings, request.id, image, container.env) if request.job.gpus else None
-    return _GpuAllocation(granted, request.state_dir)

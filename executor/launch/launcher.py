@@ -18,7 +18,7 @@ from executor.images.model import Image
 from executor.job import packing
 from executor.job.model import argv_of, is_local_image
 from executor.job.request import TaskRequest
-from executor.launch import gpu_setup, policy
+from executor.launch import gpu_allocation, policy
 from executor.launch.command import check_command
 from executor.launch.plugins import load_isolators
 from executor.state import records
@@ -47,7 +47,7 @@ def launch(
     user = _user(request, config, backend, rootfs, image)
     _fill_sandbox(request, record.sandbox, backend.owner(user))
     container = _container(request, config, record, image, rootfs, user)
-    allocation = gpu_setup.allocate(request, config.gpu, container)
+    allocation = gpu_allocation.allocate(request, config.gpu, container)
     container = allocation.shown_in(container)
     resources, rootless = job.resources(config.resources), not backend.has_cgroups
     isolators: list[Isolator] = [

@@ -127,9 +127,3 @@ def with_new_faults(gpus: list[Gpu], state_dir: str) -> list[Gpu]:
 def has_changed(found: Inventory, gpus: Iterable[Gpu]) -> bool:
     """Whether the module was reloaded, or MIG changed on one of these, since `found` was read."""
     return any(found.stamps[gpu.pci] != stamp_of(gpu) for gpu in gpus if found.stamps.get(gpu.pci))
-
-
-def driver_version(library: str, patience: float) -> str:
-    from isolators.gpu import survey
-
-    return survey.ask_driver(library, patience).driver_version

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from isolators.base import log
 from isolators.base.rootfs import Root
 from isolators.errors import Failure
-from isolators.gpu import host_driver, inventory, kernel
+from isolators.gpu import host_driver, kernel
 from isolators.gpu.driver_files import ESSENTIAL, DriverFile, Scanner, has_essentials
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.volume import DriverVolume, VolumeStore
@@ -51,12 +51,14 @@ def loaded_version(settings: GpuSettings) -> str:
     kernel.refuse_unsupported_platform()
     if version := kernel.loaded_version():
         return version
+    from isolators.gpu import survey
+
     folders = filter(None, (settings.driver_volume, MOUNT_POINT))
     libraries = [path for path in (f"{folder}/{_NVML}" for folder in folders) if os.path.exists(path)]
     problem = ""
     for library in (*libraries, os.path.basename(_NVML)):
         try:
-            return inventory.driver_version(library, settings.nvml_timeout)
+            return survey.ask_driver(library, settings.nvml_timeout).driver_version
         except Failure as failure:
             problem = problem or failure.problem
     why = kernel.no_driver(problem)

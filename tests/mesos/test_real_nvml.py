@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support import eventually, images
 from support.cluster import Cluster
+from support.host import STATE
 from support.nvml import add_its_libc, real_nvml
 
 from executor.simulator.scenario import uuid_of
@@ -47,3 +48,16 @@ def test_a_fault_is_told_by_the_hosts_number(cluster, framework):
         (task.sandbox / "sandbox/go").touch()
         task.until("TASK_FINISHED")
     cluster.host.output("gpuexec", "gpus", "clear")
+
+
+def test_of_the_granted_gpus_the_one_that_hangs_is_quarantined_alone(cluster, framework):
+    host = cluster.host
+    host.configure('gpu.nvml_timeout = "1s"')
+    host.sh(f"rm -rf {STATE}/gpus; gpuexec-sim hang 1")
+    last = framework.launch({"command": "true"}, gpus=3, taskfs="glibc").until("TASK_FAILED")
+    assert (last.label("cause"), f"GPU 1 ({uuid_of(1)}) has a hardware" in last.message) == (
+        "gpu_fault",
+        True,
+    )
+    assert [path.stem for path in host.path(f"{STATE}/quarantine").iterdir()] == [uuid_of(1)]
+    host.sh("gpuexec-sim heal 1; gpuexec gpus clear")
