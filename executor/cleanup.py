@@ -6,12 +6,12 @@ step can be repeated, so they need not take turns.
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from executor.backends.choice import backend_of
 from executor.job.request import PRIVATE_FOLDER
 from executor.state import records
-from executor.state.history import History
+from executor.state.history import UNKILLABLE, History
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, storage
 from isolators.base.cgroups import TaskCgroups
@@ -20,6 +20,10 @@ from isolators.errors import Failure
 
 OWN_PATIENCE = 10.0
 _SWEEP_PATIENCE = 1.0
+# For a task that has outlasted a wait before. Every command would otherwise wait for it again.
+GLANCE = 0.05
+# A dead supervisor's launcher holds its lock until that has died too.
+_GUARD_PATIENCE = 60.0
 
 
 def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool = False) -> Failure | None:
@@ -30,6 +34,20 @@ def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool
         return obstacle
     Leases(state_dir).release(record.id)
     return None
+
+
+def unkillable() -> Failure:
+    return Failure(
+        "a process of the task cannot be killed, and any GPUs that it has stay leased until it ends",
+        "It is frozen, or stuck in a driver or a network filesystem: look in `dmesg` on its host.",
+    )
+
+
+def mark_unkillable(state_dir: str, task_id: str) -> None:
+    """Has `ps` and `gpus` show it, until the task has been released."""
+    with suppress(OSError):
+        History(state_dir).mark_unkillable(task_id)
+        Leases(state_dir).mark_unkillable(task_id)
 
 
 def remove_files(state_dir: str, record: TaskRecord) -> None:
@@ -66,7 +84,10 @@ def _clean_up(
         storage.remove_tree(folder)
         return True
     log.info("cleaning up after %s", record.holder)
-    if obstacle := release(state_dir, record, patience):
+    if obstacle := release(
+        state_dir, record, GLANCE if History(state_dir).is_unkillable(task_id) else patience
+    ):
+        mark_unkillable(state_dir, task_id)
         # Every command sweeps, so only what the operator can mend is worth a warning each time.
         log.at(log.WARNING if obstacle.remedy else log.INFO, "%s", obstacle)
         return False
@@ -74,27 +95,27 @@ def _clean_up(
         remove_files(state_dir, record)
     else:
         History(state_dir).close(task_id)
-        storage.remove_file(f"{folder}/uses.json")
+        for name in ("uses.json", UNKILLABLE):
+            storage.remove_file(f"{folder}/{name}")
     return True
 
 
 def clean_up_after(state_dir: str, task_id: str) -> None:
     """What a guard does once its supervisor has died."""
-    if records.supervisor_is_gone(state_dir, task_id, wait=True):
+    if records.supervisor_is_gone(state_dir, task_id, _GUARD_PATIENCE):
         _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True)
 
 
 def sweep(state_dir: str, *, sees_host: bool = True) -> None:
     """Cleans up after every crashed task. An executor in its own root filesystem does not see the host."""
     leases = Leases(state_dir)
-    if not records.live_ids(state_dir) and not storage.list_folder(leases.folder):
-        return
-    with storage.locked(records.tasks_folder(state_dir)):
-        names = records.live_ids(state_dir)
-        crashed = [name for name in names if records.supervisor_is_gone(state_dir, name, wait=False)]
-        # A lease with no folder is another engine's container's, or an operator has removed the folder.
-        for name in {name.removesuffix(".json") for name in storage.list_folder(leases.folder)} - set(names):
-            leases.release_unless_tenant_lives(name)
+    # A task's folder comes before its lease and goes after it, so the leases are listed first.
+    leased = {name.removesuffix(".json") for name in storage.list_folder(leases.folder)}
+    # A lease with no folder is another engine's container's, or an operator has removed the folder.
+    with suppress(storage.LockTimeout):
+        for name in leased - set(records.live_ids(state_dir)):
+            leases.release_unless_tenant_lives(name, _SWEEP_PATIENCE)
+    crashed = records.crashed_ids(state_dir, _SWEEP_PATIENCE)
     # A daemon that has not answered for one task would keep us waiting as long for each of its others.
     silent = set()
     for task_id in crashed:

@@ -54,6 +54,7 @@ _REMEDIES = {
     errno.EACCES: "Check the permissions, or run as root. GPUEXEC_STATE_DIR moves the state folder.",
     errno.EPERM: "Run as root; inside a container, that container must be privileged.",
     errno.ENOENT: "Check the path.",
+    errno.EMFILE: "Raise the hard limit on open files, which `ulimit -Hn` shows.",
 }
 
 

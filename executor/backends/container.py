@@ -20,7 +20,11 @@ from isolators.base.child import end_process
 from isolators.base.loop import Loop
 from isolators.errors import Failure
 
+KILL_SECONDS = 10.0
+"""A process that outlasts SIGKILL by this long is reported as one that cannot be killed."""
+
 _STRAY_SECONDS = 1.0
+_RUNTIME_SECONDS = 60.0
 
 
 def _namespace_depth(pid: int | str) -> int:
@@ -104,7 +108,9 @@ class Container:
         self._keepers = list(map(os.stat, launched.keepers))
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
-        self._gone = False
+        self._runtimes: set[int] = set()
+        self._gone, self._seconds_dying = False, 0.0
+        self._on_unkillable: Callable[[], None] = lambda: None
         self.peak_memory: int | None = None
         """Known once a process has run out of memory."""
 
@@ -112,11 +118,14 @@ class Container:
         self._held.callback(os.close, fd)
         return fd
 
-    def when_ended(self, callback: Callable[[], None]) -> None:
+    def when_ended(self, callback: Callable[[], None], on_unkillable: Callable[[], None]) -> None:
+        """The second is called if it outlasts `kill`. It may still end later."""
+
         def ended(_: int = 0) -> None:
             self._gone = True
             callback()
 
+        self._on_unkillable = on_unkillable
         self._await_init(ended)
 
     def _await_init(self, ended: Callable[..., None]) -> None:
@@ -164,7 +173,18 @@ class Container:
         command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
         runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd], nofile_of(base))
 
+        def give_up() -> None:
+            process.error = f"the runtime did not start it within {seconds:g} s"
+            if runtime in self._runtimes:
+                _kill_runtime(runtime)
+
+        # Those that start together share the processors.
+        seconds = _RUNTIME_SECONDS + len(self._runtimes)
+        limit = self._loop.after(seconds, give_up)
+
         def returned(code: int) -> None:
+            limit.cancel()
+            self._runtimes.remove(runtime)
             os.close(spec_fd)
             # The runtime gives these to the task's user, who must not be left owning the caller's terminal.
             for fd, before in owners:
@@ -174,15 +194,18 @@ class Container:
             self._adopt(process, f"{self._scratch}/{name}", code, listener)
 
         self._execs.add(process)
+        self._runtimes.add(runtime)
         self._loop.on_exit(runtime, returned)
         return process
 
     def _adopt(self, process: Exec, files: str, code: int, listener: socket.socket | None) -> None:
-        pid, process.error = storage.read_text(f"{files}.pid"), runtime_errors(f"{files}.log") if code else ""
+        pid = storage.read_text(f"{files}.pid")
+        process.error = (process.error or runtime_errors(f"{files}.log")) if code else ""
         for suffix in ("pid", "log", "tty"):
             storage.remove_file(f"{files}.{suffix}")
         if listener:
             with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:
+                connection.setblocking(False)
                 process.terminal = socket.recv_fds(connection, 4096, 1)[1][0]
         if code or not pid:
             how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -244,30 +267,44 @@ class Container:
             signal.pidfd_send_signal(self._init, signal.SIGKILL)
 
     def _reap_stray(self) -> None:
-        """A runtime that fails halfway can leave us a child that we never heard of, and the init cannot
-        finish dying until that is reaped."""
-        if not self._gone:
-            # Each is tried by number, because waiting for any would only ever show the first that is dead.
-            for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-                if not self._loop.awaits(pid) and _namespace_depth(pid) > _namespace_depth("self"):
-                    with suppress(ChildProcessError):
-                        os.waitpid(pid, os.WNOHANG)
-            self._loop.after(_STRAY_SECONDS, self._reap_stray)
+        """The init cannot finish dying until every process in the container is reaped. A runtime that has
+        stalled does not reap its child, and one that failed halfway leaves it to us unannounced."""
+        if self._gone:
+            return
+        for runtime in self._runtimes:
+            _kill_runtime(runtime)
+        # Each is tried by number, because waiting for any would only ever show the first that is dead.
+        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+            if not self._loop.awaits(pid) and _namespace_depth(pid) > _namespace_depth("self"):
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG)
+        self._loop.after(_STRAY_SECONDS, self._reap_stray)
+        self._seconds_dying += _STRAY_SECONDS
+        if self._seconds_dying == KILL_SECONDS:
+            self._on_unkillable()
 
-    def _end_child(self, pid: int) -> None:
-        self._loop.forget(pid)
-        end_process(pid)
+    def _end_children(self, *pids: int) -> None:
+        for pid in pids:
+            self._loop.forget(pid)
+        end_process(*pids)
 
     def _end_init(self) -> None:
         if not self._gone:
-            self._end_child(self.launched.pid)
+            self._end_children(self.launched.pid)
 
     def close(self) -> None:
-        for pid in filter(None, [process.pid for process in self._execs]):
-            self._end_child(pid)
+        self._end_children(*self._runtimes, *filter(None, [process.pid for process in self._execs]))
+        self._runtimes.clear()
         self._end_init()
         self._gone = True
         self._held.close()
+
+
+def _kill_runtime(pid: int) -> None:
+    """It is our unreaped child. It leads a group, unless it was held up before it could make one."""
+    os.kill(pid, signal.SIGKILL)
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _is_runtime_stage(pid: int) -> bool:

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.verbose:
         # The findings say the same.
-        log.shown_from = log.ERROR
+        log.show_from(log.ERROR)
     findings, config, state_dir = [], Config(), state_folder()
     try:
         config = load_config(args.config)

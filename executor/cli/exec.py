@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+from contextlib import suppress
 
 from executor.config import state_folder
 from executor.job.flags import variables
@@ -11,7 +12,7 @@ from executor.state.history import History
 from executor.supervisor import control
 from executor.supervisor.local_run import ENDING_SIGNALS, OTHER_SIGNALS
 from executor.supervisor.streams import Streams
-from isolators.base.loop import Loop
+from isolators.base.loop import Loop, Timer
 from isolators.errors import ASK_DOCTOR, EXIT_USAGE, EXITS_OF_A_BAD_COMMAND, Failure, Invalid
 
 
@@ -27,10 +28,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not (argv := [*args.words, *["--"] * bool(args.words and args.command), *args.command]):
         raise Invalid("there is no command to run", "Give one after the task's id.", EXIT_USAGE)
-    connection = control.connect(
-        records.folder_of(state_folder(), History(state_folder()).find(args.task).id)
-    )
-    loop, done = Loop(), control.Done(128 + signal.SIGKILL)
+    task_id = History(state_folder()).find(args.task).id
+    connection = control.connect(records.folder_of(state_folder(), task_id))
+    # Asked first, because a command left in a suspended supervisor's queue would run at some later time.
+    try:
+        control.send(connection, control.AskUsage())
+        control.receive(connection, control.TaskUsage)
+    except TimeoutError:
+        raise control.NoAnswer(task_id) from None
+    loop, done, was_signalled = Loop(), control.Done(128 + signal.SIGKILL), False
+    unanswered: list[Timer] = []
     streams, stdio = Streams(loop), []
     if not args.tty:
         stdin = streams.input() if args.interactive else os.open(os.devnull, os.O_RDONLY)
@@ -41,17 +48,30 @@ def main(args: argparse.Namespace) -> int:
 
     def hear() -> None:
         nonlocal done
-        message, fds = control.receive(connection, control.Terminal | control.Done)
+        message, fds = control.receive(connection, control.Terminal | control.Done | control.TaskUsage)
         if isinstance(message, control.Terminal):
             streams.attach_terminal(fds[0], None, with_input=args.interactive)
+        elif isinstance(message, control.TaskUsage):
+            unanswered.pop().cancel()
         else:
             done = message or done
             loop.stop()
 
+    def give_up() -> None:
+        raise control.NoAnswer(task_id, "; it will end the command if it resumes")
+
     def on_signal(number: int) -> None:
-        streams.resize_terminal() if number == signal.SIGWINCH else control.send(
-            connection, control.Signal(number)
-        )
+        nonlocal was_signalled
+        was_signalled |= number in ENDING_SIGNALS
+        if number == signal.SIGWINCH:
+            streams.resize_terminal()
+            return
+        with suppress(ConnectionError):
+            # The command may ignore a signal, but the supervisor must show that it has passed it on.
+            if not unanswered:
+                unanswered.append(loop.after(control.ANSWER_SECONDS, give_up))
+                control.send(connection, control.AskUsage())
+            control.send(connection, control.Signal(number))
 
     loop.watch(connection.fileno(), hear)
     try:
@@ -59,7 +79,7 @@ def main(args: argparse.Namespace) -> int:
             loop.run()
     finally:
         streams.drain()
-        streams.close()
+        streams.close(is_patient=not was_signalled)
     if done.error:
         remedy = "Check the command." if done.exit_code in EXITS_OF_A_BAD_COMMAND else ASK_DOCTOR
         raise Failure(f"cannot run {argv[0]!r}: {done.error}", remedy, exit_code=done.exit_code)

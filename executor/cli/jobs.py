@@ -18,10 +18,12 @@ from executor.framework.output import Output
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs
 from executor.state.history import LOG_FILE
+from isolators.base import log
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 
 _LOOK_SECONDS = 0.5
 _CLIENT_SECONDS = 20.0
+_QUIET_SECONDS = 5.0
 
 
 def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
@@ -127,14 +129,16 @@ def show_logs(args: argparse.Namespace) -> int:
 
 def _take_over(record: JobRecord) -> bool:
     """Returns False once an attached client has stopped the job itself."""
-    job = record.job
-    stopping = max(job.kill_grace or 0, record.asked_grace or 0) + sum(call.wait for call in job.lifecycle)
-    stopping += job.finalization_wait if job.processes else 0
-    deadline = time.monotonic() + stopping + _CLIENT_SECONDS
+    began, has_said, limit = time.monotonic(), False, record.stop_seconds + _CLIENT_SECONDS
     while not record.attach():
         if record.progress().is_over and record.is_closed:
             return False
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > _QUIET_SECONDS and not has_said:
+            has_said = True
+            log.warning(
+                "waiting up to %g s for the client that is attached to %s to stop it", limit, record.id
+            )
+        if waited > limit:
             raise Failure(
                 f"the client that is attached to {record.id} has not stopped it",
                 "It may be suspended or have no master. Resume it, or end it and try again.",

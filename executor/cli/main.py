@@ -68,7 +68,7 @@ def _dispatch(arguments: list[str]) -> int:
         if name == chosen:
             importlib.import_module(f"executor.cli.{name}").configure(subparser)
     args = parser.parse_args(ours, argparse.Namespace(config=None, verbose=False, command=command))
-    log.shown_from = log.DEBUG if args.verbose else log.WARNING
+    log.show_from(log.DEBUG if args.verbose else log.WARNING)
     gc.freeze()
     gc.enable()
     code = int(importlib.import_module(f"executor.cli.{args.subcommand}").main(args))

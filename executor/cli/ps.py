@@ -2,8 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from executor import cleanup, documents
@@ -13,6 +12,8 @@ from executor.job.parts import is_job_reference
 from executor.state import records
 from executor.state.history import History, Summary
 from executor.supervisor import control
+from isolators.base import log
+from isolators.base.child import wait_readable
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
@@ -36,17 +37,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
-def _entry(task: Summary, state_dir: str) -> dict[str, Any]:
-    usage = control.TaskUsage(None, None, [])
-    with suppress(Failure, OSError), control.connect(records.folder_of(state_dir, task.id)) as connection:
-        connection.settimeout(_ANSWER_SECONDS)
-        control.send(connection, control.AskUsage())
-        usage = control.receive(connection, control.TaskUsage)[0] or usage
+def _usages(task_ids: Sequence[str], state_dir: str) -> dict[str, control.TaskUsage]:
+    """All are asked before any is awaited, so those that do not answer cost one wait between them."""
+    connections, usages, silent = {}, {}, []
+    for task_id in task_ids:
+        try:
+            connection = control.connect(records.folder_of(state_dir, task_id))
+            control.send(connection, control.AskUsage())
+            connections[task_id] = connection
+        except control.NoAnswer:
+            silent.append(task_id)
+        except (Failure, OSError):
+            pass
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    for task_id, connection in connections.items():
+        with connection:
+            if not wait_readable(connection.fileno(), deadline - time.monotonic()):
+                silent.append(task_id)
+            elif isinstance(
+                usage := control.receive(connection, control.TaskUsage | control.Done)[0], control.TaskUsage
+            ):
+                usages[task_id] = usage
+    for task_id in silent:
+        log.warning("%s", control.NoAnswer(task_id, ", so its usage is not shown").problem)
+    return usages
+
+
+def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
+    usage = usage or control.TaskUsage(None, None, [])
     samples = [
         {"uuid": s.uuid, "utilization": s.utilization, "memory_used": s.memory_used} for s in usage.gpus
     ]
     entry: dict[str, Any] = documents.plain(task)
-    del entry["format"]
+    del entry["format"], entry["stamp"]
     return entry | {"cpu_seconds": usage.cpu_seconds, "memory": usage.memory, "gpu_usage": samples}
 
 
@@ -80,7 +103,7 @@ def _print_metrics(tasks: list[dict[str, Any]]) -> None:
 
 
 def _row(task: dict[str, Any]) -> tuple[object, ...]:
-    seconds = int((task["ended"] or time.time()) - task["created"])
+    seconds = max(int((task["ended"] or time.time()) - task["created"]), 0)
     used = [f"{gpu['utilization'] or 0}% {Size(gpu['memory_used'] or 0)}" for gpu in task["gpu_usage"]]
     return (
         task["id"],
@@ -107,7 +130,8 @@ def main(args: argparse.Namespace) -> int:
     wanted = (
         [history.find(args.task)] if args.task else [t for t in history.all() if ended_too or not t.ended]
     )
-    tasks = [_entry(task, state_dir) for task in wanted]
+    usages = _usages([task.id for task in wanted if not task.ended], state_dir)
+    tasks = [_entry(task, usages.get(task.id)) for task in wanted]
     if args.prometheus:
         _print_metrics(tasks)
     elif args.json:

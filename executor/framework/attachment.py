@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from copy import copy
 from enum import Enum, auto
+from functools import partial
 
 from executor.framework import wording
 from executor.framework.agent_files import AgentFiles
+from executor.framework.backlog import Backlog
 from executor.framework.client import Master
 from executor.framework.display import Display
 from executor.framework.instance import LIVE, Ending, Fate, Instance, State
@@ -22,13 +24,15 @@ from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.waiting import SETTLE_SECONDS, Waiting
 from executor.framework.wire import SchedulerEvent
 from executor.job.model import Job
-from isolators.base import log
+from isolators.base import log, programs
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
 
 _TICK_SECONDS = 0.2
 _EVENTS_PER_STEP = 500
 _TEARDOWN_SECONDS = 15.0
 _AGENT_RESTART_SECONDS = 15.0
+_READER_SECONDS = _QUIET_SECONDS = 5.0
+_STOP_SPARE_SECONDS = 60.0
 
 
 class Mode(Enum):
@@ -54,7 +58,11 @@ class Attachment:
         self._submission = Submission(record, self.progress, self._master, builder, self._on_change)
         self._waiting = Waiting(self.progress, demand_of(job), self._submission.offers, self._master, wait)
         self._display = Display(prefixed=job.instances > 1)
-        self._output = Output(self._display)
+        self._output, self._backlog = Output(self._display), Backlog()
+        self._stopping_since: float | None = None
+        self._has_said_stopping, self._still_live = False, 0
+        # The output of each agent is read on a connection of its own.
+        programs.allow_more_files(job.instances)
         self._inbox: queue.SimpleQueue[SchedulerEvent | Failure | int] = queue.SimpleQueue()
         self._signals: list[int] = []
         self._gave_up: Failure | None = None
@@ -67,10 +75,12 @@ class Attachment:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda received, _: self._inbox.put(received))
         if not self._record.is_closed:
-            try:
-                self._take_part()
-            finally:
-                self._say_what_is_left()
+            with log.shown_by(lambda line: self._backlog.add(partial(os.write, 2, log.encoded(line)))):
+                try:
+                    self._take_part()
+                finally:
+                    self._say_what_is_left()
+                    self._await_reader(self._backlog.wait)
         if self._gave_up:
             raise self._gave_up
         return self._exit_code()
@@ -87,7 +97,7 @@ class Attachment:
             if self._mode is Mode.FOLLOW and job.instances > 1 and os.isatty(2):
                 from executor.framework.live_table import live_table
 
-                redraw = stack.enter_context(live_table(self.progress, self._display))
+                redraw = stack.enter_context(live_table(self.progress, self._display, self._backlog))
             next_redraw = 0.0
             while not self.progress.is_over and not self._is_leaving():
                 self._step()
@@ -96,10 +106,33 @@ class Attachment:
                     redraw("" if self.progress.live else self._waiting.why(now))
             if self.progress.is_over:
                 self._close(subscription)
-                while len(self._signals) < 2 and not self._output.wait(_TICK_SECONDS):
-                    with suppress(queue.Empty):
-                        if isinstance(item := self._inbox.get_nowait(), int):
-                            self._signals += [item, item]
+                self._await_reader(self._output.wait)
+
+    def _await_reader(self, is_done_within: Callable[[float], bool]) -> None:
+        """A pager may take its time, unless a signal asks for an end."""
+        began = time.monotonic()
+        while not is_done_within(_TICK_SECONDS):
+            with suppress(queue.Empty):
+                if isinstance(item := self._inbox.get_nowait(), int):
+                    self._signals += [item, item]
+            is_late = time.monotonic() - began > _AGENT_RESTART_SECONDS + _READER_SECONDS
+            if len(self._signals) > 1 or (self._signals and is_late):
+                log.never_block()
+                return
+
+    def _check_stop(self, now: float) -> None:
+        """Gives up on a stop in which no instance ends. The record keeps it for a later client."""
+        if self._stopping_since is None or len(self.progress.live) < self._still_live:
+            self._stopping_since, self._still_live = now, len(self.progress.live)
+        limit, waited = self._record.stop_seconds + _STOP_SPARE_SECONDS, now - self._stopping_since
+        if waited > _QUIET_SECONDS and not self._has_said_stopping:
+            self._has_said_stopping = True
+            log.warning("waiting up to %g s for the job to stop: %s", limit, wording.tally(self.progress))
+        if waited > limit:
+            self._gave_up = Failure(
+                f"{self._record.id} has not stopped within {limit:g} s",
+                "The master or an agent is away, or a process cannot be killed. `gpuexec kill` tries again.",
+            )
 
     def _step(self) -> None:
         with suppress(queue.Empty):
@@ -114,6 +147,8 @@ class Attachment:
             # A job that has come some way is kept for a later client.
             if not self._is_resumed and self.progress.waiting == len(self.progress.instances):
                 self.progress.stop(Ending(Fate.INVALID, failure.exit_code, failure.problem))
+        if self.progress.is_stopping and not self.progress.is_over:
+            self._check_stop(now)
         if self._mode is Mode.DETACH and self._has_run and self._first_launch:
             self._submission.may_launch = now - self._first_launch < SETTLE_SECONDS
         self._submission.act()

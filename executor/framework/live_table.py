@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 
 from rich.console import Console, Group
@@ -11,6 +12,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from executor.framework.backlog import Backlog
 from executor.framework.display import Display
 from executor.framework.progress import Progress
 from executor.framework.wording import HEADINGS, row, tally
@@ -18,6 +20,7 @@ from isolators.base import log
 from isolators.errors import printable
 
 _MOST_ROWS = 12
+_LAST_REDRAW_SECONDS = 5.0
 
 
 def _table(progress: Progress, note: str, rows: int) -> Group:
@@ -29,7 +32,7 @@ def _table(progress: Progress, note: str, rows: int) -> Group:
 
 
 @contextmanager
-def live_table(progress: Progress, display: Display) -> Iterator[Callable[[str], None]]:
+def live_table(progress: Progress, display: Display, backlog: Backlog) -> Iterator[Callable[[str], None]]:
     """Yields a function that redraws it, with a note."""
     console = Console(file=sys.stderr)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
@@ -37,11 +40,18 @@ def live_table(progress: Progress, display: Display) -> Iterator[Callable[[str],
         def above(data: bytes) -> None:
             console.print(Text.from_ansi(data.decode(errors="replace").removesuffix("\n")), soft_wrap=True)
 
-        plain, display.above_table = log.show, above
-        log.show = lambda line: console.print(Text(line), soft_wrap=True)
+        def show(line: str) -> None:
+            backlog.add(partial(console.print, Text(line), soft_wrap=True))
+
+        def redraw(note: str) -> None:
+            if backlog.is_empty:
+                table = _table(progress, note, min(_MOST_ROWS, console.height // 2))
+                backlog.add(partial(live.update, table, refresh=True))
+
+        display.above_table = above
         try:
-            yield lambda note: live.update(
-                _table(progress, note, min(_MOST_ROWS, console.height // 2)), refresh=True
-            )
+            with log.shown_by(show):
+                yield redraw
         finally:
-            log.show, display.above_table = plain, None
+            backlog.wait(_LAST_REDRAW_SECONDS)
+            display.above_table = None

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from executor import documents
 from executor.framework.access import Destination
@@ -39,6 +40,8 @@ class Order(storage.Record):
     withheld: list[str]
     destination: Destination
     deployment: Deployment
+    stamp: float | None = None
+    """Orders jobs, as `created` would if the clock were never set back."""
 
 
 class Step(msgspec.Struct, omit_defaults=True):
@@ -138,6 +141,13 @@ class JobRecord:
         return min(map(float, lines), default=None)
 
     @property
+    def stop_seconds(self) -> float:
+        """How long its tasks may take over a stop, as far as the job says."""
+        job = self.job
+        seconds = max(job.kill_grace or 0, self.asked_grace or 0) + sum(call.wait for call in job.lifecycle)
+        return seconds + (job.finalization_wait if job.processes else 0)
+
+    @property
     def is_asked_to_stop(self) -> bool:
         return os.path.exists(f"{self._folder}/stop")
 
@@ -157,6 +167,7 @@ class Jobs:
         with step(f"record the job in {self._folder}"):
             for folder in (self._state_dir, self._folder, f"{self._folder}/{order.id}"):
                 storage.make_folder(folder)
+            order = replace(order, stamp=storage.next_stamp(self._state_dir))
             os.close(os.open(f"{folder}/journal", os.O_CREAT | os.O_WRONLY, 0o600))
             (record := JobRecord(folder, order)).attach()
             storage.write_record(f"{folder}/job.json", order)
@@ -171,7 +182,7 @@ class Jobs:
     def all(self) -> list[JobRecord]:
         """Newest first."""
         records = filter(None, map(self._open, storage.list_folder(self._folder)))
-        return sorted(records, key=lambda record: -record.order.created)
+        return sorted(records, key=lambda record: -(record.order.stamp or record.order.created))
 
     def find(self, reference: str) -> tuple[JobRecord, int | None]:
         """`ID.N` names one instance, and the start of an id will do."""

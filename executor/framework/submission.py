@@ -21,7 +21,7 @@ from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
 from executor.mesos.wire import Id, TaskStatus
-from isolators.base import log
+from isolators.base import log, storage
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
 
 # Unequal, so that of two gangs with half of the offers each, one outlasts the other.
@@ -48,6 +48,7 @@ class Submission:
         self._owed: list[tuple[str, dict[str, Any]]] = []
         self._is_suppressed = False
         self._paused_until = 0.0
+        self._last_news = max((each.ending.at for each in progress.instances if each.ending), default=0.0)
         self._kill_policy: dict[str, Any] = {}
         self.is_subscribed = False
         self.may_launch = True
@@ -132,8 +133,12 @@ class Submission:
         instance, now = self._progress.current(status), time.monotonic()
         if instance is None or instance.agent is None:
             return
-        ending = ending_of(status, instance, time.time())
+        # The first failure decides a gang's, so ends must stay in order if the clock is set back.
+        self._last_news = storage.later_than(self._last_news)
+        ending = ending_of(status, instance, self._last_news)
         if status.state not in ENDING_STATES:
+            if status.label("unkillable"):
+                log.warning("%s: %s", status.task_id.value, status.message)
             self._progress.on_status(status, time.time())
         elif self._builder.learn_of_absent_folder(instance.agent.id, status):
             self._progress.end(instance, replace(ending, fate=Fate.MISFIRE))

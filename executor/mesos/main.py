@@ -44,8 +44,11 @@ class Executor:
         self._idle = self._loop.after(_IDLE_SECONDS, lambda: self._shut_down("no task came"))
 
     def run(self) -> int:
-        with self._loop.handling_signals(
-            (signal.SIGTERM, signal.SIGINT), lambda _: self._shut_down("the executor got a signal")
+        with (
+            self._loop.handling_signals(
+                (signal.SIGTERM, signal.SIGINT), lambda _: self._shut_down("the executor got a signal")
+            ),
+            log.shown_by(self._streams.show),
         ):
             self._link.subscribe()
             try:
@@ -59,6 +62,8 @@ class Executor:
             finally:
                 for each in self._tasks:
                     each.task.discard()
+        # An agent's container logger may be a pipe.
+        self._streams.close(is_patient=False)
         return self._exit_code
 
     def _on_event(self, event: wire.ExecutorEvent) -> None:

@@ -34,7 +34,7 @@ class MesosTask:
         self._container: Launched | None = None
         self._healthy: bool | None = None
         self._check_value: int | None = None
-        self._is_running = self._is_killing = self._has_reported_end = False
+        self._is_running = self._is_killing = self._has_said_killing = self._has_reported_end = False
 
     def _report(self, status: wire.TaskStatus) -> None:
         healthy = self._healthy if status.state == "TASK_RUNNING" else status.healthy
@@ -70,12 +70,20 @@ class MesosTask:
             return
         was_killing, self._is_killing = self._is_killing, True
         if says_killing and not was_killing and self._container:
+            self._has_said_killing = True
             self._report(statuses.status(self.info.task_id, "TASK_KILLING"))
         self.task.stop(
             self._reading.request.kill_grace if grace is None else grace,
             Outcome(Cause.KILLED, EXIT_LAUNCH_FAILED, why),
             within,
         )
+
+    def waits_for_unkillable(self, problem: str) -> bool:
+        """After a terminal update Mesos would give the task's GPUs to another, so one that has any stays."""
+        if has_gpus := bool(self._container and self._container.gpus):
+            state = "TASK_KILLING" if self._has_said_killing else "TASK_RUNNING"
+            self._report(statuses.status(self.info.task_id, state, problem, labels={"unkillable": "true"}))
+        return has_gpus
 
     def task_ended(self, outcome: Outcome) -> None:
         self.outcome = outcome

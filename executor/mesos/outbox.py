@@ -6,6 +6,8 @@ from msgspec import Raw
 
 from executor.mesos.wire import Acknowledged, TaskStatus
 
+_MOST_CHECK_UPDATES = 64
+
 
 class Outbox:
     """Keeps status updates in order until they are acknowledged, so that they can be sent again."""
@@ -21,6 +23,15 @@ class Outbox:
     def add_update(self, status: TaskStatus) -> None:
         assert status.uuid
         self._updates[status.uuid] = status
+        # A check can change its mind for as long as the agent is away, and each update replaces the last.
+        checks = [
+            uuid
+            for uuid, each in self._updates.items()
+            if each.state == "TASK_RUNNING" and each.reason and each.task_id == status.task_id
+        ]
+        for uuid in checks[:-_MOST_CHECK_UPDATES]:
+            del self._updates[uuid]
+            self._delivered.discard(uuid)
 
     def next_to_send(self) -> TaskStatus | None:
         return next((status for uuid, status in self._updates.items() if uuid not in self._delivered), None)

@@ -10,6 +10,7 @@ from isolators.errors import EXIT_USAGE, Invalid
 
 LOGS_FOLDER = ".logs"
 LOG_FILE = "gpuexec.log"
+UNKILLABLE = "unkillable"
 
 
 class Summary(storage.Record):
@@ -32,12 +33,15 @@ class Summary(storage.Record):
     exit_code: int | None = None
     cause: str | None = None
     message: str | None = None
+    stamp: float | None = None
+    """Orders tasks, as `created` would if the clock were never set back."""
 
 
 class History:
     """Saves, finds and prunes the summaries in one state folder."""
 
     def __init__(self, state_dir: str) -> None:
+        self._state_dir = state_dir
         self._folder, self._live = f"{state_dir}/history", f"{state_dir}/tasks"
 
     def folder_of(self, task_id: str) -> str:
@@ -48,7 +52,19 @@ class History:
         with suppress(OSError):
             storage.write_record(f"{storage.make_folder(self.folder_of(summary.id))}/summary.json", summary)
 
+    def mark_unkillable(self, task_id: str) -> None:
+        """The mark is among the task's live files, so it goes when the task at last does."""
+        os.close(os.open(f"{self._live}/{task_id}/{UNKILLABLE}", os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def is_unkillable(self, task_id: str) -> bool:
+        return os.path.exists(f"{self._live}/{task_id}/{UNKILLABLE}")
+
     def get(self, task_id: str) -> Summary | None:
+        if (summary := self._read(task_id)) and self.is_unkillable(task_id):
+            summary.state, summary.ended = UNKILLABLE, None
+        return summary
+
+    def _read(self, task_id: str) -> Summary | None:
         # Looked for before and after, because the task may end or begin in between.
         is_live = os.path.exists(f"{self._live}/{task_id}")
         summary = storage.read_record(f"{self.folder_of(task_id)}/summary.json", Summary)
@@ -60,7 +76,8 @@ class History:
     def all(self) -> list[Summary]:
         """Newest first."""
         return sorted(
-            filter(None, map(self.get, storage.list_folder(self._folder))), key=lambda s: -s.created
+            filter(None, map(self.get, storage.list_folder(self._folder))),
+            key=lambda s: -(s.stamp or s.created),
         )
 
     def find(self, name: str) -> Summary:
@@ -76,7 +93,7 @@ class History:
 
     def close(self, task_id: str) -> None:
         """Keeps only the logs of a task that is gone."""
-        if (summary := self.get(task_id)) is None:
+        if (summary := self._read(task_id)) is None:
             storage.remove_tree(self.folder_of(task_id))
             return
         if summary.ended is None:
@@ -88,6 +105,9 @@ class History:
                     storage.remove_file(entry.path)
                 elif entry.name != LOGS_FOLDER:
                     storage.remove_tree(entry.path)
+        # `prune` goes by this, and so need read no summary.
+        with suppress(OSError):
+            os.utime(self.folder_of(task_id), (storage.next_stamp(self._state_dir),) * 2)
 
     def prune(self, keep: int, live: list[str]) -> None:
         names = set(storage.list_folder(self._folder)) - set(live)

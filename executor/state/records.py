@@ -4,7 +4,6 @@ A supervisor holds a lock on that folder for as long as it lives, so one that ca
 task's. Nothing here relies on a PID, because processes in other PID namespaces read it too.
 """
 
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -90,9 +89,9 @@ def new_record(
 def store(state_dir: str, record: TaskRecord) -> int:
     """Returns the descriptor that holds its lock."""
     # This keeps a sweep from finding the folder between its making and its locking.
-    with storage.locked(tasks_folder(state_dir), shared=True):
+    with storage.locked(tasks_folder(state_dir), shared=True, patience=storage.BRIEF_LOCK_SECONDS):
         lock = os.open(storage.make_folder(record.folder), os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        storage.take_lock(lock, record.folder, shared=False, patience=storage.BRIEF_LOCK_SECONDS)
     storage.write_record(f"{record.folder}/record.json", record)
     storage.make_folder(record.scratch)
     return lock
@@ -102,15 +101,27 @@ def read(state_dir: str, task_id: str) -> TaskRecord | None:
     return storage.read_record(f"{folder_of(state_dir, task_id)}/record.json", TaskRecord)
 
 
-def supervisor_is_gone(state_dir: str, task_id: str, *, wait: bool) -> bool:
-    with suppress(BlockingIOError, FileNotFoundError):
-        fd = os.open(folder_of(state_dir, task_id), os.O_RDONLY)
+def supervisor_is_gone(state_dir: str, task_id: str, patience: float = 0) -> bool:
+    with suppress(storage.LockTimeout, FileNotFoundError):
+        fd = os.open(folder := folder_of(state_dir, task_id), os.O_RDONLY)
         try:
-            fcntl.flock(fd, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+            storage.take_lock(fd, folder, shared=True, patience=patience)
             return True
         finally:
             os.close(fd)
     return False
+
+
+def crashed_ids(state_dir: str, patience: float) -> list[str]:
+    """A folder is locked before its record is written, so only one with no record can be mistaken for a
+    crashed task's. Those alone are tested under the lock that holds up every launch."""
+    names = live_ids(state_dir)
+    bare = [name for name in names if not os.path.exists(f"{folder_of(state_dir, name)}/record.json")]
+    crashed = [name for name in names if name not in bare and supervisor_is_gone(state_dir, name)]
+    if bare:
+        with suppress(storage.LockTimeout), storage.locked(tasks_folder(state_dir), patience=patience):
+            crashed += [name for name in bare if supervisor_is_gone(state_dir, name)]
+    return crashed
 
 
 @contextmanager

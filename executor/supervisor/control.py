@@ -22,7 +22,10 @@ from isolators.gpu.health import Sample
 if TYPE_CHECKING:
     from executor.supervisor.running import RunningTask
 
+ANSWER_SECONDS = 10.0
+
 _MAX_MESSAGE = 1 << 18
+_ACCEPT_PAUSE = 1.0
 
 
 class AskUsage(Message):
@@ -76,13 +79,28 @@ def receive(connection: socket.socket, kinds: Any) -> tuple[Any, list[int]]:
     return None, []
 
 
+class NoAnswer(Failure):
+    """The supervisor lives, but does not attend to its socket."""
+
+    def __init__(self, task_id: str, consequence: str = "") -> None:
+        super().__init__(
+            f"the supervisor of task {task_id} does not answer{consequence}",
+            "If it is suspended, resume it with `fg` or SIGCONT. SIGKILL to it ends the task too.",
+        )
+
+
 def connect(folder: str) -> socket.socket:
+    """Nothing on the connection blocks for longer than ANSWER_SECONDS."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(ANSWER_SECONDS)
     try:
         with storage.short_path(f"{folder}/control") as path:
             connection.connect(path)
     except OSError as error:
         connection.close()
+        # Its queue is full of earlier callers.
+        if isinstance(error, BlockingIOError):
+            raise NoAnswer(os.path.basename(folder)) from error
         raise Failure("the task is not running", "`gpuexec ps` lists those that are.") from error
     return connection
 
@@ -102,7 +120,11 @@ class ControlServer:
         self._stop, self._send_signal = stop, send_signal
         self._listener = storage.listen(f"{record.folder}/control", socket.SOCK_SEQPACKET)
         self._connections: dict[socket.socket, Exec | None] = {}
-        loop.watch(self._listener.fileno(), self._accept)
+        self._listen()
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.watch(self._listener.fileno(), self._accept)
 
     def _usage(self) -> TaskUsage:
         task = self._running()
@@ -112,11 +134,16 @@ class ControlServer:
         )
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        try:
             connection = self._listener.accept()[0]
-            connection.setblocking(False)
-            self._connections[connection] = None
-            self._loop.watch(connection.fileno(), partial(self._serve, connection))
+        except OSError:
+            # With no descriptor to spare, the caller stays queued and would wake the loop without end.
+            self._loop.unwatch(self._listener.fileno())
+            self._loop.after(_ACCEPT_PAUSE, self._listen)
+            return
+        connection.setblocking(False)
+        self._connections[connection] = None
+        self._loop.watch(connection.fileno(), partial(self._serve, connection))
 
     def _reply(self, connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
         with suppress(OSError):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from executor.backends.container import Container
+from executor.backends.container import KILL_SECONDS, Container
 from executor.job.parts import ProcessSpec, predecessors
 from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
@@ -43,7 +43,8 @@ class Execution:
 
         def runner(final: bool, on_change: Callable[[], None], **limits: int) -> ProcessRunner:
             planner = Planner([s for s in specs if s.final == final], before, rules=request.rules, **limits)
-            return ProcessRunner(loop, container, planner, wiring, oom_kills, on_started, on_change)
+            wired = wiring._replace(waits_for_reader=not final)
+            return ProcessRunner(loop, container, planner, wired, oom_kills, on_started, on_change)
 
         self.main = runner(
             False,
@@ -60,7 +61,7 @@ class Execution:
         self._stop_signal = StopSignal(loop, container, self._job.stop_all, partial(self._on, Event.ALL_GONE))
         self._probe: probes.Probe | None = None
         self._timer: Timer | None = None
-        self._grace, self._cleaning_began = math.inf, 0.0
+        self._grace, self._cleaning_began, self._kills = math.inf, 0.0, 0
         self._actions: dict[Action, Callable[[], None]] = {
             Action.MAKE_CALLS: self._call_next,
             Action.SEND_STOP_SIGNAL: self._send_stop_signal,
@@ -149,8 +150,10 @@ class Execution:
 
     def _kill_processes(self) -> None:
         self._container.signal_all(signal.SIGKILL)
-        # A process may have forked meanwhile.
-        self._set_timer(_CALL_SECONDS, partial(self._on, Event.GRACE_OVER))
+        self._kills += 1
+        # A process may have forked meanwhile. One that cannot be killed costs the task its final processes.
+        event = Event.GRACE_OVER if self._kills * _CALL_SECONDS < KILL_SECONDS else Event.TIME_UP
+        self._set_timer(_CALL_SECONDS, partial(self._on, event))
 
     def _run_finals(self) -> None:
         seconds = (

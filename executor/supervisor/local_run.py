@@ -45,7 +45,7 @@ class LocalRun:
         self._loop, self._request = Loop(), request
         self._streams = Streams(self._loop)
         self._task = Task(self._loop, request, config, self._streams, self)
-        self._interrupts = 0
+        self._interrupts, self._was_signalled = 0, False
         self._outcome: Outcome | None = None
 
     def task_running(self, container: Launched) -> None:
@@ -57,6 +57,9 @@ class LocalRun:
     def task_checked(self, value: int | None) -> None:
         """Only a TaskInfo has such a check."""
 
+    def waits_for_unkillable(self, problem: str) -> bool:
+        return False
+
     def task_ended(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self._loop.stop()
@@ -66,6 +69,7 @@ class LocalRun:
             Cause.KILLED, 128 + number, f"the task was stopped by {signal.Signals(number).name}"
         )
         self._interrupts += number == signal.SIGINT
+        self._was_signalled |= number in ENDING_SIGNALS
         if self._interrupts >= 3:
             self._task.stop(0, stopped, within=0)
         elif number == signal.SIGWINCH and self._request.tty:
@@ -77,7 +81,8 @@ class LocalRun:
             self._task.stop(0, stopped)
 
     def run(self) -> Outcome:
-        with self._loop.handling_signals((*ENDING_SIGNALS, *OTHER_SIGNALS), self._on_signal):
+        signals = *ENDING_SIGNALS, *OTHER_SIGNALS
+        with self._loop.handling_signals(signals, self._on_signal), log.shown_by(self._streams.show):
             try:
                 self._task.start()
                 self._loop.run()
@@ -85,6 +90,7 @@ class LocalRun:
                 self._task.abort(error)
             self._task.discard()
         self._streams.drain()
-        self._streams.close()
         assert self._outcome
+        # Whoever stops a task wants an end, even if its reader has stopped too.
+        self._streams.close(is_patient=self._outcome.cause is not Cause.KILLED and not self._was_signalled)
         return self._outcome

@@ -52,6 +52,8 @@ class Wiring(NamedTuple):
     """Where a copy of a single command's output is kept, if its console is not kept already."""
     is_single_command: bool
     tty: bool
+    waits_for_reader: bool = True
+    """Whether no run starts while much output is waiting for the console's reader."""
 
 
 class ProcessRunner:
@@ -79,6 +81,9 @@ class ProcessRunner:
     def advance(self) -> None:
         if self._timer:
             self._timer.cancel()
+        if self._wiring.waits_for_reader and self._wiring.streams.holds_back(self.advance):
+            self._on_change()
+            return
         while not self._halted and (spec := self.planner.start_next(time.monotonic())):
             self._spawn(spec)
         if not self._halted and (when := self.planner.next_start()) is not None:

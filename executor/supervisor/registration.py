@@ -50,6 +50,7 @@ class Registration:
             processes=[process.name for process in job.processes],
             ports=dict(request.ports),
             created=self.record.created,
+            stamp=storage.next_stamp(state_dir),
             output_offsets={"stdout": os.fstat(1).st_size, "stderr": os.fstat(2).st_size}
             if workspace
             else {},
@@ -82,12 +83,18 @@ class Registration:
             )
         )
 
+    def note_unkillable(self) -> None:
+        cleanup.mark_unkillable(self._request.state_dir, self.record.id)
+
     def release(self) -> None:
         """Frees the task's GPUs, once its processes are proved to be gone."""
-        obstacle = cleanup.release(self._request.state_dir, self.record, cleanup.OWN_PATIENCE, is_own=True)
+        has_waited = self._history.is_unkillable(self.record.id)
+        patience = cleanup.GLANCE if has_waited else cleanup.OWN_PATIENCE
+        obstacle = cleanup.release(self._request.state_dir, self.record, patience, is_own=True)
         self._is_released = obstacle is None
         if obstacle:
-            log.warning("%s", obstacle)
+            self.note_unkillable()
+            log.at(log.INFO if has_waited else log.WARNING, "%s", obstacle)
 
     def _discard(self) -> None:
         state_dir = self._request.state_dir

@@ -6,14 +6,13 @@ it, and the runtime would give it to the task's user.
 
 import fcntl
 import os
-import select
-import socket
 import stat
 import termios
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from executor.supervisor.logs import LogFile
+from executor.supervisor.outlet import Outlet
 from isolators.base import log
 from isolators.base.loop import Loop
 
@@ -21,71 +20,7 @@ _CHUNK = 1 << 16
 _TAIL_BYTES = 1000
 # More than a pipe or a terminal holds, so that a writer who never stops cannot keep a drain going.
 _MOST_CHUNKS_DRAINED = 32
-
-
-class Outlet:
-    """A descriptor that is written to as fast as its reader allows. While it lags, those who feed it wait."""
-
-    def __init__(self, loop: Loop, fd: int, *, is_shared: bool = True) -> None:
-        self._loop, self._pending, self.broken = loop, b"", False
-        self.has_no_reader = False
-        self._waiting: list[Callable[[], None]] = []
-        mode = os.fstat(fd).st_mode
-        self._socket = socket.socket(fileno=os.dup(fd)) if stat.S_ISSOCK(mode) else None
-        self._fd = self._socket.fileno() if self._socket else os.dup(fd)
-        if not is_shared:
-            os.set_blocking(self._fd, False)
-        elif stat.S_ISFIFO(mode) or os.isatty(fd):
-            # The caller's own descriptor must stay blocking, so the pipe or terminal is opened afresh.
-            with (
-                suppress(OSError),
-                open(os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY), "wb") as own,
-            ):
-                os.dup2(own.fileno(), self._fd, inheritable=False)
-
-    @property
-    def is_lagging(self) -> bool:
-        return bool(self._pending)
-
-    def write(self, data: bytes) -> None:
-        if not self.broken:
-            self._pending += data
-            self._send()
-
-    def _send(self) -> None:
-        try:
-            while self._pending:
-                flags = socket.MSG_DONTWAIT
-                sent = (
-                    self._socket.send(self._pending, flags)
-                    if self._socket
-                    else os.write(self._fd, self._pending)
-                )
-                self._pending = self._pending[sent:]
-        except BlockingIOError:
-            self._loop.watch(self._fd, self._send, writing=True)
-            return
-        except OSError as error:
-            self._pending, self.broken = b"", True
-            self.has_no_reader = isinstance(error, ConnectionError)
-            if not self.has_no_reader:
-                log.warning("the rest of the task's output is lost: %s", error.strerror)
-        self._loop.unwatch(self._fd)
-        waiting, self._waiting = self._waiting, []
-        for resume in waiting:
-            resume()
-
-    def when_caught_up(self, resume: Callable[[], None]) -> None:
-        self._waiting.append(resume)
-
-    def close(self, *, flush: bool = False) -> None:
-        self._waiting = []
-        while flush and self._pending:
-            select.select([], [self._fd], [])
-            self._send()
-        self._pending, self.broken = b"", True
-        self._loop.unwatch(self._fd)
-        self._socket.close() if self._socket else os.close(self._fd)
+_READER_SECONDS = 5.0
 
 
 class Relay:
@@ -154,6 +89,8 @@ class Relay:
             self._source = None
             self._loop.unwatch(source)
             os.close(source)
+            if self._outlet:
+                self._outlet.forget(self._resume)
             if self._log_file:
                 self._log_file.close()
             if self._on_close:
@@ -171,6 +108,18 @@ class Streams:
         self._inputs: list[Relay] = []
         self._terminal: int | None = None
         self._terminal_mode: list[object] | None = None
+
+    def show(self, line: str) -> None:
+        """Takes gpuexec's own messages. While the reader is far behind, only the log file gets them."""
+        if not self.outlets[1].is_full:
+            self.outlets[1].write(log.encoded(line))
+
+    def holds_back(self, resume: Callable[[], None]) -> bool:
+        """Whether to start no process until `resume` is called. What a run leaves in its pipes is taken in
+        when it ends, so a process that keeps restarting would otherwise fill our memory."""
+        if full := next((outlet for outlet in self.outlets if outlet.is_full), None):
+            full.when_caught_up(resume)
+        return full is not None
 
     def input(self) -> int:
         """Returns a descriptor for the process, which the caller closes."""
@@ -231,9 +180,16 @@ class Streams:
             relay.drain()
             relay.close()
 
-    def close(self) -> None:
-        """Blocks until the reader has it all."""
+    def close(self, *, is_patient: bool) -> None:
+        """Blocks until the reader has it all, as any program does; a pager may take its time. Without
+        patience, it gives up on one that has stopped."""
+        lost = 0
         for outlet in self.outlets:
-            outlet.close(flush=True)
+            lost += outlet.flush(None if is_patient else _READER_SECONDS)
+            outlet.close()
         if self._terminal_mode:
-            termios.tcsetattr(0, termios.TCSADRAIN, self._terminal_mode)  # type: ignore[arg-type]
+            termios.tcsetattr(0, termios.TCSANOW, self._terminal_mode)  # type: ignore[arg-type]
+        if not is_patient:
+            log.never_block()
+        if lost:
+            log.warning("the output's reader has stopped, so its last %d bytes are dropped", lost)

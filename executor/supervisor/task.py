@@ -14,18 +14,22 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 from msgspec.structs import replace
 
 from executor.backends.launched import Launched
+from executor.cleanup import unkillable
 from executor.config import Config
 from executor.job import packing
 from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.launcher_child import LauncherChild
 from executor.supervisor.registration import Registration
 from executor.supervisor.streams import Streams
-from isolators.base import linux, log
+from isolators.base import linux, log, programs
 from isolators.base.loop import Loop
 from isolators.errors import Cause, Failure, as_failure, step
 
 if TYPE_CHECKING:
     from executor.supervisor.running import RunningTask
+
+# Two pipes, two logs and their folders, and what the runtime needs while it starts the process.
+_FILES_PER_PROCESS = 12
 
 
 class Listener(Protocol):
@@ -38,8 +42,11 @@ class Listener(Protocol):
     def task_checked(self, value: int | None) -> None:
         """Called when the result of the request's `reported_check` changes."""
 
+    def waits_for_unkillable(self, problem: str) -> bool:
+        """Asked if a process outlasts SIGKILL. False ends the task now, and leaves its GPUs to a sweep."""
+
     def task_ended(self, outcome: Outcome) -> None:
-        """Called once, when every process of the task is gone and its GPUs are free."""
+        """Called once, when every process of the task is gone and its GPUs are free, or after that False."""
 
 
 class _Stop(NamedTuple):
@@ -51,6 +58,7 @@ class _Stop(NamedTuple):
 class _Progress(Enum):
     PROCESS_STARTED = auto()
     STOPPING = auto()
+    OUTLASTED_KILL = auto()
     CONTAINER_ENDED = auto()
 
 
@@ -80,6 +88,7 @@ class Task:
         processes, connections, registration = ExitStack(), ExitStack(), None
         try:
             linux.become_subreaper()
+            programs.allow_more_files(_FILES_PER_PROCESS * len(self._request.job.processes))
             with step(f"use the state folder {self._request.state_dir}"):
                 registration = Registration(self._request, self._config, self._after_report)
             outcome = yield from self._launch_and_supervise(registration, processes, connections)
@@ -127,7 +136,9 @@ class Task:
         # Start the job's processes. From here on nothing of gpuexec is imported, so an upgrade cannot hurt.
         container = registration.backend.attach(loop, launched, launcher.pid, record)
         processes.callback(container.close)
-        container.when_ended(lambda: self._tell(_Progress.CONTAINER_ENDED))
+        container.when_ended(
+            lambda: self._tell(_Progress.CONTAINER_ENDED), lambda: self._tell(_Progress.OUTLASTED_KILL)
+        )
         self._running = task = running.RunningTask(
             loop,
             request,
@@ -154,6 +165,13 @@ class Task:
             if isinstance(event, _Stop):
                 within = request.rules.stop_limit if event.within is None else event.within
                 task.execution.stop(event.grace, event.verdict, within)
+            elif event is _Progress.OUTLASTED_KILL:
+                registration.note_unkillable()
+                if not self._listener.waits_for_unkillable(str(stuck := unkillable())):
+                    verdict = task.verdict()
+                    return replace(
+                        verdict, summary=f"{verdict.summary}, but {stuck.problem}", remedy=stuck.remedy
+                    )
             elif event is _Progress.STOPPING:
                 watching.close()
                 if task.execution.stopped_by or request.job.processes:

@@ -24,6 +24,7 @@ TOP = "/sys/fs/cgroup"
 UNIFIED = ""
 _V2_LEAF = "task"
 _RETRY_SECONDS = 0.005
+_KILLED_AT_ONCE = 256
 
 
 def own_cgroups(pid: int | str = "self") -> dict[str, str]:
@@ -92,9 +93,16 @@ def enable_controllers(path: str, controllers: Collection[str]) -> None:
 
 
 def _kill_members(path: str, deadline: float) -> None:
-    """Waits for them to end until the deadline."""
+    """Waits for them to end until the deadline. They go in lots, because each takes a descriptor."""
+    pids = list(map(int, read_text(f"{path}/cgroup.procs").split()))
+    for first in range(0, len(pids), _KILLED_AT_ONCE):
+        is_last = first + _KILLED_AT_ONCE >= len(pids)
+        _kill_lot(path, pids[first : first + _KILLED_AT_ONCE], deadline if is_last else 0)
+
+
+def _kill_lot(path: str, pids: list[int], deadline: float) -> None:
     pidfds = {}
-    for pid in map(int, read_text(f"{path}/cgroup.procs").split()):
+    for pid in pids:
         with suppress(OSError):
             pidfds[pid] = os.pidfd_open(pid)
     # Read again, because a number may have passed to another process before its pidfd was opened.

@@ -4,6 +4,7 @@ import gc
 import os
 import select
 import signal
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, Self
@@ -115,7 +116,8 @@ class Child(Inbox):
                 # The parent decides what a signal means.
                 signal.set_wakeup_fd(-1)
                 os.setsid()
-                close_all_but({pipe, *keep, *log.files})
+                close_all_but({pipe, *keep, *log.descriptors()})
+                log.never_block()
                 _serve(work, doing, pipe)
             finally:
                 os._exit(0)
@@ -136,12 +138,15 @@ def wait_readable(fd: int, seconds: float | None) -> bool:
     return bool(poller.poll(None if seconds is None else min(max(seconds, 0), 86400) * 1000))
 
 
-def end_process(pid: int) -> None:
-    """Kills and reaps a child. One that is stuck in the kernel is left behind rather than waited for."""
-    pidfd = os.pidfd_open(pid)
-    try:
+def end_process(*pids: int) -> None:
+    """Kills and reaps children. Any that are stuck in the kernel are left behind, after one short wait."""
+    for pid in pids:
         os.kill(pid, signal.SIGKILL)
-        if wait_readable(pidfd, _REAP_SECONDS):
-            os.waitpid(pid, 0)
-    finally:
-        os.close(pidfd)
+    deadline = time.monotonic() + _REAP_SECONDS
+    for pid in pids:
+        pidfd = os.pidfd_open(pid)
+        try:
+            if wait_readable(pidfd, deadline - time.monotonic()):
+                os.waitpid(pid, 0)
+        finally:
+            os.close(pidfd)

@@ -5,8 +5,8 @@ the task's processes are gone. A task that waits has a lease too, as its place i
 engine's container has no clean-up of ours, so its lease names a tenant and ends with that.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -36,9 +36,15 @@ class Lease(storage.Record):
     task_id: str
     holder: str
     since: float
+    """Its place in the queue: later than that of every lease before it, whatever the clock does."""
     held: list[str] = []  # noqa: RUF012
     awaited: list[str] = []  # noqa: RUF012
     tenant: Tenant | None = None
+    is_unkillable: bool = False
+
+    @property
+    def shown_holder(self) -> str:
+        return self.holder + ", which cannot be killed" * self.is_unkillable
 
     @property
     def shares(self) -> bool:
@@ -58,6 +64,9 @@ class Leases:
     def _path(self, task_id: str) -> str:
         return f"{self.folder}/{task_id}.json"
 
+    def _locked(self, patience: float = storage.BRIEF_LOCK_SECONDS) -> AbstractContextManager[None]:
+        return storage.locked(self.folder, patience=patience)
+
     def all(self) -> list[Lease]:
         paths = (f"{self.folder}/{name}" for name in storage.list_folder(self.folder))
         return [lease for lease in (storage.read_record(path, Lease) for path in paths) if lease]
@@ -66,7 +75,7 @@ class Leases:
         names: dict[str, list[str]] = {}
         for lease in self.all():
             for uuid in lease.held:
-                names.setdefault(uuid, []).append(lease.holder)
+                names.setdefault(uuid, []).append(lease.shown_holder)
         return {uuid: ", ".join(holders) for uuid, holders in names.items()}
 
     def _obstacles(self, mine: Lease, since: float) -> Mapping[str, str]:
@@ -76,7 +85,7 @@ class Leases:
         earlier = (lease for lease in others if lease.since < since)
         return {
             **{uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited},
-            **{uuid: f"held by {lease.holder}" for lease in others for uuid in lease.held},
+            **{uuid: f"held by {lease.shown_holder}" for lease in others for uuid in lease.held},
         }
 
     def take(
@@ -94,9 +103,9 @@ class Leases:
     ) -> list[U]:
         """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
         Those that a scheduler has `granted` are not subject to the queue."""
-        with storage.locked(self.folder):
+        with self._locked():
             mine = storage.read_record(self._path(task_id), Lease)
-            since = mine.since if mine else time.time()
+            since = mine.since if mine else storage.later_than(*(lease.since for lease in self.all()))
             lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
             obstacles = self._obstacles(lease, 0 if granted else since)
             free = [unit for unit in pool if unit.uuid not in obstacles]
@@ -123,16 +132,26 @@ class Leases:
 
     def hand_over(self, task_id: str, process: ProcessId) -> None:
         """From the process that set a container up to the container's own."""
-        with storage.locked(self.folder):
+        with self._locked():
             if (lease := storage.read_record(self._path(task_id), Lease)) and lease.tenant:
                 lease.tenant = replace(lease.tenant, process=process)
                 storage.write_record(self._path(task_id), lease)
 
-    def release_unless_tenant_lives(self, task_id: str) -> None:
-        with storage.locked(self.folder):
-            lease = storage.read_record(self._path(task_id), Lease)
-            if not (lease and lease.tenant) or lease.tenant.process.has_ended():
-                self.release(task_id)
+    def mark_unkillable(self, task_id: str) -> None:
+        """It takes no lock, because nothing else rewrites the lease of a task that has started."""
+        if (lease := storage.read_record(self._path(task_id), Lease)) and not lease.is_unkillable:
+            storage.write_record(self._path(task_id), replace(lease, is_unkillable=True))
+
+    def _tenant_lives(self, task_id: str) -> bool:
+        lease = storage.read_record(self._path(task_id), Lease)
+        return bool(lease and lease.tenant and not lease.tenant.process.has_ended())
+
+    def release_unless_tenant_lives(self, task_id: str, patience: float = storage.BRIEF_LOCK_SECONDS) -> None:
+        if not self._tenant_lives(task_id):
+            # It may be just being handed over.
+            with self._locked(patience):
+                if not self._tenant_lives(task_id):
+                    self.release(task_id)
 
     def release(self, task_id: str) -> None:
         storage.remove_file(self._path(task_id))

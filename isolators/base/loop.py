@@ -12,6 +12,7 @@ from contextlib import contextmanager
 Callback = Callable[[], None]
 
 _LONGEST_WAIT = 86400.0
+_FEW_TIMERS = 256
 
 
 class Timer:
@@ -31,7 +32,7 @@ class Loop:
     def __init__(self) -> None:
         self._selector = selectors.EpollSelector()
         self._timers: list[tuple[float, int, Timer]] = []
-        self._order = itertools.count()
+        self._order, self._tidy_at = itertools.count(), _FEW_TIMERS
         self._pidfds: dict[int, int] = {}
         self._stopped = False
 
@@ -44,6 +45,10 @@ class Loop:
             self._selector.unregister(fd)
 
     def after(self, seconds: float, callback: Callback) -> Timer:
+        if len(self._timers) > self._tidy_at:
+            # A cancelled timer would otherwise stay until its time, which may be days away.
+            self._timers = sorted(entry for entry in self._timers if entry[2].callback)
+            self._tidy_at = _FEW_TIMERS + 2 * len(self._timers)
         timer = Timer(time.monotonic() + seconds, callback)
         heapq.heappush(self._timers, (timer.when, next(self._order), timer))
         return timer

@@ -12,6 +12,7 @@ from isolators.errors import Failure
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OUTPUT_SHOWN = 2000
+_EXEC_SECONDS = 2.0
 
 Stdio = Sequence[int | None]
 """None stands for /dev/null."""
@@ -48,6 +49,12 @@ def search_path() -> list[str]:
 def find_program(name: str, folders: Sequence[str] | None = None) -> str | None:
     paths = (os.path.join(folder, name) for folder in folders or search_path())
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def allow_more_files(count: int) -> None:
+    """Raises this process's soft limit on descriptors by that many, as far as its hard limit lets it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
 
 
 def _prepare(stdio: Stdio, keep: Collection[int], parent: int, enter: Enter) -> None:
@@ -90,8 +97,9 @@ def spawn(
                     os._exit(1)
         finally:
             os.close(writer)
-        if code := failure.read():
-            os.waitpid(pid, 0)
+        # One that is held up before its exec is left to the caller's limit on the program.
+        if wait_readable(reader, _EXEC_SECONDS) and (code := os.read(failure.fileno(), 16)):
+            end_process(pid)
             raise OSError(int(code), os.strerror(int(code)), argv[0])
     return pid
 
@@ -107,6 +115,6 @@ def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None) -> Comple
             os.killpg(pid, signal.SIGKILL)
             end_process(pid)
         os.close(pidfd)
-        output.seek(0)
-        text = output.read()[-_OUTPUT_SHOWN:].decode(errors="replace").strip()
+        output.seek(max(os.fstat(output.fileno()).st_size - _OUTPUT_SHOWN, 0))
+        text = output.read(_OUTPUT_SHOWN).decode(errors="replace").strip()
     return Completed(argv, status, text, limit)

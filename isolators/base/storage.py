@@ -3,18 +3,27 @@
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
+from isolators.base import log
 from isolators.errors import Failure
 
 if TYPE_CHECKING:
     import socket
 
 FORMAT = 1
+BRIEF_LOCK_SECONDS = 30.0
+"""For a lock that is held only while a few small files are read and written."""
+
+_LOCK_SECONDS = 600.0
+_QUIET_SECONDS = 3.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+_LEAST_STEP = 0.001
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -53,14 +62,54 @@ def list_folder(path: str) -> list[str]:
         return []
 
 
+class LockTimeout(Failure):
+    """Another process has held a lock for longer than its work should take."""
+
+
+def take_lock(fd: int, folder: str, *, shared: bool, patience: float) -> None:
+    """flock(2) has no time limit, so it is tried again and again. A long wait is announced."""
+    began, pause, has_said = time.monotonic(), _FIRST_PAUSE, False
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            return
+        if (waited := time.monotonic() - began) >= patience:
+            raise LockTimeout(
+                f"another process has kept {folder} locked for {patience:g} s",
+                "`lslocks` shows which. Resume it if it is suspended, or end it.",
+            )
+        if waited >= _QUIET_SECONDS and not has_said:
+            has_said = True
+            log.warning("waiting up to %g s for another process to unlock %s", patience, folder)
+        time.sleep(pause)
+        pause = min(pause * 2, _LONGEST_PAUSE)
+
+
 @contextmanager
-def locked(folder: str, *, shared: bool = False) -> Iterator[None]:
+def locked(folder: str, *, shared: bool = False, patience: float = _LOCK_SECONDS) -> Iterator[None]:
     fd = os.open(make_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(fd, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        take_lock(fd, folder, shared=shared, patience=patience)
         yield
     finally:
         os.close(fd)
+
+
+def later_than(*stamps: float) -> float:
+    """The time, for putting things in order: if the clock has been set back, just after the last of these."""
+    return max([time.time(), *(stamp + _LEAST_STEP for stamp in stamps)])
+
+
+def next_stamp(state_dir: str) -> float:
+    """Later than any that this state folder has given before. Callers at the same moment may tie."""
+    stamp = time.time()
+    # A full disk or a damaged file leaves only the clock to go by.
+    with suppress(OSError), open(os.open(f"{state_dir}/stamp", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+        if (last := file.read(16)).isdigit():
+            stamp = later_than(int(last) / 1e6)
+        file.seek(0)
+        file.write(b"%016d" % round(stamp * 1e6))
+    return stamp
 
 
 def write_atomically(path: str, content: bytes) -> None:

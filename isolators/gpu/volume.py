@@ -9,7 +9,6 @@ A volume appears by one rename and is never repaired in place, so a running task
 
 import os
 import stat
-import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -201,7 +200,8 @@ class VolumeStore:
             with storage.building(folder) as staging:
                 whole = os.path.dirname(_place(staging, f"{_EVERYTHING}/."))
                 stored = [_copy(file, whole) for file in _without_clashing_links(files)]
-                manifest = VolumeManifest(version=version, built=time.time(), files=stored)
+                built = storage.later_than(*(volume.manifest.built for volume in self.volumes()))
+                manifest = VolumeManifest(version=version, built=built, files=stored)
                 storage.write_record(f"{staging}/{_MANIFEST}", manifest)
             return DriverVolume(folder, manifest)
 

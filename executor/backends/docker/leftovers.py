@@ -13,6 +13,8 @@ from isolators.errors import LOOK_IN_DMESG, Failure
 
 # Removing a container takes longer than a sweep gives a cgroup.
 _LEAST_PATIENCE = 5.0
+# Each call to the daemon has its own limit. This is for a child that stalls in some other way.
+_MOST_CALLS = 3
 
 
 class Leftovers(storage.Record):
@@ -79,8 +81,10 @@ def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
     try:
         work = partial(_remove_containers, left, state_dir, task_id, patience)
         with Child(work, "remove the task's container", _Removed) as child:
-            if next(child.messages(None), None) is None:
+            if next(child.messages(_MOST_CALLS * patience), None) is None:
                 return Failure(kept, LOOK_IN_DMESG)
+    except TimeoutError:
+        return Failure(kept, "")
     except Failure as failure:
         return Failure(f"{kept}: {failure.problem}", failure.remedy)
     for folder in left.cgroup_folders:

@@ -1,0 +1,161 @@
+"""Reads a task's logs while they are written and rotated, showing each byte once and in order.
+
+Rotation renames files, so a name says nothing of which file it is. Nor does an inode number, once its file
+is deleted. So the reader keeps open the file that it read last, which keeps that number from being reused,
+and what is new is the rest of that file and every file with a lower suffix.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from executor.supervisor.logs import open_beneath
+from isolators.base import linux
+from isolators.errors import printable
+
+_CHUNK = 1 << 16
+# Together they stay well below the usual limit of 1024 descriptors.
+_MOST_KEPT_OPEN, _MOST_OPENED_AT_ONCE = 512, 256
+_MOST_TRIES = 100
+
+
+class Log(NamedTuple):
+    """One stream of one run, with its rotated files."""
+
+    folders: tuple[str, ...]
+    name: str
+
+
+class _Place(NamedTuple):
+    file: os.stat_result
+    offset: int
+
+
+def names_in(top: int, folders: tuple[str, ...]) -> list[str]:
+    with suppress(OSError):
+        fd = open_beneath(top, folders)
+        try:
+            return os.listdir(fd)
+        finally:
+            os.close(fd)
+    return []
+
+
+def _open(folder: int, name: str, number: int) -> int | None:
+    with suppress(FileNotFoundError):
+        handle = os.open(f"{name}.{number}" if number else name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        if stat.S_ISREG(os.fstat(handle).st_mode):
+            return handle
+        os.close(handle)
+    return None
+
+
+def _suffixes(folder: int, name: str) -> list[int]:
+    """With the neighbours of each, to which a rotation may be moving it."""
+    found = (entry.removeprefix(f"{name}.") for entry in os.listdir(folder) if entry.startswith(f"{name}."))
+    numbers = {int(suffix) + step for suffix in found if suffix.isdecimal() for step in (-1, 0, 1)}
+    return sorted({0, 1, *numbers} - {-1})
+
+
+def _is_at(folder: int, name: str, number: int, file: os.stat_result) -> bool:
+    if (handle := _open(folder, name, number)) is None:
+        return False
+    try:
+        return os.path.samestat(os.fstat(handle), file)
+    finally:
+        os.close(handle)
+
+
+def _unread(folder: int, name: str, last: os.stat_result | None) -> tuple[list[int], bool]:
+    """Opens the files from `last` on, oldest first. Also says whether more follow than could be opened.
+
+    It looks from the newest to the oldest, the way that a rotation moves them, so that none slips past."""
+    handles: dict[int, int] = {}
+    has_more = False
+    for _ in range(_MOST_TRIES):
+        for stale in handles.values():
+            os.close(stale)
+        handles, has_more, newest = {}, False, None
+        for number in _suffixes(folder, name):
+            if (handle := _open(folder, name, number)) is None:
+                continue
+            file = os.fstat(handle)
+            newest = newest or (number, file)
+            if handles.setdefault(file.st_ino, handle) != handle:
+                os.close(handle)
+            if len(handles) > _MOST_OPENED_AT_ONCE:
+                os.close(handles.pop(next(iter(handles))))
+                has_more = True
+            if last and os.path.samestat(file, last):
+                break
+        # The newest is the last to be renamed. If it has been, a newer one may have been met out of turn.
+        if newest is None or _is_at(folder, name, *newest):
+            break
+    return list(reversed(handles.values())), has_more
+
+
+class LogReader:
+    """The task can write these folders, so no link is followed and only regular files are read."""
+
+    def __init__(self, top: int, skip: Mapping[str, int]) -> None:
+        """`skip` says where the task's own output begins in the files at the top."""
+        self._top, self._skip = top, skip
+        self._places: dict[Log, _Place] = {}
+        self._kept: dict[Log, int] = {}
+        self._heading: tuple[str, ...] = ()
+        self.changes = linux.watch_folder(f"/proc/self/fd/{top}", writes=True)
+
+    def show(self, log: Log) -> None:
+        """Prints what is new."""
+        with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
+            stack.callback(os.close, folder := open_beneath(self._top, log.folders))
+            while self._show_some(folder, log):
+                pass
+
+    def _show_some(self, folder: int, log: Log) -> bool:
+        place = self._places.get(log)
+        handles, has_more = _unread(folder, log.name, place.file if place else None)
+        with ExitStack() as stack:
+            for handle in handles:
+                stack.callback(os.close, handle)
+            # The file that was read last may have been deleted since, with its end unread.
+            if log in self._kept:
+                self._copy(log, self._kept[log])
+            for handle in handles:
+                self._copy(log, handle)
+        return has_more
+
+    def _copy(self, log: Log, handle: int) -> None:
+        file, place = os.fstat(handle), self._places.get(log)
+        is_same = place is not None and os.path.samestat(file, place.file)
+        offset = self._skip.get(log.name, 0) if place is None and not log.folders else 0
+        if place and is_same:
+            if place.offset == file.st_size:
+                return
+            offset = place.offset
+        out = sys.stderr.buffer if log.name == "stderr" else sys.stdout.buffer
+        with open(f"/proc/self/fd/{handle}", "rb") as source:
+            source.seek(offset if offset <= file.st_size else 0)
+            # Only as far as it went just now, or a fast writer would keep every other log waiting.
+            while data := source.read(min(_CHUNK, file.st_size - source.tell())):
+                self._print_heading(log.folders)
+                out.write(data)
+                out.flush()
+            self._places[log] = _Place(file, source.tell())
+        self._keep(log, os.dup(handle))
+
+    def _keep(self, log: Log, handle: int) -> None:
+        """The log that has been quiet the longest gives way."""
+        if log in self._kept:
+            os.close(self._kept.pop(log))
+        self._kept[log] = handle
+        if len(self._kept) > _MOST_KEPT_OPEN:
+            os.close(self._kept.pop(next(iter(self._kept))))
+
+    def _print_heading(self, folders: tuple[str, ...]) -> None:
+        if folders != self._heading:
+            self._heading = folders
+            print(printable(f"==> {folders[-2]}, run {folders[-1]}"), file=sys.stderr, flush=True)
