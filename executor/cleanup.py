@@ -81,6 +81,7 @@ def _clean_up(
     if record is None:
         # The record comes before anything else, so only a power cut can leave a lease with none.
         Leases(state_dir).release(task_id)
+        History(state_dir).close(task_id)
         storage.remove_tree(folder)
         return True
     log.info("cleaning up after %s", record.holder)

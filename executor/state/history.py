@@ -96,6 +96,7 @@ class History:
         if (summary := self._read(task_id)) is None:
             storage.remove_tree(self.folder_of(task_id))
             return
+        storage.remove_unfinished(f"{self.folder_of(task_id)}/summary.json")
         if summary.ended is None:
             summary.state, summary.ended, summary.message = "lost", time.time(), "its supervisor was killed"
             self.save(summary)

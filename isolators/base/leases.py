@@ -155,3 +155,4 @@ class Leases:
 
     def release(self, task_id: str) -> None:
         storage.remove_file(self._path(task_id))
+        storage.remove_unfinished(self._path(task_id))

@@ -123,6 +123,15 @@ def write_atomically(path: str, content: bytes) -> None:
         remove_file(temporary)
 
 
+def remove_unfinished(path: str) -> None:
+    """Removes what a writer of that file left if it was killed. The file must have no writer now."""
+    folder, name = os.path.split(path)
+    with suppress(OSError):
+        for entry in os.listdir(folder):
+            if entry.startswith(f".{name}."):
+                remove_file(f"{folder}/{entry}")
+
+
 def write_record(path: str, record: Record) -> None:
     write_atomically(path, msgspec.json.encode(record))
 

@@ -3,18 +3,27 @@
 import shutil
 
 import pytest
-from soak.faults import FAULTS
+from soak.faults import CRASHES, STALLS
 from soak.plan import make_plan
 from soak.run import soak
 from support import need
 
 
 @pytest.mark.timeout(600)
-def test_every_rule_holds_through_one_fault_of_each_kind(folder):
+def test_every_rule_holds_through_one_crash_of_each_kind(folder):
     need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
-    result = soak(folder, make_plan(1, 30, 8, list(FAULTS), 3), 8)
+    result = soak(folder, make_plan(1, 30, 8, list(CRASHES), 3), 8)
     assert not {rule: breaches for rule, breaches in result.breaches.items() if breaches}
     # A process to kill may not turn up in time, but these need none.
     assert len(result.reports) == 30 and all(
         result.struck[kind] for kind in ("disk", "gpu", "driver", "master")
     )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_every_rule_holds_through_stalls_and_a_reboot(folder):
+    need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
+    result = soak(folder, make_plan(1, 30, 8, [*STALLS, "reboot"], 3, own_rootfs=True), 8)
+    assert not {rule: breaches for rule, breaches in result.breaches.items() if breaches}
+    assert len(result.reports) == 30 and result.struck["reader"] and result.struck["registry"]

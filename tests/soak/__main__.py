@@ -29,6 +29,7 @@ def _arguments():
     parser.add_argument("--at-once", type=positive, default=20)
     parser.add_argument("--fault-every", type=positive, default=5, metavar="TASKS")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS), help="by default all")
+    parser.add_argument("--mesos-share", type=float, default=0.5, metavar="PART", help="such tasks cost more")
     parser.add_argument("--keep", action="store_true", help="keep the logs even if every check holds")
     return parser.parse_args()
 
@@ -49,7 +50,9 @@ def main():
         if sys.stderr.isatty():
             print(f"{done} of {args.tasks}", end="\r", file=sys.stderr)
 
-    plan = make_plan(args.seed, args.tasks, args.at_once, args.faults, args.fault_every)
+    plan = make_plan(
+        args.seed, args.tasks, args.at_once, args.faults, args.fault_every, args.mesos_share, own_rootfs=True
+    )
     result = soak(folder, plan, args.at_once, on_progress)
     print(f"{len(result.reports)} tasks on simulated GPUs in {time.monotonic() - began:.0f} s")
     print(f"{result.struck.total()} faults:", ", ".join(f"{n} {kind}" for kind, n in result.struck.items()))

@@ -100,11 +100,16 @@ def _temporary_files(host):
         yield from map(str, host.path(DISK).glob(pattern))
 
 
-def nothing_is_left(host, before):
+def nothing_is_left(host, before, rebooted_tasks):
+    """After a reboot, what a task had in its Mesos sandbox is left to the agent."""
     added, lines = host.added_since(before), host.processes()
     # The master and the agents have been replaced.
     processes = (f"{pid} {lines[pid]}" for pid in added.pop("processes", ()) if pid in lines)
     added["processes"] = [line for line in processes if not re.match(r"\d+ mesos-(master|agent) ", line)]
-    added["temporary files"] = list(_temporary_files(host))
+    added["temporary files"] = [
+        path
+        for path in _temporary_files(host)
+        if path.partition(f"/{PRIVATE_FOLDER}/")[2] not in rebooted_tasks
+    ]
     for kind, things in added.items():
         yield from (f"{kind}: {thing.removeprefix(str(host.path('')))}" for thing in sorted(things))

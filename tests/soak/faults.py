@@ -2,18 +2,19 @@
 
 import asyncio
 import errno
-import os
 import re
 import signal
-from contextlib import suppress
 from functools import partial
 
 from support import DRIVER
+from support.host import STATE
 
-from soak.site import DISK, GPUS, until
+from soak.reboot import cut_power, send
+from soak.site import DISK, GPUS, config_for, until
 
 _VERSIONS = (DRIVER, "535.104.05", "560.35.03", "570.86.15")
 _HUNT_SECONDS = 10
+_PULL_SECONDS = 60
 
 
 async def _kill_daemon(names, site, dice):
@@ -23,21 +24,51 @@ async def _kill_daemon(names, site, dice):
     return is_up
 
 
-def _kill_one(pattern, site, dice):
-    """The simulated host's /proc lists no process but its own, and a folder there serves as a pidfd."""
+def _signal_one(pattern, number, site, dice):
+    """Returns its victim's PID."""
     victims = [pid for pid, line in site.host.processes().items() if re.match(pattern, line)]
-    with suppress(FileNotFoundError, ProcessLookupError, IndexError):
-        fd = os.open(site.host.path(f"/proc/{dice.choice(victims)}"), os.O_RDONLY)
-        try:
-            signal.pidfd_send_signal(fd, signal.SIGKILL)
-        finally:
-            os.close(fd)
-        return True
-    return False
+    return victims and send(site, pid := dice.choice(victims), number) and pid
 
 
 async def _kill(pattern, site, dice):
-    return await until(partial(_kill_one, pattern, site, dice), _HUNT_SECONDS)
+    return bool(await until(partial(_signal_one, pattern, signal.SIGKILL, site, dice), _HUNT_SECONDS))
+
+
+async def _suspend(pattern, site, dice):
+    """It is resumed only once `ps` has returned, so a `ps` that waits for it hangs."""
+    if pid := await until(partial(_signal_one, pattern, signal.SIGSTOP, site, dice), _HUNT_SECONDS):
+        await asyncio.sleep(dice.uniform(0.5, 6))
+        await site.operate("gpuexec", "ps")
+        send(site, pid, signal.SIGCONT)
+    return bool(pid)
+
+
+async def _stall_reader(site, dice):
+    site.readers_to_stall += 1
+    return True
+
+
+async def _stall_registry(site, dice):
+    """While a pull waits for it, a task whose image is stored must run."""
+    await site.operate("gpuexec", "image", "pull", site.registry_image)
+    site.registry.send_signal(signal.SIGSTOP)
+    began = asyncio.get_running_loop().time()
+    pull = asyncio.create_task(site.call("operator", "gpuexec", "image", "pull", site.registry_image))
+    await asyncio.sleep(dice.uniform(1, 3))
+    command = "gpuexec", "run", "--image", site.registry_image, "--", "true"
+    await site.call("operator", *command, env={"GPUEXEC_CONFIG": config_for("crun")})
+    # A pull also ends, but at once, if the disk is full or the power is cut.
+    if pull.done() and asyncio.get_running_loop().time() - began > _PULL_SECONDS:
+        site.held_up.append("a task whose image is stored ran only once a stalled pull had given up")
+    site.registry.send_signal(signal.SIGCONT)
+    await pull
+    return True
+
+
+async def _reboot(site, dice):
+    if has_tasks := await until(lambda: any(site.host.path(STATE).glob("leases/*.json")), _HUNT_SECONDS):
+        cut_power(site, dice)
+    return has_tasks
 
 
 async def _fill_disk(site, dice):
@@ -80,18 +111,28 @@ async def _change_driver(site, dice):
 
 
 # Each with its victims' command line. A supervisor's launcher and monitor are forks, so they have its line.
-NEED_A_TASK = {
+_VICTIMS = {
     "executor": r"\S+ \S+/gpuexec-executor ",
     "run": r"\S+ \S+/gpuexec run ",
     "runtime": r"(\S*/)?(crun|runc) ",
     "init": r"\S*(catatonit|tini|init)\S* ",
     "guard": r"sh -c .* gpuexec-guard ",
 }
-FAULTS = {
+CRASHES = {
     "agent": partial(_kill_daemon, ["a", "b"]),
     "master": partial(_kill_daemon, ["master"]),
-    **{kind: partial(_kill, pattern) for kind, pattern in NEED_A_TASK.items()},
+    **{kind: partial(_kill, pattern) for kind, pattern in _VICTIMS.items()},
     "disk": _fill_disk,
     "gpu": _drop_gpu,
     "driver": _change_driver,
 }
+STALLS = {
+    **{f"stop-{kind}": partial(_suspend, pattern) for kind, pattern in _VICTIMS.items()},
+    "stop-submit": partial(_suspend, r"\S+ \S+/gpuexec submit "),
+    "reader": _stall_reader,
+    "registry": _stall_registry,
+}
+FAULTS = {**CRASHES, **STALLS, "reboot": _reboot}
+NEED_A_TASK = {*_VICTIMS, *STALLS, "reboot"}
+# A reboot would cut the simulator's own commands short.
+TAKES_TURNS_WITH = {"reboot": ("driver", "gpu")}

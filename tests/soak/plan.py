@@ -32,14 +32,14 @@ LAST_ROUND = [
 ]
 
 
-def _work(dice, name, on_mesos, instances):
+def _work(dice, name, on_mesos, instances, extras):
     return Work(
         name,
         on_mesos,
         instances,
         # Large requests keep a queue for the GPUs of `run`, so that faults meet tasks that wait.
         gpus=dice.choice([0, 1, 1, 2, 1 if on_mesos else 6]),
-        filesystem=dice.choice(["folder", "archive", "host", *["taskfs"] * on_mesos]),
+        filesystem=dice.choice(["folder", "archive", "host", *["taskfs"] * on_mesos, *extras]),
         runtime=dice.choice(["crun", "runc"]),
         milliseconds=dice.choice([0, 100, 500, 1500, 3000]),
         exit_code=dice.choice([0, 0, 0, 7]),
@@ -47,14 +47,15 @@ def _work(dice, name, on_mesos, instances):
     )
 
 
-def make_plan(seed, tasks, at_once, fault_kinds, fault_every):
-    """Half of the tasks are Mesos's. Faults are dealt from a deck, so each kind comes before any repeats."""
+def make_plan(seed, tasks, at_once, fault_kinds, fault_every, mesos_share=0.5, own_rootfs=False):
+    """Faults are dealt from a deck, so each kind comes before any repeats."""
     dice, plan, deck, faults = random.Random(seed), [], [], 0
     counts = {True: 0, False: 0}
     while left := tasks - sum(counts.values()):
-        on_mesos = counts[True] < counts[False]
+        on_mesos = counts[True] < mesos_share * sum(counts.values())
         instances = dice.randint(1, min(_LARGEST_JOB, at_once, left)) if on_mesos else 1
-        plan.append(_work(dice, f"w{len(plan)}", on_mesos, instances))
+        extras = ["own-rootfs"] * (own_rootfs and on_mesos) + ["registry"] * ("registry" in fault_kinds)
+        plan.append(_work(dice, f"w{len(plan)}", on_mesos, instances, extras))
         counts[on_mesos] += instances
         while fault_kinds and faults < sum(counts.values()) // fault_every:
             deck = deck or dice.sample(fault_kinds, len(fault_kinds))

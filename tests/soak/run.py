@@ -3,15 +3,15 @@
 import asyncio
 import random
 from collections import Counter
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from typing import NamedTuple
 
 from soak import checks, work
-from soak.faults import FAULTS, NEED_A_TASK
+from soak.faults import FAULTS, NEED_A_TASK, TAKES_TURNS_WITH
 from soak.plan import LAST_ROUND, Fault
 from soak.site import Site
 
-_SETTLE_SECONDS = 90
+_SETTLE_TRIES = 90
 
 
 class Result(NamedTuple):
@@ -31,7 +31,9 @@ async def _play(site, plan, at_once, on_progress):
             slots.release()
 
     async def strike(step):
-        async with turns[step.kind]:
+        async with AsyncExitStack() as stack:
+            for kind in (step.kind, *TAKES_TURNS_WITH.get(step.kind, ())):
+                await stack.enter_async_context(turns[kind])
             if step.kind in NEED_A_TASK and len(exit_codes) == works:
                 return
             site.note("fault", step.kind)
@@ -50,10 +52,10 @@ async def _play(site, plan, at_once, on_progress):
 
 
 async def _leftovers(site, before):
-    for _ in range(_SETTLE_SECONDS):
+    for _ in range(_SETTLE_TRIES):
         # Where a guard was killed along with its supervisor, the next command cleans up.
         await site.operate("gpuexec", "ps")
-        if not (left := list(checks.nothing_is_left(site.host, before))):
+        if not (left := list(checks.nothing_is_left(site.host, before, site.rebooted_tasks))):
             break
         await asyncio.sleep(1)
     return left
@@ -81,6 +83,7 @@ async def _soak(site, plan, at_once, on_progress):
             *checks.each_attempt_has_one_terminal_update(agent_logs, logs.values()),
         ],
         "no task starts with the wrong driver": checks.drivers_match(ledger),
+        "no command is held up": site.held_up,
         "nothing is left": left,
         "every error is an expected one": checks.no_bug_is_reported(logs | {"operator": operator_log}),
         "tasks run again afterwards": (
@@ -91,7 +94,9 @@ async def _soak(site, plan, at_once, on_progress):
 
 
 def soak(folder, plan, at_once, on_progress=lambda done: None):
-    site = Site(folder)
+    works = [step for step in plan if not isinstance(step, Fault)]
+    needs = {step.kind if isinstance(step, Fault) else step.filesystem for step in plan}
+    site = Site(folder, sum(step.instances for step in works), needs)
     with closing(site.host):
         site.start()
         return asyncio.run(_soak(site, plan, at_once, on_progress))

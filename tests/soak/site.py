@@ -8,12 +8,15 @@ from pathlib import Path
 
 from support import DRIVER, eventually, images
 from support.cluster import Daemons
-from support.host import STATE, Host
+from support.host import BIN, STATE, Host
+from support.services import Registry
 
 GPUS = 14
 DISK = "/run/small-disk"
+HUNG_SECONDS = 600
+"""Far above any limit that a command here has, so that a busy machine breaks no rule."""
 
-_AGENTS = {"a": ("127.0.0.2", "0,1,2,3", "crun"), "b": ("127.0.0.3", "4,5,6,7", "runc")}
+AGENTS = {"a": ("127.0.0.2", "0,1,2,3", "crun"), "b": ("127.0.0.3", "4,5,6,7", "runc")}
 _CONFIG = """history = 1000000
 runtime.program = "{runtime}"
 gpu.leasable = [8, 9, 10, 11, 12, 13]
@@ -23,16 +26,29 @@ _POLL_SECONDS = 0.05
 _TRIES = 20
 
 
-async def until(check, seconds):
+def config_for(runtime):
+    """It is in the folder that an executor in its own root filesystem is given."""
+    return f"/etc/gpuexec/{runtime}.toml"
+
+
+async def until(check, seconds, pause=_POLL_SECONDS):
     """Returns the check's first true result, or its last one."""
     deadline = asyncio.get_running_loop().time() + seconds
     while not (result := check()) and asyncio.get_running_loop().time() < deadline:
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(pause)
     return result
 
 
 class Site:
-    def __init__(self, folder):
+    """`tasks` sizes the disk, which keeps every task's logs. `filesystems` are those that the plan needs."""
+
+    def __init__(self, folder, tasks, filesystems):
+        self._disk_kib, self._filesystems = (128 << 10) + 40 * tasks, filesystems
+        self.registry = self.registry_image = None
+        self.readers_to_stall = 0
+        self.held_up = []
+        """A line for each command that was held up by what should not have mattered to it."""
+        self.rebooted_tasks = set()
         self.folder, self.witness = folder, folder / "witness"
         self.driver = DRIVER
         self._make_files()
@@ -46,22 +62,32 @@ class Site:
         (self.witness / "ledger").touch()
         source = Path(__file__).with_name("witness.c")
         subprocess.run(["gcc", "-w", source, "-o", self.witness / "witness"], check=True)
-        layer = images.tar_of_folder(images.make_rootfs(self.folder / "rootfs"))
+        self._layer = layer = images.tar_of_folder(images.make_rootfs(self.folder / "rootfs"))
         images.docker_archive(self.folder / "image.tar", [layer])
         images.legacy_archive(self.folder / "images/driverless.tar", [layer])
-        for runtime in ("crun", "runc"):
-            (self.folder / f"{runtime}.toml").write_text(_CONFIG.format(runtime=runtime))
+        if "own-rootfs" in self._filesystems:
+            bundle = [BIN / "gpuexec", "bundle", "image", "-o", self.folder / "images/gpuexec.tar"]
+            subprocess.run(bundle, check=True, capture_output=True)
 
     def start(self):
+        self.host.configure("")
+        for runtime in ("crun", "runc"):
+            self.host.path(config_for(runtime)).write_text(_CONFIG.format(runtime=runtime))
+        if "registry" in self._filesystems:
+            self.registry = Registry(self.host, 5000)
+            self.registry_image = self.registry.push_layers("soak:1", [self._layer])
         # The state folder and the sandboxes are on the small disk. An agent's checkpoints are not,
-        # because Mesos aborts when it cannot write one.
-        self.host.sh(f"""mkdir {DISK}; mount -t tmpfs -o size=128m small-disk {DISK}; cd {DISK}
+        # because Mesos aborts when it cannot write one, and nor are its images.
+        self.host.sh(f"""mkdir {DISK}; mount -t tmpfs -o size={self._disk_kib}k small-disk {DISK}; cd {DISK}
             mkdir state tmp; mount --bind state {STATE}
-            for name in {" ".join(_AGENTS)}; do
+            for name in {" ".join(AGENTS)}; do
               mkdir $name {self.folder}/$name-meta; ln -s {self.folder}/$name-meta $name/meta
+              mkdir $name/provisioner {self.folder}/$name-roots
+              mount --bind {self.folder}/$name-roots $name/provisioner
             done""")
         self._start_daemon("master")
-        for count, name in enumerate(_AGENTS, 1):
+        self.first_processes, self.first_cgroups = set(self.host.processes()), self.host.cgroups()
+        for count, name in enumerate(AGENTS, 1):
             self._start_daemon(name)
             eventually(lambda n=count: len(self._mesos.listed("agents")) == n, f"agent {name}", 60)
 
@@ -73,8 +99,8 @@ class Site:
             pings = {"agent_ping_timeout": "2secs", "max_agent_ping_timeouts": 3}
             self.daemons[name] = self._mesos.spawn_master(log, work_dir=self.folder / name, **pings)
             return
-        ip, gpus, runtime = _AGENTS[name]
-        variables = {"GPUEXEC_CONFIG": f"{self.folder}/{runtime}.toml", "TMPDIR": self.host.env["TMPDIR"]}
+        ip, gpus, runtime = AGENTS[name]
+        variables = {"GPUEXEC_CONFIG": config_for(runtime), "TMPDIR": self.host.env["TMPDIR"]}
         self.daemons[name] = self._mesos.spawn_agent(
             log,
             ip=ip,
@@ -97,7 +123,7 @@ class Site:
                     self._start_daemon(name)
 
     def agent_logs(self):
-        return [path for name in _AGENTS for path in self.folder.glob(f"logs/{name}-*.log")]
+        return [path for name in AGENTS for path in self.folder.glob(f"logs/{name}-*.log")]
 
     def note(self, *words):
         """Tasks write to the ledger too, so the order of its lines is the order of events."""
@@ -105,16 +131,23 @@ class Site:
         os.write(fd, f"{' '.join(words)}\n".encode())
         os.close(fd)
 
-    async def call(self, log, *argv, seconds=300, **options):
+    async def call(self, log, *argv, seconds=HUNG_SECONDS, **options):
         """Returns the exit code, or None if the command had to be killed for taking too long."""
         with open(self.folder / f"logs/{log}.log", "a") as file:
             process = self.host.spawn(*argv, stdout=file, stderr=file, **options)
+        return await self.wait_for(process, log, seconds)
+
+    async def wait_for(self, process, log, seconds=HUNG_SECONDS):
         if await until(lambda: process.poll() is not None, seconds):
             return process.returncode
-        listing = self.host.call("ps", "-eo", "pid,ppid,stat,wchan:20,args").stdout
-        (self.folder / f"logs/{log}.hung").write_text(listing)
+        self.note_hang(process, log)
         process.kill(), process.wait()
         return None
+
+    def note_hang(self, process, log):
+        self.held_up.append(f"{log}: `{' '.join(process.args[:2])}` hung; see logs/{log}.hung")
+        listing = self.host.call("ps", "-eo", "pid,ppid,stat,wchan:20,args").stdout
+        (self.folder / f"logs/{log}.hung").write_text(listing)
 
     async def operate(self, *argv):
         """Another fault may be in the way, as a full disk is of the compiler that makes a driver."""

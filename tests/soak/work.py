@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from functools import partial
 from typing import NamedTuple
 
 from support.cluster import MASTER
@@ -10,7 +11,9 @@ from support.host import STATE
 from executor.framework.instance import task_id_of
 from executor.framework.record import Jobs
 from executor.state.history import History
+from soak import stalled_reader
 from soak.plan import Work
+from soak.site import config_for
 
 _TRIES = 30
 
@@ -37,20 +40,26 @@ async def perform(site, work):
         "folder": [f"--image={site.folder}/rootfs"],
         "archive": [f"--image={site.folder}/image.tar"],
         "taskfs": ["--taskfs=driverless"],
+        "own-rootfs": ["--taskfs=driverless", "--executor-image=gpuexec"],
+        "registry": [f"--image={site.registry_image}", "--pull=always"],
         "host": [],
     }[work.filesystem]
     if work.on_mesos:
         verb, name = "submit", f"{work.name}/{{{{task_id}}}}"
         flags += [f"--master={MASTER}", f"--instances={work.instances}", "--wait=4m", "--verbose"]
         # The client stands for another machine, whose disk does not fill.
-        env = {"GPUEXEC_STATE_DIR": f"{site.folder}/client", "GPUEXEC_CONFIG": f"{site.folder}/crun.toml"}
+        env = {"GPUEXEC_STATE_DIR": f"{site.folder}/client", "GPUEXEC_CONFIG": config_for("crun")}
     else:
-        verb, name, env = "run", work.name, {"GPUEXEC_CONFIG": f"{site.folder}/{work.runtime}.toml"}
+        verb, name, env = "run", work.name, {"GPUEXEC_CONFIG": config_for(work.runtime)}
         flags += ["--wait=4m"]
     command = "/witness/witness", name, work.milliseconds, work.exit_code, int(work.leaves_a_daemon)
+    call = site.call
+    if site.readers_to_stall:
+        site.readers_to_stall -= 1
+        call, flags = partial(stalled_reader.call, site), [*flags, "--verbose"]
     for _ in range(_TRIES):
         site.note("launch", work.name)
-        code = await site.call(work.name, "gpuexec", verb, *flags, "--", *command, env=env)
+        code = await call(work.name, "gpuexec", verb, *flags, "--", *command, env=env)
         # `submit` gives up on a master that it has never reached, and its user would try again.
         if not _last_error(site, work).startswith("cannot reach Mesos"):
             break

@@ -62,6 +62,9 @@ class Registry:
     def stop(self):
         self._server.kill(), self._server.wait()
 
+    def send_signal(self, number):
+        self._server.send_signal(number)
+
     def push(self, source, name, *flags):
         target = f"docker://{self.address}/{name}"
         self._host.output(
