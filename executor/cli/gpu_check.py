@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         raise Invalid(f"cannot write {path}", "Name a file in a writable folder with --report.", EXIT_USAGE)
     if not args.verbose:
         # The findings say the same.
-        log.shown_from = log.ERROR
+        log.show_from(log.ERROR)
     config, state_dir = load_config(args.config), state_folder()
     doctor = Doctor(config, state_dir)
     checks = [_show(_ask_doctor(doctor))]
