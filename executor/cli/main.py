@@ -49,6 +49,16 @@ def add_verb(
     )
 
 
+def _command_named(words: list[str]) -> str | None:
+    """The first word that is neither an option nor an option's value, which may be a command's name too."""
+    if words and words[0] in _COMMANDS:
+        return words[0]
+    reader = Parser(prog="gpuexec", add_help=False, parents=[_common_options()], allow_abbrev=False)
+    reader.add_argument("rest", nargs=argparse.REMAINDER)
+    rest = reader.parse_known_args(words)[0].rest
+    return rest[0] if rest else None
+
+
 def _dispatch(arguments: list[str]) -> int:
     # Everything after -- is the task's own, whatever it looks like.
     split = arguments.index("--") if "--" in arguments else len(arguments)
@@ -61,9 +71,9 @@ def _dispatch(arguments: list[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gpuexec {__version__}")
     verbs = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    chosen = next((word for word in ours if word in _COMMANDS), None)
+    chosen = _command_named(ours)
     # The others are needed only for help, and for the error that lists them.
-    for name in [chosen] if chosen and chosen == ours[0] else _COMMANDS:
+    for name in [chosen] if chosen in _COMMANDS and chosen == ours[0] else _COMMANDS:
         subparser = add_verb(verbs, name, _COMMANDS[name])
         if name == chosen:
             importlib.import_module(f"executor.cli.{name}").configure(subparser)
