@@ -103,10 +103,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """For a name or a path in a listing, where a line end of its own could pass for another entry."""
+    return printable(text).replace("\n", "\\n")
+
+
 def brief(text: str, limit: int = 600) -> str:
     """One short line, for a message that quotes input. The end is kept, since it often has the advice."""
 
     def cut(whole: str) -> str:
         return whole if len(whole) <= limit else f"{whole[: limit // 2]}...{whole[-limit // 2 :]}"
 
-    return cut(printable(cut(text)).replace("\n", "\\n"))
+    return cut(one_line(cut(text)))

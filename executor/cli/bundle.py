@@ -11,7 +11,7 @@ from executor.images.writer import write_image
 from executor.packaging.bundle import ENVIRONMENT, executor_tree
 from executor.packaging.single_file import write_executable
 from isolators.base.units import Size
-from isolators.errors import EXIT_USAGE, Invalid, printable, step
+from isolators.errors import EXIT_USAGE, Invalid, one_line, step
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,5 +46,5 @@ def main(args: argparse.Namespace) -> int:
         else:
             write_executable(path, tree)
     what = f"image {name}" if name else "the executor"
-    print(printable(f"gpuexec: wrote {path}: {what}, {Size(os.path.getsize(path))}"), file=sys.stderr)
+    print(one_line(f"gpuexec: wrote {path}: {what}, {Size(os.path.getsize(path))}"), file=sys.stderr)
     return 0

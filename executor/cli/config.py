@@ -15,7 +15,7 @@ from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import Config, config_document, config_path, load_config, state_folder
 from executor.job.model import Job
 from executor.launch.plugins import load_isolators
-from isolators.errors import printable
+from isolators.errors import one_line
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def _check(args: argparse.Namespace) -> None:
             documents.convert(documents.read(path), Job, path)
         else:
             load_isolators(load_config(path).isolators)
-        print(printable(f"{path}: valid") if path else "there is no config file, so the defaults apply")
+        print(one_line(f"{path}: valid") if path else "there is no config file, so the defaults apply")
 
 
 def _values(table: dict[str, Any], written: Any, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:

@@ -16,7 +16,7 @@ from executor.job.parts import is_job_reference
 from executor.state.history import History
 from isolators.base import log
 from isolators.base.rootfs import Root
-from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, step
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, one_line, step
 from isolators.filesystem import SANDBOX_PATH
 
 
@@ -70,7 +70,7 @@ def _copy(sandbox: Sandbox, path: str, target: str, *, contents_only: bool) -> N
         if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
             raise Invalid(f"{target} is not a file or a folder", "Use - for standard output.", EXIT_USAGE)
         for left_out in sandbox_copy.copy(sandbox, path, mode, os.path.realpath(target)):
-            log.warning("left out: %s", left_out)
+            log.warning("left out: %s", one_line(left_out))
 
 
 def main(args: argparse.Namespace) -> int:

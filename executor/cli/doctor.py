@@ -8,7 +8,7 @@ from executor.doctor.findings import attempt, fault
 from executor.doctor.host import Doctor
 from executor.doctor.image import examine_image
 from isolators.base import log
-from isolators.errors import Failure, printable
+from isolators.errors import Failure, one_line
 
 _INDENT = " " * 20
 
@@ -38,6 +38,6 @@ def main(args: argparse.Namespace) -> int:
         print_json({"ok": healthy, "findings": findings})
     else:
         for finding in findings:
-            remedy = f"\n{_INDENT}{finding.remedy}" if finding.remedy else ""
-            print(printable(f"{finding.status:<9}{finding.check:<11}{finding.detail}{remedy}"))
+            remedy = f"\n{_INDENT}{one_line(finding.remedy)}" if finding.remedy else ""
+            print(f"{finding.status:<9}{finding.check:<11}{one_line(finding.detail)}{remedy}")
     return 0 if healthy else 1

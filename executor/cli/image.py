@@ -17,7 +17,7 @@ from executor.job.flags import argument_type
 from executor.state import records
 from isolators.base import storage, userns
 from isolators.base.units import Size
-from isolators.errors import Invalid, printable
+from isolators.errors import Invalid, one_line
 
 _SHORT_ID = 12
 
@@ -53,7 +53,7 @@ def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
         print(
             f"sha256:{image.id}"
             if image.id
-            else printable(f"{reference} is a folder, which is used where it is")
+            else one_line(f"{reference} is a folder, which is used where it is")
         )
 
 
@@ -101,7 +101,7 @@ def _rm(args: argparse.Namespace, config: Config, state_dir: str) -> None:
                 raise Invalid(f"the store has no image {name}", "`gpuexec image ls` lists them.")
             for image in found:
                 store.remove(image)
-                print(printable(image.record.reference))
+                print(one_line(image.record.reference))
 
 
 def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
@@ -115,7 +115,7 @@ def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
             ),
         )
     for reference in store.removed:
-        print(printable(reference))
+        print(one_line(reference))
 
 
 def main(args: argparse.Namespace) -> int:

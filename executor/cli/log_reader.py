@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from executor.supervisor.logs import open_beneath
 from isolators.base import linux
-from isolators.errors import printable
+from isolators.errors import one_line
 
 _CHUNK = 1 << 16
 # Together they stay well below the usual limit of 1024 descriptors.
@@ -158,4 +158,4 @@ class LogReader:
     def _print_heading(self, folders: tuple[str, ...]) -> None:
         if folders != self._heading:
             self._heading = folders
-            print(printable(f"==> {folders[-2]}, run {folders[-1]}"), file=sys.stderr, flush=True)
+            print(one_line(f"==> {folders[-2]}, run {folders[-1]}"), file=sys.stderr, flush=True)

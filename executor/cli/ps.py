@@ -15,7 +15,7 @@ from executor.supervisor import control
 from isolators.base import log
 from isolators.base.child import wait_readable
 from isolators.base.units import Size
-from isolators.errors import EXIT_USAGE, Failure, Invalid
+from isolators.errors import EXIT_USAGE, Failure, Invalid, one_line
 
 _ANSWER_SECONDS = 2.0
 _METRICS = {
@@ -74,7 +74,7 @@ def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
 
 
 def _label(value: object) -> str:
-    return '"' + str(value or "").replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+    return '"' + one_line(str(value or "")).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def _samples(task: dict[str, Any]) -> Iterator[tuple[str, str, float | None]]:

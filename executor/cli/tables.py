@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from executor import documents
-from isolators.errors import printable
+from isolators.errors import one_line
 
 _UNLIMITED = 10_000
 
@@ -25,7 +25,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
     table = Table(*(Column(name, overflow="fold") for name in headings), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+        table.add_row(*(Text("-" if cell is None else one_line(str(cell))) for cell in row))
     # A UUID or a path that is wrapped cannot be copied.
     console = Console(width=_UNLIMITED)
     with console.capture() as captured:

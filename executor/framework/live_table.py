@@ -17,7 +17,7 @@ from executor.framework.display import Display
 from executor.framework.progress import Progress
 from executor.framework.wording import HEADINGS, row, tally
 from isolators.base import log
-from isolators.errors import printable
+from isolators.errors import one_line
 
 _MOST_ROWS = 12
 _LAST_REDRAW_SECONDS = 5.0
@@ -27,8 +27,8 @@ def _table(progress: Progress, note: str, rows: int) -> Group:
     table = Table(*(Column(name, no_wrap=True) for name in HEADINGS[:-1]), box=None, pad_edge=False)
     small = len(progress.instances) <= rows
     for instance in progress.instances if small else islice(progress.live.values(), rows):
-        table.add_row(*(Text(printable(cell)) for cell in row(instance, time.time())[:-1]))
-    return Group(table, Text(printable(f"{progress.job_id}: {tally(progress)}{note and f' ({note})'}")))
+        table.add_row(*(Text(one_line(cell)) for cell in row(instance, time.time())[:-1]))
+    return Group(table, Text(one_line(f"{progress.job_id}: {tally(progress)}{note and f' ({note})'}")))
 
 
 @contextmanager

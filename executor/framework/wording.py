@@ -10,7 +10,7 @@ from executor.framework.task_builder import Deployment
 from executor.job.model import Job, argv_of
 from executor.job.packing import as_file
 from isolators.base import log
-from isolators.errors import printable
+from isolators.errors import one_line
 
 HEADINGS = ("INSTANCE", "STATE", "AGENT", "ATTEMPT", "TIME", "MESSAGE")
 
@@ -77,4 +77,4 @@ def describe(job: Job, demand: Demand, to: Destination, principal: str | None, d
         *(("secret", name) for name in job.secrets),
         *(("file", str(as_file(file).path)) for file in job.files),
     ]
-    return printable("\n".join(f"{name:<11} {text}" for name, text in rows))
+    return "\n".join(f"{name:<11} {one_line(text)}" for name, text in rows)

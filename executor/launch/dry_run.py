@@ -7,7 +7,7 @@ import msgspec
 
 from executor.backends.launched import Process
 from isolators.edits import Edits
-from isolators.errors import printable
+from isolators.errors import one_line
 
 
 def _lines(edits: Edits) -> Iterator[str]:
@@ -34,4 +34,4 @@ def describe(process: Process, by_isolator: Mapping[str, Edits], job_variables: 
         *(("task", f"env     {name}") for name in job_variables),
         *((name, line) for name, edits in by_isolator.items() for line in _lines(edits)),
     ]
-    return "".join(printable(f"{name:<11} {line}\n") for name, line in rows)
+    return "".join(f"{name:<11} {one_line(line)}\n" for name, line in rows)
