@@ -15,8 +15,6 @@ from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
 
 MAX_FILE_BYTES = 512 << 10
 _TEXT = "text:"
-# Masking a shorter one would garble the message and give the secret away.
-_LEAST_MASKED = 4
 
 
 def secret_text(data: bytes, source: str) -> str:
@@ -102,13 +100,6 @@ def secret_variables(job: Job) -> dict[str, str]:
         if not source.startswith(_TEXT):
             raise _not_packed(f"the secret {name}")
     return {name: source.removeprefix(_TEXT) for name, source in job.secrets.items()}
-
-
-def masked(text: str, job: Job) -> str:
-    parts = (line.strip() for value in job.secrets.values() for line in value[len(_TEXT) :].splitlines())
-    for part in sorted((part for part in parts if len(part) >= _LEAST_MASKED), key=len, reverse=True):
-        text = text.replace(part, "***")
-    return text
 
 
 def write_files(files: Iterable[str | CarriedFile], sandbox: str, owner: User) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from executor.job import masking
 from executor.job.model import Job
 from executor.job.parts import Destination, HealthCheck
 from isolators.base.host_view import HostView
@@ -115,6 +116,11 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     @property
     def kill_grace(self) -> float:
         return _DOCKERS_GRACE if self.job.kill_grace is None else self.job.kill_grace
+
+    def masked(self, said: str, shown: slice = slice(None)) -> str:
+        """That part of what the task has said, fit to repeat in a status or a log."""
+        secrets = (source.partition(":")[2] for source in self.job.secrets.values())
+        return masking.masked(said, secrets, shown)
 
     @property
     def has_image(self) -> bool:

@@ -52,7 +52,7 @@ def _http(method: str, url: str) -> tuple[int, str]:
     raise OSError("it redirects for ever")
 
 
-def check_port(check: HealthCheck, port: int) -> Answer:
+def check_port(check: HealthCheck, port: int, masked: Callable[[str, slice], str]) -> Answer:
     if check.http is None:
         socket.create_connection((_HOST, port)).close()
         return Answer(True, "it connected", 1)
@@ -60,7 +60,7 @@ def check_port(check: HealthCheck, port: int) -> Answer:
     if status != check.expected_status if check.expected_status else not 200 <= status < 400:
         return Answer(False, f"GET {check.http} gave {status}", status)
     is_expected = not check.expected_body or body.lower() == check.expected_body.lower()
-    return Answer(is_expected, f"GET {check.http} gave {body[:80]!r}", status)
+    return Answer(is_expected, f"GET {check.http} gave {masked(body, slice(80))!r}", status)
 
 
 def post(port: int, path: str) -> Answer:
@@ -107,9 +107,11 @@ class Probe:
                     linux.setns(fd)
             try:
                 send(question())
-            # http.client has many kinds of error, and each is only a failed check.
+            except OSError as error:
+                send(Answer(False, error.strerror or str(error), unreachable_value))
+            # http.client has many kinds of error. Each is only a failed check, and may quote a secret.
             except Exception as error:
-                send(Answer(False, getattr(error, "strerror", None) or repr(error), unreachable_value))
+                send(Answer(False, f"its answer is not HTTP ({type(error).__name__})", unreachable_value))
 
         def hear() -> None:
             try:
@@ -145,11 +147,12 @@ class Checker:
         loop: Loop,
         container: Container,
         check: HealthCheck,
-        port: int | None,
+        ask: Callable[[], Answer] | None,
         is_snoozed: Callable[[], bool],
         on_answer: Callable[[Answer], None],
     ) -> None:
-        self._loop, self._container, self._check, self._port = loop, container, check, port
+        """With nothing to `ask`, it runs the check's command."""
+        self._loop, self._container, self._check, self._ask = loop, container, check, ask
         self._is_snoozed, self._on_answer = is_snoozed, on_answer
         self._probe: Probe | None = None
         self._timer = loop.after(check.delay, self._begin)
@@ -159,10 +162,10 @@ class Checker:
             self._answered(Answer(True, "it is snoozed"))
             return
         self._probe = Probe(self._loop, self._container, self._check.timeout, self._answered)
-        if self._port is None:
+        if self._ask is None:
             self._probe.run_command(self._check)
         else:
-            self._probe.ask(partial(check_port, self._check, self._port), None if self._check.http else 0)
+            self._probe.ask(self._ask, None if self._check.http else 0)
 
     def _answered(self, answer: Answer) -> None:
         self._timer = self._loop.after(self._check.interval, self._begin)

@@ -52,6 +52,7 @@ class Wiring(NamedTuple):
     """Where a copy of a single command's output is kept, if its console is not kept already."""
     is_single_command: bool
     tty: bool
+    masked: Callable[[str, slice], str]
     waits_for_reader: bool = True
     """Whether no run starts while much output is waiting for the console's reader."""
 
@@ -73,6 +74,7 @@ class ProcessRunner:
         self._oom_kills, self._on_started, self._on_change = oom_kills, on_started, on_change
         self._seen_oom_kills = 0
         self.relays: list[Relay] = []
+        self._shown_by_closed = 0
         self.running: dict[str, Exec] = {}
         self.endings: dict[str, ProcessEnding] = {}
         self._timer: Timer | None = None
@@ -89,6 +91,11 @@ class ProcessRunner:
         if not self._halted and (when := self.planner.next_start()) is not None:
             self._timer = self._loop.after(when - time.monotonic(), self.advance)
         self._on_change()
+
+    @property
+    def shown(self) -> int:
+        """The bytes that its processes have sent to the console."""
+        return self._shown_by_closed + sum(relay.shown for relay in self.relays)
 
     def halt(self) -> None:
         """Starts no more."""
@@ -121,6 +128,7 @@ class ProcessRunner:
         stdio, relays = (None, []) if self._wiring.tty else self._connect(spec)
 
         # A child that the process leaves behind can keep these open.
+        self._shown_by_closed += sum(relay.shown for relay in self.relays if not relay.is_open)
         self.relays = [relay for relay in self.relays if relay.is_open] + relays
 
         def started(process: Exec) -> None:
@@ -147,7 +155,7 @@ class ProcessRunner:
         is_oom = False
         if code and (kills := self._oom_kills()) > self._seen_oom_kills:
             self._seen_oom_kills, is_oom = kills, True
-        tail = relays[-1].tail.decode(errors="replace").strip() if relays else ""
+        tail = self._wiring.masked(*relays[-1].tail()).strip() if code and relays else ""
         self.endings[name] = ending = ProcessEnding(name, code, process.error, tail, is_oom)
         log.info("%s %s", name, ending)
         if not self._halted:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import stat
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -12,6 +13,7 @@ from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
 from executor.state.history import History
 from executor.state.records import TaskRecord
+from executor.supervisor import disk_use
 from executor.supervisor.execution import Execution
 from executor.supervisor.monitor import Monitor
 from executor.supervisor.processes import Wiring
@@ -71,6 +73,7 @@ class RunningTask:
             self._open_folder(History(request.state_dir).folder_of(record.id)) if keeps_copy else None,
             is_single_command=not request.job.processes,
             tty=request.tty,
+            masked=request.masked,
         )
         self.execution = Execution(
             loop, container, request, wiring, container.oom_kills, on_started, on_stopping
@@ -93,6 +96,21 @@ class RunningTask:
     @property
     def takes_processes(self) -> bool:
         return self.execution.stage is not Stage.ENDING
+
+    def disk_use(self) -> int:
+        """All that it has made the host store: its root, its sandbox and its output. This is slow."""
+        request, launched = self._request, self.container.launched
+        # Without a workspace, one folder holds both the sandbox and the copy of the output.
+        own = self.record.sandbox if request.workspace else os.path.dirname(self.record.sandbox)
+        is_console_kept = request.workspace and stat.S_ISREG(os.fstat(1).st_mode)
+        counted = filter(None, ("/" * request.has_image, request.sandbox_path))
+        return (
+            disk_use.in_folders((*launched.written, own))
+            + disk_use.unlinked(
+                self.container.processes.members(), [f"/proc/{launched.pid}/root{path}" for path in counted]
+            )
+            + (self.execution.main.shown if is_console_kept else 0)
+        )
 
     def verdict(self) -> Outcome:
         """Why it ended. A stop's reason stands; then come the hardware, memory, and the task's own exit."""

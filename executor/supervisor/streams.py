@@ -18,6 +18,8 @@ from isolators.base.loop import Loop
 
 _CHUNK = 1 << 16
 _TAIL_BYTES = 1000
+# What comes before the tail is kept too, to recognise the end of a secret by.
+_KEPT_BYTES = 2 * _TAIL_BYTES
 # More than a pipe or a terminal holds, so that a writer who never stops cannot keep a drain going.
 _MOST_CHUNKS_DRAINED = 32
 _READER_SECONDS = 5.0
@@ -39,8 +41,15 @@ class Relay:
         self._is_file = not (
             os.isatty(source) or stat.S_ISFIFO(mode := os.fstat(source).st_mode) or stat.S_ISSOCK(mode)
         )
-        self.tail = b""
+        self._last = b""
+        self.shown = 0
+        """The bytes that have gone to the outlet."""
         self._resume()
+
+    def tail(self) -> tuple[str, slice]:
+        """The last text that it copied, and which part of that to show."""
+        before = self._last[:-_TAIL_BYTES].decode(errors="replace")
+        return self._last.decode(errors="replace"), slice(len(before), None)
 
     def _resume(self) -> None:
         if self._source is not None and self._is_file:
@@ -66,7 +75,8 @@ class Relay:
             return False
         except OSError:
             data = b""  # How a terminal says that its other end has closed.
-        self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._last = (self._last + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
+        self.shown += len(data) if self._outlet else 0
         for sink in (self._log_file, self._outlet):
             if sink and data:
                 sink.write(data)

@@ -95,7 +95,6 @@ class Task:
         except Exception as error:
             outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
         self.ended = True
-        outcome = replace(outcome, stderr_tail=packing.masked(outcome.stderr_tail, self._request.job))
         if self._running:
             outcome = self._running.monitor.annotated(outcome)
         with _cleaning_up():

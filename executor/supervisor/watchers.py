@@ -15,7 +15,7 @@ from executor.job.templates import port_number
 from executor.supervisor.disk_watch import DiskWatch
 from executor.supervisor.health import Judge, ThermosJudge, Verdict
 from executor.supervisor.logs import SNOOZE_FILE
-from executor.supervisor.probes import Answer, Checker
+from executor.supervisor.probes import Answer, Checker, check_port
 from executor.supervisor.running import RunningTask
 from isolators.base import log
 from isolators.base.loop import Loop
@@ -109,9 +109,8 @@ class Watchers:
                 loop.after(seconds, partial(_warn, number, task.execution.send_signal)).cancel
             )
         if limit := job.resources(config.resources).disk:
-            folders = *task.container.launched.written, task.record.sandbox
             self._closers.append(
-                DiskWatch(loop, folders, limit, config.resources.disk_interval, self._out_of_disk).close
+                DiskWatch(loop, task.disk_use, limit, config.resources.disk_interval, self._out_of_disk).close
             )
         if make_announcer:
             self._closers.append(
@@ -122,7 +121,8 @@ class Watchers:
         self, check: HealthCheck, is_snoozed: Callable[[], bool], on_answer: Callable[[Answer], None]
     ) -> None:
         port = port_number(check.port, self._request.ports) if check.port else None
-        self._closers.append(Checker(self._loop, self._container, check, port, is_snoozed, on_answer).close)
+        ask = partial(check_port, check, port, self._request.masked) if port else None
+        self._closers.append(Checker(self._loop, self._container, check, ask, is_snoozed, on_answer).close)
 
     def _is_snoozed(self) -> bool:
         with suppress(OSError):
