@@ -1,11 +1,18 @@
 """What isolators ask for, and the one merge of their answers."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from isolators.errors import Invalid
+
+
+def plain_path(path: str) -> str:
+    """The one spelling of a path in the container, so that `/data/` and `//data` compare as `/data`."""
+    return os.path.normpath("/" + os.fspath(path).lstrip("/"))
 
 
 class Mount(Struct, frozen=True):
@@ -17,6 +24,9 @@ class Mount(Struct, frozen=True):
     read_only: bool = False
     options: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "container_path", plain_path(self.container_path))
+
 
 class Device(Struct, frozen=True):
     """A character device: the node in the container, and the cgroup rule that lets it be opened."""
@@ -24,6 +34,9 @@ class Device(Struct, frozen=True):
     path: str
     major: int
     minor: int
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "path", plain_path(self.path))
 
 
 class Rlimit(Struct, frozen=True):
@@ -96,8 +109,10 @@ class Edits(Struct):
         return env
 
 
-def merge(by_isolator: Mapping[str, Edits]) -> Edits:
-    """Two isolators may ask for the same thing, but not for different things in one place."""
+def merge(by_isolator: Mapping[str, Edits], resolved: Callable[[str], str] = plain_path) -> Edits:
+    """Two isolators may ask for the same thing, but not for different things in one place.
+
+    `resolved` says where a mount point leads, for a caller that knows the image's links."""
     claims: dict[str, tuple[str, Any]] = {}
 
     def is_new(place: str, isolator: str, value: Any) -> bool:
@@ -112,9 +127,10 @@ def merge(by_isolator: Mapping[str, Edits]) -> Edits:
 
     merged = Edits()
     for name, edits in by_isolator.items():
-        merged.mounts += [mount for mount in edits.mounts if is_new(mount.container_path, name, mount)]
+        merged.mounts += [m for m in edits.mounts if is_new(resolved(m.container_path), name, m)]
         merged.devices += [device for device in edits.devices if is_new(device.path, name, device)]
-        merged.files |= {path: data for path, data in edits.files.items() if is_new(path, name, data)}
+        files = ((plain_path(path), data) for path, data in edits.files.items())
+        merged.files |= {path: data for path, data in files if is_new(path, name, data)}
         merged.env |= {key: value for key, value in edits.env.items() if is_new(f"${key}", name, value)}
         for key, folders in edits.search_paths.items():
             merged.search_paths[key] = list(dict.fromkeys(merged.search_paths.get(key, []) + folders))

@@ -63,12 +63,22 @@ def describe_os_error(error: OSError) -> str:
     return f"{error.strerror or error}{where}"
 
 
+def not_text(value: str) -> Invalid:
+    """Records and OCI specs are JSON, which has no way to hold such bytes. Only a path is quoted, because
+    anything else may be a secret."""
+    shown = os.fsencode(value).decode(errors="backslashreplace")
+    what = f"the path {brief(shown)}" if value.startswith("/") else "a name or variable of the task"
+    return Invalid(f"{what} is not UTF-8 text", "Rename it, or bind-mount it under a name that is.")
+
+
 def as_failure(error: Exception, doing: str) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError):
         remedy = _REMEDIES.get(error.errno or 0, ASK_DOCTOR)
         return Failure(f"cannot {doing}: {describe_os_error(error)}", remedy)
+    if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+        return not_text(error.object)
     if isinstance(error, ModuleNotFoundError):
         remedy = "Install gpuexec again with its dependencies; if this is a bundle, then build it again."
         return Failure(f"cannot {doing}: the Python module {error.name} is not installed", remedy)

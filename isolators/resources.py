@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from msgspec.structs import replace
 
 from isolators.base import log
+from isolators.base.paths import is_within
 from isolators.base.storage import read_text
 from isolators.base.units import Duration, Size
+from isolators.base.volumes import Tmpfs
 from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Edits, Limits, Mount, Rlimit
 from isolators.errors import Failure
@@ -28,6 +30,7 @@ RLIMITS = (
     "sigpending",
     "stack",
 )
+SHM = "/dev/shm"
 UNLIMITED = (1 << 64) - 1
 _MOST_FILES = 1 << 20
 _LIMITS = ("cpus", "cpu_shares", "memory", "swap", "pids", "near_gpus")
@@ -154,6 +157,18 @@ class ResourceRequest(_Defaultable, frozen=True):
         }
         return [name for name, limit in used.items() if limit]
 
+    @property
+    def shm_option(self) -> str:
+        # Shared memory counts towards the memory limit, so a smaller cap would only break PyTorch.
+        return f"size={int(self.shm_size or self.memory or 0) or '50%'}"
+
+    def mount_of(self, tmpfs: Tmpfs) -> Mount:
+        """A job's own tmpfs in /dev/shm has the size of that, unless it gives one."""
+        mount = tmpfs.mount()
+        if tmpfs.size is None and is_within(tmpfs.path, SHM):
+            return replace(mount, options=(*mount.options, self.shm_option))
+        return mount
+
     def unenforced(self, controllers: Collection[str], *, rootless: bool = False) -> list[str]:
         """The limits, by their job keys, that are asked for and that these controllers cannot keep.
 
@@ -202,8 +217,6 @@ class ResourcesIsolator:
             rlimits=tuple(_rlimits(request.rlimits, self._rootless)),
         )
         edits = Edits(limits=limits)
-        if all(volume.container_path != "/dev/shm" for volume in container.volumes):
-            # Shared memory counts towards the memory limit, so a smaller cap would only break PyTorch.
-            size = int(request.shm_size or request.memory or 0) or "50%"
-            edits.mounts.append(Mount("/dev/shm", options=("nosuid", "nodev", "mode=1777", f"size={size}")))
+        if all(volume.container_path != SHM for volume in container.volumes):
+            edits.mounts.append(Mount(SHM, options=("nosuid", "nodev", "mode=1777", request.shm_option)))
         return edits

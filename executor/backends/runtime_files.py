@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from isolators.base import storage
-from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, not_text
 
 _RUNTIMES_OWN_FILES = 64
 
@@ -21,7 +21,7 @@ def encoded(spec: object) -> bytes:
     try:
         return msgspec.json.encode(spec)
     except UnicodeEncodeError as error:
-        raise Invalid("a path or variable of the task is not UTF-8 text", "Rename it.") from error
+        raise not_text(error.object) from error
 
 
 def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:

@@ -7,11 +7,17 @@ from msgspec.structs import replace
 from executor import documents
 from executor.job.model import Job, is_local_image
 from executor.job.packing import as_file
+from isolators.errors import not_text
 
 
 def anchored(job: Job, folder: str) -> Job:
     def anchor(path: str) -> str:
-        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+        full = os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+        try:
+            full.encode()
+        except UnicodeEncodeError:
+            raise not_text(full) from None
+        return full
 
     image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
     return replace(

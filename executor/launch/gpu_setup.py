@@ -101,7 +101,12 @@ def acquire_gpus(
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
     allotted = allotment(os.environ, setup.found.gpus) if request.granted_gpus is None else None
     claim = grant.Claim(
-        task_id=task_id, holder=request.holder, request=job.gpus, unmet=setup.unmet, allotted=allotted
+        task_id=task_id,
+        holder=request.holder,
+        request=job.gpus,
+        unmet=setup.unmet,
+        allotted=allotted,
+        is_dry_run=request.dry_run,
     )
     if request.granted_gpus is not None:
         setup.ask_again(setup.found.in_doubt)

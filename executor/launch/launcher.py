@@ -55,10 +55,13 @@ def launch(
         ResourcesIsolator(resources, record.cgroups.controllers, rootless=rootless),
         SecurityIsolator(config.security, job.capabilities),
         allocation.isolator,
-        *plugins,
     ]
     by_isolator = {isolator.name: isolator.prepare(container) for isolator in isolators}
-    edits = merge(by_isolator)
+    for plugin in plugins:
+        # One that has a built-in isolator's name works beside that one.
+        by_isolator[plugin.name + " plugin" * (plugin.name in by_isolator)] = plugin.prepare(container)
+    # A plugin cannot know an image's links, and must not cover another's mount through one.
+    edits = merge(by_isolator, rootfs.resolved) if plugins else merge(by_isolator)
     process = Process(argv, edits.environment(container.env), _workdir(request, image), user)
     if request.dry_run:
         from executor.launch.dry_run import describe
@@ -177,7 +180,10 @@ def _container(
         image_id=image.id if image else None,
         env={**env, **request.base_env, **job.env},
         job_env=job.env,
-        volumes=[*(volume.mount() for volume in volumes), *(tmpfs.mount() for tmpfs in job.tmpfs)],
+        volumes=[
+            *(volume.mount() for volume in volumes),
+            *map(job.resources(config.resources).mount_of, job.tmpfs),
+        ],
         sandbox=Mount(request.sandbox_path, record.sandbox) if request.sandbox_path else None,
         private_paths=[request.state_dir, CONFIG_FOLDER, *request.private_paths],
         user=user,

@@ -12,7 +12,7 @@ from isolators.base import linux, storage
 from isolators.base.paths import is_within
 from isolators.edits import User
 from isolators.errors import Invalid
-from isolators.resources import inherited_limit
+from isolators.resources import SHM, inherited_limit
 from isolators.security import plain_name
 
 
@@ -47,6 +47,12 @@ def _check_limits(job: Job, config: Config) -> None:
             and (asked > most or (not asked and key != "swap"))
         ):
             raise _refusal(f"{key} = {asked}, where the most is {most},", f"resources.{key}")
+    if most := config.resources.shm_size:
+        # They add up, with /dev/shm itself unless one of them takes its place.
+        usual, sizes = job.shm_size or most, {t.path: t.size for t in job.tmpfs if is_within(t.path, SHM)}
+        asked_sizes = [usual if size is None else size for size in ({SHM: None} | sizes).values()]
+        if 0 in asked_sizes or sum(asked_sizes) > most:
+            raise _refusal(f"a tmpfs that makes {SHM} larger than {most}", "resources.shm_size")
     for name, value in job.rlimits.items():
         allowed = config.resources.rlimits.get(name)
         if value.hard > (allowed.hard if allowed else inherited_limit(name)) and (

@@ -103,6 +103,15 @@ class Root:
                 return None
             raise
 
+    def resolved(self, path: str) -> str:
+        """With its links followed, as far as it exists."""
+        folder, name = os.path.split(path)
+        try:
+            with self.locate(path) as at:
+                return at.path
+        except OSError:
+            return os.path.join(self.resolved(folder), name) if name else folder
+
     def is_folder(self, path: str) -> bool:
         found = self.find(path)
         return found is not None and stat.S_ISDIR(found[1].st_mode)

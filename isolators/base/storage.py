@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
@@ -24,6 +24,7 @@ _LOCK_SECONDS = 600.0
 _QUIET_SECONDS = 3.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _LEAST_STEP = 0.001
+_READABLE_BY_OTHERS = 0o044
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -87,12 +88,19 @@ def take_lock(fd: int, folder: str, *, shared: bool, patience: float) -> None:
 
 @contextmanager
 def locked(folder: str, *, shared: bool = False, patience: float = _LOCK_SECONDS) -> Iterator[None]:
-    fd = os.open(make_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        take_lock(fd, folder, shared=shared, patience=patience)
+    """Whoever can read a folder can lock it. So in one that others can read, a private file is what counts,
+    and the folder itself, which is all that the first release locks, is taken only if it is free."""
+    with ExitStack() as held:
+        held.callback(os.close, fd := os.open(make_folder(folder), os.O_RDONLY | os.O_DIRECTORY))
+        if os.fstat(fd).st_mode & _READABLE_BY_OTHERS:
+            private = os.open(".lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=fd)
+            held.callback(os.close, private)
+            take_lock(private, folder, shared=shared, patience=patience)
+            with suppress(LockTimeout):
+                take_lock(fd, folder, shared=shared, patience=0)
+        else:
+            take_lock(fd, folder, shared=shared, patience=patience)
         yield
-    finally:
-        os.close(fd)
 
 
 def later_than(*stamps: float) -> float:

@@ -1,14 +1,13 @@
 """Volumes and tmpfs mounts as jobs and configs write them."""
 
-import os
 import re
 
 from isolators.base.units import Size
-from isolators.edits import Mount
+from isolators.edits import Mount, plain_path
 
 
 def _container_path(path: str, whole: object) -> str:
-    normal = os.path.normpath("/" + path.lstrip("/"))
+    normal = plain_path(path)
     if not path.startswith("/") or normal == "/":
         raise ValueError(f"{whole!r} needs an absolute path in the task, other than /")
     return normal
@@ -58,6 +57,12 @@ class Tmpfs:
                 )
             options.append(option)
         return cls(_container_path(path, value), tuple(options))
+
+    @property
+    def size(self) -> int | None:
+        """The last one that is given counts, and zero is no limit."""
+        sizes = [int(option.removeprefix("size=")) for option in self.options if option.startswith("size=")]
+        return sizes[-1] if sizes else None
 
     def mount(self) -> Mount:
         noexec = () if "exec" in self.options else ("noexec",)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ from isolators.errors import Cause, Failure
 from isolators.gpu import allocator, devices, inventory, kernel, topology
 from isolators.gpu.allotment import Allotment
 from isolators.gpu.locate import Driver
-from isolators.gpu.model import Gpu, Inventory
+from isolators.gpu.model import Gpu, Inventory, Link
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
 
@@ -33,6 +33,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     unmet: allocator.Unmet
     allotted: Allotment | None = None
     tenant: Tenant | None = None
+    is_dry_run: bool = False
 
 
 def survey(
@@ -93,6 +94,15 @@ def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_
     )
 
 
+def _as_if_leased(pool: allocator.Pool, links: Sequence[Link], leases: Leases) -> list[Gpu]:
+    """A dry run takes none from a real task, and waits for none."""
+    held = leases.holders()
+    if len(free := [gpu for gpu in pool.gpus if gpu.uuid not in held]) < pool.needed:
+        log.warning("too few GPUs are free now, so this shows the launch as it would be once they are")
+        free = list(pool.gpus)
+    return allocator.best_connected(free, count=pool.needed, links=links)[: pool.needed]
+
+
 def lease_free(
     claim: Claim,
     gpus: list[Gpu],
@@ -106,6 +116,8 @@ def lease_free(
     leases, deadline = Leases(state_dir), time.monotonic() + wait
     pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
     links = topology.links(pool.gpus) if 1 < pool.needed < len(pool.gpus) else []
+    if claim.is_dry_run:
+        return _as_if_leased(pool, links, leases)
     changes = linux.watch_folder(storage.make_folder(leases.folder)) if wait else -1
     announced = False
     while True:

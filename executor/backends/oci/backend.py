@@ -57,7 +57,9 @@ class OciBackend(WithCgroups):
         return Container(loop, launched, launcher_pid, record, launched.cgroups)
 
     def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
-        log_path = f"{self._bundle}/runtime.log"
+        # crun takes what comes before a colon in the log's path for a kind of log.
+        os.chdir(self._bundle)
+        log_path = "runtime.log"
         result = programs.run(
             [*self.command, "--log", log_path, verb, *arguments, self._record.id], _PATIENCE, stdio
         )
