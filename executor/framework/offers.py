@@ -27,6 +27,14 @@ class Lot(NamedTuple):
         known = attributes.from_wire(first.attributes, first.hostname)
         return Room(first.agent_id.value, self.pool.free, known)
 
+    def maintenance_in(self, date: float) -> float | None:
+        """A window that has passed stays in the offers until the operator clears the schedule."""
+        if (window := self.offers[-1].unavailability) is None:
+            return None
+        start = window.start.nanoseconds / 1e9
+        is_over = window.duration is not None and date >= start + window.duration.nanoseconds / 1e9
+        return None if is_over else max(start - date, 0)
+
 
 class Plan(NamedTuple):
     """What to do with the offers at hand: which to launch on, and which to decline."""
@@ -100,11 +108,15 @@ class OfferBook:
     def _is_gathering(self, now: float) -> bool:
         return self._holding_since is not None and now < self._holding_since + self._hold_seconds
 
-    def plan(self, count: int, occupants: Mapping[str, int], now: float) -> Plan:
+    def plan(self, count: int, occupants: Mapping[str, int], now: float, date: float = 0) -> Plan:
+        """`now` is the monotonic clock, and `date` the wall clock, in which maintenance is scheduled."""
         if count and not self._has_news and self._is_gathering(now):
             return Plan([], [])
         lots, self._has_news = self._lots(), False
-        rooms = {agent_id: lot.room for agent_id, lot in lots.items()}
+        rooms = {
+            agent_id: lot.room._replace(maintenance_in=lot.maintenance_in(date))
+            for agent_id, lot in lots.items()
+        }
         self._last_seen |= rooms
         fitting = [room for room in rooms.values() if placement.room_for(self._demand, room)]
         self._has_fitted |= {room.agent_id for room in fitting}

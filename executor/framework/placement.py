@@ -1,6 +1,7 @@
 """Decides which agent each instance goes to. No I/O."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from executor.framework.attributes import Attributes, Constraint
 from executor.framework.resources import Amounts, capacity
 
 _UNITS = {"gpus": "GPUs", "cpus": "CPUs", "mem": "MiB of memory", "disk": "MiB of disk", "ports": "ports"}
+# How far off an agent's maintenance must be for a job that does not say how long it takes.
+_LEAST_NOTICE = 600.0
 
 
 class Demand(NamedTuple):
@@ -21,6 +24,7 @@ class Demand(NamedTuple):
     constraints: Sequence[Constraint] = ()
     spread: bool = False
     gang: bool = False
+    deadline: float | None = None
 
 
 class Room(NamedTuple):
@@ -33,11 +37,22 @@ class Room(NamedTuple):
     """The job's instances that are there already."""
     is_suspect: bool = False
     """It has failed the job before, so it comes last."""
+    maintenance_in: float | None = None
+    """Seconds until its scheduled maintenance, and zero during it."""
+
+
+def _outlasts(demand: Demand, room: Room) -> bool:
+    """Whether the task must be expected to be running still when the agent's maintenance begins."""
+    return room.maintenance_in is not None and room.maintenance_in < (demand.deadline or _LEAST_NOTICE)
+
+
+def _comes_last(demand: Demand, room: Room) -> bool:
+    return room.is_suspect or (room.maintenance_in is not None and not demand.deadline)
 
 
 def room_for(demand: Demand, room: Room) -> int:
     allowed = all(constraint.holds(room.attributes) for constraint in demand.constraints)
-    return capacity(room.free, demand.needs) if allowed else 0
+    return capacity(room.free, demand.needs) if allowed and not _outlasts(demand, room) else 0
 
 
 def _packed(fitting: list[tuple[Room, int]], count: int, gang: bool) -> Iterator[str]:
@@ -67,6 +82,7 @@ def _spread(fitting: list[tuple[Room, int]]) -> Iterator[str]:
 
 def place(demand: Demand, count: int, rooms: Sequence[Room]) -> list[str]:
     """An agent for each of the first instances that fit. A gang gets all or none."""
+    rooms = [room._replace(is_suspect=_comes_last(demand, room)) for room in rooms]
     fitting = [(room, slots) for room in rooms if (slots := room_for(demand, room))]
     agents = _spread(fitting) if demand.spread else _packed(fitting, count, demand.gang)
     chosen = list(islice(agents, count))
@@ -89,6 +105,10 @@ def shortfall(demand: Demand, count: int, rooms: Sequence[Room], noun: str) -> s
             return f"the task needs {value:.15g} {unit}; the largest {which} has {most:.15g}"
         if name == "gpus" and value:
             which = f"{noun} with enough GPUs"
+    if all(_outlasts(demand, room) for room in rooms):
+        minutes = math.ceil(max(room.maintenance_in or 0 for room in rooms) / 60)
+        when = f"due for maintenance within {minutes} min" if minutes else "under maintenance"
+        return f"every agent that has room is {when}"
     if demand.gang and (slots := sum(room_for(demand, room) for room in rooms)) < count:
         return f"the gang needs room for {count} at once; the {noun}s have room for {slots}"
     return None

@@ -199,7 +199,7 @@ class Submission:
         occupants = Counter(
             instance.agent.id for instance in progress.live.values() if wanted and instance.agent
         )
-        plan = self.offers.plan(wanted, occupants, now)
+        plan = self.offers.plan(wanted, occupants, now, time.time())
         accepts = launcher.accepts(
             plan.lots, self._builder, progress, bool(self._master.access.tls), time.time()
         )

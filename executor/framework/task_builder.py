@@ -78,7 +78,7 @@ def check_submittable(job: Job, deployment: Deployment) -> None:
 
 def demand_of(job: Job) -> Demand:
     needs = {name: value + EXECUTOR_NEEDS.get(name, 0) for name, value in task_needs(job).items()}
-    return Demand(needs, constraints_of(job), job.placement == "spread", job.gang)
+    return Demand(needs, constraints_of(job), job.placement == "spread", job.gang, job.deadline)
 
 
 def _host_volume(host_path: str, container_path: str, read_only: bool) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from executor.mesos.wire import Error, Id, Label, TaskStatus, Wire
+from msgspec import field
+
+from executor.mesos.wire import Error, Id, Label, Labels, TaskStatus, Wire
 
 
 class Address(Wire):
@@ -24,6 +26,17 @@ class Url(Wire):
     address: Address
 
 
+class Nanoseconds(Wire):
+    nanoseconds: int = 0
+
+
+class Unavailability(Wire):
+    """The maintenance that the operator has scheduled for an agent. With no duration it has no end."""
+
+    start: Nanoseconds
+    duration: Nanoseconds | None = None
+
+
 class Offer(Wire):
     id: Id
     agent_id: Id
@@ -32,6 +45,7 @@ class Offer(Wire):
     # These go back to the master as they came, with their roles and reservations.
     resources: tuple[dict[str, Any], ...] = ()
     attributes: tuple[dict[str, Any], ...] = ()
+    unavailability: Unavailability | None = None
 
 
 class Offers(Wire):
@@ -66,13 +80,27 @@ class SchedulerEvent(Wire):
     error: Error | None = None
 
 
+def _no_id() -> Id:
+    return Id("")
+
+
 class AgentInfo(Wire):
+    id: Id = field(default_factory=_no_id)
     hostname: str = ""
     attributes: tuple[dict[str, Any], ...] = ()
 
 
+class DrainInfo(Wire):
+    state: str = "DRAINING"
+
+
 class ListedAgent(Wire):
     agent_info: AgentInfo
+    pid: str = ""
+    active: bool = True
+    deactivated: bool = False
+    drain_info: DrainInfo | None = None
+    allocated_resources: tuple[dict[str, Any], ...] = ()
     total_resources: tuple[dict[str, Any], ...] = ()
 
 
@@ -128,6 +156,12 @@ class TaskList(Wire):
 
 
 class FullTask(Wire):
+    task_id: Id = field(default_factory=_no_id)
+    framework_id: Id = field(default_factory=_no_id)
+    agent_id: Id = field(default_factory=_no_id)
+    name: str = ""
+    state: str = ""
+    resources: tuple[dict[str, Any], ...] = ()
     statuses: tuple[TaskStatus, ...] = ()
 
 
@@ -140,3 +174,29 @@ class TasksAnswer(Wire):
     """To GET_TASKS, whose statuses have their reasons."""
 
     get_tasks: FullTasks
+
+
+class ListedFrameworkInfo(Wire):
+    id: Id = field(default_factory=_no_id)
+    name: str = ""
+    user: str | None = None
+    principal: str | None = None
+    labels: Labels | None = None
+
+
+class ListedFramework(Wire):
+    framework_info: ListedFrameworkInfo
+
+
+class Frameworks(Wire):
+    frameworks: tuple[ListedFramework, ...] = ()
+
+
+class ClusterState(Wire):
+    get_agents: Agents = field(default_factory=Agents)
+    get_frameworks: Frameworks = field(default_factory=Frameworks)
+    get_tasks: FullTasks = field(default_factory=FullTasks)
+
+
+class StateAnswer(Wire):
+    get_state: ClusterState

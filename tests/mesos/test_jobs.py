@@ -5,9 +5,15 @@ import os
 import pty
 import re
 import signal
+import time
 from contextlib import suppress
 
 from support import assert_refused, eventually
+from support.cluster import MASTER
+
+from executor.framework import transport
+from executor.framework.access import Destination
+from executor.framework.cluster_view import read_cluster
 
 IMAGE = "--taskfs", "driverless"
 # The agents differ in their GPUs' numbers and in their ports.
@@ -46,6 +52,38 @@ def test_packing_spreading_and_constraints(fleet, folder):
         assert lines(
             fleet.submit(*IMAGE, "--gpus=1", "--constraint", constraint, "--", "sh", "-c", WHERE)
         ) == [agent]
+
+
+def test_an_agent_under_maintenance_gets_no_task(fleet):
+    def schedule(*windows):
+        with fleet.host.network():
+            transport.send(
+                MASTER, fleet.access, "/maintenance/schedule", {"windows": windows}
+            ).connection.close()
+
+    window = {"start": {"nanoseconds": time.time_ns()}, "duration": {"nanoseconds": 3600 * 10**9}}
+    schedule({"machine_ids": [{"hostname": "agent-a", "ip": "127.0.0.2"}], "unavailability": window})
+    try:
+        assert lines(fleet.submit("--instances=2", "--placement=spread", "--", "true")) == []
+        assert hostnames(fleet) == ["agent-b", "agent-b"]
+        result = fleet.submit("--constraint=rack=r1", "--wait=1s", "--", "true")
+        assert_refused(result, "every agent that has room is under maintenance")
+    finally:
+        schedule()
+
+
+def test_the_clusters_view_says_who_holds_which_gpus(fleet):
+    began = time.time()
+    job = fleet.submit("-d", "--gpus=1", "--constraint=rack=r2", "--", "sleep", "1000").stdout.strip()
+    with fleet.host.network():
+        a, b = read_cluster(Destination(master=MASTER))
+    [task] = fleet.host.json("ps")
+    fleet.host.output("gpuexec", "kill", job)
+    assert (a.hostname, a.state, a.gpus, a.free_gpus, a.holders) == ("agent-a", "active", 2, 2, [])
+    assert (b.address, b.free_gpus, b.attributes["rack"]) == ("127.0.0.3:5051", 1, "r2")
+    [holder] = b.holders
+    assert (holder.task_id, holder.state, holder.gpu_uuids) == (f"{job}.0.1", "running", task["gpus"])
+    assert began < holder.since < time.time()
 
 
 def test_a_gang_spans_both_agents_and_meets_at_master_addr(fleet):

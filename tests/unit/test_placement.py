@@ -26,10 +26,10 @@ def rooms(**gpus):
     return [Room(name, {"gpus": count, "cpus": 8}, {}) for name, count in gpus.items()]
 
 
-def offer(offer_id, gpus):
+def offer(offer_id, gpus, **more):
     ids = {"id": {"value": offer_id}, "agent_id": {"value": offer_id[0]}, "hostname": offer_id[0]}
     return msgspec.convert(
-        ids | {"url": {"address": {"port": 1}}, "resources": [scalar("gpus", gpus)]}, Offer
+        ids | more | {"url": {"address": {"port": 1}}, "resources": [scalar("gpus", gpus)]}, Offer
     )
 
 
@@ -149,3 +149,24 @@ def test_the_only_agent_is_shunned_only_for_a_gpu_fault_and_not_for_ever(is_abso
     assert ("XID 79" in book.why_waiting(1, 1)) is is_absolute
     book.add([offer("a2", 1)])
     assert book.plan(1, {}, SHUN_SECONDS + 1).lots
+
+
+@pytest.mark.parametrize(
+    ("start", "duration", "deadline", "chosen"),
+    [
+        (-60, None, None, "bb"),
+        (-60, 120, 5, "bb"),
+        (-60, 30, None, "abb"),
+        (300, 60, None, "bb"),
+        (300, 60, 200, "abb"),
+        (7200, 60, None, "bba"),
+        (7200, 60, 8000, "bb"),
+    ],
+)
+def test_an_agent_is_avoided_as_its_maintenance_nears(start, duration, deadline, chosen):
+    date, nanoseconds = 1.7e9, lambda seconds: {"nanoseconds": int(seconds * 1e9)}
+    window = {"start": nanoseconds(date + start), "duration": duration and nanoseconds(duration)}
+    (book := OfferBook(ONE_GPU._replace(deadline=deadline), 1)).add(
+        [offer("a1", 1, unavailability=window), offer("b1", 2)]
+    )
+    assert "".join(lot.offers[0].hostname for lot in book.plan(3, {}, 0, date).lots) == chosen

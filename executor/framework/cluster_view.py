@@ -1,0 +1,124 @@
+"""What a master knows of its cluster: the agents, their GPUs, and who holds them.
+
+It covers every framework's tasks, as far as the master's ACLs let the caller see them, and needs no
+subscription.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from executor.framework import attributes
+from executor.framework.access import Destination
+from executor.framework.client import Master
+from executor.framework.wire import ClusterState, FullTask, ListedAgent, ListedFramework, StateAnswer
+from executor.mesos.wire import TERMINAL_STATES, Labels
+
+SUBMITTER = "submitter"
+"""The label on a submitted job's framework."""
+
+
+class Holder(Struct, frozen=True, kw_only=True):
+    """A task that has not ended."""
+
+    task_id: str
+    name: str
+    state: str
+    """As `running`: Mesos's word, without its TASK_."""
+    framework_id: str
+    framework: str
+    user: str | None
+    """Who submitted it, by the client's own word; else its framework's principal or user."""
+    agent_id: str
+    hostname: str
+    gpus: int
+    gpu_uuids: list[str]
+    """Known only for a running task of gpuexec-executor's."""
+    since: float | None
+    """The time of its first status, by its agent's clock."""
+    healthy: bool | None
+
+
+class AgentView(Struct, frozen=True, kw_only=True):
+    """One agent, and the tasks on it."""
+
+    id: str
+    hostname: str
+    address: str
+    state: str
+    """`active`, `disconnected`, `deactivated`, `draining` or `drained`."""
+    attributes: dict[str, str]
+    gpus: int
+    free_gpus: int
+    """By the master's own count, which includes tasks that the caller may not see."""
+    holders: list[Holder]
+
+
+def _gpus(resources: Iterable[Mapping[str, Any]]) -> int:
+    return round(sum(each["scalar"]["value"] for each in resources if each["name"] == "gpus"))
+
+
+def _label(labels: Labels | None, name: str) -> str | None:
+    return next(
+        (each.value for each in (labels.labels if labels else ()) if each.key == f"gpuexec.{name}"), None
+    )
+
+
+def _holder(task: FullTask, hostname: str, framework: ListedFramework | None) -> Holder:
+    info = framework.framework_info if framework else None
+    uuids = next(filter(None, (status.label("gpus") for status in task.statuses)), "")
+    return Holder(
+        task_id=task.task_id.value,
+        name=task.name,
+        state=task.state.removeprefix("TASK_").lower(),
+        framework_id=task.framework_id.value,
+        framework=info.name if info else "",
+        user=(_label(info.labels, SUBMITTER) or info.principal or info.user) if info else None,
+        agent_id=task.agent_id.value,
+        hostname=hostname,
+        gpus=_gpus(task.resources),
+        gpu_uuids=uuids.split(",") if uuids else [],
+        since=task.statuses[0].timestamp if task.statuses else None,
+        healthy=task.statuses[-1].healthy if task.statuses else None,
+    )
+
+
+def _state(agent: ListedAgent) -> str:
+    if agent.drain_info:
+        return agent.drain_info.state.lower()
+    return "deactivated" if agent.deactivated else "active" if agent.active else "disconnected"
+
+
+def view_of(state: ClusterState) -> list[AgentView]:
+    frameworks = {each.framework_info.id.value: each for each in state.get_frameworks.frameworks}
+    tasks: dict[str, list[FullTask]] = {}
+    for task in sorted(state.get_tasks.tasks, key=lambda task: task.task_id.value):
+        # The master lists an ended task until its framework has acknowledged that.
+        if task.state not in TERMINAL_STATES:
+            tasks.setdefault(task.agent_id.value, []).append(task)
+    return [
+        AgentView(
+            id=info.id.value,
+            hostname=info.hostname,
+            address=agent.pid.partition("@")[2],
+            state=_state(agent),
+            attributes=dict(attributes.from_wire(info.attributes, info.hostname)),
+            gpus=_gpus(agent.total_resources),
+            free_gpus=_gpus(agent.total_resources) - _gpus(agent.allocated_resources),
+            holders=[
+                _holder(task, info.hostname, frameworks.get(task.framework_id.value))
+                for task in tasks.get(info.id.value, ())
+            ],
+        )
+        for agent in sorted(state.get_agents.agents, key=lambda agent: agent.agent_info.hostname)
+        for info in [agent.agent_info]
+    ]
+
+
+def read_cluster(master: Master | Destination) -> list[AgentView]:
+    """Asks the leading master once, and blocks for its answer. Raises a Failure if none comes.
+
+    Whoever asks often should keep a Master, which keeps its session with ZooKeeper."""
+    asked = master if isinstance(master, Master) else Master(master)
+    return view_of(asked.ask({"type": "GET_STATE"}, StateAnswer).get_state)
