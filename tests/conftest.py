@@ -23,6 +23,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slow", action="store_true", help="also run the tests that are too slow for every change"
     )
+    parser.addoption("--hosts", action="store_true", help="run tests/hosts, which no other run has, alone")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent == Path(__file__).parent and collection_path.is_dir():
+        return (collection_path.name == "hosts") != config.getoption("--hosts") or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

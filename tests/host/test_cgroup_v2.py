@@ -2,14 +2,12 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import need
-from support.images import put
+from support import qemu
 
 CHECKOUT = Path(__file__).parents[2]
 KERNEL = CHECKOUT / ".lab/kernel"
@@ -36,17 +34,12 @@ UNDER_CLUSTERD = [
 PYTEST_FLAGS = shlex.split(
     "-q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider --tb=short --timeout=800 --color=no -k 'not docker'"
 )
-# With `norandmaps`, QEMU translates Python's code once, and not again for each process.
-KERNEL_LINE = "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps"
 # systemd hands a service only these two controllers, and the simulator must get the others itself.
 AS_A_PLAIN_SERVICE = (
     "(cd /sys/fs/cgroup; mkdir -p system.slice/tests.service; echo +memory +pids > cgroup.subtree_control; "
     "echo +memory +pids > system.slice/cgroup.subtree_control; echo $$ > system.slice/tests.service/cgroup.procs)"
 )
-INIT = """#!/bin/busybox sh
-/bin/busybox --install -s /bin
-for module in /modules/*; do insmod $module; done
-mkdir /host
+INIT = """mkdir /host
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t proc proc /host/proc; mount -t sysfs sysfs /host/sys; mount -t devtmpfs dev /host/dev
 mount -t cgroup2 -o nsdelegate cgroup2 /host/sys/fs/cgroup
@@ -57,56 +50,14 @@ exec switch_root /host /bin/sh -c {script}
 """
 
 
-def modules_in_order():
-    """Each after those that it needs. Some kernels have one or another built in."""
-    files, ordered = (
-        {path.name.partition(".")[0].replace("-", "_"): path for path in KERNEL.rglob("*.ko*")},
-        {},
-    )
-
-    def add(name):
-        if name in files and name not in ordered:
-            unpack = {".xz": "xz", ".zst": "zstd"}.get(files[name].suffix)
-            data = (
-                subprocess.check_output([unpack, "-dc", files[name]]) if unpack else files[name].read_bytes()
-            )
-            for needed in data.partition(b"\0depends=")[2].partition(b"\0")[0].decode().split(","):
-                add(needed.replace("-", "_"))
-            ordered[name] = data
-
-    for name in MODULES:
-        add(name)
-    return ordered
-
-
 @pytest.mark.timeout(900)
 def test_on_pure_cgroup_v2(folder):
-    need(
-        shutil.which("qemu-system-x86_64") and (kernel := next(KERNEL.glob("boot/vmlinuz*"), None)),
-        "QEMU and a kernel",
-    )
     pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *TESTS, *UNDER_CLUSTERD])
     script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {AS_A_PLAIN_SERVICE}; {pytest_line}; echo status=$?; busybox poweroff -f"
     # A checkout under /tmp would be covered by the guest's own.
     rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
-    put(
-        root := folder / "initramfs",
-        "init",
-        INIT.format(script=shlex.quote(script), keep=f"/host{CHECKOUT}", rebind=rebind),
-    )
-    put(root, "bin/busybox", Path(shutil.which("busybox")).read_bytes())
-    for number, (name, data) in enumerate(modules_in_order().items()):
-        put(root, f"modules/{number:02}-{name}.ko", data)
-    subprocess.run(
-        "find . | busybox cpio -o -H newc > ../initrd", shell=True, cwd=root, check=True, capture_output=True
-    )
-    shares = [
-        f"local,path=/,mount_tag={tag},security_model=none,readonly=on,multidevs=remap"
-        for tag in ("host", "again")
-    ]
-    command = shlex.split("qemu-system-x86_64 -accel tcg -smp 2 -m 2g -nic none -nographic -no-reboot")
-    command += ["-kernel", kernel, "-initrd", folder / "initrd", "-append", KERNEL_LINE]
-    command += [word for share in shares for word in ("-virtfs", share)]
+    init = INIT.format(script=shlex.quote(script), keep=f"/host{CHECKOUT}", rebind=rebind)
+    command = qemu.command(folder, KERNEL, MODULES, init, {"host": "/", "again": "/"})
     output = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     ).stdout
