@@ -92,8 +92,8 @@ def inherited_limit(name: str) -> int:
     return resource.getrlimit(_number(name))[1] % (1 << 64)
 
 
-def _can_set(name: str, hard: int) -> bool:
-    """Raises this process's own hard limit to find out; it is the launcher, and soon gone."""
+def can_set(name: str, hard: int) -> bool:
+    """Raises this process's own hard limit to find out; so it is for one that is soon gone."""
     if hard <= inherited_limit(name):
         return True
     try:
@@ -105,19 +105,20 @@ def _can_set(name: str, hard: int) -> bool:
     return True
 
 
-def _rlimits(asked: Mapping[str, RlimitValue], rootless: bool) -> Iterator[Rlimit]:
+def _rlimits(asked: Mapping[str, RlimitValue], required: Collection[str], rootless: bool) -> Iterator[Rlimit]:
+    """One config may serve hosts that allow more and less, so only the job's own are `required`."""
     # RDMA and NCCL pin memory, and data loaders open many files.
-    memlock = UNLIMITED if _can_set("memlock", UNLIMITED) else inherited_limit("memlock")
+    memlock = UNLIMITED if can_set("memlock", UNLIMITED) else inherited_limit("memlock")
     nofile = min(inherited_limit("nofile"), _MOST_FILES)
     defaults = {"memlock": RlimitValue(memlock, memlock), "nofile": RlimitValue(nofile, nofile)}
     for name, value in {**defaults, **asked}.items():
-        if _can_set(name, value.hard):
+        if can_set(name, value.hard):
             yield Rlimit(name, value.soft, value.hard)
             continue
         problem = f"the rlimit {name} cannot be raised to {value} from {(most := inherited_limit(name))}"
-        if not rootless:
+        if name in required and not rootless:
             raise Failure(problem, "Ask for less, or give gpuexec CAP_SYS_RESOURCE.")
-        log.warning("without root, %s", problem)
+        log.warning("%s%s", "without root, " * rootless, problem)
         yield Rlimit(name, min(value.soft, most), most)
 
 
@@ -145,6 +146,8 @@ class ResourceRequest(_Defaultable, frozen=True):
     cpus: float | None = None
     cpu_shares: int | None = None
     memory: Size | None = None
+    own_rlimits: tuple[str, ...] = ()
+    """The names of those that the job itself sets."""
 
     @property
     def controllers(self) -> list[str]:
@@ -214,7 +217,7 @@ class ResourcesIsolator:
             pids=request.pids or None,
             cpuset=cpuset,
             memory_nodes=memory_nodes,
-            rlimits=tuple(_rlimits(request.rlimits, self._rootless)),
+            rlimits=tuple(_rlimits(request.rlimits, request.own_rlimits, self._rootless)),
         )
         edits = Edits(limits=limits)
         if all(volume.container_path != SHM for volume in container.volumes):

@@ -3,7 +3,7 @@
 import argparse
 
 from executor.cli.tables import add_json_flag, print_json
-from executor.config import Config, load_config, state_folder
+from executor.config import Config, load_every_role, state_folder
 from executor.doctor.findings import attempt, fault
 from executor.doctor.host import Doctor
 from executor.doctor.image import examine_image
@@ -24,7 +24,7 @@ def main(args: argparse.Namespace) -> int:
         log.show_from(log.ERROR)
     findings, config, state_dir = [], Config(), state_folder()
     try:
-        config = load_config(args.config)
+        config = load_every_role(args.config)[None]
     except Failure as failure:
         findings.append(fault("config", failure))
     doctor = Doctor(config, state_dir)

@@ -25,7 +25,7 @@ _COMMANDS = {
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, list or remove images",
-    "config": "check, show or describe the config",
+    "config": "check, show, compare or describe the config",
     "doctor": "check this host, and say what is wrong",
     "cdi": "write a Container Device Interface spec, for Podman, containerd and Docker",
     "bundle": "pack the executor for agents",
@@ -33,10 +33,17 @@ _COMMANDS = {
 }
 
 
-def _common_options() -> argparse.ArgumentParser:
+def _common_options(depth: int = 0) -> argparse.ArgumentParser:
     # They may come before or after a command's name, so none has a default that could undo the other.
     common = Parser(add_help=False, argument_default=argparse.SUPPRESS)
-    common.add_argument("--config", metavar="FILE", help="the operator's config")
+    common.add_argument(
+        "--config",
+        action="append",
+        # A command's values would replace those that came before its name.
+        dest=f"config_at_{depth}",
+        metavar="FILE",
+        help="the operator's config; a further one is laid over it",
+    )
     common.add_argument("--verbose", action="store_true", help="log each decision")
     return common
 
@@ -44,9 +51,8 @@ def _common_options() -> argparse.ArgumentParser:
 def add_verb(
     verbs: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, text: str
 ) -> argparse.ArgumentParser:
-    return verbs.add_parser(
-        name, help=text, description=text, parents=[_common_options()], allow_abbrev=False
-    )
+    common = _common_options(depth=len(verbs._prog_prefix.split()))
+    return verbs.add_parser(name, help=text, description=text, parents=[common], allow_abbrev=False)
 
 
 def _command_named(words: list[str]) -> str | None:
@@ -77,7 +83,9 @@ def _dispatch(arguments: list[str]) -> int:
         subparser = add_verb(verbs, name, _COMMANDS[name])
         if name == chosen:
             importlib.import_module(f"executor.cli.{name}").configure(subparser)
-    args = parser.parse_args(ours, argparse.Namespace(config=None, verbose=False, command=command))
+    args = parser.parse_args(ours, argparse.Namespace(verbose=False, command=command))
+    given = sorted(item for item in vars(args).items() if item[0].startswith("config_at_"))
+    args.config = [path for _, paths in given for path in paths]
     log.show_from(log.DEBUG if args.verbose else log.WARNING)
     gc.freeze()
     gc.enable()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from executor.job.model import VERSION, check_version
 from executor.job.parts import LogSettings
 from isolators.base.units import Duration
 from isolators.contract import Settings
+from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
 from isolators.filesystem import FilesystemSettings
 from isolators.gpu.settings import GpuSettings
 from isolators.resources import ResourceSettings
@@ -102,32 +104,82 @@ class Config(Settings, frozen=True):
     submit: SubmitSettings = SubmitSettings()
     wrapper: WrapperSettings = WrapperSettings()
     isolators: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    roles: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    """Empty once loaded: `load_config` applies one role's tables, and drops the rest."""
 
     def __post_init__(self) -> None:
         check_version(self.version)
 
 
-def config_path(flag: str | None = None) -> str | None:
-    if chosen := flag or os.environ.get("GPUEXEC_CONFIG"):
-        return chosen
-    default = f"{CONFIG_FOLDER}/config.toml"
+ConfigFlags = str | Sequence[str] | None
+"""The files and folders that --config has named."""
+
+
+def chosen_configs(flags: ConfigFlags = None) -> list[str]:
+    """What is to be read in place of the usual folder, if anything."""
+    named = [flags] if isinstance(flags, str) else flags or ()
+    return list(filter(None, named)) or list(filter(None, [os.environ.get("GPUEXEC_CONFIG")]))
+
+
+def _is_there(path: str) -> bool:
     try:
         # One that cannot be reached is an error when it is read, and never taken for absent.
         with suppress(PermissionError):
-            os.lstat(default)
+            os.lstat(path)
     except OSError:
-        return None
-    return default
+        return False
+    return True
 
 
-def config_document(path: str) -> dict[str, Any]:
-    return documents.parse(documents.read_bytes(path), documents.syntax_of(path) or "toml", path)
+def _files_in(folder: str) -> list[str]:
+    """Editors and package managers leave files under other endings, or hidden."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise Invalid(f"cannot read {describe_os_error(error)}", "Check the path.", EXIT_USAGE) from error
+    return [os.path.join(folder, name) for name in names if documents.syntax_of(name) and name[0] != "."]
 
 
-def load_config(flag: str | None = None) -> Config:
-    if (path := config_path(flag)) is None:
+def _files_of_host(folder: str) -> list[str]:
+    first, rest = os.path.join(folder, "config.toml"), os.path.join(folder, "config.d")
+    return [first] * _is_there(first) + (_files_in(rest) if _is_there(rest) else [])
+
+
+def config_files(flags: ConfigFlags = None) -> list[str]:
+    """The files in force, each to be laid over those before it."""
+    if not (chosen := chosen_configs(flags)):
+        return _files_of_host(CONFIG_FOLDER)
+    files = []
+    for path in chosen:
+        is_like_a_hosts = _is_there(f"{path}/config.toml") or _is_there(f"{path}/config.d")
+        files += (_files_of_host if is_like_a_hosts else _files_in)(path) if os.path.isdir(path) else [path]
+    return files
+
+
+def config_documents(flags: ConfigFlags = None) -> list[tuple[str, dict[str, Any]]]:
+    return [
+        (path, documents.parse(documents.read_bytes(path), documents.syntax_of(path) or "toml", path))
+        for path in config_files(flags)
+    ]
+
+
+def load_config(flags: ConfigFlags = None, role: str | None = None) -> Config:
+    """The settings in force, for a task of this Mesos role or for the host itself."""
+    if not (files := config_documents(flags)):
         return Config()
-    return documents.convert(config_document(path), Config, path)
+    if len(files) == 1 and "roles" not in files[0][1] and "..." not in str(files[0][1]):
+        return documents.convert(files[0][1], Config, files[0][0])
+    from executor.config.layers import Stack
+
+    return Stack(Config, files).resolve(role)
+
+
+def load_every_role(flags: ConfigFlags = None) -> dict[str | None, Config]:
+    """For checks, which should find a role's fault before its first task does. None is the host itself."""
+    from executor.config.layers import Stack
+
+    stack = Stack(Config, config_documents(flags))
+    return {role: stack.resolve(role) for role in (None, *stack.roles)}
 
 
 def state_folder() -> str:

@@ -5,6 +5,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from executor.backends.choice import backend_named
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
@@ -18,6 +20,7 @@ from isolators.errors import ASK_DOCTOR, Failure
 from isolators.filesystem import INFINIBAND
 from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
 from isolators.gpu.model import Inventory
+from isolators.resources import can_set, inherited_limit
 
 
 class Doctor:
@@ -193,6 +196,14 @@ class Doctor:
     def _launch(self) -> Iterator[Finding]:
         job = Job(command=("/bin/sh", "-c", ":"), workdir="/")
         request = local_request(job, "`gpuexec doctor`", self._state_dir)
-        if (outcome := LocalRun(request, self._config).run()).exit_code:
+        # This task has no image, and only an image can be made read-only.
+        config = replace(self._config, filesystem=replace(self._config.filesystem, read_only=False))
+        if (outcome := LocalRun(request, config).run()).exit_code:
             raise Failure(outcome.summary, outcome.remedy.replace(ASK_DOCTOR, "Look in `dmesg`."))
         yield Finding("launch", "ok", "a container starts")
+        for name, value in config.resources.rlimits.items():
+            if not can_set(name, value.hard):
+                detail = (
+                    f"tasks get the rlimit {name} = {inherited_limit(name)}, and not the config's {value}"
+                )
+                yield Finding("launch", "warning", detail, "Give gpuexec CAP_SYS_RESOURCE.")

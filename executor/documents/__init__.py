@@ -6,7 +6,7 @@
 from executor.documents.errors import DocumentError
 from executor.documents.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES, OverLimit, without_duplicates
 from executor.documents.reading import decode_text, parse, read, read_bytes, syntax_of
-from executor.documents.typed import convert, is_table, key_paths, options_of, plain
+from executor.documents.typed import canonical, convert, is_table, key_paths, options_of, plain
 
 __all__ = [
     "MAX_BYTES",
@@ -14,6 +14,7 @@ __all__ = [
     "MAX_VALUES",
     "DocumentError",
     "OverLimit",
+    "canonical",
     "convert",
     "decode_text",
     "is_table",

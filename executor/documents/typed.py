@@ -125,6 +125,14 @@ def _reworded(error: msgspec.ValidationError) -> str:
     return (f"`{where.removeprefix('.')}: " if where else "") + problem[0].lower() + problem[1:]
 
 
+def canonical(document: dict[str, Any], kind: Any, source: str) -> dict[str, Any]:
+    """The same document with one spelling for each table and list, so that two can be merged."""
+    try:
+        return _loosen_table(document, kind, "")
+    except ValueError as error:
+        raise DocumentError(source, str(error)) from error
+
+
 def convert(document: dict[str, Any], kind: type[T], source: str) -> T:
     try:
         return msgspec.convert(_loosen(document, kind, ""), kind, strict=False, dec_hook=_parse_custom)

@@ -41,7 +41,7 @@ class Origin(NamedTuple):
     @classmethod
     def from_arguments(cls, arguments: Sequence[str]) -> "Origin":
         state_dir, config, version, requested = arguments
-        return cls(Installation(state_dir, config or None), version, requested)
+        return cls(Installation.from_hook(state_dir, config), version, requested)
 
     @classmethod
     def of(cls, spec: Spec) -> "Origin":
@@ -112,5 +112,5 @@ def command_for(spec: Spec, path: str) -> str:
     (state_dir, config), _, requested = Origin.of(spec)
     words = ["env", f"GPUEXEC_STATE_DIR={state_dir}"] if state_dir != STATE_FOLDER else []
     words += ["gpuexec", "cdi", "-o", path]
-    words += ["--config", config] if config else []
+    words += (word for layer in config for word in ("--config", layer))
     return shlex.join(words + (["--capabilities", requested] if requested else []))

@@ -1,10 +1,11 @@
 """Which config and state folder to use. An engine calls back with none of the operator's environment."""
 
+import json
 import os
 import sys
 from typing import NamedTuple
 
-from executor.config import CONFIG_FOLDER, STATE_FOLDER, config_path, state_folder
+from executor.config import STATE_FOLDER, ConfigFlags, chosen_configs, state_folder
 from isolators.base.programs import SYSTEM_PATH
 
 HOOKS_MODULE = "executor.integrations.hooks"
@@ -14,21 +15,26 @@ class Installation(NamedTuple):
     """The config and state folder in use, in a form that can be put on an engine's command line."""
 
     state_dir: str
-    config: str | None
-    """None is the usual file, whether or not that exists yet."""
+    config: tuple[str, ...]
+    """With none it is the usual folder, whatever that holds by then."""
 
     @classmethod
-    def current(cls, config_flag: str | None, state_flag: str | None = None) -> "Installation":
-        path = config_path(config_flag)
-        config = os.path.abspath(path) if path and path != f"{CONFIG_FOLDER}/config.toml" else None
+    def current(cls, config_flags: ConfigFlags, state_flag: str | None = None) -> "Installation":
+        config = tuple(map(os.path.abspath, chosen_configs(config_flags)))
         return cls(os.path.abspath(state_flag or state_folder()), config)
+
+    @classmethod
+    def from_hook(cls, state_dir: str, config: str) -> "Installation":
+        return cls(state_dir, tuple(json.loads(config) if config.startswith("[") else filter(None, [config])))
 
     @property
     def wrapper_flags(self) -> list[str]:
-        flags = [f"--gpuexec-config={self.config}"] if self.config else []
+        flags = [f"--gpuexec-config={path}" for path in self.config]
         return flags + [f"--gpuexec-state-dir={self.state_dir}"] * (self.state_dir != STATE_FOLDER)
 
     def hook(self, verb: str, *arguments: str) -> tuple[list[str], list[str]]:
         """Returns a command and its whole environment, so that nothing of the container's reaches it."""
         env = [f"PATH={SYSTEM_PATH}", *(f"PYTHONPATH={p}" for p in [os.environ.get("PYTHONPATH")] if p)]
-        return [sys.executable, "-Pm", HOOKS_MODULE, verb, self.state_dir, self.config or "", *arguments], env
+        # Installed specs have one argument for it, so several paths go there as JSON.
+        config = json.dumps(self.config) if len(self.config) > 1 else "".join(self.config)
+        return [sys.executable, "-Pm", HOOKS_MODULE, verb, self.state_dir, config, *arguments], env

@@ -17,6 +17,7 @@ class Call:
 
     def __init__(self, arguments: list[str]) -> None:
         self.flags: dict[str, str] = {}
+        self.configs: list[str] = []
         self.words: list[str] = []
         self.passed_on: list[str] = []
         self.after_verb = 0
@@ -29,6 +30,7 @@ class Call:
                 if not equals and name in _WITH_VALUE and rest:
                     taken.append(value := rest.pop())
                 self.flags[name] = value
+                self.configs += [value] * (name == "gpuexec-config")
             else:
                 self.words.append(word)
                 self.after_verb = self.after_verb or len(self.passed_on) + 1

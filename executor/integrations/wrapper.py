@@ -32,7 +32,7 @@ def _serve(call: Call, runtime: str) -> int | None:
     bundle = Bundle(call.bundle, call.spec_path)
     if bundle.is_served:
         return None
-    installation = Installation.current(call.flags.get("gpuexec-config"), call.flags.get("gpuexec-state-dir"))
+    installation = Installation.current(call.configs, call.flags.get("gpuexec-state-dir"))
     config = load_config(installation.config)
     if (ask := asked(bundle.env, config.wrapper)) is None:
         return None

@@ -212,6 +212,7 @@ class Job(Settings, frozen=True, omit_defaults=True):
             cpu_shares=self.cpu_shares,
             memory=self.memory,
             rlimits=defaults.rlimits | self.rlimits,
+            own_rlimits=tuple(self.rlimits),
             near_gpus=bool(self.gpus) and (self.near_gpus or defaults.near_gpus),
             **{key: own_or_default(key) for key in ("swap", "pids", "shm_size", "disk")},
         )

@@ -88,7 +88,7 @@ def check_user(user: User, config: Config) -> None:
         check(gid, config.policy.groups, "group")
 
 
-def _check_host_path(
+def check_host_path(
     path: str, real: str, writable: bool, confinement: Confinement, config: Config, state_dir: str
 ) -> None:
     ours = state_dir, CONFIG_FOLDER, f"{confinement.open_paths[0]}/{PRIVATE_FOLDER}"
@@ -115,13 +115,13 @@ def pinned_host_path(
     changes nothing. The caller is in a private mount namespace."""
     full = confinement.view.reach(os.path.join(confinement.open_paths[0], path))
     # First by name, so that a job cannot learn what exists where it may not look.
-    _check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
+    check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
     try:
         fd = os.open(full, os.O_PATH)
     except OSError as error:
         raise Invalid(f"cannot use {path}: {error.strerror}", "Check the path.") from error
     try:
-        _check_host_path(
+        check_host_path(
             path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, confinement, config, state_dir
         )
         pin = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"

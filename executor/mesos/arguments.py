@@ -60,7 +60,12 @@ def _job_parser() -> Parser:
 
 def _executor_parser() -> Parser:
     parser = _job_parser()
-    parser.add_argument("--config", metavar="FILE", help="the operator's config")
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="the operator's config; a further one is laid over it",
+    )
     add_thermos_flags(parser.add_argument_group("Thermos's flags, for Aurora"))
     return parser
 

@@ -15,7 +15,7 @@ from executor.mesos.agent_link import AgentLink
 from executor.mesos.environment import TOKEN, AgentEnvironment
 from executor.mesos.mesos_task import MesosTask
 from executor.mesos.site import find_site
-from executor.mesos.task_info import Placement, config_flag, read_task
+from executor.mesos.task_info import Placement, config_flags, read_task
 from executor.state.history import LOG_FILE
 from executor.supervisor.streams import Streams
 from isolators.base import log, process
@@ -108,7 +108,7 @@ class Executor:
             self._link.send(statuses.with_check(statuses.starting(info.task_id), info))
         executor, info, tasks = self._subscribed.executor_info, infos[0], []
         try:
-            site = find_site(self._env, executor, config_flag(self._words, info, executor))
+            site = find_site(self._env, executor, config_flags(self._words, info, executor), info.role)
             if site.unenforced:
                 log.warning("%s", statuses.not_enforced(site.unenforced))
             placement, jobs = Placement(self._env, executor, infos, self._words, site), []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from executor.config import CONFIG_FOLDER, Config, config_path, load_config, state_folder
+from executor.config import CONFIG_FOLDER, Config, chosen_configs, load_config, state_folder
 from executor.job.request import PRIVATE_FOLDER
 from executor.mesos import wire
 from executor.mesos.environment import AgentEnvironment
@@ -28,7 +28,8 @@ class Site(NamedTuple):
     """What this agent gives its executors."""
 
     config: Config
-    config_file: str | None
+    config_paths: list[str]
+    """The files and folders that were named in place of the usual one."""
     state_dir: str
     view: HostView
     private: list[str]
@@ -98,17 +99,20 @@ def _check_rootless_can_mount_proc(view: HostView) -> None:
         )
 
 
-def find_site(env: AgentEnvironment, executor: wire.ExecutorInfo, config_flag: str | None) -> Site:
+def find_site(
+    env: AgentEnvironment, executor: wire.ExecutorInfo, config_flags: list[str], role: str | None
+) -> Site:
     mounted = {v.container_path: v.path_on_host for v in executor.volumes if v.container_path.startswith("/")}
     view = HostView(mounted | {env.sandbox: None} if env.has_own_rootfs else {})
     state_dir, unenforced = state_folder(), {}
     has_config_folder = not env.has_own_rootfs or _share(CONFIG_FOLDER, view)
-    if (path := config_path(config_flag)) and not os.path.exists(path):
-        path = view.reach(path)
-    if not has_config_folder and not (path and view.has_mounted(path) and not is_within(path, env.sandbox)):
+    paths = [path if os.path.exists(path) else view.reach(path) for path in chosen_configs(config_flags)]
+    if not has_config_folder and not any(
+        view.has_mounted(p) and not is_within(p, env.sandbox) for p in paths
+    ):
         unenforced["policy"] = f"the host's {CONFIG_FOLDER} is not shared with the executor"
     with blamed_on_the_host():
-        config = load_config(path)
+        config = load_config(paths, role)
     if not (_share(state_dir, view) if env.has_own_rootfs else True) or not _is_usable(state_dir):
         why = f"the host's {state_dir} is not shared with the executor"
         unenforced |= dict.fromkeys(("leases", "quarantine"), why)
@@ -120,4 +124,4 @@ def find_site(env: AgentEnvironment, executor: wire.ExecutorInfo, config_flag: s
         _check_rootless_can_mount_proc(view)
         config = _translated(config, view)
         private += [root for root in (HOST_ROOT, config.gpu.driver_root) if root and root != "/"]
-    return Site(config, path and os.path.abspath(path), state_dir, view, private, unenforced)
+    return Site(config, list(map(os.path.abspath, paths)), state_dir, view, private, unenforced)

@@ -58,7 +58,7 @@ class Placement(NamedTuple):
     def volumes(self) -> list[wire.MesosVolume]:
         """Those that Mesos has mounted, persistent ones too, and that are not for the executor alone."""
         persistent = (r.disk.volume for r in self.resources if r.disk and r.disk.volume)
-        ours = [*self.site.private, *filter(None, [self.site.config_file])]
+        ours = [*self.site.private, *self.site.config_paths]
         return [
             volume
             for volume in (*self.executor.volumes, *persistent)
@@ -70,7 +70,7 @@ class Placement(NamedTuple):
         return inheritance.declared_variables(self.executor, os.environ)
 
     def fetched_files(self, images: Sequence[str | None] = ()) -> inheritance.FetchedFiles:
-        named = [sys.argv[0], self.site.config_file, *map(os.environ.get, _NAMING_OUR_FILES)]
+        named = [sys.argv[0], *self.site.config_paths, *map(os.environ.get, _NAMING_OUR_FILES)]
         ours = [*(os.path.abspath(path) for path in named if path), self.site.state_dir]
         ours += (image for image in images if image and is_local_image(image))
         return inheritance.FetchedFiles(self.env.sandbox, ours, [v.container_path for v in self.volumes])
@@ -254,10 +254,10 @@ def _payload_of(task: wire.TaskInfo, executor: wire.ExecutorInfo) -> Payload:
     return read_payload(task.data, {variable.name for variable in executor.variables})
 
 
-def config_flag(words: Sequence[str], task: wire.TaskInfo, executor: wire.ExecutorInfo) -> str | None:
-    """The executor's --config. Only the payload tells whether a later one is a command's own."""
+def config_flags(words: Sequence[str], task: wire.TaskInfo, executor: wire.ExecutorInfo) -> list[str]:
+    """The executor's --config flags. Only the payload tells whether a later one is a command's own."""
     if not words:
-        return None
+        return []
     from executor.mesos import arguments
 
     if looks_like_struct(task.data):
@@ -265,7 +265,7 @@ def config_flag(words: Sequence[str], task: wire.TaskInfo, executor: wire.Execut
     else:
         with _as_invalid():
             given = arguments.parse_beside(words, _payload_of(task, executor))
-    return given.flags.config or None
+    return given.flags.config or []
 
 
 def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:

@@ -89,10 +89,15 @@ class Resource(Wire):
     scalar: Scalar | None = None
 
 
+class Allocated(Wire):
+    role: str | None = None
+
+
 class HeldResource(Resource):
     """A resource as its executor is told of it."""
 
     disk: Disk | None = None
+    allocation_info: Allocated | None = None
 
 
 def total(resources: Iterable[Resource], name: str) -> float:
@@ -225,6 +230,11 @@ class TaskInfo(Wire):
     max_completion_time: Nanoseconds | None = None
     data: bytes = b""
     kill_policy: KillPolicy | None = None
+
+    @property
+    def role(self) -> str | None:
+        """The one that its resources were offered to. The master refuses a launch that mixes two."""
+        return next((r.allocation_info.role for r in self.resources if r.allocation_info), None)
 
 
 class Label(Wire):

@@ -84,3 +84,31 @@ def test_the_documented_isolator_loads_through_its_entry_point(host, rootfs, fol
     put(folder, "datasets-1.dist-info/METADATA", "Name: datasets\nVersion: 1")
     assert host.says(rootfs, "cat /dataset/labels", "-e", "DATASET=imagenet", env=env) == ["cat"]
     assert_refused(host.run(rootfs, ":", "-e", "DATASET=../etc", env=env), "no dataset")
+
+
+def test_the_shipped_profiles_pass_doctor_together(boot):
+    host = boot(layout="operator")
+    for number, name in enumerate(("hardened", "training", "driver-container", "engines", "roles")):
+        put(
+            host.path("/etc/gpuexec"),
+            f"config.d/{number}.toml",
+            (DOCS.parent / f"configs/{name}.toml").read_text(),
+        )
+    assert "a container starts" in host.output("gpuexec", "doctor")
+    put(host.path("/etc/gpuexec"), "config.d/9.toml", 'roles.ml.resources.pids = "many"')
+    assert re.search(r"fault +config +/etc/gpuexec/config.d/9.toml, role ml", host.gpuexec("doctor").stdout)
+
+
+def test_an_rlimit_of_the_configs_that_cannot_be_set_is_a_warning(host, rootfs):
+    host.configure('resources.rlimits.nofile = "unlimited"')
+    result = host.run(rootfs, "echo ran")
+    assert result.stdout == "ran\n" and "warning: the rlimit nofile cannot be raised" in result.stderr
+    assert re.search("warning +launch +tasks get the rlimit nofile", host.output("gpuexec", "doctor"))
+
+
+def test_a_diffs_mounts_and_capabilities_are_those_of_a_launch(host, rootfs, folder):
+    text = f'filesystem = {{volumes = ["{folder}:/data:ro"], tmpfs = ["/tmp:size=1m"]}}\nsecurity.capabilities = ["...", "SYS_NICE"]'
+    config, job = put(folder, "new.toml", text), put(folder, "job.toml", f'image = "{rootfs}"\ncommand = ":"')
+    added = host.json("config", "diff", "/dev/null", config, job)["added"]
+    launch = host.output("gpuexec", "run", "--dry-run", "--config", config, job)
+    assert len(added) == 3 and all(fact["detail"] in launch for fact in added)

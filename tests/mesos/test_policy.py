@@ -95,3 +95,16 @@ def test_the_tasks_disk_resource_is_its_limit(cluster, framework):
         {"command": "dd if=/dev/zero of=big bs=1M count=3; sleep 1000"}, taskfs="driverless", disk=2
     )
     assert task.until("TASK_FAILED").reason == "REASON_CONTAINER_LIMITATION_DISK"
+
+
+@pytest.mark.parametrize("deployment", [(), ("--executor-image", "gpuexec")], ids=["host", "own-rootfs"])
+def test_one_agent_serves_a_trusted_role_and_an_untrusted_one(cluster, deployment):
+    layer = put(
+        cluster.host.path("/etc/gpuexec"), "config.d/ml.toml", 'roles.ml.policy.capabilities = ["SYS_PTRACE"]'
+    )
+    try:
+        job = *deployment, "--taskfs", "driverless", "--cap-add", "SYS_PTRACE", "--", "true"
+        assert cluster.submit("--role", "ml/vision", *job).returncode == 0
+        assert "policy.capabilities" in cluster.submit("--role", "guests", *job).stderr
+    finally:
+        layer.unlink()

@@ -1,9 +1,13 @@
 import json
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import assert_refused
 from support.host import BIN
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -37,3 +41,31 @@ def test_the_command_is_the_first_word_that_is_no_option(gpuexec):
     assert_refused(gpuexec("--config", "ps"), "required: COMMAND", code=2)
     assert_refused(gpuexec("sp", "config"), "invalid choice: 'sp'", code=2)
     assert_refused(gpuexec("--config"), "expected one argument", code=2)
+
+
+def test_each_config_is_a_layer_wherever_it_stands_and_show_names_it(gpuexec, tmp_path):
+    (tmp_path / "a").write_text('history = 1\nlogs.backups = 1\npolicy.devices = ["/a"]')
+    (tmp_path / "b").write_text('history = 2\nimages.parallel = 2\nroles.ml.policy.devices = ["...", "/b"]')
+    (tmp_path / "c").write_text("history = 3")
+    words = "--config a config --config b show --config c --json --role ml"
+    shown = json.loads(gpuexec(*words.split()).stdout)
+    assert [shown[key]["source"][0] for key in ("logs.backups", "images.parallel", "history")] == list("abc")
+    assert shown["policy.devices"] == {
+        "value": ["/a", "/b"],
+        "source": "a (--config) + b, role ml (--config)",
+    }
+    assert shown["roles"]["value"] == ["ml"]
+
+
+def test_the_manuals_diff_is_what_the_command_prints(gpuexec, tmp_path):
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    page = (ROOT / "docs/configs.md").read_text()
+    job, line, output = re.search(
+        r"\$ cat job.toml\n(.*?)\$ gpuexec (.*?)\n(.*?)```", page, re.DOTALL
+    ).groups()
+    (tmp_path / "job.toml").write_text(job)
+    assert gpuexec(*line.split()).stdout == output
+    words = "--config configs/hardened.toml config diff /dev/null configs/roles.toml job.toml --role research --json"
+    diff = json.loads(gpuexec(*words.split()).stdout)
+    assert diff["refusal"]["before"] and diff["refusal"]["after"] is None
+    assert {"kind": "limit", "detail": "pids = 8192"} in diff["removed"]

@@ -168,7 +168,9 @@ def test_units():
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_the_shipped_configs_load(path):
-    assert (as_json(load_config(str(path))) == as_json(Config())) == (path.name == "default.toml")
+    assert (as_json(load_config(str(path), role="research")) == as_json(Config())) == (
+        path.name == "default.toml"
+    )
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("jobs/*")), ids=lambda path: path.name)
