@@ -5,10 +5,19 @@ from isolators.base.units import Duration, Size
 from isolators.contract import Settings
 
 
+def _check_connections(count: int | None) -> None:
+    if count is not None and not 1 <= count <= 64:
+        raise ValueError("connections must be from 1 to 64")
+
+
 class RegistrySettings(Settings, frozen=True):
     mirrors: tuple[str, ...] = ()
     ca_file: str | None = None
     plain_http: bool = False
+    connections: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_connections(self.connections)
 
 
 class ImageSettings(Settings, frozen=True):
@@ -17,6 +26,7 @@ class ImageSettings(Settings, frozen=True):
     pull: PullPolicy = "missing"
     max_size: Size = Size(200 << 30)
     parallel: int = 4
+    connections: int = 8
     timeout: Duration = Duration(60)
     retry_for: Duration = Duration(75)
     proxy: str | None = None
@@ -25,3 +35,8 @@ class ImageSettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         if not 1 <= self.parallel <= 64 or not self.timeout or not self.max_size:
             raise ValueError("parallel must be from 1 to 64, and timeout and max_size more than zero")
+        _check_connections(self.connections)
+
+    def connections_to(self, host: str) -> int:
+        own = self.registries.get(host)
+        return (own and own.connections) or self.connections

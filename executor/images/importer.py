@@ -82,7 +82,8 @@ class Importer:
         self._make_room(
             sum(layer.size for layer in needed if layer.origin and not self._store.layer(layer.diff_id))
         )
-        add_layers(self._store, needed, self._settings, self._show_life, keep_fds)
+        source.hang_up()
+        add_layers(self._store, needed, self._settings, self._show_life, keep_fds, source.connections)
         self._make_room(0)
         return self._add_corrections([layer.diff_id for layer in source.layers])
 

@@ -16,6 +16,10 @@ class ImageError(Invalid):
         super().__init__(problem, remedy)
 
 
+class TooLarge(ImageError):
+    """No second try would end otherwise."""
+
+
 class ImageConfig(Struct, frozen=True, rename="pascal"):
     """The `config` object of an OCI or Docker image."""
 

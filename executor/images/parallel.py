@@ -1,18 +1,22 @@
 """Fetches and unpacks layers in several processes at once."""
 
+import mmap
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from executor.config.images import ImageSettings
+from executor.images.model import ImageError, TooLarge
+from executor.images.pace import shares
 from executor.images.source import LayerSource
 from executor.images.store import ImageStore
 from executor.images.waiting import Turn, patience_with_a_process
+from isolators.base import log
 from isolators.base.child import Child, Message, Send
 from isolators.errors import Failure, step
 
@@ -28,6 +32,13 @@ class _Progress(Message):
     done: bool = False
 
 
+class _Running(NamedTuple):
+    child: Child
+    layer: LayerSource
+    connections: mmap.mmap
+    """One byte that is shared with the child: how many it may have."""
+
+
 def take_layer(turn: Turn, layer_id: str, timeout: float) -> None:
     if not turn.take(what := f"the layer {layer_id[7:19]}", timeout):
         raise Failure(
@@ -36,7 +47,22 @@ def take_layer(turn: Turn, layer_id: str, timeout: float) -> None:
         )
 
 
-def _work(store: ImageStore, layer: LayerSource, settings: ImageSettings, send: Send) -> None:
+def _add(add: Callable[[LayerSource], None], layer: LayerSource, connections: mmap.mmap) -> None:
+    if layer.open_ranges:
+        with closing(layer.open_ranges(lambda: connections[0])) as ranges:
+            try:
+                return add(layer._replace(open=lambda: ranges))
+            except ImageError as error:
+                # A cache or a proxy may spoil ranges, and yet pass a whole blob on rightly.
+                if not ranges.were_served or isinstance(error, TooLarge):
+                    raise
+                log.warning("%s; fetching it again as one stream", error.problem)
+    return add(layer)
+
+
+def _work(
+    store: ImageStore, layer: LayerSource, settings: ImageSettings, connections: mmap.mmap, send: Send
+) -> None:
     position, moved = 0, time.monotonic()
 
     def advance(to: int) -> None:
@@ -56,7 +82,7 @@ def _work(store: ImageStore, layer: LayerSource, settings: ImageSettings, send: 
         threading.Thread(target=report, args=[turn], daemon=True).start()
         take_layer(turn, layer.diff_id, settings.timeout)
         advance(0)
-        store.add_layer(layer, settings.max_size, advance)
+        _add(lambda source: store.add_layer(source, settings.max_size, advance), layer, connections)
     send(_Progress(layer.size, done=True))
 
 
@@ -79,40 +105,54 @@ def _progress_bars(layers: Sequence[LayerSource]) -> Iterator[ShowProgress]:
         yield lambda layer, position: bars.update(rows[layer.diff_id], completed=position, refresh=True)
 
 
+def _share_out(running: Sequence[_Running], spare: int) -> None:
+    sizes = [each.layer.size if each.layer.open_ranges else 0 for each in running]
+    for each, share in zip(running, shares(sizes, [r.connections[0] for r in running], spare), strict=True):
+        each.connections[0] = share
+
+
 def add_layers(
     store: ImageStore,
     layers: Sequence[LayerSource],
     settings: ImageSettings,
     on_life: Callable[[], None],
     keep_fds: Sequence[int] = (),
+    connections: int | None = None,
 ) -> None:
+    """`connections` is the most that the layers may have together."""
     # The largest start first, so that none of them runs alone at the end.
     waiting = sorted(layers, key=lambda layer: layer.size)
-    running: dict[int, tuple[Child, LayerSource]] = {}
+    running: dict[int, _Running] = {}
     heard: dict[int, float] = {}
 
     def close_all() -> None:
-        for child, _ in running.values():
-            child.close()
+        for each in running.values():
+            each.child.close()
+
+    def spare() -> int:
+        return (connections or settings.parallel) - sum(each.connections[0] for each in running.values())
 
     with ExitStack() as stack:
         show = stack.enter_context(_progress_bars(layers))
         stack.callback(close_all)
         while waiting or running:
-            while waiting and len(running) < settings.parallel:
-                layer = waiting.pop()
-                child = Child(partial(_work, store, layer, settings), "unpack a layer", _Progress, keep_fds)
-                running[child.fd], heard[child.fd] = (child, layer), time.monotonic()
+            while waiting and len(running) < settings.parallel and spare():
+                layer, share = waiting.pop(), mmap.mmap(-1, 1)
+                share[0] = 1
+                work = partial(_work, store, layer, settings, share)
+                child = Child(work, "unpack a layer", _Progress, keep_fds)
+                running[child.fd], heard[child.fd] = _Running(child, layer, share), time.monotonic()
+            _share_out(list(running.values()), spare())
             asked, ready = time.monotonic(), select.select(list(running), [], [], 1)[0]
             for fd in running.keys() - ready:
                 if asked - heard[fd] > patience_with_a_process(settings.timeout):
                     raise Failure(
-                        f"the unpacking of {running[fd][1].diff_id[7:19]} has come to a stop",
+                        f"the unpacking of {running[fd].layer.diff_id[7:19]} has come to a stop",
                         "Check the disks that hold the image and the state folder, and try again.",
                     )
             for fd in ready:
                 on_life()
-                (child, layer), heard[fd] = running[fd], time.monotonic()
+                (child, layer, _), heard[fd] = running[fd], time.monotonic()
                 try:
                     reports = list(child.read())
                 except EOFError as error:
@@ -121,5 +161,5 @@ def add_layers(
                 for report in reports:
                     show(layer, report.position)
                     if report.done:
-                        running.pop(fd)[0].close()
+                        running.pop(fd).child.close()
                         break

@@ -1,24 +1,24 @@
 """One repository of an OCI or Docker registry, or of a mirror."""
 
 import re
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode
 
-from urllib3.exceptions import HTTPError
-
 from executor.config.images import ImageSettings
-from executor.images import auth, manifest
+from executor.images import auth, manifest, ranges
 from executor.images.answers import Response
+from executor.images.blobs import RegistryBlob
 from executor.images.credentials import Credentials
+from executor.images.manifest import Descriptor
 from executor.images.model import MAX_METADATA_BYTES, ImageError
 from executor.images.reference import DOCKER_HUB, Reference
 from executor.images.retries import Transient, Unreachable, retrying
 from executor.images.source import Blob, ImageSource, image_source
 from executor.images.transport import NotTls, Transport, origin_of
-from executor.images.waiting import deadline
 from isolators.base import log
 from isolators.errors import Failure, brief
 
@@ -48,14 +48,16 @@ class Repository:
         self._address = "registry-1.docker.io" if self.host == DOCKER_HUB else self.host
         self._scheme = "http" if place.startswith("http://") else "https"
         self.transport = Transport(settings, self.host.partition("/")[0])
-        self._reference, self._retry_for, self._find_credentials = reference, settings.retry_for, credentials
+        self._reference, self._settings, self._find_credentials = reference, settings, credentials
+        self._connections = settings.connections_to(self.host.partition("/")[0])
+        self._logging_in = threading.Lock()
         self._authorization: dict[str, str] = {}
         self._query = ""
         self._has_answered = self._has_served = self.used_credentials = False
         self._notices: set[str] = set()
 
     def retrying(self, action: Callable[[], T]) -> T:
-        return retrying(action, self._retry_for)
+        return retrying(action, self._settings.retry_for)
 
     def _url(self, path: str, scheme: str | None = None) -> str:
         return (
@@ -91,10 +93,20 @@ class Repository:
                     return
             raise
 
+    def _renew(self, refused: dict[str, str], challenges: auth.Challenges) -> None:
+        """Of the connections that find a token expired, one gets the next for all."""
+        if not self._logging_in.acquire(timeout=self.transport.longest_step):
+            raise Transient(f"the login to {self.host} has come to a stop")
+        try:
+            if self._authorization is refused:
+                self._log_in(challenges)
+        finally:
+            self._logging_in.release()
+
     def _authorized(self, method: str, path: str, headers: Mapping[str, str]) -> Response:
-        response = self._send(method, path, headers)
+        sent, response = self._authorization, self._send(method, path, headers)
         if response.status == 401 and origin_of(response.url or "") == origin_of(self._url(path)):
-            self._log_in(auth.challenges_of(response))
+            self._renew(sent, auth.challenges_of(response))
             if self._authorization:
                 response.close()
                 response = self._send(method, path, headers)
@@ -180,61 +192,16 @@ class Repository:
 
         self.retrying(check)
 
+    def _blob(self, layer: Descriptor) -> Blob:
+        path, settings = f"blobs/{layer.digest}", self._settings
+        get = partial(self.request, "GET", path)
+        blob = RegistryBlob(layer, get, self._url(path), self.transport, settings.retry_for)
+        is_split = layer.size >= ranges.LEAST_SIZE and self._connections > 1
+        in_ranges = partial(ranges.Ranges, blob, settings, self._connections) if is_split else None
+        return Blob(layer.size, blob.stream, layer.digest, self.host, in_ranges)
+
     def source(self, top: bytes) -> ImageSource:
         config, layers = manifest.select(top, lambda digest: self.retrying(partial(self.manifest, digest)))
-        blobs = [
-            Blob(layer.size, partial(_Download, self, layer), layer.digest, self.host) for layer in layers
-        ]
         data = self.retrying(partial(self._document, f"blobs/{config.digest}"))
-        return image_source(manifest.verified(data, config.digest), blobs)
-
-
-class _Download:
-    """A blob as one stream, which resumes where a connection broke."""
-
-    def __init__(self, repository: Repository, blob: manifest.Descriptor) -> None:
-        self._repository, self._blob = repository, blob
-        self._response: Response | None = None
-        self._position = self._to_skip = 0
-
-    def read(self, size: int, /) -> bytes:
-        # The manifest's size bounds what a hostile registry can send.
-        size = min(size, self._blob.size - self._position)
-        return self._repository.retrying(partial(self._read, size)) if size > 0 else b""
-
-    def _open(self) -> Response:
-        get = partial(self._repository.request, "GET", f"blobs/{self._blob.digest}")
-        try:
-            response = get({"Range": f"bytes={self._position}-"} if self._position else {})
-        except Failure as failure:
-            if isinstance(failure, Transient) or not self._position:
-                raise
-            # Some stores refuse a range, where others ignore it.
-            response = get({})
-        start = self._position if response.status == 206 else 0
-        if given := re.match(r"bytes (\d{1,20})-", response.headers.get("Content-Range", "")):
-            start = int(given[1])
-        self._to_skip = max(0, self._position - start)
-        return response
-
-    def _next(self, response: Response, size: int) -> bytes:
-        with deadline(self._repository.transport.longest_step):
-            return response.read(size)
-
-    def _read(self, size: int) -> bytes:
-        if self._response is None:
-            self._response = self._open()
-        try:
-            while self._to_skip and (skipped := self._next(self._response, min(self._to_skip, size))):
-                self._to_skip -= len(skipped)
-            if data := self._next(self._response, size):
-                self._position += len(data)
-                return data
-            reason = "the connection was closed"
-        except (HTTPError, OSError) as error:
-            reason = str(error)
-        self._response.close()
-        self._response = None
-        raise Transient(
-            f"the download of {self._blob.digest[7:19]} broke off at byte {self._position}: {reason}"
-        )
+        source = image_source(manifest.verified(data, config.digest), list(map(self._blob, layers)))
+        return source._replace(connections=self._connections, hang_up=self.transport.hang_up)

@@ -29,6 +29,10 @@ class Unreachable(Transient):
     """Nothing answered."""
 
 
+class GivenUp(Failure):
+    """A fault that might have passed, and has not in time."""
+
+
 def _fault_of(state: tenacity.RetryCallState) -> Transient:
     fault = state.outcome.exception() if state.outcome else None
     assert isinstance(fault, Transient)
@@ -41,8 +45,8 @@ class _Outage:
     It is timed from its first fault, since an attempt can itself take long to fail.
     """
 
-    def __init__(self, retry_for: float) -> None:
-        self._retry_for, self._has_warned = retry_for, False
+    def __init__(self, retry_for: float, is_quiet: bool) -> None:
+        self._retry_for, self._has_warned = retry_for, is_quiet
         self._began: float | None = None
 
     def _seconds(self) -> float:
@@ -68,9 +72,9 @@ class _Outage:
             log.info("%s; trying again in %.1f s", fault.problem, pause)
 
 
-def retrying(action: Callable[[], T], retry_for: float) -> T:
+def retrying(action: Callable[[], T], retry_for: float, *, is_quiet: bool = False) -> T:
     """What it gives up on is no longer Transient, so an outer step does not wait all over again."""
-    outage = _Outage(retry_for)
+    outage = _Outage(retry_for, is_quiet)
     try:
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Transient),
@@ -80,4 +84,4 @@ def retrying(action: Callable[[], T], retry_for: float) -> T:
             reraise=True,
         )(action)
     except Transient as fault:
-        raise Failure(fault.problem, fault.remedy) from fault
+        raise GivenUp(fault.problem, fault.remedy) from fault

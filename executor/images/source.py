@@ -11,6 +11,18 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
+class InRanges(Readable, Protocol):
+    """A blob that comes over several connections."""
+
+    were_served: bool
+
+    def close(self) -> None: ...
+
+
+OpenRanges = Callable[[Callable[[], int]], InRanges]
+"""Takes a function that says how many connections it may have by now."""
+
+
 class LayerSource(NamedTuple):
     """One layer that is yet to be stored: its digest, and how to read it."""
 
@@ -22,6 +34,8 @@ class LayerSource(NamedTuple):
     blob_digest: str | None = None
     origin: str | None = None
     """The registry that serves it."""
+    open_ranges: OpenRanges | None = None
+    """For a layer that is large enough to be split."""
 
     @property
     def provenance(self) -> str | None:
@@ -32,6 +46,10 @@ class ImageSource(NamedTuple):
     id: str
     config: ImageConfig
     layers: list[LayerSource]
+    connections: int | None = None
+    """The most that all its layers together may have open."""
+    hang_up: Callable[[], None] = lambda: None
+    """Closes the connection that its manifest came on."""
 
 
 class Blob(NamedTuple):
@@ -39,6 +57,7 @@ class Blob(NamedTuple):
     open: Callable[[], Readable]
     digest: str | None = None
     origin: str | None = None
+    open_ranges: OpenRanges | None = None
 
 
 def image_source(config_data: bytes, blobs: list[Blob], diff_ids: list[str] | None = None) -> ImageSource:

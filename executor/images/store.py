@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from executor.images.model import Image, ImageConfig, ImageError
+from executor.images.model import Image, ImageConfig, ImageError, TooLarge
 from isolators.base import linux, storage
 
 try:
@@ -168,7 +168,7 @@ def _read_layer(
 
     def check_size(position: int) -> None:
         if position > max_bytes:
-            raise ImageError("it unpacks to more than images.max_size", "Raise that in the config.")
+            raise TooLarge("it unpacks to more than images.max_size", "Raise that in the config.")
 
     try:
         blob = tar = Hashed(source.open(), progress)
@@ -182,5 +182,7 @@ def _read_layer(
         if tar.digest() != source.diff_id or source.blob_digest not in (None, blob.digest()):
             raise ImageError("it does not match its digest")
     except ImageError as error:
-        raise ImageError(f"the layer {source.diff_id[7:19]} is bad: {error.problem}", error.remedy) from error
+        raise type(error)(
+            f"the layer {source.diff_id[7:19]} is bad: {error.problem}", error.remedy
+        ) from error
     return unpacked

@@ -5,9 +5,11 @@ import os
 import re
 import socket
 import ssl
+import threading
 import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -131,7 +133,8 @@ class Transport:
 
     def __init__(self, settings: ImageSettings, registry: str) -> None:
         self._settings, self._registry = settings, registry
-        self._connections: dict[tuple[int, str, str], _Connections] = {}
+        self._connections: dict[tuple[int, int], dict[tuple[str, str], _Connections]] = {}
+        self._tls_of = cache(lambda host: tls.context_for((registry, host), settings))
         self.longest_step = _TIMEOUTS_IN_A_STEP * settings.timeout
         """For a request, a document or a piece of a layer, however steadily its bytes trickle in."""
         self.is_known_to_exist = False
@@ -147,23 +150,33 @@ class Transport:
     def _new_connections(self, scheme: str, host: str) -> _Connections:
         options: dict[str, Any] = {}
         if scheme == "https":
-            options["ssl_context"] = tls.context_for((self._registry, host), self._settings)
+            options["ssl_context"] = self._tls_of(host)
         if not (proxy := self._proxy(scheme, host)):
             return _Connections(**options)
         address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
         login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
         return _ProxiedConnections(address._replace(auth=None).url, proxy_headers=login, **options)
 
+    def _own_connections(self) -> dict[tuple[str, str], _Connections]:
+        """Each layer is fetched by a fork, which must not use its parent's sockets, and each of its ranges by
+        a thread that has one connection to a host."""
+        return self._connections.setdefault((os.getpid(), threading.get_ident()), {})
+
+    def hang_up(self) -> None:
+        """Closes the calling thread's idle connections."""
+        for connections in self._own_connections().values():
+            for key in connections.pools.keys():  # noqa: SIM118
+                connections.pools.pop(key).close()
+
     def _connections_of(self, url: str) -> _Connections:
         scheme, host = urlsplit(url)[:2]
         if scheme != "https" and not (scheme == "http" and self.allows_plain_http(host)):
             problem = f"the registry leads to {scheme}://{host}, which is not HTTPS"
             raise Failure(problem, _plain_http_remedy(host))
-        # Each layer is fetched by a fork, which must not use its parent's sockets.
-        if (key := (os.getpid(), scheme, host)) not in self._connections:
-            self._connections[key] = self._new_connections(scheme, host)
-            self._connections[key].of_url = self._connections_of
-        return self._connections[key]
+        if (key := (scheme, host)) not in (own := self._own_connections()):
+            own[key] = self._new_connections(scheme, host)
+            own[key].of_url = self._connections_of
+        return own[key]
 
     def _send(self, method: str, url: str, headers: Mapping[str, str], body: bytes | None) -> Response:
         try:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,12 @@ def _expire(*_: object) -> None:
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError if the block takes longer. A socket's own limit starts again with each byte."""
+    """Raises TimeoutError if the block takes longer. A socket's own limit starts again with each byte.
+
+    A signal interrupts only the main thread, so that one must bound its own wait for any other."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     earlier = signal.signal(signal.SIGALRM, _expire)
     try:
         try:
