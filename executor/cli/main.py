@@ -5,6 +5,7 @@ import gc
 import importlib
 import signal
 import sys
+from collections.abc import Collection, Iterable
 from typing import NoReturn
 
 from executor import __version__
@@ -30,7 +31,18 @@ _COMMANDS = {
     "cdi": "write a Container Device Interface spec, for Podman, containerd and Docker",
     "bundle": "pack the executor for agents",
     "simulate": "run a command on a simulated GPU host",
+    "completion": "print a shell's completion script",
 }
+
+
+class _ParserWithExamples(Parser):
+    """Its commands' parsers are of this class too."""
+
+    def format_help(self) -> str:
+        from executor.cli.examples import EXAMPLES
+
+        lines = "".join(f"  {line}\n" for line in EXAMPLES.get(self.prog, ()))
+        return super().format_help() + (lines and f"\nexamples:\n{lines}")
 
 
 def _common_options(depth: int = 0) -> argparse.ArgumentParser:
@@ -65,11 +77,8 @@ def _command_named(words: list[str]) -> str | None:
     return rest[0] if rest else None
 
 
-def _dispatch(arguments: list[str]) -> int:
-    # Everything after -- is the task's own, whatever it looks like.
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    ours, command = arguments[:split], arguments[split + 1 :]
-    parser: argparse.ArgumentParser = Parser(
+def _parser(listed: Iterable[str], configured: Collection[str | None]) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = _ParserWithExamples(
         prog="gpuexec",
         description="Runs a task in a container with exactly its GPUs and the host's NVIDIA driver.",
         parents=[_common_options()],
@@ -77,12 +86,30 @@ def _dispatch(arguments: list[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gpuexec {__version__}")
     verbs = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name in listed:
+        subparser = add_verb(verbs, name, _COMMANDS[name])
+        if name in configured:
+            importlib.import_module(f"executor.cli.{name}").configure(subparser)
+    return parser
+
+
+def every_parser() -> list[argparse.ArgumentParser]:
+    """gpuexec's own, and then those of all its commands and verbs, for completion and the man pages."""
+    parsers = [_parser(_COMMANDS, _COMMANDS)]
+    for parser in parsers:
+        for action in parser._actions:
+            if isinstance(action, argparse._SubParsersAction):
+                parsers += dict.fromkeys(action.choices.values())
+    return parsers
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # Everything after -- is the task's own, whatever it looks like.
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    ours, command = arguments[:split], arguments[split + 1 :]
     chosen = _command_named(ours)
     # The others are needed only for help, and for the error that lists them.
-    for name in [chosen] if chosen in _COMMANDS and chosen == ours[0] else _COMMANDS:
-        subparser = add_verb(verbs, name, _COMMANDS[name])
-        if name == chosen:
-            importlib.import_module(f"executor.cli.{name}").configure(subparser)
+    parser = _parser([chosen] if chosen in _COMMANDS and chosen == ours[0] else _COMMANDS, [chosen])
     args = parser.parse_args(ours, argparse.Namespace(verbose=False, command=command))
     given = sorted(item for item in vars(args).items() if item[0].startswith("config_at_"))
     args.config = [path for _, paths in given for path in paths]

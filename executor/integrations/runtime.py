@@ -14,7 +14,9 @@ usage: gpuexec-runtime [--gpuexec-runtime PROGRAM] [--gpuexec-config FILE] [--gp
 
 An OCI runtime for Docker, containerd and Podman. It adds the NVIDIA driver and GPUs to a container that
 asks for them, and passes all other arguments to PROGRAM: by default runc, else crun.
-`gpuexec gpus --docker-config` prints what Docker needs to use it."""
+`gpuexec gpus --docker-config` prints what Docker needs to use it.
+
+example: docker run --runtime gpuexec -e NVIDIA_VISIBLE_DEVICES=0 ubuntu:24.04 nvidia-smi"""
 _MARKS = (b"DOCKER_RESOURCE_", b"NVIDIA_VISIBLE_DEVICES=")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

@@ -45,6 +45,7 @@ def _job_parser() -> Parser:
         prog="gpuexec-executor",
         usage="%(prog)s [FLAGS] [--] [COMMAND...]",
         description="What a Mesos agent starts.",
+        epilog="example: gpuexec-executor --image ubuntu:24.04 -- nvidia-smi",
         allow_abbrev=False,
         add_help=False,
     )

@@ -1,0 +1,53 @@
+"""The examples that end each command's --help and its man page. A test parses every one."""
+
+EXAMPLES = {
+    "gpuexec": ["gpuexec doctor", "gpuexec run --gpus 1 --image ubuntu:24.04 -- nvidia-smi"],
+    "gpuexec run": [
+        "gpuexec run --gpus 1 --image ubuntu:24.04 -- nvidia-smi",
+        "gpuexec run --wait 1h train.toml",
+    ],
+    "gpuexec submit": [
+        "gpuexec submit --master mesos:5050 --gpus 1 --image ubuntu:24.04 -- nvidia-smi",
+        "gpuexec submit --detach --instances 8 train.toml",
+    ],
+    "gpuexec attach": ["gpuexec attach train"],
+    "gpuexec ps": ["gpuexec ps --all", "gpuexec ps --jobs --json"],
+    "gpuexec logs": ["gpuexec logs -f train"],
+    "gpuexec exec": ["gpuexec exec -it train -- bash"],
+    "gpuexec kill": ["gpuexec kill --grace 2m train", "gpuexec kill -s USR1 train"],
+    "gpuexec cp": ["gpuexec cp train:model.pt ."],
+    "gpuexec gpus": ["gpuexec gpus", "gpuexec gpus --mesos-attributes"],
+    "gpuexec gpus check": ["gpuexec gpus check"],
+    "gpuexec gpus clear": ["gpuexec gpus clear 0"],
+    "gpuexec driver": ["gpuexec driver show"],
+    "gpuexec driver show": ["gpuexec driver show --json"],
+    "gpuexec driver build": ["gpuexec driver build --force"],
+    "gpuexec driver verify": ["gpuexec driver verify"],
+    "gpuexec driver gc": ["gpuexec driver gc"],
+    "gpuexec image": ["gpuexec image pull ubuntu:24.04", "gpuexec image ls"],
+    "gpuexec image pull": ["gpuexec image pull ubuntu:24.04 ./app.tar"],
+    "gpuexec image ls": ["gpuexec image ls --json"],
+    "gpuexec image rm": ["gpuexec image rm ubuntu:24.04"],
+    "gpuexec image gc": ["gpuexec image gc"],
+    "gpuexec config": ["gpuexec config show", "gpuexec config diff old.toml new.toml train.toml"],
+    "gpuexec config check": ["gpuexec config check", "gpuexec config check --job train.toml"],
+    "gpuexec config show": ["gpuexec config show --role research"],
+    "gpuexec config diff": [
+        "gpuexec config diff old.toml new.toml train.toml",
+        "gpuexec --config /etc/gpuexec config diff /dev/null new-layer.toml train.toml",
+    ],
+    "gpuexec config schema": ["gpuexec config schema --job > job.schema.json"],
+    "gpuexec doctor": ["gpuexec doctor", "gpuexec doctor --image ./app.tar"],
+    "gpuexec cdi": ["gpuexec cdi -o /etc/cdi/gpuexec.json"],
+    "gpuexec bundle": ["gpuexec bundle image -o gpuexec.tar"],
+    "gpuexec bundle image": ["gpuexec bundle image -o gpuexec.tar"],
+    "gpuexec bundle executor": ["gpuexec bundle executor -o gpuexec-executor"],
+    "gpuexec simulate": [
+        "gpuexec simulate --gpus 4 -- nvidia-smi -L",
+    ],
+    "gpuexec completion": [
+        "gpuexec completion bash > ~/.local/share/bash-completion/completions/gpuexec",
+        "gpuexec completion zsh > /usr/local/share/zsh/site-functions/_gpuexec",
+        "gpuexec completion fish > ~/.config/fish/completions/gpuexec.fish",
+    ],
+}
