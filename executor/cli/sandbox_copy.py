@@ -2,17 +2,25 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, Protocol
 
 from executor.framework.agent_files import AgentFiles
 from executor.framework.transport import Refused
+from executor.framework.wire import FileInfo
 from isolators.base import storage
 from isolators.base.rootfs import Root
 from isolators.errors import Failure
 
 _CHUNK = 1 << 20
 _MAX_DEPTH = 32
+_MOST_REPEATS = 16
+
+
+class LeftOut(Exception):
+    """One entry cannot be copied, for the reason given. The others can."""
 
 
 class Sandbox(Protocol):
@@ -23,8 +31,10 @@ class Sandbox(Protocol):
 
     def chunks(self, path: str) -> Iterator[bytes]: ...
 
-    def resolved(self, folder: str) -> str:
-        """Where its links lead, as far as that can be known."""
+    def identity(self, path: str) -> Hashable:
+        """The same for all paths that lead to one file or folder, as far as that can be known."""
+
+    def is_link(self, path: str) -> bool: ...
 
 
 class LocalSandbox:
@@ -42,20 +52,50 @@ class LocalSandbox:
             while data := os.read(fd, _CHUNK):
                 yield data
 
-    def resolved(self, folder: str) -> str:
-        return found[0] if (found := self._root.find(folder)) else folder
+    def identity(self, path: str) -> Hashable:
+        return (found[1].st_dev, found[1].st_ino) if (found := self._root.find(path)) else path
+
+    def is_link(self, path: str) -> bool:
+        found = self._root.find(path, follow=False)
+        return found is not None and stat.S_ISLNK(found[1].st_mode)
 
 
 class RemoteSandbox:
-    """The sandbox of a submitted task, read through its Mesos agent."""
+    """The sandbox of a submitted task, read through its Mesos agent.
+
+    An agent follows links, and shows neither them nor inodes. But a folder's link count tells how many of the
+    folders in it are real, so the rest are links, and one whose listing keeps coming back is taken for such.
+    """
 
     def __init__(self, files: AgentFiles) -> None:
         self._files = files
+        self._link_counts: dict[str, int] = {}
+        self._links_in, self._listings = Counter[str](), Counter[int]()
+
+    def _check_repeat(self, folder: str, entries: Mapping[str, FileInfo]) -> None:
+        listing = hash(
+            frozenset((name, e.size, e.mtime and e.mtime.nanoseconds) for name, e in entries.items())
+        )
+        parent = os.path.dirname(folder) or "."
+        if entries and self._listings[listing] and self._links_in[parent] > 0:
+            self._links_in[parent] -= 1
+            self._listings[listing] += 1
+            if self._listings[listing] > _MOST_REPEATS:
+                raise LeftOut(f"{folder} looks like a link to a folder that has come {_MOST_REPEATS} times")
+        self._listings[listing] = self._listings[listing] or 1
 
     def modes(self, folder: str) -> Mapping[str, int]:
-        return {
-            os.path.basename(entry.path): entry.mode for entry in self._files.entries(f"sandbox/{folder}")
-        }
+        folder = os.path.normpath(folder)
+        entries = {os.path.basename(entry.path): entry for entry in self._files.entries(f"sandbox/{folder}")}
+        self._check_repeat(folder, entries)
+        if folder == "." and folder not in self._link_counts:
+            around = {os.path.basename(entry.path): entry.nlink for entry in self._files.entries("")}
+            self._link_counts[folder] = around.get("sandbox", 0)
+        inner = {name: entry for name, entry in entries.items() if stat.S_ISDIR(entry.mode)}
+        self._link_counts |= {os.path.normpath(f"{folder}/{n}"): entry.nlink for n, entry in inner.items()}
+        # Where the count is not known, or is always 1 as on Btrfs, any of them may be a link.
+        self._links_in[folder] = len(inner) - max(self._link_counts.get(folder, 0) - 2, 0)
+        return {name: entry.mode for name, entry in entries.items()}
 
     def chunks(self, path: str) -> Iterator[bytes]:
         offset = 0
@@ -63,9 +103,11 @@ class RemoteSandbox:
             offset += len(data)
             yield data
 
-    def resolved(self, folder: str) -> str:
-        # An agent shows neither links nor inodes, so only the limit on depth ends a loop.
-        return folder
+    def identity(self, path: str) -> Hashable:
+        return path
+
+    def is_link(self, path: str) -> bool:
+        return False
 
 
 def mode_of(sandbox: Sandbox, path: str) -> int:
@@ -76,38 +118,93 @@ def mode_of(sandbox: Sandbox, path: str) -> int:
     return mode
 
 
-def _copy_file(sandbox: Sandbox, path: str, mode: int, target: str) -> None:
-    """What was at the target stays until the whole file has come."""
+@contextmanager
+def _replacing(target: str) -> Iterator[str]:
+    """Yields a name to make. What was at the target stays until that is whole."""
     partial = os.path.join(os.path.dirname(target), f".gpuexec-{storage.random_name()}")
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777 | 0o600), "wb") as file:
-            file.writelines(sandbox.chunks(path))
+        yield partial
         os.rename(partial, target)
     finally:
         storage.remove_file(partial)
 
 
-def copy(sandbox: Sandbox, path: str, mode: int, target: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yields what was left out, and why. A relative link within the sandbox is copied as what it leads to."""
-    try:
-        if stat.S_ISREG(mode):
-            _copy_file(sandbox, path, mode, target)
-        elif not stat.S_ISDIR(mode):
-            yield f"{path} is neither a file nor a folder"
-        elif (folder := sandbox.resolved(path)) in above:
-            yield f"{path} leads back to a folder that holds it"
-        elif len(above) > _MAX_DEPTH:
+class _Item(NamedTuple):
+    path: str
+    mode: int
+    target: str
+    above: tuple[Hashable, ...]
+    """The folders on the way to it."""
+
+
+class _Copy:
+    """One tree. Each file and folder is copied once, however many links lead to it: a further path to a file
+    becomes a hard link, and one to a folder a relative link. Links wait for the end, so that a folder is
+    copied under its own name where it can be."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self._links = sandbox, deque[_Item]()
+        self._copies: dict[Hashable, str] = {}
+
+    def run(self, top: _Item) -> Iterator[str]:
+        self._links.append(top)
+        while self._links:
+            yield from self._entry(self._links.popleft())
+
+    def _entry(self, item: _Item) -> Iterator[str]:
+        try:
+            if stat.S_ISREG(item.mode):
+                self._file(item)
+            elif stat.S_ISDIR(item.mode):
+                yield from self._folder(item)
+            else:
+                raise LeftOut(f"{item.path} is neither a file nor a folder")
+        except LeftOut as reason:
+            yield str(reason)
+        except Refused as refusal:
+            # The agent follows no link that leads out of the sandbox.
+            if not item.above:
+                raise
+            yield f"{item.path}: {refusal.problem}"
+
+    def _file(self, item: _Item) -> None:
+        identity = self._sandbox.identity(item.path)
+        if first := self._copies.get(identity):
+            # Some filesystems have no hard links.
+            with suppress(PermissionError), _replacing(item.target) as partial:
+                os.link(first, partial)
+                return
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, item.mode & 0o777 | 0o600
+        with _replacing(item.target) as partial, open(os.open(partial, flags, mode), "wb") as file:
+            file.writelines(self._sandbox.chunks(item.path))
+        self._copies[identity] = item.target
+
+    def _folder(self, item: _Item) -> Iterator[str]:
+        path, _, target, above = item
+        if (identity := self._sandbox.identity(path)) in above:
+            raise LeftOut(f"{path} leads back to a folder that holds it")
+        if first := self._copies.get(identity):
+            if os.path.isdir(target) and not os.path.islink(target):
+                raise LeftOut(f"{path} is a link to what is in {first}, and {target} is a folder")
+            with _replacing(target) as partial:
+                os.symlink(os.path.relpath(first, os.path.dirname(target)), partial)
+            return
+        if len(above) > _MAX_DEPTH:
             raise Failure(f"{path} is more than {_MAX_DEPTH} folders deep", "Look for a link that loops.")
-        elif above and os.path.islink(target):
-            yield f"{target} is a link"
-        else:
-            entries = sandbox.modes(path)
-            os.makedirs(target, exist_ok=True)
-            for name in sorted(entries.keys() - {"", ".", ".."}):
-                inside = os.path.normpath(f"{path}/{name}")
-                yield from copy(sandbox, inside, entries[name], f"{target}/{name}", (*above, folder))
-    except Refused as refusal:
-        # The agent follows no link that leads out of the sandbox.
-        if not above:
-            raise
-        yield f"{path}: {refusal.problem}"
+        if above and os.path.islink(target):
+            raise LeftOut(f"{target} is a link")
+        entries = self._sandbox.modes(path)
+        os.makedirs(target, exist_ok=True)
+        self._copies[identity] = target
+        for name in sorted(entries.keys() - {"", ".", ".."}):
+            inside = os.path.normpath(f"{path}/{name}")
+            inner = _Item(inside, entries[name], f"{target}/{name}", (*above, identity))
+            if self._sandbox.is_link(inside):
+                self._links.append(inner)
+            else:
+                yield from self._entry(inner)
+
+
+def copy(sandbox: Sandbox, path: str, mode: int, target: str) -> Iterator[str]:
+    """Yields what was left out, and why. A relative link within the sandbox is copied as what it leads to."""
+    return _Copy(sandbox).run(_Item(path, mode, target, ()))

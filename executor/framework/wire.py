@@ -126,6 +126,9 @@ class ReadFileResponse(Wire):
 class FileInfo(Wire):
     path: str
     mode: int = 0
+    nlink: int = 0
+    size: int = 0
+    mtime: Nanoseconds | None = None
 
 
 class FileList(Wire):

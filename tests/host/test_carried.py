@@ -1,5 +1,8 @@
 """Variables, secrets and files on their way into a task."""
 
+import os
+from pathlib import Path
+
 import pytest
 from support import assert_refused
 from support.host import STATE
@@ -68,4 +71,20 @@ def test_cp_reads_a_running_tasks_sandbox_and_no_link_leads_out_of_it(host, root
     assert (folder / "new/f").stat().st_mode & 0o7000 == 0
     assert_refused(host.gpuexec("cp", "copied:d/f", "/absent/f"), "cannot copy to /absent/f")
     assert host.json("ps", "copied")[0]["state"] == "running"
+    task.communicate("\n")
+
+
+def test_cp_copies_each_file_and_folder_once_however_many_links_lead_to_it(host, rootfs, folder):
+    script = """cd $MESOS_SANDBOX; mkdir -p d/run0 beside; echo one > d/run0/f; echo two > beside/g
+        for i in $(seq 12); do mkdir d/run$i; ln -s ../run$((i-1)) d/run$i/a; ln -s ../run$((i-1)) d/run$i/b; done
+        ln -s run0 d/latest; ln -s ../beside d/x; ln -s ../beside d/y; ln -s run0/f d/soft; ln d/run0/f d/hard"""
+    task = host.start(rootfs, "--name", "fanned", before=script)
+    copy = folder / "d"
+    for _ in range(2):
+        result = host.gpuexec("cp", "fanned:d/.", copy)
+        assert (result.returncode, result.stderr) == (0, "")
+    files = [Path(at, name) for at, _, names in os.walk(copy) for name in names]
+    assert len(files) == 4 and len({file.stat().st_ino for file in files}) == 2
+    assert (copy / "run3/a/b/a/f").read_text() == "one\n" and (copy / "y/g").read_text() == "two\n"
+    assert os.readlink(copy / "latest") == "run0"
     task.communicate("\n")
