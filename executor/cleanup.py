@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from executor.backends.choice import backend_of
 from executor.job.request import PRIVATE_FOLDER
 from executor.state import records
-from executor.state.history import UNKILLABLE, History
+from executor.state.history import UNKILLABLE, History, Summary
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, storage
 from isolators.base.cgroups import TaskCgroups
@@ -50,9 +50,18 @@ def mark_unkillable(state_dir: str, task_id: str) -> None:
         Leases(state_dir).mark_unkillable(task_id)
 
 
-def remove_files(state_dir: str, record: TaskRecord) -> None:
-    """Only for a task that has been released."""
-    History(state_dir).close(record.id)
+def _close_history(state_dir: str, task_id: str, is_witness: bool) -> None:
+    def note_loss(summary: Summary) -> None:
+        from executor.state.accounts import record_loss
+
+        record_loss(state_dir, summary, is_witness=is_witness)
+
+    History(state_dir).close(task_id, note_loss)
+
+
+def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True) -> None:
+    """Only for a task that has been released. A witness knows that it has only just ended."""
+    _close_history(state_dir, record.id, is_witness)
     for folder in dict.fromkeys(
         (record.scratch, record.scratch_on_host, records.folder_of(state_dir, record.id))
     ):
@@ -74,14 +83,20 @@ def _is_left_to_the_host(record: TaskRecord) -> bool:
 
 
 def _clean_up(
-    state_dir: str, task_id: str, record: TaskRecord | None, patience: float, sees_host: bool
+    state_dir: str,
+    task_id: str,
+    record: TaskRecord | None,
+    patience: float,
+    sees_host: bool,
+    *,
+    is_witness: bool = False,
 ) -> bool:
     """Returns whether the task's processes are known to be gone."""
     folder = records.folder_of(state_dir, task_id)
     if record is None:
         # The record comes before anything else, so only a power cut can leave a lease with none.
         Leases(state_dir).release(task_id)
-        History(state_dir).close(task_id)
+        _close_history(state_dir, task_id, is_witness)
         storage.remove_tree(folder)
         return True
     log.info("cleaning up after %s", record.holder)
@@ -93,9 +108,9 @@ def _clean_up(
         log.at(log.WARNING if obstacle.remedy else log.INFO, "%s", obstacle)
         return False
     if sees_host or not _is_left_to_the_host(record):
-        remove_files(state_dir, record)
+        remove_files(state_dir, record, is_witness=is_witness)
     else:
-        History(state_dir).close(task_id)
+        _close_history(state_dir, task_id, is_witness)
         for name in ("uses.json", UNKILLABLE):
             storage.remove_file(f"{folder}/{name}")
     return True
@@ -104,7 +119,7 @@ def _clean_up(
 def clean_up_after(state_dir: str, task_id: str) -> None:
     """What a guard does once its supervisor has died."""
     if records.supervisor_is_gone(state_dir, task_id, _GUARD_PATIENCE):
-        _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True)
+        _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True, is_witness=True)
 
 
 def sweep(state_dir: str, *, sees_host: bool = True) -> None:
@@ -115,7 +130,9 @@ def sweep(state_dir: str, *, sees_host: bool = True) -> None:
     # A lease with no folder is another engine's container's, or an operator has removed the folder.
     with suppress(storage.LockTimeout):
         for name in leased - set(records.live_ids(state_dir)):
-            leases.release_unless_tenant_lives(name, _SWEEP_PATIENCE)
+            from executor.state.tenants import AccountedLeases
+
+            AccountedLeases(state_dir, is_witness=False).release_unless_tenant_lives(name, _SWEEP_PATIENCE)
     crashed = records.crashed_ids(state_dir, _SWEEP_PATIENCE)
     # A daemon that has not answered for one task would keep us waiting as long for each of its others.
     silent = set()

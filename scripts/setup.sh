@@ -110,6 +110,19 @@ conda_program() { # NAME
   micromamba create -qy -p "$PWD/.lab/$1" -c conda-forge "$1"
 }
 
+# Prometheus's own checker, unpacked and not installed, since the package would start a server.
+prometheus_tool() {
+  [ -x .lab/promtool ] && return
+  local download package=prometheus
+  apt-cache show prometheus >/dev/null 2>&1 || as_root apt-get update -qq
+  # Later releases have it in a package of its own.
+  [ -z "$(apt-cache search --names-only '^promtool$')" ] || package=promtool
+  say "unpacking promtool in .lab"
+  mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  (cd "$download" && apt-get -qq download "$package" 2>/dev/null && dpkg -x ./*.deb .)
+  mv "$download/usr/bin/promtool" .lab/promtool && rm -r "$download"
+}
+
 # The published schema, out of the distribution's package of the reference library, which has had two names.
 cdi_schema() {
   [ -f .lab/cdi/schema.json ] && return

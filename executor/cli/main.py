@@ -24,6 +24,7 @@ _COMMANDS = {
     "kill": "stop a task or a job",
     "cp": "copy files out of a task's sandbox",
     "gpus": "list or check this host's GPUs, or clear a quarantine",
+    "usage": "report the GPU-hours that were held and used",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, list or remove images",
     "config": "check, show, compare or describe the config",

@@ -38,7 +38,8 @@ class Guest:
     def __init__(
         self, container_id: str, rootfs: Root, env: Mapping[str, str], config: Config, state_dir: str
     ) -> None:
-        self._holder = f"the container {container_id[:_SHORT_ID]!r}"
+        self._short_id = container_id[:_SHORT_ID]
+        self._holder = f"the container {self._short_id!r}"
         self._rootfs, self._env, self._config, self._state_dir = rootfs, env, config, state_dir
         self.lease_id = storage.random_name()
 
@@ -55,7 +56,13 @@ class Guest:
                 holder=self._holder,
                 request=ask.request(setup.found.gpus),
                 unmet=setup.unmet,
-                tenant=Tenant(ProcessId.of(pid), self._config.wrapper.share, setup.driver.own_volume),
+                tenant=Tenant(
+                    ProcessId.of(pid),
+                    self._config.wrapper.share,
+                    setup.driver.own_volume,
+                    self._short_id,
+                    setup.driver.version,
+                ),
             )
             try:
                 return setup.grant_of(setup.lease(claim))

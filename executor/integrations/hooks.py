@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import msgspec
 
 from isolators.base import log, process
-from isolators.base.leases import Leases
 from isolators.errors import Failure, as_failure
 
 _REWRITE = "Write it again with `gpuexec cdi -o FILE`, and do so at each boot."
@@ -49,8 +48,10 @@ def _admit(arguments: Sequence[str]) -> None:
 
 def _release(arguments: Sequence[str]) -> None:
     """Any later command would do this too, but a task that waits for the GPU should not have to."""
+    from executor.state.tenants import AccountedLeases
+
     state_dir, _, *own = arguments
-    leases = Leases(state_dir)
+    leases = AccountedLeases(state_dir, is_witness=True)
     for lease in leases.all():
         # A runtime in the foreground is the tenant itself, and outlives its container.
         if lease.task_id in own:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from executor.job import masking
 from executor.job.model import Job
+from executor.job.owner import Owner
 from executor.job.parts import Destination, HealthCheck
 from isolators.base.host_view import HostView
 from isolators.edits import User
@@ -70,6 +71,7 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     state_dir: str
     external_id: str | None = None
     """What its framework calls it."""
+    owner: Owner = Owner()
     ports: Mapping[str, int] = {}
 
     # Where it runs

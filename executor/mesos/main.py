@@ -111,7 +111,10 @@ class Executor:
             site = find_site(self._env, executor, config_flags(self._words, info, executor), info.role)
             if site.unenforced:
                 log.warning("%s", statuses.not_enforced(site.unenforced))
-            placement, jobs = Placement(self._env, executor, infos, self._words, site), []
+            placement, jobs = (
+                Placement(self._env, executor, infos, self._words, site, self._subscribed.framework_info),
+                [],
+            )
             for info in infos:
                 jobs.append((reading := read_task(info, placement)).request.job)
                 tasks.append(

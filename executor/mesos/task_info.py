@@ -16,6 +16,7 @@ from executor.job.model import Job, is_local_image
 from executor.job.request import Confinement, TaskRequest, Workspace
 from executor.mesos import inheritance, wire
 from executor.mesos.environment import AgentEnvironment
+from executor.mesos.owner import owner_of
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, with_plain_fields
@@ -49,6 +50,7 @@ class Placement(NamedTuple):
     words: Sequence[str]
     """The executor's own arguments."""
     site: Site
+    framework: wire.FrameworkInfo
 
     @property
     def resources(self) -> list[wire.HeldResource]:
@@ -137,6 +139,7 @@ def _request(job: Job, task: wire.TaskInfo, placement: Placement, path_in_image:
         holder=f"the Mesos task {task.task_id.value!r} of framework {env.framework_id}",
         state_dir=site.state_dir,
         external_id=task.task_id.value,
+        owner=owner_of(task, placement.executor, placement.framework, job),
         rootfs=taskfs,
         workspace=Workspace(env.sandbox, env.sandbox_on_host),
         # Without root the task is the executor's own user, whatever number it sees.
@@ -188,6 +191,7 @@ def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
     request = replace(
         request,
         ports=ports,
+        owner=replace(request.owner, user=assigned.role),
         rules=rules,
         account=account if os.geteuid() == 0 else None,
         base_env={"HOME": f"{request.sandbox_path}", "BASH_ENV": f"{request.sandbox_path}/.thermos_profile"},

@@ -230,6 +230,7 @@ class TaskInfo(Wire):
     max_completion_time: Nanoseconds | None = None
     data: bytes = b""
     kill_policy: KillPolicy | None = None
+    labels: "Labels | None" = None
 
     @property
     def role(self) -> str | None:
@@ -278,6 +279,9 @@ class Capability(Wire):
 
 
 class FrameworkInfo(Wire):
+    name: str = ""
+    user: str = ""
+    labels: Labels | None = None
     capabilities: tuple[Capability, ...] = ()
 
 

@@ -2,15 +2,19 @@
 that have no Mesos sandbox."""
 
 import os
-import time
+from collections.abc import Callable
 from contextlib import suppress
 
+from executor.job.owner import Owner
+from executor.state.usage import Use
 from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Invalid
 
 LOGS_FOLDER = ".logs"
 LOG_FILE = "gpuexec.log"
 UNKILLABLE = "unkillable"
+LOST = "lost"
+"""The state of a task whose supervisor was killed, and in the ledger its cause too."""
 
 
 class Summary(storage.Record):
@@ -35,6 +39,14 @@ class Summary(storage.Record):
     message: str | None = None
     stamp: float | None = None
     """Orders tasks, as `created` would if the clock were never set back."""
+    owner: Owner = Owner()
+    started: float | None = None
+    """When its container was up."""
+    driver: str | None = None
+    idle_since: float | None = None
+    """Set while the idle policy flags it."""
+    usage: Use | None = None
+    """Set at its end."""
 
 
 class History:
@@ -69,7 +81,7 @@ class History:
         is_live = os.path.exists(f"{self._live}/{task_id}")
         summary = storage.read_record(f"{self.folder_of(task_id)}/summary.json", Summary)
         if summary and summary.ended is None and not (is_live or os.path.exists(f"{self._live}/{task_id}")):
-            summary.state, summary.ended = "lost", summary.created
+            summary.state, summary.ended = LOST, summary.created
             summary.message = "its end could not be recorded, as when the disk is full"
         return summary
 
@@ -91,15 +103,14 @@ class History:
             raise Invalid(problem, "`gpuexec ps --all` lists their ids.", EXIT_USAGE)
         return (rivals or matches)[0]
 
-    def close(self, task_id: str) -> None:
-        """Keeps only the logs of a task that is gone."""
+    def close(self, task_id: str, note_loss: Callable[[Summary], None]) -> None:
+        """Keeps only the logs of a task that is gone. `note_loss` is for one whose end is not recorded."""
         if (summary := self._read(task_id)) is None:
             storage.remove_tree(self.folder_of(task_id))
             return
         storage.remove_unfinished(f"{self.folder_of(task_id)}/summary.json")
         if summary.ended is None:
-            summary.state, summary.ended, summary.message = "lost", time.time(), "its supervisor was killed"
-            self.save(summary)
+            note_loss(summary)
         with suppress(FileNotFoundError, PermissionError):
             for entry in os.scandir(f"{self.folder_of(task_id)}/sandbox"):
                 if not entry.is_dir(follow_symlinks=False):

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job.request import Outcome
-from executor.supervisor.monitor import Monitor
+from executor.state.usage import GpuUse
+from executor.supervisor.gpu_meter import GpuMeter
+from executor.supervisor.monitor import Monitor, Supervision
 from isolators.base import log
 from isolators.base.child import Child, Send
 from isolators.base.loop import Loop, Timer
@@ -31,13 +33,17 @@ class GpuWatch(Monitor):
     NVML can hang, so a child samples it. If that falls silent, another finds out whether a GPU is to blame.
     """
 
-    def __init__(
-        self, loop: Loop, container: Launched, config: Config, state_dir: str, fail: Callable[[Failure], None]
-    ) -> None:
-        self._loop, self._container, self._cgroups, self._fail = loop, container, container.cgroups, fail
+    def __init__(self, loop: Loop, container: Launched, config: Config, task: Supervision) -> None:
+        self._loop, self._container, self._cgroups, self._fail = (
+            loop,
+            container,
+            task.meter.cgroups,
+            task.fail,
+        )
         settings = config.gpu
-        self._settings, self._state_dir = settings, state_dir
+        self._settings, self._state_dir = settings, task.request.state_dir
         self.health = Health(settings.health, container.gpus)
+        self._meter = GpuMeter(self.health, settings, task)
         self._quarantined: set[str] = set()
         self._monitor: Child | None = None
         self._silence: Timer | None = None
@@ -90,6 +96,7 @@ class GpuWatch(Monitor):
     def _judge(self, report: Sample | Incident) -> Failure | None:
         if isinstance(report, Sample):
             self.health.record(report)
+            self._meter.note(report)
         elif report.kind == "changed":
             with suppress(OSError):
                 FactStore(self._state_dir).forget([report.board_uuid])
@@ -131,6 +138,9 @@ class GpuWatch(Monitor):
 
     def annotated(self, outcome: Outcome) -> Outcome:
         return replace(outcome, gpu_usage=list(self.health.usage.values()), notes=self.health.notes)
+
+    def use(self, seconds: float) -> list[GpuUse]:
+        return self._meter.use(seconds)
 
     def last_look(self) -> Failure | None:
         if self._monitor is None:

@@ -7,10 +7,12 @@ from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job import templates
 from executor.job.model import Job
+from executor.job.owner import Owner
 from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
 from isolators.base import log, storage
+from isolators.base.caller import caller
 from isolators.base.loop import Loop
 from isolators.errors import Cause
 from isolators.filesystem import SANDBOX_PATH
@@ -30,6 +32,7 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
         job=templates.bound(job, ports, task_id),
         holder=holder,
         state_dir=state_dir,
+        owner=Owner(user=caller(), framework="gpuexec run"),
         ports=ports,
         sandbox_path=sandbox,
         starts_in_sandbox=bool(job.processes),

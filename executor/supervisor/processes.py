@@ -11,6 +11,7 @@ from executor.backends.container import Container, Exec
 from executor.job.model import argv_of
 from executor.job.parts import LogSettings, ProcessSpec
 from executor.state.history import LOGS_FOLDER
+from executor.state.traces import RunEvent, TraceFile
 from executor.supervisor.logs import LogFile
 from executor.supervisor.planner import Planner
 from executor.supervisor.streams import Relay, Streams
@@ -53,6 +54,8 @@ class Wiring(NamedTuple):
     is_single_command: bool
     tty: bool
     masked: Callable[[str, slice], str]
+    runs: TraceFile | None = None
+    """Takes each run's start and end, for a job of several processes."""
     waits_for_reader: bool = True
     """Whether no run starts while much output is waiting for the console's reader."""
 
@@ -123,8 +126,13 @@ class ProcessRunner:
         outputs, relays = wiring.streams.outputs(destination in ("console", "both"), files)
         return [os.open(os.devnull, os.O_RDONLY), *outputs], relays
 
+    def _note_run(self, name: str, exit_code: int | None = None, ending: str | None = None) -> None:
+        if self._wiring.runs:
+            self._wiring.runs.add(RunEvent(time.time(), name, self.planner.runs[name] - 1, exit_code, ending))
+
     def _spawn(self, spec: ProcessSpec) -> None:
         log.info("starting %s, run %d", spec.name, self.planner.runs[spec.name])
+        self._note_run(spec.name)
         stdio, relays = (None, []) if self._wiring.tty else self._connect(spec)
 
         # A child that the process leaves behind can keep these open.
@@ -158,6 +166,7 @@ class ProcessRunner:
         tail = self._wiring.masked(*relays[-1].tail()).strip() if code and relays else ""
         self.endings[name] = ending = ProcessEnding(name, code, process.error, tail, is_oom)
         log.info("%s %s", name, ending)
+        self._note_run(name, ending.exit_code, str(ending))
         if not self._halted:
             self.planner.ended(name, time.monotonic(), ok=code == 0, by_signal=code < 0 and not is_oom)
         self.advance()

@@ -13,6 +13,7 @@ from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
 from executor.state import records
 from executor.state.history import LOG_FILE, History, Summary
+from executor.state.usage import Use
 from executor.supervisor.guard import Guard
 from isolators.base import log, storage
 from isolators.errors import Cause
@@ -45,6 +46,7 @@ class Registration:
             id=request.id,
             name=job.name,
             mesos_task_id=request.external_id,
+            owner=request.owner,
             image=job.image,
             folder=workspace.on_host if workspace else folder,
             processes=[process.name for process in job.processes],
@@ -62,26 +64,41 @@ class Registration:
             self._history.save(summary)
 
     def note_start(self) -> None:
+        # Imported while the launcher works, since at the task's end gpuexec may have been upgraded.
+        import executor.state.accounts  # noqa: F401
+
         self._save(self._summary)
 
-    def note_running(self, launched: Launched) -> None:
-        self._save(replace(self._summary, state="running", gpus=[gpu.uuid for gpu in launched.gpus]))
+    def note_launched(self, launched: Launched) -> None:
+        """It is saved with the next change, which is moments away."""
+        gpus, driver = [gpu.uuid for gpu in launched.gpus], launched.driver_version or None
+        self._summary = replace(self._summary, started=time.time(), gpus=gpus, driver=driver)
+
+    def note_running(self) -> None:
+        self._save(replace(self._summary, state="running"))
+
+    def note_idle(self, since: float | None) -> None:
+        self._save(replace(self._summary, idle_since=since))
 
     def note_stopping(self) -> None:
         self._save(replace(self._summary, state="stopping"))
 
-    def note_end(self, outcome: Outcome) -> None:
+    def note_end(self, outcome: Outcome, usage: Use) -> None:
+        from executor.state.accounts import record_end
+
         state = "killed" if outcome.cause is Cause.KILLED else "failed" if outcome.exit_code else "finished"
-        self._save(
-            replace(
-                self._summary,
-                state=state,
-                ended=time.time(),
-                exit_code=outcome.exit_code,
-                cause=outcome.cause,
-                message=outcome.message,
-            )
+        summary = replace(
+            self._summary,
+            state=state,
+            ended=time.time(),
+            idle_since=None,
+            exit_code=outcome.exit_code,
+            cause=outcome.cause,
+            message=outcome.message,
+            usage=usage,
         )
+        if not self._request.dry_run:
+            record_end(self._request.state_dir, summary)
 
     def note_unkillable(self) -> None:
         cleanup.mark_unkillable(self._request.state_dir, self.record.id)

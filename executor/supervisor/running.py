@@ -13,9 +13,12 @@ from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
 from executor.state.history import History
 from executor.state.records import TaskRecord
+from executor.state.traces import RUNS, TraceFile, newest
+from executor.state.usage import Use
 from executor.supervisor import disk_use
 from executor.supervisor.execution import Execution
-from executor.supervisor.monitor import Monitor
+from executor.supervisor.meter import Meter
+from executor.supervisor.monitor import Monitor, Supervision
 from executor.supervisor.processes import Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
@@ -59,6 +62,7 @@ class RunningTask:
         *,
         on_started: Callable[[], None],
         on_stopping: Callable[[], None],
+        on_idle: Callable[[float | None], None],
         stop: Callable[[float, Outcome], None],
     ) -> None:
         self._request, self.record, self.container, self._folders = request, record, container, ExitStack()
@@ -66,24 +70,34 @@ class RunningTask:
         self.sandbox_fd = self._open_folder(record.sandbox)
         logs = request.job.logs or config.logs
         keeps_copy = request.workspace is None and logs.destination not in ("console", "none")
+        history = History(request.state_dir).folder_of(record.id)
         wiring = Wiring(
             streams,
             self.sandbox_fd,
             replace(logs, destination=logs.destination or request.log_destination),
-            self._open_folder(History(request.state_dir).folder_of(record.id)) if keeps_copy else None,
+            self._open_folder(history) if keeps_copy else None,
             is_single_command=not request.job.processes,
             tty=request.tty,
+            runs=TraceFile(f"{history}/{RUNS}", newest) if request.job.processes else None,
             masked=request.masked,
         )
+        self.meter = Meter(container)
+
+        def stopping() -> None:
+            self.meter.read_totals()
+            on_stopping()
+
         self.execution = Execution(
-            loop, container, request, wiring, container.oom_kills, on_started, on_stopping
+            loop, container, request, wiring, container.oom_kills, on_started, stopping
         )
         self.execution.main.advance()
 
         def fail(failure: Failure) -> None:
             stop(_GRACE_AFTER_FAULT, Outcome.of(failure))
 
-        self.monitor = make_monitor(loop, container.launched, config, request.state_dir, fail)
+        self.monitor = make_monitor(
+            loop, container.launched, config, Supervision(request, self.meter, fail, stop, on_idle)
+        )
 
     def _open_folder(self, path: str) -> int:
         self._folders.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
@@ -111,6 +125,9 @@ class RunningTask:
             )
             + (self.execution.main.shown if is_console_kept else 0)
         )
+
+    def use(self) -> Use:
+        return replace(use := self.meter.use(), gpus=self.monitor.use(use.seconds))
 
     def verdict(self) -> Outcome:
         """Why it ended. A stop's reason stands; then come the hardware, memory, and the task's own exit."""

@@ -18,6 +18,7 @@ from executor.cleanup import unkillable
 from executor.config import Config
 from executor.job import packing
 from executor.job.request import Outcome, TaskRequest
+from executor.state.usage import Use
 from executor.supervisor.launcher_child import LauncherChild
 from executor.supervisor.registration import Registration
 from executor.supervisor.streams import Streams
@@ -95,8 +96,11 @@ class Task:
         except Exception as error:
             outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
         self.ended = True
+        usage = Use()
         if self._running:
             outcome = self._running.monitor.annotated(outcome)
+            with _cleaning_up():
+                usage = self._running.use()
         with _cleaning_up():
             processes.close()
         if registration:
@@ -104,7 +108,7 @@ class Task:
                 registration.release()
                 if self._running:
                     self._running.execution.drain_output()
-                registration.note_end(outcome)
+                registration.note_end(outcome, usage)
         with _cleaning_up():
             connections.close()
         self._listener.task_ended(outcome)
@@ -133,6 +137,7 @@ class Task:
             return launched.verdict if isinstance(launched, _Stop) else launched
 
         # Start the job's processes. From here on nothing of gpuexec is imported, so an upgrade cannot hurt.
+        registration.note_launched(launched)
         container = registration.backend.attach(loop, launched, launcher.pid, record)
         processes.callback(container.close)
         container.when_ended(
@@ -148,11 +153,13 @@ class Task:
             make_monitor,
             on_started=lambda: self._tell(_Progress.PROCESS_STARTED),
             on_stopping=lambda: self._tell(_Progress.STOPPING),
+            on_idle=registration.note_idle,
             stop=self.stop,
         )
         record.cgroups.expect_moves(launcher.pid)
         processes.callback(task.halt)
         connections.callback(task.close_folders)
+        self._after_report.callback(task.meter.cgroups.close)
         self._after_report.callback(task.monitor.close)
         launcher.close()
 
@@ -177,7 +184,7 @@ class Task:
                     registration.note_stopping()
             elif event is _Progress.PROCESS_STARTED and task.is_active and not is_watched:
                 is_watched = True
-                registration.note_running(launched)
+                registration.note_running()
                 self._listener.task_running(launched)
                 watch = watchers.Watchers(
                     loop, task, request, config, self._listener, self.stop, make_announcer

@@ -47,3 +47,6 @@ class Tenant(Struct, frozen=True):
     shares: bool
     """Two tenants that both share may hold one GPU."""
     volume: str | None
+    container: str = ""
+    driver: str = ""
+    """These two are for the ledger: the container's short id, and the driver's version."""

@@ -22,6 +22,20 @@ class HealthSettings(Settings, frozen=True):
             raise ValueError("sample_interval must be at least 10ms")
 
 
+class IdleSettings(Settings, frozen=True):
+    """What happens to a task that holds GPUs and does not use them."""
+
+    after: Duration = Duration(0)
+    below: float = 5
+    action: Literal["flag", "stop"] = "flag"
+
+    def __post_init__(self) -> None:
+        if not 0 < self.below <= 100:
+            raise ValueError("below is a percentage, more than 0 and at most 100")
+        if self.action == "stop" and not self.after:
+            raise ValueError('action = "stop" needs a time, such as after = "1h"')
+
+
 class GpuSettings(Settings, frozen=True):
     """Which GPUs tasks may have, where the driver is, and how long it may take to answer."""
 
@@ -34,6 +48,7 @@ class GpuSettings(Settings, frozen=True):
     nvml_timeout: Duration = Duration(30)
     modprobe_timeout: Duration = Duration(30)
     health: HealthSettings = HealthSettings()
+    idle: IdleSettings = IdleSettings()
 
     def __post_init__(self) -> None:
         for name in () if self.leasable == "all" else self.leasable:

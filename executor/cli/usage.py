@@ -1,0 +1,66 @@
+"""`gpuexec usage`: the GPU-hours that were held and used on this host."""
+
+import argparse
+import math
+import os
+import sys
+import time
+from typing import Any
+
+from executor import cleanup
+from executor.cli.tables import print_json, print_table
+from executor.config import state_folder
+from executor.observer import usage
+from executor.state.ledger import Ledger
+from isolators.base import log
+from isolators.errors import step
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--since", metavar="WHEN", help="a duration such as 7d, or a date; by default all of the ledger")
+    add("--until", metavar="WHEN", help="by default now")
+    add("--by", default="user", metavar="KEY", help="user, name, role, framework, image or label:KEY")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument("--csv", action="store_true", help="print CSV")
+
+
+def _hours(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.1 or not value else f"{value:.4f}"
+
+
+def _row(name: str | None, hours: dict[str, Any]) -> tuple[object, ...]:
+    used, measured = hours["gpu_hours_used"], hours["gpu_hours_measured"]
+    use = (_hours(used), f"{used / measured:.0%}") if measured else (None, None)
+    return name, hours["tasks"], _hours(hours["gpu_hours_held"]), *use, _hours(hours["cpu_hours"])
+
+
+def main(args: argparse.Namespace) -> int:
+    now, ledger = time.time(), Ledger(state_dir := state_folder())
+    report = usage.Report(
+        args.by,
+        -math.inf if args.since is None else usage.moment(args.since, now),
+        math.inf if args.until is None else usage.moment(args.until, now),
+    )
+    if os.geteuid() != 0:
+        print("gpuexec: these are your own tasks; only root sees root's", file=sys.stderr)
+    with step("read the ledger"):
+        cleanup.sweep(state_dir)
+        for entry in usage.entries(ledger, state_dir, report.since, time.time()):
+            report.add(entry)
+    if ledger.unreadable:
+        log.warning(
+            "%d lines in %s are damaged or from a later gpuexec, and are not counted",
+            ledger.unreadable,
+            ledger.folder,
+        )
+    if args.json:
+        print_json(report.rows())
+    elif args.csv:
+        sys.stdout.write(usage.as_csv(args.by, report.rows()))
+    else:
+        rows = [_row(row[args.by], row) for row in report.rows()]
+        total = [_row("total", report.total.plain())] * (len(rows) > 1)
+        print_table((args.by.upper(), "TASKS", "GPU-HOURS HELD", "USED", "USE", "CPU-HOURS"), rows + total)
+    return 0

@@ -1,0 +1,64 @@
+"""The host's GPUs and driver, and the state that each GPU is in."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from executor.config import load_config
+from isolators.errors import Failure, as_failure
+from isolators.gpu import allocator, capabilities, grant, kernel, topology
+from isolators.gpu.locate import locate
+from isolators.gpu.model import Gpu, Link
+
+STATES = "free", "held", "quarantined", "faulty", "partitioned"
+
+
+class HostGpus(Struct, kw_only=True):
+    """What `gpuexec gpus` would find. If the driver cannot be used, `problem` says why."""
+
+    driver: str | None = None
+    cuda: str | None = None
+    nvml: str = ""
+    gpus: list[Gpu] = []
+    leasable: list[str] = []
+    links: list[Link] = []
+    problem: str | None = None
+    remedy: str = ""
+    expects_driver: bool = True
+    """False on a host that has no NVIDIA GPU at all."""
+
+
+def read_inventory(config_flag: str | None, state_dir: str) -> HostGpus:
+    """It goes by what launches have stored, and so opens no GPU that is known already."""
+    try:
+        settings = load_config(config_flag).gpu
+        driver = locate(settings, state_dir, capabilities.DEFAULT)
+        found = grant.survey(settings, state_dir, driver)
+    except (Failure, OSError) as error:
+        failure = as_failure(error, "list the GPUs")
+        return HostGpus(
+            driver=(version := kernel.loaded_version()),
+            problem=failure.problem,
+            remedy=failure.remedy,
+            expects_driver=bool(version or kernel.gpus_on_pci_bus()),
+        )
+    return HostGpus(
+        driver=driver.version,
+        cuda=found.cuda_version,
+        nvml=driver.nvml,
+        gpus=found.gpus,
+        leasable=[gpu.uuid for gpu in allocator.leasable_gpus(found.gpus, settings.leasable)],
+        links=topology.links(found.gpus),
+    )
+
+
+def quarantine_of(gpu: Gpu, quarantines: Mapping[str, str]) -> str | None:
+    return quarantines.get(gpu.uuid) or quarantines.get(gpu.board_uuid) or quarantines.get(f"PCI-{gpu.pci}")
+
+
+def state_of(gpu: Gpu, quarantines: Mapping[str, str], held: Collection[str]) -> str:
+    if quarantine_of(gpu, quarantines):
+        return "quarantined"
+    if gpu.fault or not gpu.fabric_ready:
+        return "faulty"
+    return "held" if gpu.uuid in held else "partitioned" if gpu.mig_enabled else "free"

@@ -1,0 +1,69 @@
+"""Records a task's end in its summary and in the ledger, whether it came in good order or by a crash."""
+
+import time
+
+from executor.state import traces
+from executor.state.history import LOST, History, Summary
+from executor.state.ledger import Entry, Ledger
+from executor.state.usage import GpuUse, Use
+from isolators.errors import brief
+
+
+def entry_of(summary: Summary, ended: float, usage: Use) -> Entry:
+    return Entry(
+        id=summary.id,
+        name=summary.name and brief(summary.name),
+        owner=summary.owner,
+        mesos_task_id=summary.mesos_task_id,
+        image=summary.image,
+        driver=summary.driver,
+        created=summary.created,
+        started=summary.started,
+        ended=ended,
+        state=summary.state,
+        cause=summary.cause or LOST,
+        exit_code=summary.exit_code,
+        message=summary.message and brief(summary.message),
+        usage=usage,
+    )
+
+
+def use_so_far(folder: str, summary: Summary, now: float, *, lived_until_now: bool) -> tuple[float, Use]:
+    """For a task whose supervisor has given no totals: until when it is known to have run, and its use.
+
+    Its samples are its heartbeat. If nobody vouches for it, it ended before the next one was due."""
+    if summary.state == "starting":
+        return now, Use()
+    if (last := traces.last_point(folder)) is None:
+        began = summary.started or summary.created
+        # A task with GPUs is sampled as soon as it runs, unless an earlier release supervises it.
+        ended = began if summary.gpus and summary.started and not lived_until_now else max(now, began)
+        return ended, Use(ended - began, gpus=list(map(GpuUse, summary.gpus)), estimated=not lived_until_now)
+    since = max(now - last.at, 0)
+    sampled = min(since, last.interval)
+    since = since if lived_until_now else sampled
+    gpus = [
+        GpuUse(uuid, gpu.busy_seconds, gpu.peak_memory)
+        if gpu.busy_seconds is None
+        else GpuUse(uuid, gpu.busy_seconds + sampled * (gpu.utilization or 0) / 100, gpu.peak_memory)
+        for uuid, gpu in zip(summary.gpus, last.gpus, strict=False)
+    ]
+    use = Use(last.seconds + since, last.cpu_seconds, last.peak_memory, gpus, not lived_until_now)
+    return last.at + since, use
+
+
+def record_end(state_dir: str, summary: Summary) -> None:
+    """The ledger comes first: after a crash in between, whoever cleans up finds the line and adds none."""
+    assert summary.ended and summary.usage
+    Ledger(state_dir).add(entry_of(summary, summary.ended, summary.usage))
+    History(state_dir).save(summary)
+
+
+def record_loss(state_dir: str, summary: Summary, *, is_witness: bool) -> None:
+    """For a task whose supervisor did not record its end. A witness has seen it end just now."""
+    history = History(state_dir)
+    ended, usage = use_so_far(history.folder_of(summary.id), summary, time.time(), lived_until_now=is_witness)
+    summary.state, summary.message = LOST, "its supervisor was killed"
+    summary.ended, summary.usage, summary.idle_since = ended, usage, None
+    Ledger(state_dir).add_once(entry_of(summary, ended, usage))
+    history.save(summary)

@@ -1,0 +1,110 @@
+"""What a task did over time, as lines of JSON beside its summary: its samples, and its processes' runs.
+
+The supervisor writes a line only when it is awake anyway. Each file is thinned as it grows.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from isolators.base import storage
+
+SAMPLES, RUNS = "samples.jsonl", "runs.jsonl"
+MOST_LINES = 1024
+
+_KEPT_NEWEST, _KEPT_OLDER = 360, 360
+
+T = TypeVar("T")
+
+
+class GpuPoint(Struct, array_like=True):
+    """One GPU at one moment, and its totals until then."""
+
+    utilization: int | None = None
+    memory: int | None = None
+    busy_seconds: float | None = None
+    peak_memory: int | None = None
+
+
+class Point(Struct, array_like=True):
+    """A task at one moment. It has the totals so far, so dropping earlier points loses none of them."""
+
+    seconds: float
+    """Since the container was up, by a clock that is never set."""
+    at: float
+    interval: float
+    """When the next point is due."""
+    cpu_seconds: float | None
+    memory: int | None
+    peak_memory: int | None
+    quiet_seconds: float
+    """For how long every GPU has been under the idle threshold."""
+    gpus: list[GpuPoint]
+
+
+class RunEvent(Struct, array_like=True):
+    """The start of one run of a process, or with `ending` its end."""
+
+    at: float
+    process: str
+    run: int
+    exit_code: int | None = None
+    ending: str | None = None
+
+
+def newest(lines: list[bytes]) -> list[bytes]:
+    return lines[-MOST_LINES // 2 :]
+
+
+def spread(lines: list[bytes]) -> list[bytes]:
+    """Keeps the newest points, and older ones that are evenly spaced over the task's life."""
+    older = [(point.seconds, line) for line in lines[:-_KEPT_NEWEST] if (point := _decode(line, Point))]
+    step = (older[-1][0] if older else 0) / _KEPT_OLDER or 1
+    first_of_each = {seconds // step: line for seconds, line in reversed(older)}
+    return [*reversed(first_of_each.values()), *lines[-_KEPT_NEWEST:]]
+
+
+class TraceFile:
+    """Appends to one such file. A line that cannot be written is dropped; it never stops the task."""
+
+    def __init__(self, path: str, thin: Callable[[list[bytes]], list[bytes]]) -> None:
+        self._path, self._thin, self._count = path, thin, 0
+
+    def add(self, item: Point | RunEvent) -> None:
+        with suppress(OSError):
+            with open(self._path, "ab") as file:
+                file.write(msgspec.json.encode(item) + b"\n")
+            self._count += 1
+            if self._count >= MOST_LINES:
+                with open(self._path, "rb") as lines:
+                    kept = self._thin(lines.readlines())
+                self._count = len(kept)
+                storage.write_atomically(self._path, b"".join(kept))
+
+
+def _decode(line: bytes, kind: type[T]) -> T | None:
+    with suppress(ValueError):
+        return msgspec.json.decode(line, type=kind)
+    return None
+
+
+def _read(path: str, kind: type[T], last_bytes: int | None = None) -> list[T]:
+    with suppress(OSError), open(path, "rb") as file:
+        file.seek(max(file.seek(0, 2) - last_bytes, 0) if last_bytes else 0)
+        return [item for line in file if (item := _decode(line, kind)) is not None]
+    return []
+
+
+def points(folder: str) -> list[Point]:
+    return _read(f"{folder}/{SAMPLES}", Point)
+
+
+def last_point(folder: str) -> Point | None:
+    return next(reversed(_read(f"{folder}/{SAMPLES}", Point, 8192)), None)
+
+
+def run_events(folder: str) -> list[RunEvent]:
+    return _read(f"{folder}/{RUNS}", RunEvent)

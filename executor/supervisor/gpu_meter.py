@@ -1,0 +1,81 @@
+"""What is done with each round of a task's GPU samples: they are stored, and the idle policy is applied."""
+
+import signal
+import time
+
+from executor.job.request import Outcome
+from executor.state import traces
+from executor.state.history import History
+from executor.state.usage import GpuUse
+from executor.supervisor.monitor import Supervision
+from isolators.base import log
+from isolators.errors import Cause
+from isolators.gpu.activity import Activity
+from isolators.gpu.health import Health, Sample
+from isolators.gpu.settings import GpuSettings
+
+
+class GpuMeter:
+    """It acts only when a sample arrives, so it adds no wake-up."""
+
+    def __init__(self, health: Health, settings: GpuSettings, task: Supervision) -> None:
+        self._health, self._settings, self._task = health, settings, task
+        self._activity = Activity(settings.idle.below)
+        folder = History(task.request.state_dir).folder_of(task.request.id)
+        self._trace = traces.TraceFile(f"{folder}/{traces.SAMPLES}", traces.spread)
+        self._round: dict[str, Sample] = {}
+        self._is_flagged = False
+
+    def note(self, sample: Sample) -> None:
+        self._round[sample.uuid] = sample
+        if len(self._round) == len(self._health.usage):
+            samples, self._round = [self._round[uuid] for uuid in self._health.usage], {}
+            self._activity.record(seconds := self._task.meter.seconds, samples)
+            self._store(seconds, samples)
+            self._apply_idle_policy()
+
+    def use(self, seconds: float) -> list[GpuUse]:
+        return [
+            GpuUse(uuid, self._activity.busy_seconds(uuid, seconds), usage.peak_memory)
+            for uuid, usage in self._health.usage.items()
+        ]
+
+    def _store(self, seconds: float, samples: list[Sample]) -> None:
+        meter = self._task.meter
+        memory = meter.sample()
+        point = traces.Point(
+            seconds=seconds,
+            at=round(time.time(), 3),
+            interval=float(self._settings.health.sample_interval),
+            cpu_seconds=meter.cpu_seconds,
+            memory=memory,
+            peak_memory=meter.peak_memory,
+            quiet_seconds=round(self._activity.quiet_seconds, 3),
+            gpus=[
+                traces.GpuPoint(sample.utilization, sample.memory_used, use.busy_seconds, use.peak_memory)
+                for sample, use in zip(samples, self.use(seconds), strict=True)
+            ],
+        )
+        self._trace.add(point)
+
+    def _apply_idle_policy(self) -> None:
+        policy, quiet = self._settings.idle, self._activity.quiet_seconds
+        if (is_idle := 0 < policy.after <= quiet) == self._is_flagged:
+            return
+        self._is_flagged = is_idle
+        self._task.flag_idle(time.time() - quiet if is_idle else None)
+        why = f"its GPUs have stayed under {policy.below:g}% utilisation for {policy.after}"
+        if not is_idle:
+            log.info("the task is no longer idle")
+        elif policy.action == "flag":
+            log.warning("the task is flagged as idle: %s", why)
+        else:
+            # Not as killed, which a scheduler would take for a reason to run it again.
+            verdict = Outcome(
+                Cause.TASK,
+                128 + signal.SIGTERM,
+                f"this host's idle policy stopped the task: {why}",
+                "Ask for GPUs only for the work that uses them, or ask the operator to change gpu.idle.",
+                "REASON_CONTAINER_LIMITATION",
+            )
+            self._task.stop(self._task.request.kill_grace, verdict)
