@@ -8,14 +8,13 @@ images/names/HASH/image.json      what a reference last resolved to
 images/used                       its time is the latest of those
 """
 
-import io
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from executor.images.model import Image, ImageConfig, ImageError, TooLarge
+from executor.images.model import Image, ImageConfig
 from isolators.base import linux, storage
 
 try:
@@ -150,39 +149,13 @@ class ImageStore:
 
         An image only claims its digests. A stored layer is shared with one that has shown the same
         bytes, or an image could name another's private layer and so be given it."""
+        from executor.images.verify import read_layer
+
         folder = self.layer_folder(source.diff_id)
         if (record := self.layer(source.diff_id)) is None:
-            record = self._build(source.diff_id, lambda to: _read_layer(source, to, max_bytes, progress))
+            record = self._build(source.diff_id, lambda to: read_layer(source, to, max_bytes, progress))
         elif source.provenance not in record.provenances:
-            _read_layer(source, None, max_bytes, progress)
+            read_layer(source, None, max_bytes, progress)
         if source.provenance and source.provenance not in record.provenances:
             record.provenances.append(source.provenance)
         storage.write_record(f"{folder}/layer.json", record)
-
-
-def _read_layer(
-    source: "LayerSource", target: str | None, max_bytes: int, progress: Callable[[int], None]
-) -> "Unpacked":
-    from executor.images.streams import CHUNK, Hashed, decompressed
-    from executor.images.unpack import Unpacked, unpack
-
-    def check_size(position: int) -> None:
-        if position > max_bytes:
-            raise TooLarge("it unpacks to more than images.max_size", "Raise that in the config.")
-
-    try:
-        blob = tar = Hashed(source.open(), progress)
-        stream = io.BufferedReader(blob, CHUNK)
-        if (inner := decompressed(stream)) is not stream:
-            tar = Hashed(inner, check_size)
-            stream = io.BufferedReader(tar, CHUNK)
-        else:
-            check_size(source.size)
-        unpacked = unpack(stream, target) if target else Unpacked(0, set())
-        if tar.digest() != source.diff_id or source.blob_digest not in (None, blob.digest()):
-            raise ImageError("it does not match its digest")
-    except ImageError as error:
-        raise type(error)(
-            f"the layer {source.diff_id[7:19]} is bad: {error.problem}", error.remedy
-        ) from error
-    return unpacked

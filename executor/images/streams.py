@@ -2,13 +2,18 @@
 
 import hashlib
 import io
+import queue
 from collections.abc import Callable
-from typing import Any, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 from executor.images.model import ImageError
 from executor.images.source import Readable
 
+T = TypeVar("T")
+
 CHUNK = 1 << 18
+_CHUNKS_AHEAD = 16
 # What `zstd --long=31` asks for. Only as much of it is touched as the data unpacks to.
 _MAX_ZSTD_WINDOW = 1 << 31
 
@@ -71,3 +76,43 @@ def decompressed(stream: "io.BufferedReader[Any]") -> Readable:
     if start.startswith(b"\xfd7zXZ\0") or (start.startswith(b"BZh") and start[4:6] == b"1A"):
         raise ImageError("the data is compressed with xz or bzip2", "Use gzip, zstd or no compression.")
     return stream
+
+
+class _Relayed:
+    """The end of a queue of chunks, as a stream. An empty chunk is the last."""
+
+    def __init__(self) -> None:
+        self.chunks = queue.Queue[bytes](_CHUNKS_AHEAD)
+        self._rest, self.has_ended = b"", False
+        self._offset = 0
+
+    def read(self, size: int, /) -> bytes:
+        if self._offset >= len(self._rest) and not self.has_ended:
+            self._rest, self._offset = self.chunks.get(), 0
+            self.has_ended = not self._rest
+        self._offset += size
+        return self._rest[self._offset - size : self._offset]
+
+
+def relay(source: Readable, consume: Callable[[Readable], T]) -> T:
+    """Reads in this thread and consumes in another, so that each has a processor. If the source fails, the
+    consumer sees an early end, and the source's error is the one that is raised."""
+    relayed, is_done = _Relayed(), False
+
+    def consumer() -> T:
+        nonlocal is_done
+        try:
+            return consume(relayed)
+        finally:
+            is_done = True
+            while relayed.read(CHUNK):
+                pass
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(consumer)
+        try:
+            while not is_done and (chunk := source.read(CHUNK)):
+                relayed.chunks.put(chunk)
+        finally:
+            relayed.chunks.put(b"")
+    return outcome.result()

@@ -10,12 +10,12 @@ import os
 import shutil
 import stat
 import tarfile
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import IO, Any, NamedTuple, cast
 
 from executor.images.model import ImageError
 from executor.images.streams import CHUNK
-from isolators.base import userns
+from isolators.base import linux, userns
 from isolators.base.rootfs import Location, Root
 
 MAX_ENTRIES = 5_000_000
@@ -26,6 +26,8 @@ _OPAQUE = ".wh..wh..opq"
 _XATTR = "SCHILY.xattr."
 # An image that could set these would steer the overlay itself.
 _RESERVED_XATTRS = ("trusted.", "user.overlay.", "security.selinux")
+# The store ends by flushing the layer, and most of a large file can be on the disk by then.
+_WRITEBACK_BYTES = 4 << 20
 _LATEST_TIME = 2**63 // 10**9
 _MALFORMED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
@@ -103,11 +105,30 @@ def _set_attributes(at: Location, entry: tarfile.TarInfo, keeps_owners: bool) ->
 class _Layer:
     """Writes the entries of one layer's tar into its folder."""
 
-    def __init__(self, root: Root, tar: tarfile.TarFile, stream: _Forward) -> None:
-        self._root, self._tar, self._stream = root, tar, stream
+    def __init__(self, root: Root, stream: _Forward) -> None:
+        self._root, self._stream = root, stream
         self._keeps_owners = not userns.is_inside()
         self.size = 0
         self._is_listed = {"/": True}
+        self._held = ExitStack()
+        self._last: Location | None = None
+
+    def close(self) -> None:
+        self._last = None
+        self._held.close()
+
+    def _locate(self, path: str, name: str) -> Location:
+        """A tar lists a folder's files together, so the folder is found once for them all. A path through
+        a link never equals the one that it resolved to, so that is walked each time."""
+        if (last := self._last) and last.path.removesuffix(last.name) == path.removesuffix(name):
+            return Location(last.folder_fd, name, path)
+        self.close()
+        at = self._held.enter_context(self._root.locate(path, follow=False, create=True))
+        # Adding an entry would otherwise give its folder the time of the unpacking.
+        before = os.fstat(at.folder_fd)
+        self._held.callback(os.utime, ".", ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=at.folder_fd)
+        self._last = at
+        return at
 
     @property
     def result(self) -> Unpacked:
@@ -124,17 +145,14 @@ class _Layer:
         name = os.path.basename(path)
         if path == "/" or entry.ischr() or entry.isblk() or (f"/{_WHITEOUT * 2}" in path and name != _OPAQUE):
             return
-        with self._root.locate(path, follow=False, create=True) as at:
-            self._note_folders(at.path, entry.isdir())
-            # Adding an entry would otherwise give its folder the time of the unpacking.
-            before = os.fstat(at.folder_fd)
-            if name == _OPAQUE:
-                _make_opaque(at._replace(name="."))
-            elif name.startswith(_WHITEOUT):
-                self._white_out(at._replace(name=name.removeprefix(_WHITEOUT)))
-            else:
-                self._create(at, entry)
-            os.utime(".", ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=at.folder_fd)
+        at = self._locate(path, name)
+        self._note_folders(at.path, entry.isdir())
+        if name == _OPAQUE:
+            _make_opaque(at._replace(name="."))
+        elif name.startswith(_WHITEOUT):
+            self._white_out(at._replace(name=name.removeprefix(_WHITEOUT)))
+        else:
+            self._create(at, entry)
 
     def _white_out(self, at: Location) -> None:
         if at.name in ("", ".", ".."):
@@ -183,6 +201,7 @@ class _Layer:
         try:
             for offset, length in extents:
                 self.size += length
+                flushed = offset
                 while length > 0:
                     if not (data := self._stream.read(min(length, CHUNK))):
                         raise tarfile.ReadError("it ends inside a file")
@@ -190,6 +209,9 @@ class _Layer:
                     while data:
                         written = os.pwrite(fd, data, offset)
                         data, offset = data[written:], offset + written
+                    if offset - flushed >= _WRITEBACK_BYTES:
+                        linux.start_writeback(fd, flushed, _WRITEBACK_BYTES)
+                        flushed += _WRITEBACK_BYTES
             if entry.issparse():
                 os.ftruncate(fd, entry.size)
         finally:
@@ -201,8 +223,11 @@ def unpack(stream: "io.BufferedReader[Any]", folder: str) -> Unpacked:
     if not stream.peek(1):
         return Unpacked(0, set())
     try:
-        with Root(folder) as root, tarfile.TarFile(fileobj=cast(IO[bytes], forward), encoding="utf-8") as tar:
-            layer = _Layer(root, tar, forward)
+        with (
+            Root(folder) as root,
+            tarfile.TarFile(fileobj=cast(IO[bytes], forward), encoding="utf-8") as tar,
+            closing(_Layer(root, forward)) as layer,
+        ):
             for _ in range(MAX_ENTRIES):
                 if (entry := tar.next()) is None:
                     if forward.last_read.strip(b"\0"):

@@ -22,6 +22,7 @@ MS_SLAVE = 1 << 19
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SYNC_FILE_RANGE_WRITE = 2
 _IN_MODIFY = 0x2
 _IN_MOVED_TO = 0x80
 _IN_DELETE = 0x200
@@ -125,6 +126,11 @@ def sync_filesystem(path: str) -> None:
         _checked(_libc.syncfs(fd), path)
     finally:
         os.close(fd)
+
+
+def start_writeback(fd: int, offset: int, length: int) -> None:
+    """Has the disk begin on that part of a file, without waiting for it. It is only a hint."""
+    _libc.sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
 
 
 def watch_folder(path: str, *, writes: bool = False) -> int:
