@@ -104,10 +104,10 @@ def spawn(
     return pid
 
 
-def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None) -> Completed:
+def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None, cwd: str = "/") -> Completed:
     """With `stdio` the program gets those three descriptors, and no output is collected."""
     with open(os.memfd_create("output"), "rb") as output:
-        pid = spawn(argv, stdio or (None, output.fileno(), output.fileno()), lambda: os.chdir("/"))
+        pid = spawn(argv, stdio or (None, output.fileno(), output.fileno()), lambda: os.chdir(cwd))
         pidfd, status = os.pidfd_open(pid), None
         if wait_readable(pidfd, limit):
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -58,16 +58,16 @@ class OciBackend(WithCgroups):
 
     def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
         # crun takes what comes before a colon in the log's path for a kind of log.
-        os.chdir(self._bundle)
         log_path = "runtime.log"
         result = programs.run(
-            [*self.command, "--log", log_path, verb, *arguments, self._record.id], _PATIENCE, stdio
+            [*self.command, "--log", log_path, verb, *arguments, self._record.id],
+            _PATIENCE,
+            stdio,
+            self._bundle,
         )
         if result.status != 0:
-            name = os.path.basename(self.command[0])
-            raise Failure(
-                f"{name} cannot {verb} the container: {runtime_errors(log_path) or result}", ASK_DOCTOR
-            )
+            name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/{log_path}")
+            raise Failure(f"{name} cannot {verb} the container: {errors or result}", ASK_DOCTOR)
 
     def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
         cgroups = self._record.cgroups
