@@ -233,3 +233,12 @@ def test_an_ordinary_users_executor_runs_its_task_inside_the_agents_devices_cgro
 def test_an_ordinary_user_in_an_image_is_told_of_the_volume_that_it_needs(framework):
     task = framework.launch_as_sent("gpuexec-executor true", container=OWN_IMAGE, user="nobody")
     assert "the host's / as a writable volume at /host" in task.until("TASK_FAILED").message
+
+
+def test_only_the_executors_own_flags_may_name_an_image_on_the_host(framework, rootfs):
+    program = BIN / "gpuexec-executor"
+    framework.launch_as_sent(f"{program} --image {rootfs} -- true", None).until("TASK_FINISHED")
+    in_the_payload = framework.launch_as_sent(
+        str(program), f"--image {rootfs}|true", variables={"CHRONOS_JOB_NAME": "j"}
+    )
+    assert "policy.host_paths" in in_the_payload.until().message
