@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from isolators.base.rootfs import Root
 from isolators.edits import Edits, Mount, User
@@ -35,6 +35,8 @@ class ContainerConfig(Struct, frozen=True, kw_only=True):
     """The executor's own folders, which a task with no image must not see."""
     user: User = User()
     gpus: Sequence[Gpu] = ()
+    others: Edits = field(default_factory=Edits)
+    """What the other isolators ask for. Only the accelerator's is told, so that it can give way."""
 
 
 class Isolator(Protocol):

@@ -1,7 +1,7 @@
 """What isolators ask for, and the one merge of their answers."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -100,6 +100,19 @@ class Edits(Struct):
     privileges: Privileges | None = None
     read_only_root: bool = False
     no_network: bool = False
+    links: dict[str, str] = {}
+    """Symbolic links, by path, in an image. Each replaces a file or a link there, but never a folder."""
+
+    def mounts_in_place_of(self, links: Iterable[str]) -> list[Mount]:
+        """For where these links cannot be written: mounts of what they lead to, if that is the host's."""
+        binds = [mount for mount in self.mounts if mount.host_path]
+        sources = (
+            (path, f"{mount.host_path}{self.links[path].removeprefix(mount.container_path)}")
+            for path in links
+            for mount in binds
+            if self.links[path].startswith(f"{mount.container_path}/")
+        )
+        return [Mount(path, source, True, ("nosuid",)) for path, source in sources if os.path.exists(source)]
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         env = {**base, **self.env}
@@ -131,6 +144,7 @@ def merge(by_isolator: Mapping[str, Edits], resolved: Callable[[str], str] = pla
         merged.devices += [device for device in edits.devices if is_new(device.path, name, device)]
         files = ((plain_path(path), data) for path, data in edits.files.items())
         merged.files |= {path: data for path, data in files if is_new(path, name, data)}
+        merged.links |= {path: to for path, to in edits.links.items() if is_new(path, name, to)}
         merged.env |= {key: value for key, value in edits.env.items() if is_new(f"${key}", name, value)}
         for key, folders in edits.search_paths.items():
             merged.search_paths[key] = list(dict.fromkeys(merged.search_paths.get(key, []) + folders))

@@ -54,6 +54,8 @@ _REMEDIES = {
     errno.EACCES: "Check the permissions, or run as root. GPUEXEC_STATE_DIR moves the state folder.",
     errno.EPERM: "Run as root; inside a container, that container must be privileged.",
     errno.ENOENT: "Check the path.",
+    errno.ENOSYS: "gpuexec needs pidfd_open and the other system calls of Linux 5.3. Upgrade the kernel, or "
+    "a sandbox that stands in for it, such as gVisor.",
     errno.EMFILE: "Raise the hard limit on open files, which `ulimit -Hn` shows.",
 }
 

@@ -136,7 +136,10 @@ def _near(nodes: set[int]) -> tuple[str, str]:
     cpus = {
         cpu for node in nodes for cpu in _numbers(read_text(f"/sys/devices/system/node/node{node}/cpulist"))
     }
-    chosen = cpus & allowed_cpus or allowed_cpus, nodes & allowed_nodes or allowed_nodes
+    # On Grace Hopper and Grace Blackwell a GPU's own memory is a node too, and has no CPU.
+    cpuless = {n for n in allowed_nodes if not read_text(f"/sys/devices/system/node/node{n}/cpulist").strip()}
+    near = nodes & allowed_nodes - cpuless
+    chosen = cpus & allowed_cpus or allowed_cpus, near | cpuless if near else allowed_nodes
     return ",".join(map(str, sorted(chosen[0]))), ",".join(map(str, sorted(chosen[1])))
 
 

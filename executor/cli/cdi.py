@@ -12,7 +12,12 @@ from isolators.errors import EXIT_USAGE, Invalid, require_root
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", help="such as /etc/cdi/gpuexec.json; by default standard output")
-    add("--capabilities", default="", metavar="LIST", help="as in NVIDIA_DRIVER_CAPABILITIES")
+    add(
+        "--capabilities",
+        default="",
+        metavar="LIST",
+        help="only these parts of the driver; by default all but compat32",
+    )
 
 
 def main(args: argparse.Namespace) -> int:

@@ -22,7 +22,9 @@ from isolators.gpu.volume import VolumeStore
 def configure(parser: argparse.ArgumentParser) -> None:
     verbs = parser.add_subparsers(dest="verb", required=True)
     show = add_verb(verbs, "show", "say which volume a task would get, building it if need be, and list ours")
-    show.add_argument("--capabilities", default="", metavar="LIST", help="as in NVIDIA_DRIVER_CAPABILITIES")
+    show.add_argument(
+        "--capabilities", default="", metavar="LIST", help="as in a job's NVIDIA_DRIVER_CAPABILITIES"
+    )
     add_json_flag(show)
     build = add_verb(verbs, "build", "copy the loaded driver into a volume, and print its path")
     build.add_argument("--force", action="store_true", help="even if a sound one exists")
@@ -44,9 +46,9 @@ def _listing(store: VolumeStore, state_dir: str) -> list[dict[str, Any]]:
 
 
 def _show(args: argparse.Namespace, settings: GpuSettings, state_dir: str) -> int:
-    driver = locate.locate(
-        settings, state_dir, capabilities.requested({capabilities.VARIABLE: args.capabilities})
-    )
+    named = capabilities.requested({capabilities.VARIABLE: args.capabilities})
+    provided = capabilities.provided(named, narrowed=bool(args.capabilities))
+    driver = locate.locate(settings, state_dir, provided, named)
     volumes = _listing(VolumeStore(state_dir), state_dir)
     if args.json:
         chosen = {key: getattr(driver, key) for key in ("version", "path", "origin", "missing")}

@@ -11,12 +11,14 @@ from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
-from executor.integrations.docker_config import daemon_config
+from executor.integrations import docker_hook
+from executor.integrations.docker_config import daemon_config, runtime_config
 from executor.integrations.installation import Installation
+from isolators.base import cgroups
 from isolators.base.leases import Leases
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, require_root, step
-from isolators.gpu import allocator, capabilities, grant, topology
+from isolators.gpu import allocator, grant, topology
 from isolators.gpu.facts import FactStore
 from isolators.gpu.locate import locate
 from isolators.gpu.model import Gpu, Link
@@ -30,6 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument(
         "--docker-config", action="store_true", help="print what to merge into Docker's daemon.json"
+    )
+    formats.add_argument(
+        "--install-docker-hook",
+        action="store_true",
+        help="have Docker accept --gpus, and serve it with leases",
     )
     formats.add_argument(
         "--mesos-attributes", action="store_true", help="print the value for a Mesos agent's --attributes"
@@ -101,12 +108,27 @@ def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
         print("gpuexec: nothing to clear", file=sys.stderr)
 
 
+def _install_docker_hook(installation: Installation) -> None:
+    require_root("install a hook for Docker")
+    docker_hook.install(installation)
+    print(f"Installed {docker_hook.PATH}.")
+    if cgroups.is_v2():
+        print(
+            "On cgroup v2 it needs the wrapper as Docker's runtime. Merge this into /etc/docker/daemon.json:"
+        )
+        print_json(runtime_config(installation))
+    print("Restart Docker, and `docker run --gpus` will work.")
+
+
 def main(args: argparse.Namespace) -> int:
     if args.verb == "check":
         from executor.cli import gpu_check
 
         return gpu_check.main(args)
     settings, state_dir = load_config(args.config).gpu, state_folder()
+    if args.install_docker_hook:
+        _install_docker_hook(Installation.current(args.config))
+        return 0
     if args.docker_config:
         require_root("describe the state folder that Docker will use")
     quarantine = Quarantine(state_dir)
@@ -116,7 +138,7 @@ def main(args: argparse.Namespace) -> int:
     cleanup.sweep(state_dir)
     if os.geteuid() != 0:
         print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
-    driver = locate(settings, state_dir, capabilities.DEFAULT)
+    driver = locate(settings, state_dir)
     found = grant.survey(settings, state_dir, driver, afresh=lambda _: args.verb != "clear")
     if args.verb == "clear":
         _clear(args.gpus, state_dir, found.gpus)

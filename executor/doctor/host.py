@@ -101,7 +101,7 @@ class Doctor:
             )
 
     def _volume(self) -> Iterator[Finding]:
-        self.driver = driver = locate.locate(self._config.gpu, self._state_dir, capabilities.DEFAULT)
+        self.driver = driver = locate.locate(self._config.gpu, self._state_dir)
         if driver.missing:
             remedy = "Run `gpuexec driver build` where the host's driver files are, or set gpu.driver_root."
             yield Finding("volume", "warning", f"{driver.path} lacks {', '.join(driver.missing)}", remedy)

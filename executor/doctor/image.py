@@ -49,7 +49,7 @@ def _examine(
     if not any(map(rootfs.is_file, elf.LOADERS.values())):
         remedy = "NVIDIA's programs and libraries are built for glibc; use a base image that has it."
         yield Finding("image", "warning", "the image has no glibc loader", remedy)
-    requested = capabilities.requested(env)
+    requested = capabilities.provided(capabilities.requested(env), narrowed=False)
     compat = find_compat(rootfs) if config.gpu.forward_compatibility else None
     if compat:
         why_not = compat.why_not(driver.version, found.gpus)

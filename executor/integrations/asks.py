@@ -4,14 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from executor.config.wrapper import WrapperSettings
 from isolators.errors import Invalid
-from isolators.gpu.allotment import matching
+from isolators.gpu.capabilities import is_legacy_image
 from isolators.gpu.model import Gpu
 from isolators.gpu.request import GpuRequest
 
 _SWARM, _VISIBLE = "DOCKER_RESOURCE_", "NVIDIA_VISIBLE_DEVICES"
+_CDI_KIND = re.compile(r"^(runtime\.)?nvidia\.com/gpu=")
 _SHOWN = 100
 
 
@@ -21,12 +23,12 @@ class Ask(Struct, frozen=True):
     source: str
     names: Sequence[str] = ()
     count: int | None = None
-    """Where there are no names. None means all."""
+    """Where there are no names. None means all, and 0 the driver alone."""
 
     def request(self, gpus: Sequence[Gpu]) -> GpuRequest:
         uuids = []
         for name in self.names:
-            if len(found := matching(name, gpus)) != 1:
+            if len(found := [gpu for gpu in gpus if gpu.is_called(name) or gpu.has_uuid_like(name)]) != 1:
                 raise Invalid(
                     f"{self.source} names {name[:_SHOWN]!r}, which is not one GPU of this host",
                     "`gpuexec gpus` lists them, and `gpuexec gpus --docker-config` does so for a swarm.",
@@ -59,9 +61,12 @@ def _from_swarm(env: Mapping[str, str]) -> Ask | None:
 def asked(env: Mapping[str, str], settings: WrapperSettings) -> Ask | None:
     if ask := _from_swarm(env):
         return ask if ask.count != 0 else None
-    names = _entries(env.get(_VISIBLE, ""))
-    if (lowered := [name.lower() for name in names]) in ([], ["void"], ["none"]):
+    value = env.get(_VISIBLE, "all" if is_legacy_image(env) else "")
+    names = [_CDI_KIND.sub("", name) for name in _entries(value)]
+    if (lowered := [name.lower() for name in names]) in ([], ["void"]):
         return None
+    if lowered == ["none"]:
+        return Ask(_VISIBLE, count=0)
     if lowered == ["all"]:
         return Ask(_VISIBLE) if settings.accept_all else None
     if not settings.accept_ids:
@@ -70,3 +75,11 @@ def asked(env: Mapping[str, str], settings: WrapperSettings) -> Ask | None:
             "Set wrapper.accept_ids = true in gpuexec's config, or set the variable to void.",
         )
     return Ask(_VISIBLE, names)
+
+
+def asked_of_docker(env: Mapping[str, str], count: int | None) -> Ask | None:
+    """What `docker run --gpus` asks for. No image can make that request, so it needs no switch."""
+    ask = (
+        Ask("--gpus", count=count) if count else asked(env, WrapperSettings(accept_ids=True, accept_all=True))
+    )
+    return replace(ask, source="--gpus") if ask and ask.source == _VISIBLE else ask

@@ -27,6 +27,7 @@ from isolators.gpu.requirements import Needs
 # The last that Podman 4.3 reads, and the first in which a name may start with a digit.
 _VERSION = "0.5.0"
 _KIND = "nvidia.com/gpu"
+_UNNARROWED = "usual"
 GRANT_PREFIX = "GPUEXEC_CDI_GPU_"
 """Engines let one device's variable replace another's, so each GPU has its own."""
 
@@ -37,6 +38,11 @@ class Origin(NamedTuple):
     installation: Installation
     driver_version: str
     capabilities: str
+
+    @property
+    def narrowed_to(self) -> str:
+        """Empty if it is not narrowed. In a spec of the first release, no capabilities meant these two."""
+        return "" if self.capabilities == _UNNARROWED else self.capabilities or "compute,utility"
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str]) -> "Origin":
@@ -68,7 +74,8 @@ def _hook(stage: str, argv: list[str], env: list[str]) -> Hook:
 def generate(installation: Installation, requested: str) -> Spec:
     """A faulty GPU is listed too: the hook refuses it, and a quarantine does not make the spec stale."""
     settings, state_dir = load_config(installation.config).gpu, installation.state_dir
-    setup = GpuSetup(settings, state_dir, None, {capabilities.VARIABLE: requested}, Needs(), nullcontext([]))
+    asked = {capabilities.VARIABLE: requested}
+    setup = GpuSetup(settings, state_dir, None, asked, Needs(), nullcontext([]), narrowed=bool(requested))
     leasable = allocator.leasable_gpus(setup.found.gpus, settings.leasable)
     if not (gpus := [gpu for gpu in leasable if gpu.uuid and not gpu.mig_enabled]):
         raise Failure("this host has no GPU to put in a spec", "See `gpuexec gpus`, and gpu.leasable.")
@@ -84,18 +91,20 @@ def generate(installation: Installation, requested: str) -> Spec:
     devices.append(device("all", [gpu for gpu in gpus if not gpu.mig] or gpus[:1]))
     hooks = (
         # Unlike createContainer, this stage runs in the host's namespaces and not in the image's folder.
-        _hook("createRuntime", *installation.hook("admit", setup.driver.version, requested)),
+        _hook("createRuntime", *installation.hook("admit", setup.driver.version, requested or _UNNARROWED)),
         _hook("poststop", *installation.hook("release")),
     )
     # `void` keeps a wrapper, ours or NVIDIA's, from adding GPUs of its own.
-    env = ("NVIDIA_VISIBLE_DEVICES=void",)
+    env = tuple(
+        f"{name}={value}" for name, value in (common.env | {"NVIDIA_VISIBLE_DEVICES": "void"}).items()
+    )
     shared = ContainerEdits(env, _nodes(common.devices), tuple(map(_mount, common.mounts)), hooks)
     return Spec(_VERSION, _KIND, tuple(devices), shared)
 
 
 def why_stale(spec: Spec) -> str | None:
     origin, old = Origin.of(spec), spec.container_edits
-    fresh = generate(origin.installation, origin.capabilities)
+    fresh = generate(origin.installation, origin.narrowed_to)
     if (loaded := Origin.of(fresh).driver_version) != origin.driver_version:
         return f"it is for driver {origin.driver_version}, and {loaded} is loaded"
     for path in (*(mount.host_path for mount in old.mounts), *(hook.path for hook in old.hooks)):
@@ -103,7 +112,8 @@ def why_stale(spec: Spec) -> str | None:
             return f"{path} is gone"
     if (fresh.devices, fresh.container_edits.device_nodes) != (spec.devices, old.device_nodes):
         return "the GPUs or their device numbers have changed"
-    if fresh.container_edits.mounts != old.mounts:
+    # A spec of the first release also mounts the driver's programs one by one, which does no harm.
+    if not set(fresh.container_edits.mounts) <= set(old.mounts):
         return "a launch would now mount other driver files"
     return None
 
@@ -113,4 +123,4 @@ def command_for(spec: Spec, path: str) -> str:
     words = ["env", f"GPUEXEC_STATE_DIR={state_dir}"] if state_dir != STATE_FOLDER else []
     words += ["gpuexec", "cdi", "-o", path]
     words += (word for layer in config for word in ("--config", layer))
-    return shlex.join(words + (["--capabilities", requested] if requested else []))
+    return shlex.join(words + (["--capabilities", requested] if requested not in ("", _UNNARROWED) else []))

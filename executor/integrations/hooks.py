@@ -1,5 +1,6 @@
 """The OCI hooks in our specs. A runtime runs them on the host, with the container's state as input."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import msgspec
 from isolators.base import log, process
 from isolators.errors import Failure, as_failure
 
+_DRI = "/dev/dri/"
 _REWRITE = "Write it again with `gpuexec cdi -o FILE`, and do so at each boot."
 
 
@@ -20,14 +22,15 @@ class _State(msgspec.Struct):
 def _admit(arguments: Sequence[str]) -> None:
     """Completes a container that has a CDI spec's mounts and nodes."""
     from executor.config import load_config
+    from executor.integrations import unstarted
     from executor.integrations.asks import Ask
     from executor.integrations.cdi import GRANT_PREFIX, Origin
     from executor.integrations.guests import Guest
     from executor.integrations.oci_bundle import Bundle
     from isolators.base.rootfs import Root
-    from isolators.gpu import capabilities, locate
+    from isolators.gpu import locate
 
-    (state_dir, config_path), version, requested = Origin.from_arguments(arguments)
+    (state_dir, config_path), version, _ = origin = Origin.from_arguments(arguments)
     config, state = load_config(config_path), msgspec.json.decode(sys.stdin.buffer.read(), type=_State)
     if (loaded := locate.loaded_version(config.gpu)) != version:
         raise Failure(f"the CDI spec is stale: it is for driver {version}, and {loaded} is loaded", _REWRITE)
@@ -38,12 +41,57 @@ def _admit(arguments: Sequence[str]) -> None:
             f"the container has no {GRANT_PREFIX}* variable", "Leave those as the CDI spec sets them."
         )
     with Root(bundle.rootfs) as rootfs:
-        guest = Guest(state.id, rootfs, {**bundle.env, capabilities.VARIABLE: requested}, config, state_dir)
-        grant = guest.lease(Ask("the CDI spec", uuids), state.pid)
-        if moved := [device.path for device in grant.devices if device not in bundle.devices]:
+        guest = Guest(state.id, rootfs, bundle, config, state_dir)
+        grant = guest.lease(Ask("the CDI spec", uuids), state.pid, origin.narrowed_to)
+        moved = [device.path for device in grant.devices if device not in bundle.devices]
+        if not any(device.path.startswith(_DRI) for device in bundle.devices):
+            # Their module may have been loaded since the spec was written, and a container can do without.
+            moved = [path for path in moved if not path.startswith(_DRI)]
+        if moved:
             raise Failure(f"the CDI spec is stale: it lacks {moved[0]} as the kernel now has it", _REWRITE)
         bundle.refuse_other_gpus(grant.devices)
-        guest.prepare(grant)
+        covers = guest.write(guest.edits(grant))
+    unstarted.add(state.pid, bundle.rootfs, covers)
+
+
+def _serve_docker(arguments: Sequence[str]) -> None:
+    """Serves `docker run --gpus` for a container that has not come through the wrapper."""
+    from executor.config import load_config
+    from executor.integrations import docker_hook, unstarted
+    from executor.integrations.installation import Installation
+    from executor.integrations.guests import Guest
+    from executor.integrations.oci_bundle import Bundle
+    from isolators.base import cgroups
+    from isolators.base.rootfs import Root
+    from isolators.gpu.usual_paths import SHARED_VULKAN_ICD
+
+    state_dir, config_path, *dockers = arguments
+    if theirs := docker_hook.nvidias_own():
+        os.execv(theirs, [theirs, *dockers])
+    if dockers != ["prestart"]:
+        raise Failure("this hook is for Docker to call", "Use `docker run --gpus`.")
+    state = msgspec.json.decode(sys.stdin.buffer.read(), type=_State)
+    bundle = Bundle(state.bundle, f"{state.bundle}/config.json")
+    if bundle.is_served:
+        raise Failure("the container asks for GPUs both with --gpus and from the CDI spec", "Use only one.")
+    if (ask := docker_hook.ask_of(bundle, state.id)) is None:
+        return
+    if cgroups.is_v2() and not bundle.is_privileged:
+        raise Failure(
+            "on cgroup v2, --gpus needs gpuexec-runtime as the container's runtime",
+            "Run `gpuexec gpus --install-docker-hook`, and add what it prints to /etc/docker/daemon.json.",
+        )
+    with Root(bundle.rootfs) as rootfs:
+        guest = Guest(state.id, rootfs, bundle, load_config(Installation.from_hook(state_dir, config_path).config), state_dir)
+        grant = guest.lease(ask, state.pid)
+        bundle.refuse_other_gpus(grant.devices)
+        edits = guest.edits(grant)
+        # With no variable to choose between them, Vulkan would list each GPU for both of its ICD files.
+        edits.files.pop(rootfs.resolved(SHARED_VULKAN_ICD), None)
+        edits.mounts += guest.write(edits)
+    if not bundle.is_privileged:
+        unstarted.allow(state.pid, grant.devices)
+    unstarted.add(state.pid, bundle.rootfs, edits.mounts, grant.devices)
 
 
 def _release(arguments: Sequence[str]) -> None:
@@ -63,9 +111,11 @@ def _release(arguments: Sequence[str]) -> None:
 def main(verb: str, *arguments: str) -> int:
     process.begin()
     try:
-        {"admit": _admit, "release": _release}[verb](arguments)
+        {"admit": _admit, "docker": _serve_docker, "release": _release}[verb](arguments)
     except Exception as error:
-        log.error("%s", as_failure(error, f"{verb} the container"))
+        log.error(
+            "%s", as_failure(error, "release the container" if verb == "release" else "admit the container")
+        )
         return 1
     return 0
 

@@ -11,15 +11,21 @@ from msgspec import Struct
 
 from executor.backends.oci.spec import DOCKER_LIFELINE, device_rule, device_spec, mount_spec
 from executor.integrations.installation import HOOKS_MODULE
+from executor.integrations.runtime_call import DOCKER_HOOK
 from isolators.base import storage
 from isolators.base.programs import SYSTEM_PATH
-from isolators.edits import Device, Edits
+from isolators.edits import Device, Edits, Mount
 from isolators.errors import Invalid, step
 from isolators.gpu.devices import is_gpu
 
 
+class _Capabilities(Struct):
+    bounding: list[str] | None = None
+
+
 class _Process(Struct):
     env: list[str] | None = None
+    capabilities: _Capabilities | None = None
 
 
 class _Root(Struct):
@@ -28,6 +34,7 @@ class _Root(Struct):
 
 class _Mount(Struct):
     destination: str
+    source: str = ""
 
 
 class _Device(Struct):
@@ -46,6 +53,7 @@ class _Resources(Struct):
 
 
 class _Hook(Struct):
+    path: str = ""
     args: list[str] | None = None
 
 
@@ -85,18 +93,26 @@ class Bundle:
         self.env = dict(entry.partition("=")[::2] for entry in spec.process.env or ())
         self.devices = {Device(node.path, node.major, node.minor) for node in spec.linux.devices or ()}
         self._mount_points = [os.path.normpath(mount.destination) for mount in spec.mounts or ()]
-        hooks = (hook for stage in (spec.hooks or {}).values() for hook in stage or ())
+        self.mounts = [
+            Mount(mount.destination, mount.source if "/" in mount.source else None)
+            for mount in spec.mounts or ()
+        ]
+        hooks = [hook for stage in (spec.hooks or {}).values() for hook in stage or ()]
+        self.docker_hook = next((h.path for h in hooks if os.path.basename(h.path) == DOCKER_HOOK), None)
+        """Docker adds it for `--gpus`."""
+        held = spec.process.capabilities.bounding if spec.process.capabilities else None
+        self.is_admin = "CAP_SYS_ADMIN" in (held or ())
         self.is_served = DOCKER_LIFELINE in self._mount_points or any(
             HOOKS_MODULE in (hook.args or ()) for hook in hooks
         )
         """By gpuexec's docker backend, by its CDI spec, or by an earlier pass through the wrapper."""
         rules = spec.linux.resources.devices if spec.linux.resources else None
-        self._is_privileged = any(rule.allow and (rule.type or "a") == "a" for rule in rules or ())
+        self.is_privileged = any(rule.allow and (rule.type or "a") == "a" for rule in rules or ())
 
     def refuse_other_gpus(self, granted: Collection[Device]) -> None:
         """Another task may hold them. Nothing can keep a privileged container from any."""
         others = sorted(device.path for device in self.devices - set(granted) if is_gpu(device))
-        if others and not self._is_privileged:
+        if others and not self.is_privileged:
             raise Invalid(
                 f"the container also asks for {others[0]}, which is not among the GPUs that it was granted",
                 "Remove that device; the granted GPUs' nodes are added for it.",
@@ -119,6 +135,10 @@ class Bundle:
 
     def add_hook(self, stage: str, argv: list[str], env: list[str]) -> None:
         _part(_part(self._raw, "hooks", {}), stage, []).append({"path": argv[0], "args": argv, "env": env})
+
+    def remove_docker_hook(self) -> None:
+        for stage in filter(None, self._raw["hooks"].values()):
+            stage[:] = [hook for hook in stage if hook.get("path") != self.docker_hook]
 
     def save(self) -> None:
         with step("write the container's spec"):

@@ -7,7 +7,7 @@ that asks.
 import os
 import sys
 
-from executor.integrations.runtime_call import OWN_FLAGS, Call, refuse
+from executor.integrations.runtime_call import DOCKER_HOOK, OWN_FLAGS, Call, refuse
 
 _USAGE = """\
 usage: gpuexec-runtime [--gpuexec-runtime PROGRAM] [--gpuexec-config FILE] [--gpuexec-state-dir FOLDER] ...
@@ -17,7 +17,7 @@ asks for them, and passes all other arguments to PROGRAM: by default runc, else 
 `gpuexec gpus --docker-config` prints what Docker needs to use it.
 
 example: docker run --runtime gpuexec -e NVIDIA_VISIBLE_DEVICES=0 ubuntu:24.04 nvidia-smi"""
-_MARKS = (b"DOCKER_RESOURCE_", b"NVIDIA_VISIBLE_DEVICES=")
+_MARKS = (b"DOCKER_RESOURCE_", b"NVIDIA_VISIBLE_DEVICES=", b'"CUDA_VERSION=', DOCKER_HOOK.encode())
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 

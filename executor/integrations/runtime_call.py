@@ -3,6 +3,7 @@
 import os
 import sys
 
+DOCKER_HOOK = "nvidia-container-runtime-hook"
 _OWN = "--gpuexec-"
 OWN_FLAGS = ("runtime", "config", "state-dir")
 _WITH_VALUE = (

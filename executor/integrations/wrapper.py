@@ -5,8 +5,9 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 
-from executor.config import load_config
-from executor.integrations.asks import asked
+from executor.config import Config, load_config
+from executor.integrations import docker_hook
+from executor.integrations.asks import Ask, asked
 from executor.integrations.installation import Installation
 from executor.integrations.oci_bundle import Bundle
 from executor.integrations.runtime_call import Call, refuse
@@ -28,26 +29,43 @@ def _start_detached(call: Call, runtime: str) -> tuple[int, int | None]:
             return 0, int(file.read())
 
 
+def _ask_of(bundle: Bundle, container_id: str, config: Config) -> Ask | None:
+    if not bundle.docker_hook or not docker_hook.is_ours(bundle.docker_hook) or docker_hook.nvidias_own():
+        return asked(bundle.env, config.wrapper)
+    # The wrapper does the hook's work, and can set variables and device rules, which a hook cannot.
+    bundle.remove_docker_hook()
+    return docker_hook.ask_of(bundle, container_id)
+
+
 def _serve(call: Call, runtime: str) -> int | None:
     bundle = Bundle(call.bundle, call.spec_path)
     if bundle.is_served:
         return None
     installation = Installation.current(call.configs, call.flags.get("gpuexec-state-dir"))
     config = load_config(installation.config)
-    if (ask := asked(bundle.env, config.wrapper)) is None:
+    if (ask := _ask_of(bundle, call.words[-1], config)) is None:
         return None
     from executor.integrations.guests import Guest
     from isolators.base.leases import Leases
     from isolators.base.rootfs import Root
     from isolators.base.tenant import ProcessId
+    from isolators.gpu.locate import DriverAbsent
 
     leases = Leases(installation.state_dir)
     with Root(bundle.rootfs) as rootfs, ExitStack() as undo:
-        guest = Guest(call.words[-1], rootfs, bundle.env, config, installation.state_dir)
+        guest = Guest(call.words[-1], rootfs, bundle, config, installation.state_dir)
         undo.callback(leases.release, guest.lease_id)
-        grant = guest.lease(ask, os.getpid())
+        try:
+            grant = guest.lease(ask, os.getpid())
+        except DriverAbsent:
+            # Schedulers set NVIDIA_VISIBLE_DEVICES=none on hosts with no driver too.
+            if ask.count == 0:
+                return None
+            raise
         bundle.refuse_other_gpus(grant.devices)
-        bundle.apply(guest.prepare(grant))
+        edits = guest.edits(grant)
+        edits.mounts += guest.write(edits)
+        bundle.apply(edits)
         bundle.add_hook("poststop", *installation.hook("release", guest.lease_id))
         bundle.save()
         if call.words[0] == "run" and not {"d", "detach"} & set(call.flags):

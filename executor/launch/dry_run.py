@@ -1,6 +1,8 @@
 """Shows what a launch would mount, allow and set, and which isolator asks for it."""
 
+import os
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
@@ -16,6 +18,8 @@ def _lines(edits: Edits) -> Iterator[str]:
         yield f"mount   {mount.container_path} <- {mount.host_path or 'tmpfs'} ({options})"
     yield from (f"device  {device.path} ({device.major}:{device.minor})" for device in edits.devices)
     yield from (f"file    {path} ({len(content)} bytes)" for path, content in edits.files.items())
+    folders = Counter(map(os.path.dirname, edits.links))
+    yield from (f"links   {folder} ({count})" for folder, count in folders.items())
     yield from (f"env     {name}={value}" for name, value in edits.env.items())
     yield from (f"env     {name}={':'.join(first)}:${name}" for name, first in edits.search_paths.items())
     yield from ["root    read-only"] * edits.read_only_root + ["network none"] * edits.no_network

@@ -1,27 +1,54 @@
 """The launcher's way to NVIDIA's GPUs. A task that asks for none imports nothing that finds them."""
 
+from typing import TYPE_CHECKING
+
 from msgspec.structs import replace
 
 from executor.backends.launched import Launched
+from executor.config import Config
 from executor.job.request import TaskRequest
 from executor.launch.allocation import Allocation
-from isolators.contract import ContainerConfig
-from isolators.gpu.isolator import GpuIsolator, Grant
-from isolators.gpu.settings import GpuSettings
+from isolators.base import log
+from isolators.contract import ContainerConfig, Isolator
+from isolators.edits import Edits
+from isolators.errors import Failure
+
+if TYPE_CHECKING:
+    from isolators.gpu.isolator import Grant
+
+_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+
+
+class _NoGpus:
+    """The allocation of a task that has neither GPUs nor the driver, and its isolator."""
+
+    name = "gpu"
+
+    @property
+    def isolator(self) -> Isolator:
+        return self
+
+    def prepare(self, container: ContainerConfig) -> Edits:
+        return Edits(env={_VISIBLE: "void"})
+
+    def shown_in(self, container: ContainerConfig) -> ContainerConfig:
+        return container
+
+    def reported_in(self, launched: Launched) -> Launched:
+        return launched
 
 
 class _GpuAllocation:
     """The NVIDIA GPUs that a task has been given."""
 
-    def __init__(self, granted: Grant | None, state_dir: str) -> None:
-        self._granted, self.isolator = granted, GpuIsolator(granted, state_dir)
+    def __init__(self, granted: "Grant", isolator: Isolator) -> None:
+        self._granted, self.isolator = granted, isolator
 
     def shown_in(self, container: ContainerConfig) -> ContainerConfig:
-        return replace(container, gpus=self._granted.gpus) if self._granted else container
+        return replace(container, gpus=self._granted.gpus)
 
     def reported_in(self, launched: Launched) -> Launched:
-        if (granted := self._granted) is None:
-            return launched
+        granted = self._granted
         return replace(
             launched,
             gpus=tuple(granted.gpus),
@@ -32,12 +59,21 @@ class _GpuAllocation:
         )
 
 
-def allocate(request: TaskRequest, settings: GpuSettings, container: ContainerConfig) -> Allocation:
-    if not request.job.gpus:
-        return _GpuAllocation(None, request.state_dir)
+def allocate(request: TaskRequest, config: Config, container: ContainerConfig) -> Allocation:
+    """`none` is NVIDIA's word for the driver with no GPU. Schedulers also set it on hosts with no driver."""
+    wants_gpus = bool(request.job.gpus)
+    if not wants_gpus and container.env.get(_VISIBLE) != "none":
+        if request.granted_gpus is None and request.job.env.get(_VISIBLE, "") not in ("", "void"):
+            log.warning("%s grants no GPU: ask with --gpus", _VISIBLE)
+        return _NoGpus()
     from executor.launch.gpu_setup import acquire_gpus
+    from isolators.gpu.isolator import GpuIsolator
 
-    image = container.rootfs if container.has_image else None
-    return _GpuAllocation(
-        acquire_gpus(request, settings, request.id, image, container.env), request.state_dir
-    )
+    try:
+        granted = acquire_gpus(request, config, container)
+    except Failure as failure:
+        if wants_gpus:
+            raise
+        log.warning("%s=none asks for the driver, but the task gets none: %s", _VISIBLE, failure.problem)
+        return _NoGpus()
+    return _GpuAllocation(granted, GpuIsolator(granted, request.state_dir))

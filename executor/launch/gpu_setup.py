@@ -5,12 +5,16 @@ from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 
 from executor import cleanup
+from executor.config import Config
 from executor.job.request import TaskRequest
 from executor.state import records
 from isolators.base import log
+from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
+from isolators.contract import ContainerConfig
+from isolators.edits import Edits
 from isolators.errors import Failure
-from isolators.gpu import capabilities, grant, inventory, kernel
+from isolators.gpu import capabilities, grant, inventory, kernel, switches
 from isolators.gpu.allocator import Unmet
 from isolators.gpu.allotment import allotment
 from isolators.gpu.compat import Compat, find_compat
@@ -21,6 +25,8 @@ from isolators.gpu.locate import DriverAbsent, locate
 from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
+from isolators.gpu.switches import Trust
+from isolators.security import plain_name
 
 
 def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
@@ -34,7 +40,9 @@ def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat 
 
 
 class GpuSetup:
-    """What this host has for one container. `keep` holds `gc` off the folders that are put in its list."""
+    """What this host has for one container. `keep` holds `gc` off the folders that are put in its list.
+
+    `narrowed` says that the capabilities in `env` are the job's own choice, and so all that it gets."""
 
     def __init__(
         self,
@@ -44,12 +52,15 @@ class GpuSetup:
         env: Mapping[str, str],
         needs: Needs,
         keep: AbstractContextManager[list[str]],
+        *,
+        narrowed: bool = False,
     ) -> None:
-        self._settings, self._state_dir = settings, state_dir
-        self._requested = capabilities.requested(env)
+        self._settings, self._state_dir, self._env = settings, state_dir, env
+        self._named = capabilities.requested(env)
+        self._provided = capabilities.provided(self._named, narrowed=narrowed)
         self._requirements = Requirements(needs, env)
         with keep as in_use:
-            self.driver = driver = locate(settings, state_dir, self._requested)
+            self.driver = driver = locate(settings, state_dir, self._provided, self._named)
             in_use += filter(None, [driver.own_volume])
         self.found = grant.survey(settings, state_dir, driver)
         self._compat = find_compat(image) if image and settings.forward_compatibility else None
@@ -73,7 +84,10 @@ class GpuSetup:
             sweep=lambda: cleanup.sweep(self._state_dir),
         )
 
-    def grant_of(self, gpus: list[Gpu], imex_channels: Collection[int] = ()) -> Grant:
+    def grant_of(
+        self, gpus: list[Gpu], imex_channels: Collection[int] = (), trust: Trust | None = None
+    ) -> Grant:
+        """With no `trust`, the container's variables bring no device node."""
         compat, cuda, settings = self._compat, self.found.cuda_version, self._settings
         why_not = compat.why_not(self.driver.version, gpus) if compat else None
         if compat:
@@ -83,21 +97,47 @@ class GpuSetup:
             log.warning(
                 "the image is for CUDA %s, but the driver has %s and no compat driver is used", needed, cuda
             )
-        devices = Nodes(settings).for_task(gpus, self._requested, imex_channels)
-        use_compat = bool(compat and not why_not)
-        return Grant(gpus, self.driver, self._requested, devices, use_compat, driver_roots(settings))
+        nodes, more = Nodes(settings), Edits()
+        if trust and gpus:
+            imex_channels = [*imex_channels, *switches.imex_channels(self._env, settings)]
+            more = switches.switched_on(self._env, trust, settings, nodes)
+        return Grant(
+            gpus=gpus,
+            driver=self.driver,
+            capabilities=self._provided,
+            devices=nodes.for_task(gpus, self._named, imex_channels, self._provided) + more.devices,
+            compat_folder=compat.folder if compat and not why_not else None,
+            driver_roots=driver_roots(settings),
+            as_uuids=settings.cuda_visible_devices == "uuids",
+            host_files=more.mounts,
+        )
 
 
-def acquire_gpus(
-    request: TaskRequest, settings: GpuSettings, task_id: str, image: Root | None, env: Mapping[str, str]
-) -> Grant:
-    job, state_dir = request.job, request.state_dir
+def _trust(request: TaskRequest, config: Config) -> Trust:
+    """The caller's own variables are as good as `--device`. A framework's or an image's need the policy."""
+
+    def may_have(variable: str, node: str) -> bool:
+        is_callers = request.confinement is None and variable in request.job.env
+        return is_callers or any(
+            is_within(node, path) for path in (*config.policy.devices, *config.filesystem.devices)
+        )
+
+    held = map(plain_name, (*config.security.capabilities, *request.job.capabilities))
+    return Trust("SYS_ADMIN" in held, may_have)
+
+
+def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfig) -> Grant:
+    job, state_dir, task_id, settings = request.job, request.state_dir, request.id, config.gpu
+    image, keep = container.rootfs if container.has_image else None, records.using(state_dir, task_id)
+    narrowed = bool(job.env.get(capabilities.VARIABLE, "").strip())
     try:
-        setup = GpuSetup(settings, state_dir, image, env, job.requires, records.using(state_dir, task_id))
+        setup = GpuSetup(settings, state_dir, image, container.env, job.requires, keep, narrowed=narrowed)
     except DriverAbsent as absent:
         if request.no_driver:
             raise Failure(*request.no_driver) from absent
         raise
+    if not job.gpus:
+        return setup.grant_of([])
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
     allotted = allotment(os.environ, setup.found.gpus) if request.granted_gpus is None else None
     claim = grant.Claim(
@@ -116,6 +156,6 @@ def acquire_gpus(
         is_other_driver = kernel.loaded_version() not in (None, setup.driver.version)
         if is_other_driver or inventory.has_changed(setup.found, gpus):
             log.info("the driver was loaded again, or MIG was changed, while the task waited")
-            return acquire_gpus(request, settings, task_id, image, env)
+            return acquire_gpus(request, config, container)
     log.info("granted: %s", ", ".join(map(str, gpus)))
-    return setup.grant_of(gpus, job.imex_channels)
+    return setup.grant_of(gpus, job.imex_channels, _trust(request, config))

@@ -26,7 +26,7 @@ from isolators.base import linux, programs
 from isolators.base.child import Send
 from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig, Isolator
-from isolators.edits import Mount, User, merge
+from isolators.edits import Edits, Mount, User, merge
 from isolators.errors import EXIT_USAGE, Invalid, blamed_on_the_host, step
 from isolators.filesystem import FilesystemIsolator
 from isolators.resources import ResourcesIsolator
@@ -47,19 +47,22 @@ def launch(
     user = _user(request, config, backend, rootfs, image)
     _fill_sandbox(request, record.sandbox, backend.owner(user))
     container = _container(request, config, record, image, rootfs, user)
-    allocation = gpu_allocation.allocate(request, config.gpu, container)
+    allocation = gpu_allocation.allocate(request, config, container)
     container = allocation.shown_in(container)
     resources, rootless = job.resources(config.resources), not backend.has_cgroups
     isolators: list[Isolator] = [
         FilesystemIsolator(config.filesystem, job.devices, job.read_only, job.network),
         ResourcesIsolator(resources, record.cgroups.controllers, rootless=rootless),
         SecurityIsolator(config.security, job.capabilities),
-        allocation.isolator,
     ]
     by_isolator = {isolator.name: isolator.prepare(container) for isolator in isolators}
+    by_isolator[allocation.isolator.name] = Edits()
     for plugin in plugins:
         # One that has a built-in isolator's name works beside that one.
         by_isolator[plugin.name + " plugin" * (plugin.name in by_isolator)] = plugin.prepare(container)
+    # It comes last, because the driver's files give way to everyone else's.
+    others = merge(by_isolator)
+    by_isolator[allocation.isolator.name] = allocation.isolator.prepare(replace(container, others=others))
     # A plugin cannot know an image's links, and must not cover another's mount through one.
     edits = merge(by_isolator, rootfs.resolved) if plugins else merge(by_isolator)
     process = Process(argv, edits.environment(container.env), _workdir(request, image), user)

@@ -7,8 +7,9 @@ mean after a chroot, so nothing in the tree can lead a read or a write out of it
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import NamedTuple
 
 _MAX_LINKS = 40
@@ -163,6 +164,25 @@ class Root:
         with open(fd, "wb") as file:
             os.fchmod(fd, 0o644)
             file.write(content)
+
+    def link(self, links: Mapping[str, str], *, keep_files: bool = False) -> list[str]:
+        """Makes symbolic links in place of what is there, unless that is a folder. With `keep_files`, a
+        file that has content stays too, and those paths are returned."""
+        kept = []
+        for folder, paths in groupby(sorted(links, key=os.path.dirname), os.path.dirname):
+            with self.locate(f"{folder}/-", follow=False, create=True) as at:
+                for path in paths:
+                    name, fd = os.path.basename(path), at.folder_fd
+                    try:
+                        os.symlink(links[path], name, dir_fd=fd)
+                    except FileExistsError:
+                        found = os.stat(name, dir_fd=fd, follow_symlinks=False)
+                        if keep_files and stat.S_ISREG(found.st_mode) and found.st_size:
+                            kept.append(path)
+                        elif not stat.S_ISDIR(found.st_mode):
+                            os.unlink(name, dir_fd=fd)
+                            os.symlink(links[path], name, dir_fd=fd)
+        return kept
 
     def make_folder(self, path: str) -> None:
         with self.locate(path, create=True) as at:

@@ -32,14 +32,7 @@ def matching(name: str, gpus: Sequence[Gpu]) -> list[Gpu]:
             return board
         parts = (gpu for gpu in gpus if gpu.mig and gpu.mig.index == int(match[2]))
         return [part for part in parts if any(part.board_uuid == gpu.uuid for gpu in board)]
-
-    def older_name(gpu: Gpu) -> str:
-        mig = gpu.mig
-        return f"mig-{mig.parent_uuid}/{mig.gpu_instance}/{mig.compute_instance}".lower() if mig else ""
-
-    if not re.fullmatch(r"(gpu|mig)-.+", name):
-        return []
-    return [gpu for gpu in gpus if gpu.uuid.lower().startswith(name) or older_name(gpu) == name]
+    return [gpu for gpu in gpus if gpu.has_uuid_like(name)]
 
 
 def _listed(setting: str, value: str, gpus: Sequence[Gpu]) -> list[str]:

@@ -7,6 +7,9 @@ from isolators.errors import Invalid
 VARIABLE = "NVIDIA_DRIVER_CAPABILITIES"
 ALL = frozenset({"compat32", "compute", "display", "graphics", "ngx", "utility", "video"})
 DEFAULT = frozenset({"compute", "utility"})
+"""What a container is taken to need when it does not say."""
+USUAL = ALL - {"compat32"}
+"""What it gets all the same, unless its job narrows that."""
 
 COMPUTE = ("compute", "video")
 GRAPHICS = ("graphics", "display")
@@ -50,3 +53,12 @@ def requested(env: Mapping[str, str]) -> frozenset[str]:
             f"Use `all`, or some of {', '.join(sorted(ALL))}.",
         )
     return ALL if "all" in names else names or DEFAULT
+
+
+def provided(named: frozenset[str], *, narrowed: bool) -> frozenset[str]:
+    """The capabilities whose files a container gets. Only its job narrows them: every CUDA image names
+    compute and utility, and NVIDIA's toolkit gives it the rest too."""
+    if not narrowed:
+        return USUAL | named
+    # EGL, OptiX and NGX load libcuda.
+    return named if named.isdisjoint((*GRAPHICS, "ngx")) else named | {"compute"}

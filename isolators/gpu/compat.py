@@ -11,6 +11,8 @@ from isolators.base.units import version_key
 from isolators.gpu.model import BRANDS, Gpu
 
 FOLDER = "/usr/local/cuda/compat"
+# NGC's images keep theirs in lib.real, and link lib to it as they start.
+_FOLDERS = (FOLDER, f"{FOLDER}/lib.real", f"{FOLDER}/lib")
 _NOTE = ".note.cuda.fwd_compatibility"
 # On other brands the compat library starts, and then every CUDA call fails with error 804.
 _DATA_CENTRE_BRANDS = frozenset({"tesla", "nvidia", "grid", "vapps", "vpc", "vcs", "vws", "cloudgaming"})
@@ -30,6 +32,7 @@ class _Note(msgspec.Struct, frozen=True):
 class Compat(msgspec.Struct, frozen=True):
     """The forward-compatible CUDA driver that an image carries, and the hosts that it works on."""
 
+    folder: str
     version: str
     cuda_version: str | None
     drivers: list[int] | None
@@ -47,20 +50,24 @@ class Compat(msgspec.Struct, frozen=True):
         return None
 
 
-def find_compat(rootfs: Root) -> Compat | None:
+def _compat_in(rootfs: Root, folder: str) -> Compat | None:
     pattern = re.compile(r"libcuda\.so\.([1-9][0-9]{2,8}(?:\.[0-9]{1,9}){1,2})")
-    matches = [match for match in map(pattern.fullmatch, rootfs.names(FOLDER)) if match]
-    if len(matches) != 1 or not rootfs.is_file(f"{FOLDER}/libcuda.so.1"):
+    matches = [match for match in map(pattern.fullmatch, rootfs.names(folder)) if match]
+    if len(matches) != 1 or not rootfs.is_file(f"{folder}/libcuda.so.1"):
         return None
     try:
-        with rootfs.open(f"{FOLDER}/{matches[0][0]}") as fd:
+        with rootfs.open(f"{folder}/{matches[0][0]}") as fd:
             body = elf.read_note(fd, _NOTE)
         if body is None:
-            return Compat(matches[0][1], None, None)
+            return Compat(folder, matches[0][1], None, None)
         note = msgspec.json.decode(body.lower(), type=_Note)
     except (OSError, ValueError, RecursionError) as error:
         log.warning("the image's compat driver is passed over, because it cannot be read: %s", error)
         return None
     # NVIDIA does not document `device`; its numbers are those of NVML's brands, less the consumer ones.
     listed = frozenset(BRANDS[number] for number in note.device or () if 0 <= number < len(BRANDS))
-    return Compat(matches[0][1], note.cuda_version, note.driver, _DATA_CENTRE_BRANDS | listed)
+    return Compat(folder, matches[0][1], note.cuda_version, note.driver, _DATA_CENTRE_BRANDS | listed)
+
+
+def find_compat(rootfs: Root) -> Compat | None:
+    return next(filter(None, (_compat_in(rootfs, folder) for folder in _FOLDERS)), None)

@@ -142,16 +142,18 @@ class Nodes:
     def _gpu(self, minor: int) -> Device:
         return self._require(kernel.gpu_node(minor), _MAIN, minor, "-c", str(minor))
 
+    def mig_capability(self, name: str, proc_file: str) -> Device:
+        if (minor := kernel.mig_minors().get(name)) is None:
+            raise Failure(
+                f"the kernel lists no MIG capability {name}",
+                "Check /proc/driver/nvidia-caps/mig-minors; MIG needs driver 450.80.02 or later.",
+            )
+        source = f"/proc/driver/nvidia/capabilities/{proc_file}"
+        return self._require(f"{_CAPABILITIES}{minor}", ["nvidia-caps"], minor, "-f", source)
+
     def _mig(self, gpu: Gpu) -> Iterator[Device]:
-        minors = kernel.mig_minors()
         for below in _capability_names(gpu):
-            if (minor := minors.get(f"gpu{gpu.minor}/{below}")) is None:
-                raise Failure(
-                    f"the kernel lists no capability gpu{gpu.minor}/{below} for {gpu}",
-                    "Check /proc/driver/nvidia-caps/mig-minors; MIG needs driver 450.80.02 or later.",
-                )
-            source = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig/{below}"
-            yield self._require(f"{_CAPABILITIES}{minor}", ["nvidia-caps"], minor, "-f", source)
+            yield self.mig_capability(f"gpu{gpu.minor}/{below}", f"gpu{gpu.minor}/mig/{below}")
 
     def _graphics(self, gpus: Sequence[Gpu], requested: Collection[str]) -> Iterator[Device]:
         """Headless rendering works without these, so a host that lacks them fails nothing."""
@@ -179,16 +181,26 @@ class Nodes:
                 )
             yield self._require(f"/dev/{_IMEX}/channel{channel}", [_IMEX], channel, "-i", f"{channel}:1")
 
+    def _unified_memory(self) -> Iterator[Device]:
+        yield (uvm := self._require(UVM, ["nvidia-uvm"], 0, "-u", "-c", "0"))
+        if can_open(f"{UVM}-tools"):
+            yield Device(f"{UVM}-tools", uvm.major, 1)
+
     def for_task(
-        self, gpus: Sequence[Gpu], requested: Collection[str], imex_channels: Collection[int]
+        self,
+        gpus: Sequence[Gpu],
+        requested: Collection[str],
+        imex_channels: Collection[int],
+        provided: Collection[str] = (),
     ) -> list[Device]:
+        """`provided` are capabilities that the task gets unasked, so it can do without their nodes."""
         devices = [self.control(), *(self._gpu(gpu.minor) for gpu in gpus if gpu.minor is not None)]
         devices += [device for gpu in gpus if gpu.mig for device in self._mig(gpu)]
         if any(name in requested for name in COMPUTE):
-            uvm = self._require(UVM, ["nvidia-uvm"], 0, "-u", "-c", "0")
-            devices.append(uvm)
-            if can_open(f"{UVM}-tools"):
-                devices.append(Device(f"{UVM}-tools", uvm.major, 1))
-        if any(name in requested for name in GRAPHICS):
+            devices += self._unified_memory()
+        elif "compute" in provided:
+            with suppress(Failure):
+                devices += self._unified_memory()
+        if any(name in (*requested, *provided) for name in GRAPHICS):
             devices += self._graphics(gpus, requested)
         return list(dict.fromkeys([*devices, *self._fabric(imex_channels)]))

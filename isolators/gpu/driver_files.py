@@ -15,6 +15,8 @@ from isolators.gpu import capabilities
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
 
 ESSENTIAL = ("libcuda.so", "libnvidia-ml.so")
+VULKAN_ICD = "/etc/vulkan/icd.d/nvidia_icd.json"
+XORG_MODULES = "/usr/lib/xorg/modules"
 
 _GKE = "/home/kubernetes/bin/nvidia"
 _BINARIES = {
@@ -27,16 +29,29 @@ _EGL_PLATFORMS = "09_nvidia_wayland2 10_nvidia_wayland 15_nvidia_gbm 20_nvidia_x
 # Where the loaders in an image look, and what brings each file.
 _DATA = {
     "/etc/OpenCL/vendors/nvidia.icd": COMPUTE,
-    "/etc/vulkan/icd.d/nvidia_icd.json": GRAPHICS,
+    VULKAN_ICD: GRAPHICS,
     "/etc/vulkan/icd.d/nvidia_layers.json": GRAPHICS,
     "/etc/vulkan/implicit_layer.d/nvidia_layers.json": GRAPHICS,
     "/usr/share/glvnd/egl_vendor.d/10_nvidia.json": GRAPHICS,
     "/usr/share/nvidia/nvoptix.bin": GRAPHICS,
+    "/usr/share/X11/xorg.conf.d/10-nvidia.conf": ("display",),
+    "/usr/share/X11/xorg.conf.d/nvidia-drm-outputclass.conf": ("display",),
     **{f"/usr/share/egl/egl_external_platform.d/{name}.json": GRAPHICS for name in _EGL_PLATFORMS.split()},
 }
-_DATA_FOLDERS = ("/etc", "/usr/share", "/usr/local/share", _GKE, "/run/opengl-driver/share")
+_DATA_FOLDERS = (
+    "/etc",
+    "/usr/share",
+    "/usr/local/share",
+    _GKE,
+    "/run/opengl-driver/share",
+    "/run/opengl-driver/etc",
+)
+# In a volume that someone else has made, or that an outer gpuexec has mounted.
+_VOLUME_DATA_FOLDERS = ("/share", "/etc", "", "/data/etc", "/data/usr/share")
 # These ship with the driver but are numbered apart from it.
-_UNVERSIONED = re.compile(r"libnvidia-(nvvm70\.so\.[0-9.]+|egl-[a-z0-9]+\.so\.[0-9]+\.[0-9.]+)")
+_UNVERSIONED = re.compile(r"libnvidia-((api|nvvm70)\.so\.[0-9.]+|egl-[a-z0-9]+\.so\.[0-9]+\.[0-9.]+)")
+# Up to driver 495. Later ones give it their own version, and then this is a leftover.
+_OLD_NVVM = "libnvidia-nvvm.so.4.0.0"
 # Old drivers gave the vendor-neutral loaders their own version. The image's copies must be the ones used.
 _NEUTRAL = re.compile(r"lib(GL|EGL|GLX|GLdispatch|OpenGL|OpenCL|GLESv1_CM|GLESv2|glx|nvidia-wfb)\.so")
 _EXTRA_LINKS = {"libGLX_nvidia": "libGLX_indirect.so.0", "libnvidia-allocator": "gbm/nvidia-drm_gbm.so"}
@@ -80,7 +95,20 @@ class Scanner:
             # Whatever else is here belongs to another version.
             return []
         homes = [os.path.dirname(file.source) for file in libraries if file.path.startswith("lib64/libcuda.")]
-        return [*libraries, *self.binaries(self.binary_folders(homes[0])), *self._data(version)]
+        release = os.uname().release
+        custom = read_text("/sys/module/firmware_class/parameters/path").split()
+        usual = (f"/lib/firmware{below}" for below in (f"/updates/{release}", "/updates", f"/{release}", ""))
+        return [
+            *libraries,
+            *self.binaries(self.binary_folders(homes[0])),
+            *self._configs(_DATA_FOLDERS),
+            *self._xorg_modules(version, homes[0]),
+            *self._firmware(version, [*custom, *usual, f"{_GKE}/firmware"]),
+        ]
+
+    def data_in_volume(self, version: str) -> list[DriverFile]:
+        firmware = self._firmware(version, ["/firmware", "/lib/firmware", "/data/lib/firmware"])
+        return [*self._configs(_VOLUME_DATA_FOLDERS), *firmware]
 
     def versions(self, folders: Iterable[str] | None = None) -> list[str]:
         """Every version whose libcuda or libnvidia-ml is here."""
@@ -118,10 +146,13 @@ class Scanner:
             for name in sorted(
                 name for name in self._names(folder) if "libnvidia-" in name or suffix in name
             ):
-                if (name.endswith(suffix) and not _NEUTRAL.match(name)) or _UNVERSIONED.fullmatch(name):
+                is_versioned = name.endswith(suffix) and not _NEUTRAL.match(name)
+                if is_versioned or _UNVERSIONED.fullmatch(name) or name == _OLD_NVVM:
                     library = self._library(f"{folder}/{name}")
                     if library:
                         found.setdefault(library.path, library)
+        if f"lib64/libnvidia-nvvm{suffix}" in found:
+            return [library for path, library in found.items() if not path.endswith(_OLD_NVVM)]
         return list(found.values())
 
     def binaries(self, folders: Collection[str]) -> Iterator[DriverFile]:
@@ -151,17 +182,26 @@ class Scanner:
         paths = tuple(f"{folder}/{link}" for link in sorted(links))
         return DriverFile("library", source, f"{folder}/{name}", capabilities.of_library(name), paths)
 
-    def _data(self, version: str) -> Iterator[DriverFile]:
+    def _configs(self, folders: Collection[str]) -> Iterator[DriverFile]:
         for target, wanted_by in _DATA.items():
             relative = target.removeprefix("/etc").removeprefix("/usr/share")
             names = relative, relative.replace(".json", f".{self._machine}.json")
-            folders = *_DATA_FOLDERS, "/run/opengl-driver/etc"
-            if source := self._first_file(folder + name for folder in folders for name in names):
+            likely = (folder for folder in folders if relative.split("/")[1] in self._names(folder or "/"))
+            if source := self._first_file(folder + name for folder in likely for name in names):
                 yield DriverFile("data", source, f"data{target}", wanted_by)
-        release = os.uname().release
-        custom = read_text("/sys/module/firmware_class/parameters/path").split()
-        usual = (f"/lib/firmware{below}" for below in (f"/updates/{release}", "/updates", f"/{release}", ""))
-        folders_of_version = [f"{base}/nvidia/{version}" for base in (*custom, *usual, f"{_GKE}/firmware")]
+
+    def _xorg_modules(self, version: str, library_folder: str) -> Iterator[DriverFile]:
+        for kind, name, installed in (
+            ("drivers", "nvidia_drv.so", "nvidia_drv.so"),
+            ("extensions", "libglxserver_nvidia.so", f"libglxserver_nvidia.so.{version}"),
+        ):
+            modules = (f"{base}/xorg/modules/{kind}" for base in (library_folder, "/usr/lib", "/usr/lib64"))
+            folders = f"{library_folder}/nvidia/xorg", "/usr/lib/nvidia/current", "/usr/lib/nvidia", *modules
+            if source := self._first_file(f"{folder}/{installed}" for folder in folders):
+                yield DriverFile("data", source, f"data{XORG_MODULES}/{kind}/{name}", ("display",))
+
+    def _firmware(self, version: str, folders: Iterable[str]) -> Iterator[DriverFile]:
+        folders_of_version = [f"{base}/nvidia/{version}" for base in folders]
         for name in sorted({name for folder in folders_of_version for name in self._names(folder)}):
             if re.fullmatch(r"gsp\w*\.bin", name) and (
                 source := self._first_file(f"{folder}/{name}" for folder in folders_of_version)

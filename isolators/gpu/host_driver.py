@@ -16,6 +16,8 @@ from isolators.gpu.settings import GpuSettings
 _USUAL_ROOTS = ("/", "/run/nvidia/driver")
 # A folder can change twice within one tick of the filesystem's clock.
 _SETTLE_NS = 50_000_000
+# Goes up whenever the scanner learns of more files, so that an earlier scan is not taken for whole.
+_SCANNER = 2
 
 
 class _Scan(storage.Record):
@@ -44,7 +46,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def _scan(root_path: str, version: str, cache_folder: str) -> list[DriverFile]:
-    cache = f"{cache_folder}/scan-{version}-{zlib.crc32(os.fsencode(root_path)):08x}.json"
+    cache = f"{cache_folder}/scan{_SCANNER}-{version}-{zlib.crc32(os.fsencode(root_path)):08x}.json"
     with suppress(PermissionError):
         scan = storage.read_record(cache, _Scan)
         if scan and all(_stamp(path) == stamp for path, stamp in scan.stamps.items()):

@@ -21,12 +21,14 @@ def library_folders(driver: Driver, compat_folder: str | None) -> list[str]:
     return [folder for folder in folders if folder]
 
 
+def compat_libraries(rootfs: Root, folder: str | None) -> list[str]:
+    names = sorted(name for name in rootfs.names(folder) if ".so" in name) if folder else []
+    return list(filter(rootfs.is_file, (f"{folder}/{name}" for name in names[:_MAX_COMPAT_FILES])))
+
+
 def _entries(rootfs: Root, driver: Driver, compat_folder: str | None) -> Iterator[ldcache.Entry]:
     native = ldcache.FLAGS[elf.MACHINES[os.uname().machine], 64]
-    paths = []
-    if compat_folder:
-        names = sorted(name for name in rootfs.names(compat_folder) if ".so" in name)[:_MAX_COMPAT_FILES]
-        paths += [f"{compat_folder}/{name}" for name in names if rootfs.is_file(f"{compat_folder}/{name}")]
+    paths = compat_libraries(rootfs, compat_folder)
     for file in driver.files:
         if file.kind == "library":
             paths += [f"{MOUNT_POINT}/{path}" for path in (*file.links, file.path) if path.count("/") == 1]

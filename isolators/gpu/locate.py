@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from isolators.base import log
 from isolators.base.rootfs import Root
 from isolators.errors import Failure
-from isolators.gpu import host_driver, kernel
+from isolators.gpu import capabilities, host_driver, kernel
 from isolators.gpu.driver_files import ESSENTIAL, DriverFile, Scanner, has_essentials
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.volume import DriverVolume, VolumeStore
@@ -80,7 +80,7 @@ def _foreign(origin: str, path: str, version: str) -> Iterator[_Candidate]:
         scanner = Scanner(root)
         found = scanner.libraries(version, ["/lib64", "/lib"])
         libraries = [_with_real_links(root, file) for file in found if root.is_file(file.path)]
-        files = [*libraries, *scanner.binaries(["/bin"])]
+        files = [*libraries, *scanner.binaries(["/bin"]), *scanner.data_in_volume(version)]
     links = {link for file in libraries for link in file.links}
     if has_essentials(files, version) and all(f"lib64/{name}.1" in links for name in ESSENTIAL):
         yield _Candidate(origin, path, files)
@@ -127,7 +127,9 @@ def _driver(
         stems = {os.path.basename(file.path).partition(".so")[0] for file in candidate.files}
         series = int(version.partition(".")[0])
         missing = [name for name, since in _NEWER_LIBRARIES.items() if series >= since and name not in stems]
-    files = candidate.files + [file for file in wanted if file.kind == "data"]
+    data = {file.path: file for file in (*wanted, *candidate.files) if file.kind == "data"}
+    files = [file for file in candidate.files if file.kind != "data"]
+    files += [file for file in data.values() if file.wanted_by(requested)]
     return Driver(version, candidate.path, candidate.origin, files, nvml, missing)
 
 
@@ -145,16 +147,24 @@ def no_files(settings: GpuSettings, version: str) -> Failure:
     )
 
 
-def locate(settings: GpuSettings, state_dir: str, requested: frozenset[str]) -> Driver:
+def locate(
+    settings: GpuSettings,
+    state_dir: str,
+    requested: frozenset[str] = capabilities.USUAL,
+    named: frozenset[str] = capabilities.DEFAULT,
+) -> Driver:
+    """`named` is the part of `requested` that the job or its image asks for. The operator's own volume is
+    held only to that."""
     version = loaded_version(settings)
     store = VolumeStore(state_dir)
     on_host = host_driver.host_files(settings, version, state_dir)
     # Where the host's files are out of reach, our own copy of them says what a complete volume holds.
     known = on_host or next((own.files for own in store.volumes(version)), [])
     wanted = [file for file in known if file.wanted_by(requested) and (on_host or file.kind != "data")]
+    needed = [file for file in wanted if file.wanted_by(named) or file.kind == "data"]
     chosen = fallback = None
     for candidate in _usable(settings, store, version, requested):
-        if not (missing := _lacking(candidate, wanted)):
+        if not (missing := _lacking(candidate, needed if candidate.origin == "operator" else wanted)):
             chosen = candidate
             break
         log.info("%s is usable, but lacks %s", candidate.path, ", ".join(missing))
@@ -169,7 +179,7 @@ def locate(settings: GpuSettings, state_dir: str, requested: frozenset[str]) -> 
             log.warning("%s", failure)
     if (chosen := chosen or fallback) is None:
         raise no_files(settings, version)
-    driver = _driver(chosen, version, wanted, requested)
+    driver = _driver(chosen, version, needed if chosen.origin == "operator" else wanted, requested)
     quality = "usable" if driver.missing else "complete"
     log.info("driver %s: %s (%s), the first %s volume", version, driver.path, driver.origin, quality)
     if driver.missing:

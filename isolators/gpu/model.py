@@ -50,6 +50,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     def is_called(self, name: str) -> bool:
         return name.lower() in (self.label, self.uuid.lower())
 
+    def has_uuid_like(self, name: str) -> bool:
+        """As CUDA reads a UUID: it may be cut short, and a MIG instance's has an older form too."""
+        name, mig = name.lower(), self.mig
+        older = f"mig-{mig.parent_uuid}/{mig.gpu_instance}/{mig.compute_instance}".lower() if mig else None
+        return name == older or (len(name) > len("gpu-") and self.uuid.lower().startswith(name))
+
     def __str__(self) -> str:
         return f"GPU {self.label} ({self.uuid})" if self.uuid else f"GPU {self.label}"
 

@@ -43,6 +43,7 @@ class GpuSettings(Settings, frozen=True):
     driver_volume: str | None = None
     driver_root: str | None = None
     forward_compatibility: bool = True
+    cuda_visible_devices: Literal["positions", "uuids"] = "positions"
     nvswitch: bool = False
     imex_channels: tuple[int, ...] = ()
     nvml_timeout: Duration = Duration(30)

@@ -2,6 +2,7 @@
 
     drivers/VERSION-RANDOM/manifest.json
                            all/              every file
+                           usual/            hard links to all but the 32-bit ones
                            compute-utility/  hard links to those that one set of capabilities needs
 
 A volume appears by one rename and is never repaired in place, so a running task's files never change.
@@ -22,6 +23,7 @@ from isolators.gpu.driver_files import DriverFile
 
 _MANIFEST = "manifest.json"
 _EVERYTHING = "all"
+_USUAL = "usual"
 _CONDEMNED = "damaged"
 
 
@@ -53,7 +55,9 @@ class DriverVolume(Struct, frozen=True):
         return f"{self.folder}/{_EVERYTHING}"
 
     def _view_path(self, requested: frozenset[str]) -> str:
-        return self.whole if requested == capabilities.ALL else f"{self.folder}/{'-'.join(sorted(requested))}"
+        if requested == capabilities.ALL:
+            return self.whole
+        return f"{self.folder}/{_USUAL if requested == capabilities.USUAL else '-'.join(sorted(requested))}"
 
     def view(self, requested: frozenset[str]) -> str:
         """Returns a folder that holds only what the capabilities need."""
@@ -79,7 +83,7 @@ class DriverVolume(Struct, frozen=True):
 
     def verify(self) -> list[str]:
         """Reads every file. What it finds is marked, because the quick check cannot see it."""
-        views = [frozenset(name.split("-")) for name in storage.list_folder(self.folder)]
+        views = [capabilities.USUAL, *(frozenset(n.split("-")) for n in storage.list_folder(self.folder))]
         problems = self.damage() + [
             p for view in views if view <= capabilities.ALL for p in self.damage(view)
         ]

@@ -51,12 +51,10 @@ def pad_driver():
 
 def locate(runs):
     from executor.config import state_folder
-    from isolators.gpu import capabilities, locate
+    from isolators.gpu import locate
     from isolators.gpu.settings import GpuSettings
 
-    return [
-        timed(lambda: locate.locate(GpuSettings(), state_folder(), capabilities.DEFAULT)) for _ in range(runs)
-    ]
+    return [timed(lambda: locate.locate(GpuSettings(), state_folder())) for _ in range(runs)]
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def test_b18_an_index_is_not_a_minor(boot, rootfs):
     script = f"{WORKS}; {NODES}; stat -c %t:%T /dev/nvidia2; echo $CUDA_VISIBLE_DEVICES $NVIDIA_VISIBLE_DEVICES; nvidia-smi -L"
     for name in ("0", uuid_of(0)):
         *lines, listed = host.says(rootfs, script, "--gpus", f"device={name}")
-        assert lines == [*WORKED, "/dev/nvidia2", "c3:2", f"{uuid_of(0)} {uuid_of(0)}"]
+        assert lines == [*WORKED, "/dev/nvidia2", "c3:2", f"0 {uuid_of(0)}"]
         assert uuid_of(0) in listed
 
 
@@ -68,7 +68,7 @@ def test_b19_neither_the_image_nor_the_environment_grants_a_gpu(host, base_layer
     assert host.says(image, script, *GPU, *greedy) == [
         "/dev/other denied",
         WORKED[0],
-        f"{uuid_of(0)} {uuid_of(0)}",
+        f"{uuid_of(0)} 0",
     ]
 
 

@@ -86,7 +86,7 @@ def test_unsupported_platforms_are_refused(boot, rootfs, marker, name):
 
 def test_volumes_are_taken_in_the_stated_order(boot):
     host = boot()
-    everything = "libnvidia-*", "libnvcuvid"
+    everything = "libnvidia-*", "libnvcuvid", "lib*_nvidia", "vdpau/libvdpau_nvidia"
     docker = f"/var/lib/nvidia-docker/volumes/nvidia_driver/{DRIVER}"
     for origin, path in (
         ("nvidia-docker", docker),
@@ -392,9 +392,10 @@ def test_capabilities_choose_libraries_configs_sockets_and_nodes(boot, rootfs):
         ls -d /dev/nvidia-uvm /dev/nvidia-modeset /dev/dri/* /etc/OpenCL/vendors/* /etc/vulkan/icd.d/* \\
             /var/run/nvidia-*/socket /usr/local/nvidia/lib /lib/firmware/nvidia/{DRIVER}/* 2> /dev/null | xargs -n1 basename"""
     utility, compute = {"libnvidia-ml.so.1", "socket"}, {"libcuda.so.1", "nvidia-uvm", "nvidia.icd"}
-    graphics = {"libGLX_nvidia.so.0", "renderD128", "nvidia_icd.json"}
+    graphics = compute | {"libGLX_nvidia.so.0", "renderD128", "nvidia_icd.json"}
     for names, expected in {
-        "": utility | compute,
+        "": utility | graphics | {"libnvidia-encode.so.1"},
+        "compute,utility": utility | compute,
         "utility": utility,
         "video": compute | {"libnvidia-encode.so.1"},
         "graphics": graphics,

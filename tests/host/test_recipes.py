@@ -28,7 +28,7 @@ def test_nomad_runs_a_gpu_job_and_stopping_it_leaves_nothing(boot, rootfs):
 def test_slurm_jobs_get_the_gpus_that_slurm_chose_and_scancel_leaves_nothing(boot, rootfs):
     start_slurm(host := boot("--cgroup-v1"))
     before = host.snapshot()
-    script = "echo $CUDA_VISIBLE_DEVICES /dev/nvidia? $(probe cuda); exec sleep 999"
+    script = "echo $NVIDIA_VISIBLE_DEVICES /dev/nvidia? $(probe cuda); exec sleep 999"
     for index in range(2):
         host.output("sbatch", "-o", f"job{index}", RECIPES / "train.sbatch", rootfs, "sh", "-c", script)
     for index in range(2):

@@ -7,7 +7,7 @@ from support import assert_refused
 
 from executor.simulator.scenario import uuid_of
 
-SEES = "echo /dev/nvidia? $CUDA_VISIBLE_DEVICES"
+SEES = "echo /dev/nvidia? $NVIDIA_VISIBLE_DEVICES"
 
 
 @pytest.fixture(scope="module")

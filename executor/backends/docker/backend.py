@@ -225,7 +225,7 @@ class DockerBackend(WithCgroups):
             }
         return sources
 
-    def _complete(self, pid: int, files: dict[str, bytes], binds: list[Mount]) -> None:
+    def _complete(self, pid: int, files: dict[str, bytes], links: dict[str, str], binds: list[Mount]) -> None:
         with Root(f"/proc/{pid}/root") as root:
             for mount in binds:
                 found = root.find(mount.container_path)
@@ -236,6 +236,7 @@ class DockerBackend(WithCgroups):
                     )
             for path, content in files.items():
                 root.write(path, content)
+            root.link(links)
         if linux.kernel_at_least(5, 12):
             _restrict(pid, binds)
 
@@ -249,7 +250,8 @@ class DockerBackend(WithCgroups):
             files = {path: content for path, content in edits.files.items() if path not in mounted}
             scratch, read_only = self._record.scratch, edits.read_only_root
             added = [file_mount(path, edits.files[path], scratch, read_only) for path in mounted]
-            edits = replace(edits, mounts=edits.mounts + added)
+            added += edits.mounts_in_place_of(edits.links) if read_only else []
+            edits = replace(edits, mounts=edits.mounts + added, links={} if read_only else edits.links)
             binds, nodes = [mount for mount in edits.mounts if mount.host_path], self._nodes(edits)
         if self._scout:
             self._engine.remove(self._scout)
@@ -258,7 +260,7 @@ class DockerBackend(WithCgroups):
         details = self._run("", process.cwd, host_config(edits, resources, self._sources(binds), nodes))
         pid = details["State"]["Pid"]
         with step("complete the task's filesystem"):
-            self._complete(pid, files, binds)
+            self._complete(pid, files, edits.links, binds)
         if (upper := _upper_folder(pid, details)) is None and self._has_disk_limit:
             raise Failure(f"a disk limit cannot be kept on Docker's {self._info['Driver']} storage", _USE_OCI)
         anonymous = [mount["Source"] for mount in details["Mounts"] if mount["Type"] == "volume"]

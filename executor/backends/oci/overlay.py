@@ -68,6 +68,7 @@ def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
                 raise Invalid(f"the image's {path} is not a plain folder", "Repair the image.")
         for path, content in edits.files.items():
             rootfs.write(path, content)
+        rootfs.link(edits.links)
         for mount in edits.mounts:
             if not is_inside_a_mount(path := mount.container_path, edits):
                 is_folder = mount.host_path is None or os.path.isdir(mount.host_path)
