@@ -123,6 +123,14 @@ prometheus_tool() {
   mv "$download/usr/bin/promtool" .lab/promtool && rm -r "$download"
 }
 
+# NVIDIA's forward-compatible CUDA driver, as NGC's images carry it.
+cuda_compat() {
+  [ -d .lab/cuda-compat-595/cuda-compat ] || [ "$(uname -m)" != x86_64 ] && return
+  command -v micromamba >/dev/null || { say "the tests of the compat driver need micromamba"; return; }
+  say "installing NVIDIA's compat driver from conda-forge in .lab"
+  micromamba create -qy -p "$PWD/.lab/cuda-compat-595" --no-deps -c conda-forge cuda-compat-impl=595.45.04
+}
+
 # The published schema, out of the distribution's package of the reference library, which has had two names.
 cdi_schema() {
   [ -f .lab/cdi/schema.json ] && return

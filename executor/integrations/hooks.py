@@ -58,8 +58,8 @@ def _serve_docker(arguments: Sequence[str]) -> None:
     """Serves `docker run --gpus` for a container that has not come through the wrapper."""
     from executor.config import load_config
     from executor.integrations import docker_hook, unstarted
-    from executor.integrations.installation import Installation
     from executor.integrations.guests import Guest
+    from executor.integrations.installation import Installation
     from executor.integrations.oci_bundle import Bundle
     from isolators.base import cgroups
     from isolators.base.rootfs import Root
@@ -82,7 +82,13 @@ def _serve_docker(arguments: Sequence[str]) -> None:
             "Run `gpuexec gpus --install-docker-hook`, and add what it prints to /etc/docker/daemon.json.",
         )
     with Root(bundle.rootfs) as rootfs:
-        guest = Guest(state.id, rootfs, bundle, load_config(Installation.from_hook(state_dir, config_path).config), state_dir)
+        guest = Guest(
+            state.id,
+            rootfs,
+            bundle,
+            load_config(Installation.from_hook(state_dir, config_path).config),
+            state_dir,
+        )
         grant = guest.lease(ask, state.pid)
         bundle.refuse_other_gpus(grant.devices)
         edits = guest.edits(grant)
