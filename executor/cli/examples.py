@@ -25,6 +25,7 @@ EXAMPLES = {
     "gpuexec driver verify": ["gpuexec driver verify"],
     "gpuexec driver gc": ["gpuexec driver gc"],
     "gpuexec image": ["gpuexec image pull ubuntu:24.04", "gpuexec image ls"],
+    "gpuexec image export": ["gpuexec image export ubuntu:24.04 -o ubuntu.sqsh"],
     "gpuexec image pull": ["gpuexec image pull ubuntu:24.04 ./app.tar"],
     "gpuexec image ls": ["gpuexec image ls --json"],
     "gpuexec image rm": ["gpuexec image rm ubuntu:24.04"],

@@ -27,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_verb(verbs, "pull", "bring images into the store, or up to date").add_argument(
         "images", nargs="+", metavar="REF"
     )
+    export = add_verb(verbs, "export", "write an image as one squashfs file, which runs with no unpacking")
+    export.add_argument("image", metavar="REF")
+    export.add_argument("-o", "--output", required=True, metavar="FILE.sqsh")
     add_json_flag(add_verb(verbs, "ls", "list the stored images"))
     add_verb(verbs, "rm", "remove images that are not in use").add_argument(
         "images", nargs="+", metavar="REF|ID"
@@ -53,8 +56,16 @@ def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
         print(
             f"sha256:{image.id}"
             if image.id
-            else one_line(f"{reference} is a folder, which is used where it is")
+            else one_line(
+                f"{reference} is a {'folder' if image.layers else 'squashfs file'}, which is used where it is"
+            )
         )
+
+
+def _export(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    from executor.cli.image_export import export
+
+    export(args.image, args.output, config, state_dir)
 
 
 def _ls(args: argparse.Namespace, config: Config, state_dir: str) -> None:
@@ -121,5 +132,5 @@ def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
 def main(args: argparse.Namespace) -> int:
     config, state_dir = load_config(args.config), state_folder()
     cleanup.sweep(state_dir)
-    {"pull": _pull, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
+    {"pull": _pull, "export": _export, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

@@ -26,7 +26,7 @@ _COMMANDS = {
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "usage": "report the GPU-hours that were held and used",
     "driver": "show, build, verify or remove driver volumes",
-    "image": "pull, list or remove images",
+    "image": "pull, export, list or remove images",
     "config": "check, show, compare or describe the config",
     "doctor": "check this host, and say what is wrong",
     "cdi": "write a Container Device Interface spec, for Podman, containerd and Docker",

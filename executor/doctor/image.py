@@ -70,15 +70,21 @@ def examine_image(
     def work(record: records.TaskRecord, send: Send) -> None:
         if is_unprivileged := os.geteuid() != 0:
             userns.enter()
+        linux.enter_private_mounts()
         hold = records.holder(state_dir, record.id)
         image = resolve_image(
-            ImageRequest(reference=reference, state_dir=state_dir, settings=config.images, hold=hold)
+            ImageRequest(
+                reference=reference,
+                state_dir=state_dir,
+                settings=config.images,
+                hold=hold,
+                scratch=record.scratch,
+            )
         )
         if driver is None or found is None:
             raise Failure(
                 "the image opens, but with no driver its needs cannot be judged", "Mend the faults above."
             )
-        linux.enter_private_mounts()
         rootfs = Root(overlay.mount(image.layers, record.scratch, rootless=is_unprivileged))
         for finding in _examine(rootfs, image.config.variables, config, driver, found):
             send(_Found(finding))

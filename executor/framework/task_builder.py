@@ -13,7 +13,7 @@ from executor.framework.attributes import constraints_of
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
-from executor.job.model import Job, is_local_image
+from executor.job.model import Job, is_local_image, names_squashfs
 from executor.job.parts import LogSettings
 from executor.mesos.wire import TaskStatus
 from isolators.base import log
@@ -98,7 +98,10 @@ def _with_paths_in_sandbox(job: Job) -> tuple[Job, list[dict[str, Any]]]:
         mounts.append(_host_volume(path, f"mount-{len(mounts)}", read_only))
         return f"./{mounts[-1]['container_path']}"
 
-    image = mounted(job.image, True) if job.image and is_local_image(job.image) else job.image
+    # A squashfs image must be in the operator's host paths, and the executor could not tell through a mount.
+    image = job.image
+    if image and is_local_image(image) and not names_squashfs(image):
+        image = mounted(image, True)
     volumes = tuple(volume.at(mounted(volume.host_path, volume.read_only)) for volume in job.volumes)
     return replace(job, image=image, volumes=volumes), mounts
 

@@ -62,3 +62,5 @@ class Image(Struct, frozen=True, kw_only=True):
     """None for a rootfs folder, whose files can change."""
     stored: list[str] = []
     """What the image keeps from garbage collection."""
+    wrapper: list[str] = []
+    """Words that go before the command, whatever that is, to complete its environment."""

@@ -50,7 +50,8 @@ class Reference(NamedTuple):
         ):
             raise ImageError(
                 "it is not an image reference",
-                "Write [HOST/]name[:tag][@DIGEST] in lower case; a path starts with / or . or ends in .tar.",
+                "Write [HOST/]name[:tag][@DIGEST] in lower case; a path starts with / or . "
+                "or ends in .tar, .sqsh or .sif.",
             )
         return cls(registry, repository, digest or tag or "latest")
 

@@ -1,15 +1,12 @@
 """What a launch asks of an image source."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
 
 from msgspec import Struct
 
 from executor.config.images import ImageSettings
 from executor.job.parts import PullPolicy, RegistryAuth
-
-if TYPE_CHECKING:
-    pass
 
 
 class ImageRequest(Struct, frozen=True, kw_only=True):
@@ -27,3 +24,7 @@ class ImageRequest(Struct, frozen=True, kw_only=True):
     host_credentials: bool = True
     trusted: bool = True
     """Root's own commands may use any stored image."""
+    scratch: str | None = None
+    """Where a squashfs image may be mounted, by a caller that has a mount namespace of its own."""
+    permit_mount: Callable[[], AbstractContextManager[str]] | None = None
+    """For a job that may not mount just any file. It gives the path to use, or refuses."""

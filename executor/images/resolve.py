@@ -9,7 +9,7 @@ from executor.images.model import Image, ImageError
 from executor.images.reference import Reference
 from executor.images.request import ImageRequest
 from executor.images.store import ImageRecord, ImageStore
-from executor.job.model import is_local_image
+from executor.job.model import is_local_image, names_squashfs
 from isolators.errors import Failure, describe_os_error, step
 
 if TYPE_CHECKING:
@@ -23,6 +23,13 @@ def stored_name(reference: str) -> str:
 def _is_layout(folder: str) -> bool:
     markers = ("oci-layout", "index.json"), ("manifest.json", "repositories")
     return any(all(os.path.isfile(f"{folder}/{name}") for name in names) for names in markers)
+
+
+def _is_squashfs(path: str) -> bool:
+    """Bare, or in a SIF."""
+    with open(path, "rb", buffering=0) as file:
+        start = file.read(41)
+    return start.startswith(b"hsqs") or start[32:] == b"SIF_MAGIC"
 
 
 def _stamp(path: str) -> str:
@@ -64,8 +71,15 @@ def _local(request: ImageRequest) -> Image:
     path = request.path or os.path.realpath(request.reference)
     try:
         mode = os.stat(path).st_mode
+        is_squashfs = stat.S_ISREG(mode) and _is_squashfs(path)
     except OSError as error:
         raise ImageError(describe_os_error(error), "Check the path.") from error
+    if is_squashfs:
+        from executor.images.squashfs.image import mounted
+
+        return mounted(path, request)
+    if stat.S_ISREG(mode) and names_squashfs(request.reference):
+        raise ImageError("it is neither a squashfs nor a SIF file", "Copy or build it again.")
     if stat.S_ISDIR(mode) and not _is_layout(path):
         return Image(layers=[path])
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):

@@ -54,6 +54,10 @@ class ImageRecord(storage.Record):
         return [*self.diff_ids, *filter(None, [self.corrections])]
 
 
+def short_digest(text: str) -> str:
+    return blake2b(os.fsencode(text), digest_size=16).hexdigest()
+
+
 def _touched(path: str) -> int:
     with suppress(FileNotFoundError):
         return os.stat(path).st_mtime_ns
@@ -74,7 +78,7 @@ class ImageStore:
         return f"{self.folder}/layers/{diff_id.removeprefix('sha256:')}"
 
     def name_folder(self, reference: str) -> str:
-        return f"{self.folder}/names/{blake2b(os.fsencode(reference), digest_size=16).hexdigest()}"
+        return f"{self.folder}/names/{short_digest(reference)}"
 
     def layer(self, diff_id: str) -> LayerRecord | None:
         return storage.read_record(f"{self.layer_folder(diff_id)}/layer.json", LayerRecord)

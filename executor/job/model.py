@@ -45,8 +45,14 @@ def check_version(version: int) -> None:
         raise ValueError(f"version {version} is unknown to this gpuexec, which reads version {VERSION}")
 
 
+def names_squashfs(reference: str) -> bool:
+    """A registry's tag may end like such a file too."""
+    is_path = reference.startswith(("/", ".")) or ":" not in reference
+    return is_path and reference.lower().endswith((".sqsh", ".sif", ".sqfs", ".squashfs"))
+
+
 def is_local_image(reference: str) -> bool:
-    return reference.startswith(("/", ".")) or reference.lower().endswith(".tar")
+    return reference.startswith(("/", ".")) or reference.lower().endswith(".tar") or names_squashfs(reference)
 
 
 def argv_of(command: Command) -> list[str]:

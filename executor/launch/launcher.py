@@ -6,7 +6,8 @@ namespaces. What it imports is gone when the task runs.
 
 import os
 import signal
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -42,7 +43,7 @@ def launch(
     with step("make a mount namespace"):
         linux.enter_private_mounts()
     image = _image(request, config, record, backend)
-    argv = _argv(request, image)
+    argv = [*(image.wrapper if image else ()), *_argv(request, image)]
     rootfs = backend.open_root(image)
     user = _user(request, config, backend, rootfs, image)
     _fill_sandbox(request, record.sandbox, backend.owner(user))
@@ -95,6 +96,13 @@ def _host_path(path: str, writable: bool, request: TaskRequest, config: Config, 
     return os.path.realpath(path)
 
 
+def _permit_mount(request: TaskRequest, config: Config, scratch: str) -> AbstractContextManager[str]:
+    from executor.launch.mount_policy import permitted
+
+    assert request.confinement and request.job.image
+    return permitted(request.job.image, request.confinement, config, request.state_dir, scratch)
+
+
 def _image(
     request: TaskRequest, config: Config, record: records.TaskRecord, backend: Backend
 ) -> Image | None:
@@ -117,6 +125,8 @@ def _image(
             auth=job.registry_auth,
             host_credentials=trusted or policy.matches(job.image, config.policy.host_credentials),
             trusted=trusted,
+            scratch=record.scratch,
+            permit_mount=None if trusted else partial(_permit_mount, request, config, record.scratch),
         )
     )
 

@@ -108,8 +108,26 @@ def check_host_path(
         raise _refusal(f"{'writing to ' * writable}the host path {path}{leads}", "policy.host_paths")
 
 
+def check_mountable(real: str, confinement: Confinement, config: Config) -> None:
+    """For a squashfs image. The paths that are open to every job do not count, since jobs supply those."""
+    listed = (os.path.realpath(entry.removesuffix(":ro")) for entry in config.policy.host_paths)
+    in_sandbox = is_within(real, os.path.realpath(confinement.open_paths[0]))
+    if in_sandbox or not any(is_within(real, folder) for folder in listed):
+        raise Invalid(
+            "a squashfs image that is not in the operator's host paths is not open to jobs on this agent",
+            "Name it by its path on the agent, ending in .sqsh or .sif, in a folder of policy.host_paths.",
+        )
+
+
 def pinned_host_path(
-    path: str, writable: bool, confinement: Confinement, config: Config, state_dir: str, scratch: str
+    path: str,
+    writable: bool,
+    confinement: Confinement,
+    config: Config,
+    state_dir: str,
+    scratch: str,
+    *,
+    only_listed: bool = False,
 ) -> str:
     """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
     changes nothing. The caller is in a private mount namespace."""
@@ -124,6 +142,8 @@ def pinned_host_path(
         check_host_path(
             path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, confinement, config, state_dir
         )
+        if only_listed:
+            check_mountable(os.readlink(handle), confinement, config)
         pin = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
         (os.mkdir if os.path.isdir(handle) else os.mknod)(pin)
         linux.bind(handle, pin)

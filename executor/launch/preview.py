@@ -13,7 +13,7 @@ import msgspec
 
 from executor import documents
 from executor.config import STATE_FOLDER, Config
-from executor.job.model import Job, is_local_image
+from executor.job.model import Job, is_local_image, names_squashfs
 from executor.job.request import Confinement
 from executor.launch import policy
 from isolators.base.host_view import HostView
@@ -77,6 +77,8 @@ def _check(job: Job, config: Config) -> None:
     ]:
         real = os.path.realpath(os.path.join(SANDBOX_PATH, path))
         policy.check_host_path(path, real, writable, confinement, config, STATE_FOLDER)
+    if job.image and names_squashfs(job.image):
+        policy.check_mountable(os.path.realpath(os.path.join(SANDBOX_PATH, job.image)), confinement, config)
     # With no image there is none to name a user. Root is the one name that every image agrees on.
     user = job.user or (None if job.image else config.security.user or "0")
     if ids := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", re.sub(r"\broot\b(?![^:])", "0", user or "")):

@@ -1,0 +1,43 @@
+"""What it takes for a framework's job to have its squashfs image mounted."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from executor.config import Config
+from executor.job.request import Confinement
+from executor.launch import policy
+from isolators.base import cgroups, userns
+from isolators.errors import Invalid, step
+
+_DEVICES = "devices"
+
+
+def _join(cgroup: str) -> None:
+    with (
+        step("reach the loop devices"),
+        cgroups.opened(_DEVICES, cgroup) as path,
+        open(f"{path}/cgroup.procs", "w") as file,
+    ):
+        file.write("0")
+
+
+@contextmanager
+def permitted(
+    path: str, confinement: Confinement, config: Config, state_dir: str, scratch: str
+) -> Iterator[str]:
+    """Yields the file to mount, if it is the operator's: the kernel's parser is not made for hostile data.
+
+    An agent's devices cgroup forbids loop devices, and opening them there would open them to its tasks. So on
+    cgroup v1 this process alone is at the top of that hierarchy for as long as the mounting takes."""
+    pin = policy.pinned_host_path(path, False, confinement, config, state_dir, scratch, only_listed=True)
+    if not os.path.isfile(pin):
+        raise Invalid(f"{path} is no longer a file", "Try again.")
+    if (own := cgroups.own_cgroups().get(_DEVICES, "/")) == "/" or userns.is_inside():
+        yield pin
+        return
+    _join("/")
+    try:
+        yield pin
+    finally:
+        _join(own)
