@@ -103,6 +103,15 @@ pymesos() {
   .lab/pymesos/bin/pip -qq install pymesos==0.3.15
 }
 
+# The files of a real GPU image, for the benchmark of the unpacker.
+pytorch() {
+  [ -d .lab/torch ] && return
+  say "installing PyTorch in .lab/torch"
+  rm -rf .lab/torch.partial
+  .venv/bin/pip -qq install --no-cache-dir --target .lab/torch.partial torch numpy
+  mv .lab/torch.partial .lab/torch
+}
+
 conda_program() { # NAME
   [ -x ".lab/$1/bin/$1" ] && return
   command -v micromamba >/dev/null || { say "the tests of $1 need micromamba, to install it from conda-forge"; return; }

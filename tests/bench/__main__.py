@@ -7,16 +7,18 @@ from support import images
 
 from bench import chart
 
-PARTS = "launch", "opening", "mesos", "pull", "scaling", "placement"
+PARTS = "launch", "opening", "mesos", "pull", "ranges", "squashfs", "scaling", "placement"
+# It installs several GB first.
+ONLY_BY_NAME = ("pytorch",)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench")
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS + ONLY_BY_NAME))
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the figures, as SVG")
     args, figures = parser.parse_args(), []
-    for part in set(args.parts) - set(PARTS):
-        parser.error(f"there is no part {part!r}; choose from {', '.join(PARTS)}")
+    for part in set(args.parts) - {*PARTS, *ONLY_BY_NAME}:
+        parser.error(f"there is no part {part!r}; choose from {', '.join(PARTS + ONLY_BY_NAME)}")
     with tempfile.TemporaryDirectory(prefix="gpuexec-bench-", dir="/var/tmp") as name:
         (workspace := Path(name)).chmod(0o755)
         base_layer = images.tar_of_folder(images.make_rootfs(workspace / "rootfs"))

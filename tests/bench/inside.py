@@ -27,6 +27,21 @@ def commands(runs, pause, *argvs):
     return list(zip(*[list(map(run, argvs)) for _ in range(runs + 1)][1:], strict=True))
 
 
+def first_launches(runs, image, first, warm):
+    """Before each round the image becomes a file that neither gpuexec nor the page cache has seen."""
+
+    def round_():
+        with open(image, "rb") as file:
+            os.utime(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return [
+            timed(lambda argv=argv: subprocess.run(argv, check=True, stdout=subprocess.DEVNULL))
+            for argv in (first, warm)
+        ]
+
+    return list(zip(*[round_() for _ in range(runs + 1)][1:], strict=True))
+
+
 def first_lines(runs, argv):
     """The time until the command has printed a line. The first run only warms up."""
 

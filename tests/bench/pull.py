@@ -1,17 +1,16 @@
 """`gpuexec image pull` beside `docker pull`: 2 GB in 8 gzip layers, from a registry on this machine."""
 
 import io
-import os
 import shutil
 import tarfile
-import time
 from pathlib import Path
 from statistics import median
 
 from support import images
 from support.services import Dockerd, Registry
 
-from bench.common import Figure, booted, family, mebibytes
+from bench.common import Figure, booted
+from bench.layers import pulled
 
 LAYERS, LAYER_BYTES, RUNS = 8, 250_000_000, 3
 
@@ -28,19 +27,6 @@ def layer(number):
             info, content = images.entry(f"layer{number}/{index}", path.read_bytes()[:room])
             tar.addfile(info, io.BytesIO(content))
     return data.getvalue()
-
-
-def pulled(host, *argv, weigh=False):
-    """Seconds, or with `weigh` the peak of its memory. Earlier writes are flushed first."""
-    os.sync()
-    began, peak = time.perf_counter(), 0
-    process = host.spawn("sh", "-c", 'echo $$; exec "$@" > /dev/null', "sh", *argv)
-    pid = int(process.stdout.readline())
-    while weigh and process.poll() is None:
-        peak = max(peak, mebibytes(host, family(host, pid)))
-        time.sleep(0.05)
-    assert process.wait() == 0, process.stderr.read()
-    return peak if weigh else time.perf_counter() - began
 
 
 def measure(workspace, _):
