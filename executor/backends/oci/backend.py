@@ -58,7 +58,8 @@ class OciBackend(WithCgroups):
 
     def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
         # crun takes what comes before a colon in the log's path for a kind of log.
-        log_path = "runtime.log"
+        folder = f"/proc/{os.getpid()}/cwd" if ":" in self._bundle else self._bundle
+        log_path = f"{folder}/runtime.log"
         result = programs.run(
             [*self.command, "--log", log_path, verb, *arguments, self._record.id],
             _PATIENCE,
