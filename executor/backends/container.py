@@ -215,7 +215,9 @@ class Container:
         process.pid = int(pid)
         self._loop.on_exit(process.pid, partial(self._ended, process), process.end_group)
         for number in process.early_signals:
-            process.signal(number)
+            (process.stop if process.is_being_stopped and number != signal.SIGKILL else process.signal)(
+                number
+            )
         process.on_start(process)
 
     def _ended(self, process: Exec, code: int) -> None:

@@ -125,7 +125,7 @@ def test_a_read_only_image_keeps_its_environment_and_its_guard_works(cluster, la
     [pid] = [
         p
         for p, line in cluster.host.processes().items()
-        if "executor.packaging.unpacked" in line and is_top(cluster, p)
+        if "executor.cli.single_file" in line and is_top(cluster, p)
     ]
     variables = cluster.host.path(f"/proc/{pid}/environ").read_text().split("\0")
     assert {
@@ -146,7 +146,7 @@ def test_a_read_only_image_keeps_its_environment_and_its_guard_works(cluster, la
 
 def is_top(cluster, pid):
     parent = cluster.host.path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
-    return "executor.packaging.unpacked" not in cluster.host.processes()[int(parent)]
+    return "executor.cli.single_file" not in cluster.host.processes()[int(parent)]
 
 
 @pytest.mark.parametrize("kind", ["image", "single-file"])

@@ -1,12 +1,13 @@
 """Makes a container for a user who is not root, inside a user namespace that has only that user's id."""
 
 import os
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, ClassVar
 
 from executor.backends.container import Container
-from executor.backends.launched import Launched
+from executor.backends.launched import Launched, Process
 from executor.backends.oci.backend import OciBackend
 from executor.backends.oci.spec import HostFeatures, container_spec
 from executor.backends.rootless import ending, pid_namespace
@@ -17,15 +18,22 @@ from executor.images.model import Image
 from executor.job.request import TaskRequest
 from executor.state import records
 from executor.state.records import TaskRecord
-from isolators.base import linux, log, userns
+from isolators.base import linux, log, storage, userns
 from isolators.base.cgroups import TOP, TaskCgroups
 from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
 from isolators.base.users import resolve_user
+from isolators.contract import ContainerConfig
 from isolators.edits import Device, Edits, User
 from isolators.errors import Failure, Invalid
 from isolators.gpu.capabilities import COMPUTE
 from isolators.gpu.devices import Nodes, node_major
+
+_INIT_SECONDS, _LOOK_SECONDS = 5.0, 0.001
+
+
+def _name_of(pid: int) -> str:
+    return storage.read_text(f"/proc/{pid}/comm")
 
 
 def _bind(path: str, *options: str) -> dict[str, Any]:
@@ -59,7 +67,7 @@ class RootlessBackend(OciBackend):
         super().__init__(request, config, record)
         job = request.job
         self._caller = User(os.geteuid(), os.getegid(), home=os.path.expanduser("~"))
-        self._job_user, self._user = job.user, User()
+        self._job_user, self._user, self._name_when_created = job.user, User(), ""
         self._is_crun = is_crun(self.command[0])
         self.command += ["--cgroup-manager=disabled"] if self._is_crun else ["--rootless=true"]
         if job.gpus:
@@ -124,6 +132,18 @@ class RootlessBackend(OciBackend):
 
     def _created(self, init: int) -> None:
         ending.note_init(self._record.folder, init)
+        self._name_when_created = _name_of(init)
+
+    def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
+        """The runtime returns a moment before the init has become its own program. Until then crun 1.8
+        cannot enter its user namespace: https://github.com/containers/crun/issues/1264"""
+        launched, deadline = (
+            super().start(container, edits, process, lifeline),
+            time.monotonic() + _INIT_SECONDS,
+        )
+        while _name_of(launched.pid) == self._name_when_created and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECONDS)
+        return launched
 
     @staticmethod
     def attach(loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> Container:
