@@ -71,7 +71,7 @@ other_python() { # VERSION
 }
 
 mesos() {
-  [ ! -d .lab/mesos/bin ] || cp -u scripts/mesos-lab/mesos-fetcher .lab/mesos/bin
+  [ ! -d .lab/mesos/bin ] || cp -u executor/simulator/mesos/fetcher.py .lab/mesos/bin/mesos-fetcher
   command -v mesos-agent >/dev/null && command -v mesos-master >/dev/null && return
   [ "$(uname -m)" = x86_64 ] || { say "no Mesos is on PATH, and the one that we can install is for x86-64"; return; }
   system_packages g++ libsasl2-2 libsasl2-modules

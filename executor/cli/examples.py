@@ -45,6 +45,7 @@ EXAMPLES = {
     "gpuexec bundle executor": ["gpuexec bundle executor -o gpuexec-executor"],
     "gpuexec simulate": [
         "gpuexec simulate --gpus 4 -- nvidia-smi -L",
+        "gpuexec simulate --mesos -- gpuexec submit --gpus 1 -- nvidia-smi",
     ],
     "gpuexec completion": [
         "gpuexec completion bash > ~/.local/share/bash-completion/completions/gpuexec",

@@ -22,7 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--open-time", metavar="DURATION", help="how long opening a GPU takes; by default no time")
     add("--real-nvml", metavar="FOLDER", help="run NVIDIA's own libnvidia-ml and nvidia-smi, unpacked there")
     add("--scenario", metavar="FILE", help="a scenario, or a report of `gpus check`; flags override it")
-    add("--private-network", action="store_true", help="give the host only a loopback of its own")
+    add("--mesos", action="store_true", help="start a real Mesos master and GPU agent first")
+    add(
+        "--private-network",
+        action=argparse.BooleanOptionalAction,
+        help="give the host only a loopback of its own; by default only with --mesos",
+    )
     add("--cgroup-v1", action="store_true", help="on a cgroup v2 machine, give it v1, as Mesos 1.11 needs")
 
 
@@ -42,4 +47,8 @@ def main(args: argparse.Namespace) -> int:
     print(
         f"gpuexec: simulated host: {count} GPU{'s' * (count != 1)}, driver {scenario.driver}", file=sys.stderr
     )
-    return simulate(scenario, args.command, private_network=args.private_network, force_v1=args.cgroup_v1)
+    # Whoever can reach that master can run anything as root.
+    private_network = args.mesos if args.private_network is None else args.private_network
+    return simulate(
+        scenario, args.command, private_network=private_network, force_v1=args.cgroup_v1, mesos=args.mesos
+    )

@@ -26,7 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
     add_wait_flag(parser)
     add = parser.add_argument
-    add("--master", metavar="HOST:PORT|zk://...", help="by default submit.master in the config")
+    add(
+        "--master",
+        metavar="HOST:PORT|zk://...",
+        help="by default GPUEXEC_MASTER, else submit.master in the config",
+    )
     add("--role", help="the role to ask for offers in; by default *")
     add("--credential", metavar="FILE", help="a principal and its secret")
     add("--tls", action="store_true", help="use HTTPS with the masters and agents")
@@ -49,7 +53,7 @@ def _destination(args: argparse.Namespace, settings: SubmitSettings) -> Destinat
     def path(chosen: str | None) -> str | None:
         return chosen and os.path.abspath(os.path.expanduser(chosen))
 
-    if not (address := args.master or settings.master):
+    if not (address := args.master or os.environ.get("GPUEXEC_MASTER") or settings.master):
         raise Invalid(
             "no master is given", "Use --master HOST:PORT, or set submit.master in the config.", EXIT_USAGE
         )

@@ -101,7 +101,7 @@ def linked_with(binaries: list[Path]) -> tuple[list[str], dict[str, Path]]:
     return re.findall(r"^\t(/\S+) ", listing, re.MULTILINE), {name: Path(path) for name, path in libraries}
 
 
-def _shared_libraries(binaries: list[Path]) -> Tree:
+def shared_libraries(binaries: list[Path]) -> Tree:
     loaders, found = linked_with(binaries)
     if "libc.so.6" not in found:
         raise Failure("this Python is not linked against glibc", "Build the bundle on a glibc host.")
@@ -129,7 +129,7 @@ def executor_tree(runtime: RuntimeSettings) -> Tree:
     if certificates := next(filter(os.path.isfile, CA_BUNDLES), None):
         tree[ssl.get_default_verify_paths().openssl_cafile] = Path(certificates)
     tree |= {f"/bin/{name}": Path("/bin", name) for name in _TOOLS}
-    tree |= _shared_libraries([path for path in tree.values() if isinstance(path, Path) and _is_elf(path)])
+    tree |= shared_libraries([path for path in tree.values() if isinstance(path, Path) and _is_elf(path)])
     tree |= {
         "/etc/passwd": b"root:x:0:0:root:/root:/bin/sh\n",
         "/etc/group": b"root:x:0:\n",

@@ -16,7 +16,7 @@ from executor import documents
 from executor.simulator import kernel, packages
 from executor.simulator.scenario import RECOVERY_ACTIONS, Scenario, check_driver_version
 from isolators.base import storage
-from isolators.base.units import Size, version_key
+from isolators.base.units import Duration, Size, version_key
 from isolators.errors import Failure
 from isolators.gpu.xids import RESET_XIDS
 
@@ -24,12 +24,12 @@ _SCENARIO = kernel.CONTROL / "scenario.json"
 _INSTALLED_VERSION = kernel.CONTROL / "installed-version"
 _XID, _DOUBLE_BIT_ECC = 8, 2
 _WHOLE_GPU = 0xFFFFFFFF
-_LISTENER_SECONDS = 3.0
+_LISTENER_SECONDS = 10.0
 _HEALTH_AFTER = {"lose": "lost", "hang": "hung", "fail": "failing"}
 
 
 def save(scenario: Scenario) -> None:
-    _SCENARIO.write_text(json.dumps(documents.plain(scenario)))
+    storage.write_atomically(str(_SCENARIO), json.dumps(documents.plain(scenario)).encode())
 
 
 def install_commands(scenario: Scenario) -> None:
@@ -67,11 +67,19 @@ def _is_locked(name: str, gpu: int) -> bool:
     return False
 
 
-def _emit(gpu: int, kind: int, xid: int, gpu_instance: int) -> None:
-    # A task's monitor starts a moment after the task, and NVML keeps no earlier event for it.
-    deadline = time.monotonic() + _LISTENER_SECONDS
-    while not _is_locked("listeners", gpu) and time.monotonic() < deadline:
+def _await_listener(gpu: int, seconds: float) -> None:
+    """A task's monitor starts a moment after the task, and NVML keeps no earlier event for it."""
+    deadline = time.monotonic() + seconds
+    while not _is_locked("listeners", gpu):
+        if time.monotonic() > deadline:
+            raise Failure(
+                f"nobody would hear it: in {seconds:g} s no process has listened for GPU {gpu}'s events",
+                "Start a task on that GPU first, or pass --unheard if that is what you mean to test.",
+            )
         time.sleep(0.02)
+
+
+def _emit(gpu: int, kind: int, xid: int, gpu_instance: int) -> None:
     with open(kernel.CONTROL / "events", "a") as events:
         events.write(f"{gpu} {kind} {xid} {gpu_instance}\n")
 
@@ -93,7 +101,11 @@ def _partitioned(scenario: Scenario, index: int, instances: int | None) -> Scena
 
 
 def _parser(gpu_count: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gpuexec-sim", description="Changes the simulated GPU host.")
+    parser = argparse.ArgumentParser(
+        prog="gpuexec-sim",
+        description="Changes the simulated GPU host.",
+        epilog="example: gpuexec-sim xid 0 79",
+    )
     verbs = parser.add_subparsers(dest="verb", required=True)
 
     def on_gpu(name: str, text: str) -> argparse.ArgumentParser:
@@ -104,7 +116,9 @@ def _parser(gpu_count: int) -> argparse.ArgumentParser:
     xid = on_gpu("xid", "report an XID error")
     xid.add_argument("code", type=int)
     xid.add_argument("--gpu-instance", type=int, default=_WHOLE_GPU)
-    on_gpu("ecc", "report a double-bit ECC error")
+    for event in xid, on_gpu("ecc", "report a double-bit ECC error"):
+        event.add_argument("--wait", type=Duration.parse, default=_LISTENER_SECONDS, help="for a listener")
+        event.add_argument("--unheard", action="store_true", help="report it at once, listener or not")
     on_gpu("lose", "make the GPU fall off the bus")
     on_gpu("hang", "make opening the GPU, and each call on it, hang")
     on_gpu("fail", "make opening the GPU fail")
@@ -158,14 +172,19 @@ def _apply(scenario: Scenario, args: argparse.Namespace) -> Scenario:
     return scenario
 
 
+def _load() -> Scenario:
+    return documents.convert(json.loads(_SCENARIO.read_text()), Scenario, str(_SCENARIO))
+
+
 def main(arguments: list[str]) -> None:
     os.umask(0o022)
+    args = None if arguments[:1] == ["modprobe"] else _parser(len(_load().boards)).parse_args(arguments)
+    # Outside the lock, which the launch of the awaited task may need.
+    if args and args.verb in ("xid", "ecc") and not args.unheard:
+        _await_listener(args.gpu, args.wait)
     with storage.locked(str(kernel.CONTROL)):
-        before = documents.convert(json.loads(_SCENARIO.read_text()), Scenario, str(_SCENARIO))
-        if arguments[:1] == ["modprobe"]:
-            after = _modprobe(before, arguments[1:])
-        else:
-            after = _apply(before, _parser(len(before.boards)).parse_args(arguments))
+        before = _load()
+        after = _apply(before, args) if args else _modprobe(before, arguments[1:])
         save(after)
         # Rewriting /proc is not atomic, so it is left alone where only a GPU's state has changed.
         (kernel.publish_state if replace(after, gpus=before.gpus) == before else kernel.publish)(after)

@@ -33,9 +33,21 @@ typedef struct {
 /* What a container sees, where the control folder is out of reach. */
 static const char BUILT_IN[] = HOST_STATE;
 
+/* Where a control file is from here. An executor in its own root filesystem has no control folder, but sees
+ * the host's first process, or has the host's root as a volume. A task has neither. */
+static const char *reach(const char *path, char buffer[128]) {
+  static const char *const ROOTS[] = {"", "/proc/1/root", "/host"};
+  for (int i = 0; i < 3; i++) {
+    snprintf(buffer, 128, "%s%s", ROOTS[i], path);
+    if (!access(buffer, R_OK)) return buffer;
+  }
+  return path;
+}
+#define REACH(path) reach(path, (char[128]){0})
+
 static void load_host(Host *host) {
   char text[32768];
-  int fd = open(CONTROL "/state", O_RDONLY);
+  int fd = open(REACH(CONTROL "/state"), O_RDONLY);
   ssize_t size = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
   if (fd >= 0) close(fd);
   if (size > 0) text[size] = 0;
@@ -76,7 +88,7 @@ static Gpu *ask_gpu(Host *host, int index) {
 /* Locks the GPU's byte of a control file until the process ends, which gpuexec-sim can see. */
 static void mark(const char *path, int index) {
   struct flock lock = {.l_type = F_RDLCK, .l_start = index, .l_len = 1};
-  fcntl(open(path, O_RDONLY | O_CLOEXEC), F_SETLK, &lock);
+  fcntl(open(REACH(path), O_RDONLY | O_CLOEXEC), F_SETLK, &lock);
 }
 
 /* What the kernel does when a process first opens a GPU's node. Returns whether that succeeds. */
@@ -103,8 +115,8 @@ typedef struct { int gpu; unsigned long long type, data; unsigned gpu_instance; 
 
 static EventLog open_event_log(void) {
   EventLog log = {0, inotify_init1(IN_CLOEXEC)};
-  int fd = open(CONTROL "/events", O_RDONLY);
-  inotify_add_watch(log.changes, CONTROL "/events", IN_MODIFY);
+  int fd = open(REACH(CONTROL "/events"), O_RDONLY);
+  inotify_add_watch(log.changes, REACH(CONTROL "/events"), IN_MODIFY);
   if (fd >= 0) log.offset = lseek(fd, 0, SEEK_END), close(fd);
   return log;
 }
@@ -113,7 +125,7 @@ static EventLog open_event_log(void) {
 static int await_event(EventLog *log, LoggedEvent *event, int timeout_ms) {
   for (;;) {
     char line[128] = "", news[4096];
-    int fd = open(CONTROL "/events", O_RDONLY);
+    int fd = open(REACH(CONTROL "/events"), O_RDONLY);
     if (fd >= 0 && pread(fd, line, sizeof line - 1, log->offset) < 0) line[0] = 0;
     if (fd >= 0) close(fd);
     if (strchr(line, '\n')) {

@@ -8,19 +8,21 @@ import stat
 import struct
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.simulator import control, kernel, lifetime, packages
 from executor.simulator.cgroup_tree import CgroupTree
+from executor.simulator.mesos import daemons, lab
 from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Scenario
 from isolators.base import linux, log, programs, storage
 from isolators.base.shadow import shadow
 from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid, require_root, step
 
+_MESOS_FOLDER = "/var/lib/mesos"
 _KEPT_NODES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "kmsg", "fuse", "net/tun")
 _KEPT_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -75,22 +77,27 @@ def _cover_kernel_files() -> None:
     linux.bind(str(kernel.PROC_DEVICES), "/proc/devices")
 
 
-def _give_own_state(scenario: Scenario, state: str) -> None:
-    shadow("/var/lib", leave_out=("gpuexec", "nvidia-docker"))
-    os.mkdir(STATE_FOLDER)
-    with open("/proc/self/mountinfo", errors="replace") as file:
-        device = os.stat(state).st_dev
-        on_overlay = any(f" {os.major(device)}:{os.minor(device)} " in m and " - overlay " in m for m in file)
-    # An overlay cannot hold the upper folder of a task's own.
-    if on_overlay:
-        _tmpfs(STATE_FOLDER, "700")
-    else:
-        linux.bind(state, STATE_FOLDER)
+def _give_own_state(scenario: Scenario, own_folders: Mapping[str, str]) -> None:
+    """Each of these folders in /var/lib is given an empty one of the machine's to live in."""
+    shadow("/var/lib", leave_out=("nvidia-docker", *map(os.path.basename, own_folders)))
+    mounts = storage.read_text("/proc/self/mountinfo").splitlines()
+    for path, source in own_folders.items():
+        os.mkdir(path)
+        found = os.stat(source)
+        # An overlay cannot hold the upper folder of a task's own.
+        if any(
+            f" {os.major(found.st_dev)}:{os.minor(found.st_dev)} " in m and " - overlay " in m for m in mounts
+        ):
+            _tmpfs(path, f"{stat.S_IMODE(found.st_mode):o}")
+        else:
+            linux.bind(source, path)
     if scenario.layout == "gke":
         shadow("/home", leave_out=["kubernetes"])
 
 
-def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: bool) -> None:
+def _boot(
+    scenario: Scenario, tree: CgroupTree, own_folders: Mapping[str, str], private_network: bool
+) -> None:
     workdir, umask = os.getcwd(), os.umask(0o022)
     real = RealNvml.find(scenario.real_nvml) if scenario.real_nvml else None
     linux.enter_private_mounts()
@@ -102,7 +109,7 @@ def _boot(scenario: Scenario, tree: CgroupTree, state: str, private_network: boo
     _cover_system_folders()
     _replace_dev()
     _cover_kernel_files()
-    _give_own_state(scenario, state)
+    _give_own_state(scenario, own_folders)
     storage.remove_tree(CONFIG_FOLDER)
     packages.hide_real_driver()
     kernel.boot(scenario)
@@ -120,13 +127,23 @@ def _start_fabric_manager() -> None:
     os.posix_spawn(program, ["sleep", "infinity"], {})
 
 
-def _start(command: Sequence[str]) -> int:
+def _start_mesos() -> None:
+    """The daemons end with the simulation."""
+    programs.run(daemons.link_command(), 60).check("put gpuexec on the agent's PATH", "Check /usr/local/bin.")
+    daemons.start_pair(Path(_MESOS_FOLDER))
+    os.environ["GPUEXEC_MASTER"] = daemons.MASTER
+
+
+def _set_variables() -> None:
     # So that `gpuexec` is found when this one was started by its path, as under sudo.
     path = f"{os.environ.get('PATH', os.defpath)}:{sysconfig.get_path('scripts')}"
     # A simulated driver's volume must never land among a real host's.
     if os.environ.pop("GPUEXEC_STATE_DIR", None):
         log.warning("GPUEXEC_STATE_DIR is not passed on: a simulated host has a state folder of its own")
     os.environ.update(PATH=path, GPUEXEC_SIMULATED="1")
+
+
+def _start(command: Sequence[str]) -> int:
     try:
         return os.posix_spawnp(
             command[0], list(command), os.environ, setsigmask=(), setsigdef=[signal.SIGPIPE]
@@ -136,19 +153,31 @@ def _start(command: Sequence[str]) -> int:
         raise Invalid(f"cannot run {command[0]!r}: {error.strerror}", "Check the command.", code) from error
 
 
-def simulate(scenario: Scenario, command: Sequence[str], *, private_network: bool, force_v1: bool) -> int:
+def simulate(
+    scenario: Scenario, command: Sequence[str], *, private_network: bool, force_v1: bool, mesos: bool
+) -> int:
     """Returns the command's exit code."""
     require_root("make the simulator's namespaces and device nodes")
+    if mesos:
+        os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{lab.find_or_install()}"
     lifetime.hold_signals()
     with ExitStack() as stack, step("make the simulated host"):
-        state = tempfile.mkdtemp(prefix="gpuexec-simulator-", dir="/var/tmp")
-        stack.callback(storage.remove_tree, state)
-        tree = CgroupTree(stack, force_v1)
+        private = tempfile.mkdtemp(prefix="gpuexec-simulator-", dir="/var/tmp")
+        stack.callback(storage.remove_tree, private)
+        own_folders = {STATE_FOLDER: tempfile.mkdtemp(dir=private)}
+        if mesos:
+            own_folders[_MESOS_FOLDER] = tempfile.mkdtemp(dir=private)
+            # An executor that is not root must reach its sandbox.
+            os.chmod(own_folders[_MESOS_FOLDER], 0o755)
+        tree = CgroupTree(stack, force_v1 or mesos)
 
         def start() -> int:
-            _boot(scenario, tree, state, private_network)
+            _boot(scenario, tree, own_folders, private_network)
             if scenario.nvswitches and scenario.fabric_manager:
                 _start_fabric_manager()
+            _set_variables()
+            if mesos:
+                _start_mesos()
             return _start(command)
 
         return lifetime.run_under_init(start, tree)

@@ -107,7 +107,7 @@ def test_the_recovery_action_decides_what_an_nvlink_5_error_means(boot, rootfs, 
     host = boot(driver=RECENT)
     host.configure('gpu.health.sample_interval = "1h"')
     task = host.start(rootfs, "--gpus", "1")
-    host.sh(f"gpuexec-sim xid 0 145; gpuexec-sim needs 0 {action}; gpuexec-sim xid 0 154")
+    host.sh(f"gpuexec-sim xid 0 145; gpuexec-sim needs 0 {action}; gpuexec-sim xid 0 154 --unheard")
     eventually(host.path(f"{STATE}/quarantine/{uuid_of(0)}.json").exists)
     said = task.communicate("\n")[1]
     assert (task.returncode, "XID 145" in said, "the driver asks for a re" in said) == (code, True, True)

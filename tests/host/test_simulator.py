@@ -8,7 +8,9 @@ from pathlib import Path
 
 from support import assert_refused, eventually
 from support.host import BIN, Host, _children
+from support.nvml import real_nvml
 
+from executor.simulator.scenario import uuid_of
 from isolators.base import cgroups
 
 SIMULATE = [BIN / "gpuexec", "simulate"]
@@ -115,6 +117,25 @@ def test_no_product_code_knows_of_it():
     package = Path(__file__).parents[2]
     sources = [*package.glob("isolators/**/*.py"), *package.glob("executor/**/*.py")]
     knowing = {
-        path.name for path in sources if "simulator" not in path.parts and "simulator" in path.read_text()
+        path.name
+        for path in sources
+        if not {"simulator", "testing"} & set(path.parts) and "simulator" in path.read_text()
     }
     assert knowing == {"simulate.py"}
+
+
+def test_nvidia_smi_answers_queries_as_the_real_one_does(host, boot):
+    real = boot(**real_nvml("550"))
+    fields = "index,count,gpu_name,uuid,pci.bus_id,compute_cap,memory.total,memory.used,memory.free,persistence_mode"
+    for words in (
+        f"--query-gpu={fields},power.draw --format=csv",
+        f"--query-gpu {fields} --format csv,noheader,nounits -i 1",
+        f"--query-gpu=index --format=csv,noheader --id={uuid_of(1)}",
+        "--query-gpu=index --format=csv -i 7",
+        "--query-gpu=index,bogus --format=csv",
+        "--query-gpu=index --format=noheader",
+        "--query-gpu=index --format=xml",
+        "--query-gpu=index",
+    ):
+        ours, theirs = (each.call("nvidia-smi", *words.split()) for each in (host, real))
+        assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)

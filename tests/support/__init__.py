@@ -1,7 +1,8 @@
 import os
-import time
 
 import pytest
+
+from executor.testing.waiting import eventually as eventually
 
 DRIVER = "550.54.15"
 LIB64 = "/usr/local/nvidia/lib64"
@@ -11,14 +12,6 @@ def need(condition, what):
     """In CI nothing may be skipped for want of something that the test scripts install."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}; scripts/test sets it up")
-
-
-def eventually(check, what="the condition", seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
-    return result
 
 
 def assert_refused(result, *phrases, code=125):

@@ -1,26 +1,18 @@
-"""A simulated host that a test starts with the real `gpuexec simulate`, and then runs commands in."""
+"""The test kit's host, with shorthands for gpuexec's own commands and a check for what they leave behind."""
 
 import copy
-import ctypes
 import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
+from executor.testing import GpuHost
 from isolators.base import cgroups
 from support import eventually
 
 BIN = Path(sys.executable).parent
 STATE = "/var/lib/gpuexec"
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _setns(fd):
-    if _libc.setns(fd, 0):
-        raise OSError(ctypes.get_errno(), "setns")
 
 
 def _children(pid):
@@ -41,44 +33,15 @@ from isolators.base.shadow import shadow
 shadow(sys.argv[1], set(os.listdir(sys.argv[1])) - set(sys.argv[2:]))"""
 
 
-class Host:
-    def __init__(self, folder, *flags, **scenario):
-        self.folder = folder
-        (folder / "scenario.json").write_text(json.dumps(scenario))
-        self.env = {
-            k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and "GPUEXEC" not in k
-        }
-        self.env |= {"PATH": f"{BIN}:{os.environ['PATH']}:/usr/sbin:/sbin", "HOME": str(folder)}
-        command = [
-            BIN / "gpuexec",
-            "simulate",
-            "--private-network",
-            "--scenario",
-            folder / "scenario.json",
-            *flags,
-        ]
-        self._simulator = subprocess.Popen(
-            [*command, "--", "sh", "-c", "echo; read _"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=self.env,
-        )
-        assert self._simulator.stdout.readline(), "the simulator did not start"
-        [self.pid] = _children(self._simulator.pid)
-        self._namespaces = {
-            n: os.open(f"/proc/{self.pid}/ns/{n}", os.O_RDONLY) for n in ("pid", "net", "cgroup", "mnt")
-        }
-        self._started = []
-        self._as_user = ()
+class Host(GpuHost):
+    """Here `run` runs a task, and `call` a command."""
 
-    def close(self):
-        for process in self._started:
-            # The simulation's PID namespace cannot end while its processes are our unreaped children.
-            with process:
-                process.kill()
-        self._simulator.communicate(timeout=60)
-        for fd in self._namespaces.values():
-            os.close(fd)
+    _as_user = ()
+    call = GpuHost.run
+
+    def __init__(self, folder, *flags, **scenario):
+        assert set(flags) <= {"--cgroup-v1"}
+        super().__init__(folder, scenario, for_mesos=bool(flags))
 
     def as_user(self, uid):
         """The same host for a user who is not root, and whose home is the copy's `folder`."""
@@ -96,62 +59,11 @@ class Host:
         user._as_user = "setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"
         return user
 
-    def path(self, inside):
-        """A path of the simulated host, as this process can reach it."""
-        return Path(f"/proc/{self.pid}/root{inside}")
-
-    @contextmanager
-    def _joined(self, namespace):
-        own = os.open(f"/proc/thread-self/ns/{namespace}", os.O_RDONLY)
-        _setns(self._namespaces[namespace])
-        try:
-            yield
-        finally:
-            _setns(own)
-            os.close(own)
-
-    def network(self):
-        """Sockets and threads made inside this block are on the simulated host's loopback."""
-        return self._joined("net")
-
-    def spawn(self, *argv, env=None, cwd=None, **options):
-        top = self.path(cgroups.TOP)
-        leaves = (
-            [top / "init"] if (top / "init").exists() else [p for p in top.iterdir() if not p.is_symlink()]
-        )
-
-        def enter():
-            for leaf in leaves:
-                (leaf / "cgroup.procs").write_text("0")
-            for name in ("net", "cgroup", "mnt"):
-                _setns(self._namespaces[name])
-            os.chdir(cwd or self.folder)
-
-        streams = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.PIPE,
-            "text": True,
-        }
-        with self._joined("pid"):
-            process = subprocess.Popen(
-                [str(word) for word in (*self._as_user, *argv)],
-                preexec_fn=enter,
-                env=self.env | (env or {}),
-                **(streams | options),
-            )
-        self._started.append(process)
-        return process
-
-    def call(self, *argv, input=None, **options):
-        process = self.spawn(*argv, **({"stdin": subprocess.PIPE} if input else {}), **options)
-        stdout, stderr = process.communicate(input, timeout=100)
-        return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
+    def spawn(self, *argv, **options):
+        return super().spawn(*self._as_user, *argv, **options)
 
     def output(self, *argv, **options):
-        result = self.call(*argv, **options)
-        assert result.returncode == 0, f"{result.stdout}\n{result.stderr}"
-        return result.stdout
+        return self.call(*argv, check=True, **options).stdout
 
     def sh(self, script):
         return self.output("sh", "-ec", script)
@@ -183,10 +95,6 @@ class Host:
             assert line, process.stderr.read()
             process.lines.append(line.strip())
         return process
-
-    def configure(self, toml):
-        self.path("/etc/gpuexec").mkdir(exist_ok=True)
-        self.path("/etc/gpuexec/config.toml").write_text(toml)
 
     def processes(self):
         """Maps the PIDs of live processes, as the simulated host numbers them, to their command lines."""

@@ -12,11 +12,12 @@ import shutil
 import sys
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz", ".zip")
 
 
-def fetch(uri: dict, sandbox: Path) -> None:
+def fetch(uri: dict[str, Any], sandbox: Path) -> None:
     source = uri["value"]
     target = sandbox / uri.get("output_file", source.rpartition("/")[2])
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +33,7 @@ def fetch(uri: dict, sandbox: Path) -> None:
     print(f"Fetched '{source}' to '{target}'", file=sys.stderr)
 
 
-def main(info: dict) -> None:
+def main(info: dict[str, Any]) -> None:
     sandbox = Path(info["sandbox_directory"])
     for item in info.get("items", ()):
         fetch(item["uri"], sandbox)

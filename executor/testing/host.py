@@ -1,0 +1,238 @@
+"""A simulated GPU host that a test boots, runs commands in, and breaks."""
+
+import ctypes
+import json
+import os
+import select
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from executor import documents
+from executor.backends.oci.installed import find_init, find_runtime
+from executor.config import CONFIG_FOLDER, RuntimeSettings
+from executor.simulator import replay
+from executor.simulator.scenario import Scenario
+from executor.testing.images import write_small_image
+from isolators.base import cgroups
+from isolators.errors import EXIT_USAGE, Failure
+
+Word = str | int | os.PathLike[str]
+
+_BOOT_SECONDS = 300
+_END_SECONDS = 60
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Unavailable(Exception):
+    """This machine cannot run it. The message says why, and what to do."""
+
+
+def _setns(fd: int) -> None:
+    if _libc.setns(fd, 0):
+        raise OSError(ctypes.get_errno(), "setns")
+
+
+def _only_child(pid: int) -> int:
+    for status in Path("/proc").glob("[0-9]*/status"):
+        try:
+            if f"\nPPid:\t{pid}\n" in status.read_text(errors="replace"):
+                return int(status.parent.name)
+        except OSError:
+            continue
+    raise Unavailable("the simulator's first process is not in /proc")
+
+
+def _check_machine() -> None:
+    if os.geteuid() != 0:
+        raise Unavailable("it needs root, for namespaces and device nodes. Run pytest with sudo.")
+    try:
+        find_runtime(RuntimeSettings())
+        find_init(RuntimeSettings())
+    except Failure as failure:
+        raise Unavailable(str(failure)) from failure
+
+
+class GpuHost:
+    """A host of `gpuexec simulate`'s, with its own processes, cgroups, state folder and loopback."""
+
+    folder: Path
+    """Where commands start. It has the same path inside and out."""
+    env: dict[str, str]
+    """The variables that commands get."""
+    pid: int
+    """Of its first process."""
+
+    def __init__(self, folder: Path, scenario: Mapping[str, Any] = {}, *, for_mesos: bool = False) -> None:
+        """`folder` must be empty. `for_mesos` gives it cgroup v1 even where the machine has v2."""
+        if not replay.is_report(dict(scenario)):
+            documents.convert(dict(scenario), Scenario, "the scenario")
+        _check_machine()
+        self.folder = folder
+        self.env = {
+            k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and "GPUEXEC" not in k
+        }
+        path = f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+        self.env |= {"PATH": path, "HOME": str(folder), "GPUEXEC_SIMULATED": "1"}
+        self._started: list[subprocess.Popen[Any]] = []
+        with ExitStack() as stack:
+            self.pid = self._boot(stack, scenario, ["--cgroup-v1"] * for_mesos)
+            self._namespaces = {}
+            for name in "pid", "net", "cgroup", "mnt":
+                self._namespaces[name] = os.open(f"/proc/{self.pid}/ns/{name}", os.O_RDONLY)
+                stack.callback(os.close, self._namespaces[name])
+            self._stack = stack.pop_all()
+
+    def _boot(self, stack: ExitStack, scenario: Mapping[str, Any], flags: list[str]) -> int:
+        """The simulation lasts until its input closes, and so never outlives this process."""
+        (file := self.folder / "scenario.json").write_text(json.dumps(dict(scenario), default=os.fspath))
+        command = [sys.executable, "-Pm", "executor", "simulate", "--private-network", f"--scenario={file}"]
+        with (log := self.folder / "simulator.log").open("w") as errors:
+            simulator = subprocess.Popen(
+                [*command, *flags, "--", "sh", "-c", "echo; read _"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=self.env,
+            )
+        stack.callback(simulator.communicate, timeout=_END_SECONDS)
+        assert simulator.stdout
+        (waiting := select.poll()).register(simulator.stdout)
+        if not waiting.poll(_BOOT_SECONDS * 1000):
+            raise TimeoutError(f"the simulated host did not boot in {_BOOT_SECONDS} s")
+        if not simulator.stdout.readline():
+            is_our_fault = simulator.wait(_END_SECONDS) == EXIT_USAGE
+            why = log.read_text(errors="replace").strip().rpartition("gpuexec: ")[2]
+            raise (ValueError if is_our_fault else Unavailable)(why)
+        return _only_child(simulator.pid)
+
+    def close(self) -> None:
+        """Ends every process, and leaves the machine as it was, but for what is in `folder`."""
+        # The simulation's PID namespace cannot end while its processes are our unreaped children.
+        for process in self._started:
+            with process:
+                process.kill()
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def path(self, inside: str | os.PathLike[str]) -> Path:
+        """An absolute path of the simulated host, as this process can reach it."""
+        return Path(f"/proc/{self.pid}/root/{os.fspath(inside)}")
+
+    @contextmanager
+    def _joined(self, namespace: str) -> Iterator[None]:
+        own = os.open(f"/proc/thread-self/ns/{namespace}", os.O_RDONLY)
+        _setns(self._namespaces[namespace])
+        try:
+            yield
+        finally:
+            _setns(own)
+            os.close(own)
+
+    def network(self) -> AbstractContextManager[None]:
+        """Sockets and threads made inside this block are on the simulated host's loopback."""
+        return self._joined("net")
+
+    def spawn(
+        self, *argv: Word, env: Mapping[str, str] | None = None, cwd: Word | None = None, **options: Any
+    ) -> "subprocess.Popen[str]":
+        """Starts a command in the host. `env` adds to its variables, and the other options are Popen's."""
+        top = self.path(cgroups.TOP)
+        leaves = (
+            [top / "init"] if (top / "init").exists() else [p for p in top.iterdir() if not p.is_symlink()]
+        )
+
+        def enter() -> None:
+            for leaf in leaves:
+                (leaf / "cgroup.procs").write_text("0")
+            for name in "net", "cgroup", "mnt":
+                _setns(self._namespaces[name])
+            os.chdir(self.folder / str(cwd or ""))
+
+        usual: dict[str, Any] = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+        }
+        with self._joined("pid"):
+            process = subprocess.Popen(
+                list(map(str, argv)), preexec_fn=enter, env={**self.env, **(env or {})}, **(usual | options)
+            )
+        self._started.append(process)
+        return process
+
+    def run(
+        self, *argv: Word, input: str | None = None, timeout: float = 100, check: bool = False, **options: Any
+    ) -> "subprocess.CompletedProcess[str]":
+        """Runs a command to its end, and captures its output as text. With `check`, it must exit 0."""
+        if input:
+            options.setdefault("stdin", subprocess.PIPE)
+        process = self.spawn(*argv, **options)
+        try:
+            stdout, stderr = process.communicate(input or None, timeout)
+        finally:
+            process.kill()
+        if check and process.returncode:
+            raise AssertionError(f"{argv[0]} exited {process.returncode}:\n{stdout}\n{stderr}")
+        return subprocess.CompletedProcess(list(map(str, argv)), process.returncode, stdout, stderr)
+
+    def configure(self, toml: str) -> None:
+        """Sets the operator's config, for all later launches."""
+        self.path(CONFIG_FOLDER).mkdir(exist_ok=True)
+        self.path(f"{CONFIG_FOLDER}/config.toml").write_text(toml)
+
+    def image(
+        self,
+        name: str = "small",
+        *,
+        programs: Iterable[str] = (),
+        files: Mapping[str, str | bytes] = {},
+        env: Mapping[str, str] = {},
+    ) -> str:
+        """Writes an image with a shell, a few tools and these additions. Returns its path, for a job's
+        `image`. A Mesos agent on this host knows it by `name`, for `taskfs`."""
+        write_small_image(path := self.folder / f"images/{name}.tar", programs, files, env)
+        return str(path)
+
+    def _change(self, *words: Word) -> None:
+        if (result := GpuHost.run(self, "gpuexec-sim", *words)).returncode:
+            raise AssertionError(result.stderr.strip().splitlines()[-1])
+
+    def xid(self, gpu: int, code: int, *, wait: float = 30, unheard: bool = False) -> None:
+        """Reports an XID error; 79 is a GPU that has fallen off the bus. It waits for a task's monitor or
+        another listener, and fails the test if none comes, unless the error is meant to go `unheard`."""
+        self._change("xid", gpu, code, f"--wait={wait}", *["--unheard"] * unheard)
+
+    def ecc_error(self, gpu: int, *, wait: float = 30, unheard: bool = False) -> None:
+        """Reports a double-bit ECC error, as `xid` does."""
+        self._change("ecc", gpu, f"--wait={wait}", *["--unheard"] * unheard)
+
+    def lose_gpu(self, gpu: int) -> None:
+        """Drops it off the bus. A running task's monitor notices at its next sample."""
+        self._change("lose", gpu)
+
+    def hang_gpu(self, gpu: int) -> None:
+        """Makes every call on it hang. A monitor notices after the config's gpu.nvml_timeout."""
+        self._change("hang", gpu)
+
+    def heal_gpu(self, gpu: int) -> None:
+        """Undoes its faults. A quarantine stays until `gpuexec gpus clear`."""
+        self._change("heal", gpu)
+
+    def upgrade_driver(self, version: str) -> None:
+        """Replaces the driver's files, as a package manager does. The old module stays loaded."""
+        self._change("upgrade", version)
+
+    def reload_driver(self) -> None:
+        """Loads the module of the installed version."""
+        self._change("reload")
