@@ -59,7 +59,8 @@ def each_task_ends_once(ledger, reports, history):
             yield f"{report.name} has no terminal state"
         elif report.state == "finished" and (report.name not in ends or report.work.exit_code):
             yield f"{report.name} is said to have finished, and did not"
-    records = Counter(task.mesos_task_id or task.name for task in history)
+    # A summary that a power cut has torn has only its id.
+    records = Counter(task.mesos_task_id or task.name or task.id for task in history)
     yield from (f"{name} has {count} records" for name, count in records.items() if count > 1)
     codes = {report.name: report.exit_code for report in reports if report.state != "lost"}
     for task in history:
@@ -93,7 +94,7 @@ def no_bug_is_reported(logs):
 def _temporary_files(host):
     """gpuexec starts the name of unfinished work with a dot."""
     for folder, folders, files in os.walk(host.path(STATE)):
-        yield from (f"{folder}/{name}" for name in folders + files if name.startswith("."))
+        yield from (f"{folder}/{name}" for name in folders + files if name[0] == "." and name != ".lock")
         # What is below these is a task's or an image's own.
         folders[:] = [name for name in folders if name not in ("sandbox", "fs", "rootfs")]
     for pattern in ("tmp/*", f"*/slaves/*/frameworks/*/executors/*/runs/*-*/{PRIVATE_FOLDER}/*"):
