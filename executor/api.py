@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from executor import documents
+from executor.config import load_config
 from executor.framework import placement
+from executor.framework.code_store import with_code_sent
 from executor.framework.limitations import limitation_of
 from executor.framework.offers import Lot
 from executor.framework.task_builder import Deployment, Member, TaskBuilder, check_submittable, demand_of
@@ -38,10 +40,15 @@ class Result(NamedTuple):
 
 
 def load_job(source: Json | str | os.PathLike[str]) -> Job:
-    """Checks a job's keys or its file, and reads the secrets and files that it names."""
+    """Checks a job's keys or its file, and reads the secrets, files and code that it names."""
     if isinstance(source, Mapping):
-        return packing.packed(anchored(documents.convert(dict(source), Job, "the job"), "."))
-    return packing.packed(read_job(os.fspath(source)))
+        job = anchored(documents.convert(dict(source), Job, "the job"), ".")
+    else:
+        job = read_job(os.fspath(source))
+    if job.code:
+        config = load_config()
+        job = with_code_sent(job, config.submit.code_store, config.images)
+    return packing.packed(job)
 
 
 def _lot(offers: Json | Sequence[Json]) -> Lot:

@@ -112,6 +112,18 @@ pytorch() {
   mv .lab/torch.partial .lab/torch
 }
 
+# Unpacked and not installed, because the package would start a server on this machine's port 22.
+ssh_server() {
+  system_packages openssh-client libwrap0
+  [ -d .lab/sshd ] && return
+  local download
+  say "unpacking OpenSSH's server in .lab/sshd"
+  apt-cache show openssh-server >/dev/null 2>&1 || as_root apt-get update -qq
+  mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  (cd "$download" && apt-get -qq download openssh-server 2>/dev/null && dpkg -x ./*.deb root)
+  mv "$download/root" .lab/sshd && rm -r "$download"
+}
+
 conda_program() { # NAME
   [ -x ".lab/$1/bin/$1" ] && return
   command -v micromamba >/dev/null || { say "the tests of $1 need micromamba, to install it from conda-forge"; return; }

@@ -1,27 +1,36 @@
-"""`gpuexec attach`: takes over a submitted job."""
+"""`gpuexec attach`: follows a submitted job, and takes it over if it has no client."""
 
 import argparse
 
+from executor.cli.job_client import attend
+from executor.cli.jobs import find_job
 from executor.cli.submit import add_wait_flag
-from executor.config import state_folder
-from executor.framework.attachment import Attachment, Mode
-from executor.framework.orders import job_to_launch
-from executor.framework.record import Jobs
-from isolators.errors import EXIT_USAGE, Failure, Invalid
+from executor.framework import background
+from executor.framework.audience import Mode
+from isolators.errors import Failure
+
+
+def add_follow_flags(parser: argparse.ArgumentParser) -> None:
+    add_wait_flag(parser)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("-d", "--detach", action="store_true", help="leave the job to a background client, and return")
+    add("--keep-running", action="store_true", help="Ctrl-C leaves the job running, and does not stop it")
+
+
+def mode_from(args: argparse.Namespace) -> Mode:
+    return Mode.DETACH if args.detach else Mode.WATCH if args.keep_running else Mode.FOLLOW
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB", help="an id from `submit --detach` or `ps --jobs`")
-    add_wait_flag(parser)
+    parser.add_argument("job", metavar="JOB", help="a submitted job's id or name")
+    add_follow_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    if not args.job.startswith("job-"):
-        remedy = "For a task of this host, use `gpuexec logs -f` or `gpuexec exec`."
-        raise Invalid(f"{args.job!r} is not a submitted job's id", remedy, EXIT_USAGE)
-    record, _ = Jobs(state_folder()).find(args.job)
+    record = find_job(args.job, takes_over=True).record
     if not record.attach():
-        raise Failure(f"another client is attached to {record.id}", "`gpuexec logs -f` works beside it.")
-    launches_more = not (record.progress().is_over or record.is_asked_to_stop)
-    job = job_to_launch(record) if launches_more else record.job
-    return Attachment(record, job, Mode.FOLLOW, args.wait).run()
+        if args.detach:
+            return 0
+        if not (background.pid_of(record) or record.progress().is_over):
+            raise Failure(f"another client is attached to {record.id}", "`gpuexec logs -f` works beside it.")
+    return attend(record, mode_from(args), args.wait)

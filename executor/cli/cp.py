@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator
 
 from executor.cli import sandbox_copy
+from executor.cli.jobs import find_job, instances_of
+from executor.cli.references import names_a_job
 from executor.cli.sandbox_copy import LocalSandbox, RemoteSandbox, Sandbox
 from executor.config import state_folder
 from executor.framework.agent_files import AgentFiles
 from executor.framework.observe import Observer
-from executor.framework.record import Jobs
-from executor.job.parts import is_job_reference
 from executor.state.history import History
 from isolators.base import log
 from isolators.base.rootfs import Root
@@ -22,7 +22,7 @@ from isolators.filesystem import SANDBOX_PATH
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="ID:PATH", help="a job, JOB.INSTANCE or a task; a path in its sandbox"
+        "source", metavar="ID:PATH", help="a job, JOB.INSTANCE[.ATTEMPT] or a task; a path in its sandbox"
     )
     parser.add_argument("target", metavar="DEST", help="a file or a folder, or - for standard output")
 
@@ -37,16 +37,16 @@ def _in_sandbox(path: str) -> str:
 
 def _sandboxes(name: str) -> Iterator[tuple[int | None, Sandbox]]:
     """Each comes with its instance's number where the job has several."""
-    if not is_job_reference(name):
+    if not names_a_job(name):
         task = History(state_folder()).find(name)
         with step("open the task's sandbox"):
             root = Root(f"{task.folder}/sandbox")
         with root:
             yield None, LocalSandbox(root)
         return
-    record, number = Jobs(state_folder()).find(name)
+    record, number, _ = found = find_job(name, any_attempt=True)
     observer, is_one = Observer(record), number is not None or record.job.instances == 1
-    if not (launched := [i for i in observer.progress().instances if i.agent and number in (None, i.number)]):
+    if not (launched := [i for i in instances_of(found, observer) if i.agent]):
         raise Failure(f"{name} has not been launched", "`gpuexec ps` shows its state.")
     for instance in launched:
         yield (

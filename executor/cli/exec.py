@@ -5,7 +5,8 @@ import os
 import signal
 from contextlib import suppress
 
-from executor.config import state_folder
+from executor.cli.references import names_a_job
+from executor.config import load_config, state_folder
 from executor.job.flags import variables
 from executor.state import records
 from executor.state.history import History
@@ -21,14 +22,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-i", "--interactive", action="store_true", help="pass standard input on")
     parser.add_argument("-t", "--tty", action="store_true", help="give it a terminal")
     parser.add_argument("-e", "--env", action="append", default=[], metavar="K=V")
-    parser.add_argument("task", metavar="TASK")
+    parser.add_argument("task", metavar="TASK", help="a task of this host, or JOB.INSTANCE through your ssh")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+
+
+def _flags(args: argparse.Namespace) -> list[str]:
+    """For the same command on an agent."""
+    flags = ["--interactive"] * args.interactive + ["--tty"] * args.tty
+    return flags + [f"--env={name}={value}" for name, value in variables(args.env).items()]
 
 
 def main(args: argparse.Namespace) -> int:
     if not (argv := [*args.words, *["--"] * bool(args.words and args.command), *args.command]):
         raise Invalid("there is no command to run", "Give one after the task's id.", EXIT_USAGE)
-    task_id = History(state_folder()).find(args.task).id
+    if not names_a_job(args.task):
+        task_id = History(state_folder()).find(args.task).id
+    else:
+        from executor.cli import jobs, remote_shell
+
+        record, number, _ = jobs.find_job(args.task)
+        instance = remote_shell.running_instance(record, number)
+        if not (task_id := remote_shell.local_task(record, instance) or ""):
+            return remote_shell.execute(record, instance, _flags(args), argv, load_config(args.config).submit)
     connection = control.connect(records.folder_of(state_folder(), task_id))
     # Asked first, because a command left in a suspended supervisor's queue would run at some later time.
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from executor import cleanup
 from executor.cli.main import add_verb
+from executor.cli.master_flags import add_master_flags
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
@@ -29,6 +30,7 @@ _REPORT = "gpuexec-report.json"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
+    add_master_flags(parser, "a cluster's GPUs")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument(
         "--docker-config", action="store_true", help="print what to merge into Docker's daemon.json"
@@ -121,6 +123,12 @@ def _install_docker_hook(installation: Installation) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.master is not None:
+        from executor.cli.cluster import list_gpus
+
+        if args.verb or args.docker_config or args.mesos_attributes:
+            raise Invalid("--master only lists a cluster's GPUs", "Run the rest on an agent.", EXIT_USAGE)
+        return list_gpus(args)
     if args.verb == "check":
         from executor.cli import gpu_check
 

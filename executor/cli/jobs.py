@@ -1,22 +1,26 @@
-"""What `ps`, `logs` and `kill` do when they are given a submitted job."""
+"""What `ps`, `logs`, `kill` and `wait` do when they are given a submitted job."""
 
 import argparse
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from executor.cli.job_client import attend
 from executor.cli.tables import print_json, print_table
 from executor.config import state_folder
-from executor.framework import wording
+from executor.framework import background, results, wording
 from executor.framework.agent_files import AgentFiles
-from executor.framework.attachment import Attachment, Mode
+from executor.framework.audience import Mode
 from executor.framework.display import Display
-from executor.framework.instance import FINAL, LIVE, Instance, task_id_of
+from executor.framework.instance import FINAL, LIVE, Fate, Instance, State, task_id_of
 from executor.framework.observe import Observer
 from executor.framework.output import Output
 from executor.framework.progress import Progress
-from executor.framework.record import JobRecord, Jobs
+from executor.framework.record import JobRecord, Jobs, Request, Target
+from executor.job.sweeps import values_of
 from executor.state.history import LOG_FILE
 from isolators.base import log
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
@@ -24,6 +28,33 @@ from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 _LOOK_SECONDS = 0.5
 _CLIENT_SECONDS = 20.0
 _QUIET_SECONDS = 5.0
+
+
+def _unattended(record: JobRecord) -> str:
+    said = background.last_words(record)
+    why = f" ({said})" if said and not said.startswith("warning: ") else ""
+    return f"the client of {record.id} has ended{why}, so its queue, retries and results wait"
+
+
+def _warn_if_unattended(record: JobRecord) -> None:
+    if not record.has_client and not record.progress().is_over:
+        log.warning("%s: `gpuexec attach -d %s` resumes it", _unattended(record), record.id)
+
+
+def find_job(text: str, *, takes_over: bool = False, any_attempt: bool = False) -> Target:
+    """Says so if the job has lost its client. Without `any_attempt`, only the latest one can be named."""
+    record, number, attempt = target = Jobs(state_folder()).target(text)
+    if number is not None and attempt is not None:
+        latest = record.progress().instances[number].attempt
+        if not 1 <= attempt <= latest or (attempt < latest and not any_attempt):
+            why = "has ended" if 1 <= attempt < latest else "does not exist"
+            problem = f"attempt {attempt} of {record.id}.{number} {why}"
+            raise Invalid(problem, f"`gpuexec ps {record.id}.{number}` lists them.", EXIT_USAGE)
+    if not takes_over:
+        _warn_if_unattended(record)
+    elif not record.has_client and not record.progress().is_over:
+        log.warning("the client of %s has ended, so this one takes over", record.id)
+    return target
 
 
 def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
@@ -35,6 +66,9 @@ def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
         "framework_id": record.framework_id,
         "created": record.order.created,
         "attached": record.has_client,
+        "background_pid": background.pid_of(record),
+        "submitter": record.order.submitter,
+        "output": record.order.output,
         "instances": {state.value: count for state, count in progress.counts.items() if count},
         "exit_code": ending and ending.known_code,
     }
@@ -44,21 +78,24 @@ def list_jobs(args: argparse.Namespace) -> None:
     records = [
         r for r in Jobs(state_folder()).all() if not (r.progress().is_over and r.is_closed) or args.all
     ]
+    for record in records:
+        _warn_if_unattended(record)
     jobs = [(record, Observer(record).progress()) for record in records]
     if args.json:
         print_json([_job_entry(*job) for job in jobs])
         return
     rows = (
         (
-            r.id,
-            r.job.name,
-            wording.clock(time.time() - r.order.created),
-            "yes" if r.has_client else "no",
-            text,
+            record.id,
+            record.job.name,
+            wording.clock(time.time() - record.order.created),
+            "background" if background.pid_of(record) else "yes" if record.has_client else "no",
+            wording.tally(progress),
+            record.order.submitter,
         )
-        for r, text in ((record, wording.tally(progress)) for record, progress in jobs)
+        for record, progress in jobs
     )
-    print_table(("ID", "NAME", "AGE", "ATTACHED", "INSTANCES"), rows)
+    print_table(("ID", "NAME", "AGE", "ATTACHED", "INSTANCES", "SUBMITTER"), rows)
 
 
 def _chosen(progress: Progress, number: int | None) -> Sequence[Instance]:
@@ -75,23 +112,54 @@ def _instance_entry(record: JobRecord, instance: Instance) -> dict[str, Any]:
         "mesos_task_id": task_id_of(record.id, instance) if instance.attempt else None,
         "agent_id": instance.agent and instance.agent.id,
         "hostname": instance.agent and instance.agent.hostname,
+        "address": instance.agent and instance.agent.host,
+        "ports": instance.ports,
+        "healthy": instance.healthy,
+        "params": values_of(record.job.params, instance.number),
         "exit_code": ending and ending.known_code,
         "cause": ending and ending.cause,
+        "signal": ending and ending.signal,
         "message": ending and ending.message,
     }
 
 
+def instances_of(target: Target, observer: Observer) -> Sequence[Instance]:
+    """Each at its latest attempt, unless the target names another."""
+    record, number, attempt = target
+    instances = _chosen(observer.progress(), number)
+    if number is None or attempt in (None, instances[0].attempt):
+        return instances
+    return [record.attempts()[number][attempt]]
+
+
+def _as_it_ended(attempt: Instance) -> Instance:
+    """The journal has an attempt that was followed by another as waiting for that."""
+    is_killed = attempt.ending and attempt.ending.fate is Fate.KILLED
+    return (
+        replace(attempt, state=State.KILLED if is_killed else State.FAILED)
+        if attempt.state is State.WAITING and attempt.ending
+        else attempt
+    )
+
+
 def list_instances(args: argparse.Namespace) -> None:
-    record, number = Jobs(state_folder()).find(args.task)
-    instances = _chosen(Observer(record).progress(), number)
+    record, number, attempt = target = find_job(args.task, any_attempt=True)
+    instances = list(instances_of(target, Observer(record)))
+    if attempt is not None:
+        instances = [_as_it_ended(instances[0])]
     if args.json:
         print_json([_instance_entry(record, instance) for instance in instances])
-    else:
-        print_table(wording.HEADINGS, (wording.row(instance, time.time()) for instance in instances))
+        return
+    if number is not None and attempt is None:
+        attempts = record.attempts().get(number, {}).values()
+        instances[:0] = (_as_it_ended(each) for each in attempts if each.attempt < instances[-1].attempt)
+    print_table(
+        wording.headings(record.job), (wording.row(record.job, each, time.time()) for each in instances)
+    )
 
 
 def show_logs(args: argparse.Namespace) -> int:
-    record, number = Jobs(state_folder()).find(args.task)
+    record, number, attempt = target = find_job(args.task, any_attempt=True)
     if args.process:
         remedy = f"`gpuexec cp {record.id}:.logs/NAME FOLDER` fetches one process's."
         raise Invalid("--process is for this host's tasks", remedy, EXIT_USAGE)
@@ -99,9 +167,9 @@ def show_logs(args: argparse.Namespace) -> int:
     output, shown = Output(display), dict[int, tuple[AgentFiles, bool]]()
     while True:
         # Looked at first: a client that leaves in between has written all that it will.
-        has_client, instances = record.has_client, _chosen(observer.progress(), number)
+        has_client, instances = record.has_client, instances_of(target, observer)
         goes_on = args.follow and any(
-            i.state in LIVE or (has_client and i.state not in FINAL) for i in instances
+            i.state in LIVE or (has_client and attempt is None and i.state not in FINAL) for i in instances
         )
         for instance in instances:
             earlier, is_done = shown.get(instance.number, (None, False))
@@ -127,12 +195,14 @@ def show_logs(args: argparse.Namespace) -> int:
     return EXIT_LAUNCH_FAILED * output.is_cut_short
 
 
-def _take_over(record: JobRecord) -> bool:
-    """Returns False once an attached client has stopped the job itself."""
-    began, has_said, limit = time.monotonic(), False, record.stop_seconds + _CLIENT_SECONDS
+def _await_client(record: JobRecord, is_done: Callable[[Progress], bool], limit: float) -> bool:
+    """Returns True once the job's client has done it, and False if there is none and the lock is ours."""
+    began, has_said, progress = time.monotonic(), False, record.progress()
     while not record.attach():
-        if record.progress().is_over and record.is_closed:
-            return False
+        for instance in record.news():
+            progress.adopt(instance)
+        if is_done(progress):
+            return True
         if (waited := time.monotonic() - began) > _QUIET_SECONDS and not has_said:
             has_said = True
             log.warning(
@@ -143,20 +213,64 @@ def _take_over(record: JobRecord) -> bool:
                 f"the client that is attached to {record.id} has not stopped it",
                 "It may be suspended or have no master. Resume it, or end it and try again.",
             )
-    return True
+    return False
+
+
+def await_stop(record: JobRecord, numbers: Sequence[int] = (), grace: float | None = None) -> int:
+    """Sees a stop through that has been asked for: of these instances, or else of the whole job."""
+
+    def is_done(progress: Progress) -> bool:
+        if numbers and not progress.is_over:
+            return all(progress.instances[number].state in FINAL for number in numbers)
+        return progress.is_over and record.is_closed
+
+    limit = record.stop_seconds + (grace or 0) + _CLIENT_SECONDS
+    return 0 if _await_client(record, is_done, limit) else attend(record, Mode.STOP)
 
 
 def kill_jobs(references: Sequence[str], args: argparse.Namespace) -> int:
-    found = [Jobs(state_folder()).find(reference) for reference in references]
-    if args.signal or any(number is not None for _, number in found):
+    found = [find_job(reference) for reference in references]
+    if args.signal:
         raise Invalid(
-            "a submitted job is stopped whole, and Mesos carries no other signal to it",
-            "Leave out --signal and the instance, or use `gpuexec kill` on the agent.",
+            "Mesos carries no other signal than a stop to a submitted job",
+            "Leave out --signal, or use `gpuexec exec JOB.N kill`.",
             EXIT_USAGE,
         )
-    for record, _ in found:
-        record.ask_to_stop(args.grace)
-    for record, _ in found:
-        if _take_over(record) and (code := Attachment(record, record.job, Mode.STOP).run()):
-            return code
-    return 0
+    grace = None if args.grace is None else float(args.grace)
+    records = {target.record.id: target.record for target in found}
+    whole = {target.record.id for target in found if target.number is None}
+    for record, number, _ in found:
+        if record.id in whole:
+            record.ask_to_stop(grace)
+        else:
+            record.request(Request(stop=number, grace=grace))
+    code = 0
+    for job_id, record in records.items():
+        numbers = [n for each, n, _ in found if each.id == job_id and job_id not in whole and n is not None]
+        code = code or await_stop(record, numbers, grace)
+    return code
+
+
+def await_end(record: JobRecord, number: int | None) -> int:
+    """Returns the exit code of the job or the instance, once its results have been fetched too."""
+    observer, progress = Observer(record), record.progress()
+    while True:
+        if has_client := record.has_client:
+            for instance in record.news():
+                progress.adopt(instance)
+            known = progress
+        else:
+            progress, known = record.progress(), observer.progress()
+        chosen = _chosen(known, number)
+        if all(each.state in FINAL for each in chosen):
+            is_owing = bool(results.owed(record, chosen))
+            if not has_client or not (is_owing or (number is None and not record.is_closed)):
+                break
+        elif not has_client and not any(each.state in LIVE for each in chosen):
+            raise Failure(_unattended(record), f"`gpuexec attach -d {record.id}` resumes it.")
+        time.sleep(_LOOK_SECONDS / (5 if has_client else 1))
+    if is_owing:
+        log.error("results of %s have not been fetched: `gpuexec attach` tries again", record.id)
+    ending = (known.deciding() if number is None else chosen[0]).ending
+    code = ending.known_code if ending else 0
+    return EXIT_LAUNCH_FAILED if code is None else code or EXIT_LAUNCH_FAILED * is_owing

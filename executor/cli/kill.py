@@ -6,9 +6,10 @@ import time
 from contextlib import suppress
 
 from executor import cleanup
+from executor.cli.references import names_a_job
 from executor.config import state_folder
 from executor.job.flags import argument_type, duration
-from executor.job.parts import is_job_reference, signal_named
+from executor.job.parts import signal_named
 from executor.state import records
 from executor.state.history import History
 from executor.supervisor import control
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "tasks",
         nargs="+",
         metavar="ID",
-        help="a job's or a task's id or its start, a name, or a Mesos task id",
+        help="a job's or a task's id or its start, a name, JOB.INSTANCE, or a Mesos task id",
     )
     parser.add_argument("--grace", type=duration, metavar="DURATION", help="by default the task's own")
     parser.add_argument(
@@ -97,9 +98,10 @@ def _kill_tasks(names: list[str], args: argparse.Namespace) -> int:
 
 
 def main(args: argparse.Namespace) -> int:
-    tasks = [name for name in args.tasks if not is_job_reference(name)]
+    jobs = list(filter(names_a_job, args.tasks))
+    tasks = [name for name in args.tasks if name not in jobs]
     code = _kill_tasks(tasks, args) if tasks else 0
-    if jobs := list(filter(is_job_reference, args.tasks)):
+    if jobs:
         from executor.cli.jobs import kill_jobs
 
         return kill_jobs(jobs, args) or code

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from executor import cleanup
 from executor.cli.log_reader import Log, LogReader, names_in
+from executor.cli.references import names_a_job
 from executor.config import state_folder
-from executor.job.parts import is_job_reference
 from executor.state import records
 from executor.state.history import LOG_FILE, LOGS_FOLDER, History, Summary
 from isolators.base.child import wait_readable
@@ -19,7 +19,9 @@ _LOOK_SECONDS = 0.25
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", metavar="ID", help="a task of this host, a submitted job, or JOB.INSTANCE")
+    parser.add_argument(
+        "task", metavar="ID", help="a task of this host, a submitted job, or JOB.INSTANCE[.ATTEMPT]"
+    )
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
     parser.add_argument("-p", "--process", metavar="NAME", help="only this process's")
     parser.add_argument("--executor", action="store_true", help="show gpuexec's own log instead")
@@ -44,7 +46,7 @@ def _has_ended(task_id: str, state_dir: str) -> bool:
 
 
 def main(args: argparse.Namespace) -> int:
-    if is_job_reference(args.task):
+    if names_a_job(args.task):
         from executor.cli.jobs import show_logs
 
         return show_logs(args)

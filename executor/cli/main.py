@@ -17,7 +17,8 @@ from isolators.errors import as_failure
 _COMMANDS = {
     "run": "run a task on this host",
     "submit": "run a job on a Mesos cluster",
-    "attach": "take over a submitted job",
+    "attach": "follow a submitted job, or resume it",
+    "retry": "run a submitted job's failed instances again",
     "ps": "list this host's tasks, or submitted jobs",
     "logs": "show what a task has printed",
     "exec": "run a command inside a task",

@@ -5,9 +5,10 @@ import time
 from typing import Any
 
 from executor import cleanup, documents
+from executor.cli.master_flags import add_master_flags
+from executor.cli.references import names_a_job
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
-from executor.job.parts import is_job_reference
 from executor.observer.live import ask_usage
 from executor.state.history import History, Summary
 from executor.supervisor import control
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--prometheus", action="store_true", help="print metrics for the node exporter's textfile collector"
     )
     add_json_flag(parser)
+    add_master_flags(parser, "a cluster's tasks")
 
 
 def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
@@ -53,7 +55,11 @@ def _row(task: dict[str, Any]) -> tuple[object, ...]:
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.jobs or is_job_reference(args.task or ""):
+    if args.master is not None:
+        from executor.cli.cluster import list_tasks
+
+        return list_tasks(args)
+    if args.jobs or names_a_job(args.task or ""):
         from executor.cli import jobs
 
         if args.prometheus:

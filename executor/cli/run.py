@@ -5,10 +5,12 @@ import os
 
 from msgspec.structs import replace
 
+from executor.cli.project_flags import add_project_flags, make_output_folder, with_project
 from executor.config import load_config, state_folder
 from executor.integrations.schedulers import check_stays_inside, scheduler_of
 from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
+from executor.job.request import TaskRequest
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
 from isolators.base.cgroups import is_v2
@@ -17,6 +19,7 @@ from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
+    add_project_flags(parser)
     add = parser.add_argument
     add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
     add(
@@ -31,8 +34,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show what would be mounted, allowed and set")
 
 
+def _fetch_results(request: TaskRequest, target: str | None) -> None:
+    if target:
+        from executor.cli.results import copy_from_task
+
+        copy_from_task(request.state_dir, request.id, target)
+
+
 def main(args: argparse.Namespace) -> int:
-    job = packing.packed(job_from(args))
+    job = packing.packed(with_project(job_from(args), args))
     if job.instances > 1:
         log.warning("the job has %d instances, and only number %d runs here", job.instances, job.instance)
     if args.tty and job.processes:
@@ -51,7 +61,9 @@ def main(args: argparse.Namespace) -> int:
     config = load_config(args.config)
     if os.geteuid() == 0:
         check_stays_inside(os.environ, job.resources(config.resources).controllers, is_v2=is_v2())
-    outcome = LocalRun(request, config).run()
+    output = None if args.dry_run else args.output
+    make_output_folder(output)
+    outcome = LocalRun(request, config).run(lambda: _fetch_results(request, output))
     for note in outcome.notes:
         log.warning("the driver reported %s", note)
     for usage in outcome.gpu_usage:

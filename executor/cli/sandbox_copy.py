@@ -98,10 +98,7 @@ class RemoteSandbox:
         return {name: entry.mode for name, entry in entries.items()}
 
     def chunks(self, path: str) -> Iterator[bytes]:
-        offset = 0
-        while data := self._files.read(f"sandbox/{path}", offset):
-            offset += len(data)
-            yield data
+        return self._files.download(f"sandbox/{path}")
 
     def identity(self, path: str) -> Hashable:
         return path

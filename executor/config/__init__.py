@@ -12,7 +12,7 @@ from executor.config.submit import SubmitSettings
 from executor.config.wrapper import WrapperSettings
 from executor.job.model import VERSION, check_version
 from executor.job.parts import LogSettings
-from isolators.base.units import Duration
+from isolators.base.units import Duration, Size
 from isolators.contract import Settings
 from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
 from isolators.filesystem import FilesystemSettings
@@ -100,6 +100,7 @@ class Config(Settings, frozen=True):
     policy: PolicySettings = PolicySettings()
     logs: LogSettings = LogSettings()
     history: int = 100
+    history_output: Size = Size(20 << 30)
     announcer: AnnouncerSettings = AnnouncerSettings()
     submit: SubmitSettings = SubmitSettings()
     wrapper: WrapperSettings = WrapperSettings()

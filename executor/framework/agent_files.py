@@ -1,10 +1,15 @@
 """One task's Mesos sandbox, through its agent's file API."""
 
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from urllib.parse import quote
+
 from executor.framework import transport
 from executor.framework.access import Access
 from executor.framework.instance import Instance, task_id_of
 from executor.framework.record import JobRecord
-from executor.framework.transport import Refused
+from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import FileInfo, ListFilesResponse, ReadFileResponse
 from isolators.errors import Failure
 
@@ -23,7 +28,9 @@ class AgentFiles:
     def __init__(self, record: JobRecord, instance: Instance, access: Access) -> None:
         assert instance.agent
         self.agent, self._access, self.task_id = instance.agent, access, task_id_of(record.id, instance)
-        self._folder = f"/frameworks/{record.framework_id}/executors/{self.task_id}/runs/latest"
+        self._folder = (
+            f"/frameworks/{record.framework_of(instance.round)}/executors/{self.task_id}/runs/latest"
+        )
 
     def _ask(self, verb: str, path: str, kind: type[transport.T], **fields: int) -> transport.T:
         call = {"type": verb, verb.lower(): {"path": f"{self._folder}/{path}", **fields}}
@@ -39,6 +46,19 @@ class AgentFiles:
 
     def read(self, path: str, offset: int) -> bytes:
         return self._ask("READ_FILE", path, ReadFileResponse, offset=offset, length=_CHUNK).read_file.data
+
+    def download(self, path: str) -> Iterator[bytes]:
+        """A whole file on one connection, where `read` takes a call for every 64 KiB."""
+        url = f"/files/download?path={quote(os.fsencode(f'{self._folder}/{path}'), safe='')}"
+        _, connection, response = transport.send(self.agent.address, self._access, url, None)
+        with closing(connection):
+            try:
+                while data := response.read(_CHUNK):
+                    yield data
+            except transport.BROKEN as error:
+                raise Unreachable(self.agent.address, error) from error
+            if response.length:
+                raise Unreachable(self.agent.address, f"it broke off {path}")
 
     def entries(self, path: str) -> tuple[FileInfo, ...]:
         return self._ask("LIST_FILES", path, ListFilesResponse).list_files.file_infos

@@ -66,6 +66,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """The executor did not report it."""
     cause: str | None = None
     """The executor's word for it, or ours for a limit that the agent enforced."""
+    signal: str | None = None
+    """The name of the one that ended the command."""
 
     @property
     def known_code(self) -> int | None:
@@ -76,6 +78,10 @@ class Agent(Struct, frozen=True):
     id: str
     hostname: str
     address: str
+
+    @property
+    def host(self) -> str:
+        return self.address.rpartition(":")[0]
 
 
 class Instance(Struct, omit_defaults=True):
@@ -94,6 +100,13 @@ class Instance(Struct, omit_defaults=True):
     retries: int = 0
     moves: int = 0
     misfires: int = 0
+    round: int = 0
+    """Of the job, when the attempt was launched."""
+    ports: dict[str, int] = {}
+    healthy: bool | None = None
+    is_stopping: bool = False
+    """It alone has been asked to stop."""
+    grace: float | None = None
 
 
 def task_id_of(job_id: str, instance: Instance) -> str:
@@ -142,6 +155,9 @@ def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     if fate is not Fate.FINISHED:
         exit_code = exit_code or 128 + signal.SIGTERM
     is_plain = cause == Cause.TASK and not status.reason and status.healthy is not False
+    # Only the executor's own words count, and the task's stderr follows them.
+    ended_by = re.search(r"was ended by (SIG\w+|signal \d+)", message.partition("; its stderr ends:")[0])
+    is_plain = is_plain and not ended_by and "the driver reported" not in message
     return Ending(
-        fate, exit_code, message, now, is_plain and "the driver reported" not in message, cause=cause
+        fate, exit_code, message, now, is_plain, cause=cause, signal=ended_by[1] if ended_by else None
     )

@@ -38,7 +38,9 @@ def accepts(
         task_id = task_id_of(progress.job_id, instance)
         members.append(Member(task_id, instance.number, offer, lot.pool, local_executor))
     tasks: dict[str, list[dict[str, Any]]] = {agent_id: [] for agent_id in agents}
-    for task in builder.build(members):
+    for member, task in zip(members, builder.build(members), strict=True):
+        named = task.get("discovery", {}).get("ports", {}).get("ports", ())
+        progress.instances[member.number].ports = {port["name"]: port["number"] for port in named}
         tasks[task["agent_id"]["value"]].append(task)
     return [
         {

@@ -15,7 +15,8 @@ from rich.text import Text
 from executor.framework.backlog import Backlog
 from executor.framework.display import Display
 from executor.framework.progress import Progress
-from executor.framework.wording import HEADINGS, row, tally
+from executor.framework.wording import headings, row, tally
+from executor.job.model import Job
 from isolators.base import log
 from isolators.errors import one_line
 
@@ -23,16 +24,18 @@ _MOST_ROWS = 12
 _LAST_REDRAW_SECONDS = 5.0
 
 
-def _table(progress: Progress, note: str, rows: int) -> Group:
-    table = Table(*(Column(name, no_wrap=True) for name in HEADINGS[:-1]), box=None, pad_edge=False)
+def _table(job: Job, progress: Progress, note: str, rows: int) -> Group:
+    table = Table(*(Column(name, no_wrap=True) for name in headings(job)[:-1]), box=None, pad_edge=False)
     small = len(progress.instances) <= rows
     for instance in progress.instances if small else islice(progress.live.values(), rows):
-        table.add_row(*(Text(one_line(cell)) for cell in row(instance, time.time())[:-1]))
+        table.add_row(*(Text(one_line(cell)) for cell in row(job, instance, time.time())[:-1]))
     return Group(table, Text(one_line(f"{progress.job_id}: {tally(progress)}{note and f' ({note})'}")))
 
 
 @contextmanager
-def live_table(progress: Progress, display: Display, backlog: Backlog) -> Iterator[Callable[[str], None]]:
+def live_table(
+    job: Job, progress: Progress, display: Display, backlog: Backlog
+) -> Iterator[Callable[[str], None]]:
     """Yields a function that redraws it, with a note."""
     console = Console(file=sys.stderr)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
@@ -45,7 +48,7 @@ def live_table(progress: Progress, display: Display, backlog: Backlog) -> Iterat
 
         def redraw(note: str) -> None:
             if backlog.is_empty:
-                table = _table(progress, note, min(_MOST_ROWS, console.height // 2))
+                table = _table(job, progress, note, min(_MOST_ROWS, console.height // 2))
                 backlog.add(partial(live.update, table, refresh=True))
 
         display.above_table = above

@@ -46,7 +46,7 @@ class Observer:
         """The journal is behind while no client is attached, and then the master's word is added to it."""
         if (progress := self._record.progress()).live and not self._record.has_client:
             try:
-                for status in listed_statuses(self._master, self._record.id):
+                for status in listed_statuses(self._master, self._record.current_framework):
                     _add(self._in_full(status) if progress.current(status) else status, progress)
             except Failure as failure:
                 if not self._has_warned:

@@ -1,7 +1,9 @@
 """Turns a job into what is stored of it, and back. Secrets stay where they came from."""
 
 import os
+import pwd
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -17,7 +19,26 @@ from isolators.errors import EXIT_USAGE, Invalid
 _AUTH = "registry_auth"
 
 
-def new_order(job: Job, job_file: str | None, destination: Destination, deployment: Deployment) -> Order:
+def submitters_ids() -> tuple[int, int]:
+    """Under sudo, those of the user who called it."""
+    uid, gid = (os.environ.get(name, "") for name in ("SUDO_UID", "SUDO_GID"))
+    is_sudo = os.getuid() == 0 and uid.isdecimal() and gid.isdecimal()
+    return (int(uid), int(gid)) if is_sudo else (os.getuid(), os.getgid())
+
+
+def _submitter() -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(submitters_ids()[0]).pw_name
+    return str(submitters_ids()[0])
+
+
+def new_order(
+    job: Job,
+    job_file: str | None,
+    destination: Destination,
+    deployment: Deployment,
+    output: str | None = None,
+) -> Order:
     sources = {name: source for name, source in job.secrets.items() if not source.startswith("text:")}
     withheld = [f"secrets.{name}" for name in job.secrets if name not in sources]
     return Order(
@@ -28,6 +49,8 @@ def new_order(job: Job, job_file: str | None, destination: Destination, deployme
         withheld=withheld + [_AUTH] * bool(job.registry_auth),
         destination=destination,
         deployment=deployment,
+        submitter=_submitter(),
+        output=output,
     )
 
 

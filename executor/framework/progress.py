@@ -37,8 +37,8 @@ _FINAL_STATES = {Fate.FINISHED: State.FINISHED, Fate.KILLED: State.KILLED}
 class Progress:
     """The states of a job's instances, and the rules by which launches and statuses change them."""
 
-    def __init__(self, job_id: str, job: Job, stored: Mapping[int, Instance]) -> None:
-        self.job_id, self._job = job_id, job
+    def __init__(self, job_id: str, job: Job, stored: Mapping[int, Instance], round: int = 0) -> None:
+        self.job_id, self._job, self._round = job_id, job, round
         self.instances = [stored.get(number) or Instance(number) for number in range(job.instances)]
         self.counts = Counter(instance.state for instance in self.instances)
         self.live = {instance.number: instance for instance in self.instances if instance.state in LIVE}
@@ -57,11 +57,12 @@ class Progress:
 
     @property
     def has_launched(self) -> bool:
-        return self.instances[0].attempt > 0
+        return any(instance.attempt for instance in self.instances)
 
     @property
     def to_kill(self) -> Iterable[Instance]:
-        return self.live.values() if self.is_stopping or self._is_doomed else ()
+        is_all = self.is_stopping or self._is_doomed
+        return [instance for instance in self.live.values() if is_all or instance.is_stopping]
 
     def deciding(self) -> Instance:
         """The one whose exit code is the job's. In a gang the first failure brings on the others."""
@@ -92,6 +93,7 @@ class Progress:
         instance.attempt += 1
         instance.agent, instance.launched = agent, now
         instance.offsets, instance.has_run, instance.ending = None, False, None
+        instance.round, instance.ports, instance.healthy = self._round, {}, None
         self._enter(instance, State.LAUNCHING)
         return instance
 
@@ -117,6 +119,8 @@ class Progress:
             if instance.offsets is None and status.label("stdout_offset"):
                 instance.offsets = {n: int(status.label(f"{n}_offset") or 0) for n in ("stdout", "stderr")}
                 self._changed[instance.number] = instance
+            if status.healthy not in (None, instance.healthy):
+                instance.healthy, self._changed[instance.number] = status.healthy, instance
             if instance.state not in (state, State.RUNNING):
                 instance.has_run |= state is State.RUNNING
                 instance.ending = None
@@ -137,7 +141,8 @@ class Progress:
     def _judge(self, gang: list[Instance], can_move: bool) -> None:
         ended = [(member, member.ending) for member in gang if member.ending]
         culprit, ending = min(ended, key=lambda pair: list(Fate).index(pair[1].fate))
-        allowance = None if self.is_stopping else self._allowance(culprit, ending.fate, can_move)
+        is_stopping = self.is_stopping or any(member.is_stopping for member in gang)
+        allowance = None if is_stopping else self._allowance(culprit, ending.fate, can_move)
         for member, own in ended:
             if allowance:
                 setattr(member, allowance, getattr(member, allowance) + 1)
@@ -165,6 +170,35 @@ class Progress:
             if instance.state is State.WAITING:
                 instance.ending = ending
                 self._enter(instance, _FINAL_STATES.get(ending.fate, State.FAILED))
+
+    def stop_one(self, number: int, grace: float | None) -> None:
+        """It is not run again. A gang cannot do without a member, so it stops whole."""
+        for instance in self.instances if self._job.gang else [self.instances[number]]:
+            if instance.state is State.WAITING:
+                instance.ending = Ending(Fate.KILLED, 128 + signal.SIGTERM, "it was stopped while it waited")
+                self._enter(instance, State.KILLED)
+            elif instance.state not in FINAL:
+                graces = (each for each in (grace, instance.grace) if each is not None)
+                instance.is_stopping, instance.grace = True, min(graces, default=None)
+                self._changed[instance.number] = instance
+
+    def retry(self, numbers: Iterable[int]) -> None:
+        """Queues again those that failed or were killed, with all of their retries. A gang goes whole."""
+        chosen = [each for n in numbers if (each := self.instances[n]).state in (State.FAILED, State.KILLED)]
+        for instance in self.instances if self._job.gang and chosen else chosen:
+            instance.retries = instance.moves = instance.misfires = 0
+            instance.is_stopping, instance.grace = False, None
+            self._enter(instance, State.WAITING)
+
+    def adopt(self, newer: Instance) -> None:
+        """For whoever only watches: takes over what the job's client has recorded."""
+        self.counts[self.instances[newer.number].state] -= 1
+        self.counts[newer.state] += 1
+        self.instances[newer.number] = newer
+        if newer.state in LIVE:
+            self.live[newer.number] = newer
+        else:
+            self.live.pop(newer.number, None)
 
     def abandon(self, ending: Ending) -> None:
         """For when the framework is gone, and its tasks with it."""

@@ -3,15 +3,17 @@
 jobs/ID/job.json is written once. jobs/ID/journal has a line of JSON for each step, and later lines replace
 what earlier ones said. A step is on disk before the master hears of it, so nothing is launched twice and no
 acknowledged end is forgotten. The attached client holds the journal's lock. Another asks it for a
-stop by making the file `stop`, with any grace as a line of `graces`.
+stop by making the file `stop`, with any grace as a line of `graces`, and for anything else by a line of
+`requests`.
 """
 
 import fcntl
 import os
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -22,11 +24,12 @@ from executor.framework.instance import Instance
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
 from executor.job.model import Job
-from executor.job.parts import JOB_REFERENCE
+from executor.job.parts import is_job_reference
 from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Failure, Invalid, step
 
 _LOCK_TRIES, _LOCK_PAUSE = 5, 0.02
+_LISTED_BY = "`gpuexec ps --jobs --all` lists them."
 
 
 class Order(storage.Record):
@@ -42,6 +45,9 @@ class Order(storage.Record):
     deployment: Deployment
     stamp: float | None = None
     """Orders jobs, as `created` would if the clock were never set back."""
+    submitter: str | None = None
+    output: str | None = None
+    """Where its results are fetched to."""
 
 
 class Step(msgspec.Struct, omit_defaults=True):
@@ -51,6 +57,18 @@ class Step(msgspec.Struct, omit_defaults=True):
     framework_id: str | None = None
     is_closed: bool = False
     """The framework has been torn down."""
+    round: int = 0
+    """A job that was over has been retried, and goes on as a new framework."""
+    obeyed: int = 0
+    """How many bytes of `requests` have had their effect."""
+
+
+class Request(msgspec.Struct, omit_defaults=True):
+    """What another command asks of the job's client."""
+
+    stop: int | None = None
+    grace: float | None = None
+    retry: list[int] = []
 
 
 def _sync(path: str) -> None:
@@ -65,35 +83,75 @@ class JobRecord:
     """One submitted job's folder: its order, its journal, and the lock of the client that is attached."""
 
     def __init__(self, folder: str, order: Order) -> None:
-        self._folder, self.order, self.id = folder, order, order.id
+        self.folder, self.order, self.id = folder, order, order.id
         self.job = documents.convert(order.job, Job, f"{folder}/job.json")
         self.framework_id: str | None = None
         self.is_closed = False
-        self._journal: int | None = None
+        self.round = self.obeyed = self.length = 0
+        self.lock: int | None = None
+        """The journal's descriptor, while this process is the job's client."""
 
-    def progress(self) -> Progress:
-        """Reads the journal afresh."""
-        instances, whole = dict[int, Instance](), 0
-        with open(path := f"{self._folder}/journal", "rb") as journal:
+    def framework_of(self, round: int) -> str:
+        """The master never takes back a framework that was torn down, so each round has its own."""
+        return f"{self.id}-{round}" if round else self.id
+
+    @property
+    def current_framework(self) -> str:
+        return self.framework_of(self.round)
+
+    def _note(self, entry: Step) -> None:
+        if entry.round:
+            self.round, self.framework_id, self.is_closed = entry.round, None, False
+        self.framework_id = entry.framework_id or self.framework_id
+        self.is_closed |= entry.is_closed
+        self.obeyed = entry.obeyed or self.obeyed
+
+    def steps(self, start: int = 0) -> Iterator[tuple[Step, int]]:
+        """The journal from that byte on, each line with the byte at which it ends."""
+        with open(path := f"{self.folder}/journal", "rb") as journal:
+            journal.seek(start)
             for line in journal:
                 if not line.endswith(b"\n"):
                     break
                 try:
                     entry = msgspec.json.decode(line, type=Step)
                 except msgspec.DecodeError as error:
-                    remedy = f"Tear down the framework {self.framework_id} at the master."
-                    raise Failure(f"{path} is damaged at byte {whole}", remedy) from error
-                instances |= {instance.number: instance for instance in entry.instances}
-                self.framework_id = entry.framework_id or self.framework_id
-                self.is_closed |= entry.is_closed
-                whole += len(line)
-        if self._journal is not None:
+                    remedy = f"Tear down the framework {self.current_framework} at the master."
+                    raise Failure(f"{path} is damaged at byte {start}", remedy) from error
+                yield entry, (start := start + len(line))
+
+    def progress(self) -> Progress:
+        """Reads the journal afresh."""
+        instances = dict[int, Instance]()
+        self.round = self.length = 0
+        for entry, self.length in self.steps():  # noqa: B020
+            instances |= {instance.number: instance for instance in entry.instances}
+            self._note(entry)
+        if self.lock is not None:
             # A torn last line is a step that was never acted on.
-            os.ftruncate(self._journal, whole)
-        return Progress(self.id, self.job, instances)
+            os.ftruncate(self.lock, self.length)
+        return Progress(self.id, self.job, instances, self.round)
+
+    def news(self) -> Iterator[Instance]:
+        """What a client has recorded since the journal was last read here."""
+        for entry, end in self.steps(self.length):
+            self.length = end
+            self._note(entry)
+            yield from entry.instances
+
+    def attempts(self) -> dict[int, dict[int, Instance]]:
+        """Each instance as it was at the end of each of its attempts, by their numbers."""
+        found: dict[int, dict[int, Instance]] = {}
+        for instance in (instance for entry, _ in self.steps() for instance in entry.instances):
+            earlier = (own := found.setdefault(instance.number, {})).get(instance.attempt)
+            # A stop while it waits for the next attempt leaves an ending with no time.
+            has_ended = earlier and earlier.ending and instance.ending and not instance.ending.at
+            if instance.attempt and not has_ended:
+                own[instance.attempt] = instance
+        return found
 
     def _try_lock(self, how: int) -> int | None:
-        fd = os.open(f"{self._folder}/journal", os.O_WRONLY | os.O_APPEND)
+        fd = os.open(f"{self.folder}/journal", os.O_WRONLY | os.O_APPEND)
         try:
             fcntl.flock(fd, how | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -105,10 +163,17 @@ class JobRecord:
         """Returns False if another client is attached. One that only looks holds the lock for a moment."""
         for _ in range(_LOCK_TRIES):
             if (fd := self._try_lock(fcntl.LOCK_EX)) is not None:
-                self._journal = fd
+                self.lock = fd
+                storage.remove_file(f"{self.folder}/background")
                 return True
             time.sleep(_LOCK_PAUSE)
         return False
+
+    def detach(self) -> None:
+        """A process that has inherited the lock keeps it."""
+        if self.lock is not None:
+            os.close(self.lock)
+            self.lock = None
 
     @property
     def has_client(self) -> bool:
@@ -117,27 +182,58 @@ class JobRecord:
         return fd is None
 
     def commit(self, entry: Step) -> None:
-        assert self._journal is not None
-        with step(f"record the job in {self._folder}"), open(self._journal, "ab", closefd=False) as journal:
+        assert self.lock is not None
+        with step(f"record the job in {self.folder}"), open(self.lock, "ab", closefd=False) as journal:
             journal.write(msgspec.json.encode(entry) + b"\n")
             journal.flush()
-            os.fdatasync(self._journal)
-        self.framework_id = entry.framework_id or self.framework_id
-        self.is_closed |= entry.is_closed
+            os.fdatasync(self.lock)
+            self.length = journal.tell()
+        self._note(entry)
+
+    def request(self, request: Request) -> int:
+        """Returns what `obeyed` will have reached when it has had its effect."""
+        with step(f"record the job in {self.folder}"), open(f"{self.folder}/requests", "ab") as file:
+            # The first line end keeps it apart from one that a full disk has cut short.
+            file.write(b"\n%b\n" % msgspec.json.encode(request))
+            file.flush()
+            return file.tell()
+
+    def apply_requests(self, progress: Progress) -> Step | None:
+        """Returns the step that records this, if there were any."""
+        text = b""
+        with suppress(FileNotFoundError), open(f"{self.folder}/requests", "rb") as file:
+            file.seek(self.obeyed)
+            text = b"".join(file.read().rpartition(b"\n")[:2])
+        for line in text.split():
+            with suppress(msgspec.DecodeError):
+                if (request := msgspec.json.decode(line, type=Request)).stop is not None:
+                    progress.stop_one(request.stop, request.grace)
+                elif not progress.is_stopping:
+                    progress.retry(request.retry)
+        return Step(obeyed=self.obeyed + len(text)) if text else None
+
+    def reopen(self) -> None:
+        """Obeys the requests to a job that is closed. If any retries an instance, a new round begins."""
+        if entry := self.apply_requests(progress := self.progress()):
+            if not progress.is_over:
+                entry.round = self.round + 1
+                for name in ("stop", "graces"):
+                    storage.remove_file(f"{self.folder}/{name}")
+            self.commit(replace(entry, instances=progress.take_changes()))
 
     def ask_to_stop(self, grace: float | None = None) -> None:
         """Whichever client is attached, now or later, obeys. Of the graces asked for, the shortest stands."""
-        with step(f"record the job in {self._folder}"):
+        with step(f"record the job in {self.folder}"):
             # The grace comes first, because a KILL that went without it could not be made longer.
             if grace is not None:
-                with open(f"{self._folder}/graces", "a") as graces:
+                with open(f"{self.folder}/graces", "a") as graces:
                     graces.write(f"{float(grace)!r}\n")
-            os.close(os.open(f"{self._folder}/stop", os.O_CREAT | os.O_WRONLY, 0o600))
+            os.close(os.open(f"{self.folder}/stop", os.O_CREAT | os.O_WRONLY, 0o600))
 
     @property
     def asked_grace(self) -> float | None:
         """None leaves it to the job."""
-        lines = re.findall(r"(?m)^(\d+(?:\.\d+)?(?:e-\d+)?)\n", storage.read_text(f"{self._folder}/graces"))
+        lines = re.findall(r"(?m)^(\d+(?:\.\d+)?(?:e-\d+)?)\n", storage.read_text(f"{self.folder}/graces"))
         return min(map(float, lines), default=None)
 
     @property
@@ -149,11 +245,19 @@ class JobRecord:
 
     @property
     def is_asked_to_stop(self) -> bool:
-        return os.path.exists(f"{self._folder}/stop")
+        return os.path.exists(f"{self.folder}/stop")
 
     def remove(self) -> None:
-        storage.remove_file(f"{self._folder}/job.json")
-        storage.remove_tree(self._folder)
+        storage.remove_file(f"{self.folder}/job.json")
+        storage.remove_tree(self.folder)
+
+
+class Target(NamedTuple):
+    """A job, one of its instances, or one attempt of that."""
+
+    record: JobRecord
+    number: int | None
+    attempt: int | None
 
 
 class Jobs:
@@ -184,18 +288,41 @@ class Jobs:
         records = filter(None, map(self._open, storage.list_folder(self._folder)))
         return sorted(records, key=lambda record: -(record.order.stamp or record.order.created))
 
-    def find(self, reference: str) -> tuple[JobRecord, int | None]:
-        """`ID.N` names one instance, and the start of an id will do."""
-        match = re.fullmatch(JOB_REFERENCE, reference)
-        ids = [name for name in storage.list_folder(self._folder) if match and name.startswith(match[1])]
-        if not match or len(ids) != 1 or (record := self._open(ids[0])) is None:
-            problem = "fits several jobs" if len(ids) > 1 else f"is not a job in {self._folder}"
-            raise Invalid(f"{reference!r} {problem}", "`gpuexec ps --jobs --all` lists them.", EXIT_USAGE)
-        number = int(match[2]) if match[2] else None
+    def _by_id(self, start: str) -> JobRecord | None:
+        ids = [name for name in storage.list_folder(self._folder) if name.startswith(start)]
+        if len(ids) > 1:
+            raise Invalid(f"{start!r} fits several jobs", _LISTED_BY, EXIT_USAGE)
+        return self._open(ids[0]) if ids else None
+
+    def candidates(self, text: str) -> list[Target]:
+        """What `JOB`, `JOB.INSTANCE` or `JOB.INSTANCE.ATTEMPT` could mean, newest first. A job goes by its
+        id, the start of that, or its name, which may have dots of its own."""
+        words, named = text.split("."), None
+        for count in range(min(len(words), 3)):
+            job, rest = ".".join(words[: len(words) - count]), words[len(words) - count :]
+            if not all(re.fullmatch("[0-9]{1,9}", word) for word in rest):
+                break
+            numbers: list[int | None] = [*map(int, rest), None, None]
+            if "." not in job and is_job_reference(job) and (record := self._by_id(job)):
+                return [Target(record, numbers[0], numbers[1])]
+            named = self.all() if named is None else named
+            if found := [Target(each, numbers[0], numbers[1]) for each in named if each.job.name == job]:
+                return found
+        return []
+
+    def target(self, text: str) -> Target:
+        """Of several jobs with one name, the one that is not over, else the newest."""
+        if not (found := self.candidates(text)):
+            raise Invalid(f"{text!r} is not a job in {self._folder}", _LISTED_BY, EXIT_USAGE)
+        unfinished = [each for each in found if len(found) > 1 and not each.record.progress().is_over]
+        if len(unfinished) > 1:
+            ids = ", ".join(each.record.id for each in unfinished[:5])
+            raise Invalid(f"{text!r} fits several jobs: {ids}", "Use an id.", EXIT_USAGE)
+        record, number, _ = chosen = (unfinished or found)[0]
         if (number or 0) >= record.job.instances:
             remedy = f"They go from 0 to {record.job.instances - 1}."
             raise Invalid(f"{record.id} has no instance {number}", remedy, EXIT_USAGE)
-        return record, number
+        return chosen
 
     def prune(self, keep: int) -> None:
         """Only jobs that are over are ever forgotten."""

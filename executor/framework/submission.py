@@ -49,7 +49,7 @@ class Submission:
         self._is_suppressed = False
         self._paused_until = 0.0
         self._last_news = max((each.ending.at for each in progress.instances if each.ending), default=0.0)
-        self._kill_policy: dict[str, Any] = {}
+        self._grace: float | None = None
         self.is_subscribed = False
         self.may_launch = True
 
@@ -121,7 +121,9 @@ class Submission:
         if status.source != "SOURCE_MASTER" or status.state not in ENDING_STATES - set(_OWN_ENDS):
             return status
         try:
-            listed = listed_statuses(self._master, self._record.id, task_id=status.task_id.value)
+            listed = listed_statuses(
+                self._master, self._record.current_framework, task_id=status.task_id.value
+            )
             return next((each for each in listed if each.state in _OWN_ENDS), status)
         except Unreachable:
             self._start_over()
@@ -159,9 +161,18 @@ class Submission:
 
     def use_grace(self, seconds: float) -> None:
         """For the job's stop, in place of its own. Tasks that have had their KILL get another at once."""
-        policy = {"kill_policy": {"grace_period": {"nanoseconds": int(seconds * 1e9)}}}
-        if policy != self._kill_policy:
-            self._kill_policy = policy
+        if seconds != self._grace:
+            self._grace = seconds
+            self._kills.restart()
+
+    def _kill_policy(self, instance: Instance) -> dict[str, Any]:
+        graces = [grace for grace in (self._grace, instance.grace) if grace is not None]
+        return {"kill_policy": {"grace_period": {"nanoseconds": int(min(graces) * 1e9)}}} if graces else {}
+
+    def obey_requests(self) -> None:
+        """Once the job is over its framework may be gone, so a retry is left to whoever has asked for it."""
+        if not self._progress.is_over and (step := self._record.apply_requests(self._progress)):
+            self._save(step)
             self._kills.restart()
 
     def act(self) -> None:
@@ -177,7 +188,7 @@ class Submission:
             self._reconcile(now)
             for instance in self._progress.to_kill:
                 if self._kills.is_due(task_id_of(self._record.id, instance), now):
-                    self._call("KILL", self._reference(instance) | self._kill_policy)
+                    self._call("KILL", self._reference(instance) | self._kill_policy(instance))
         if self.is_subscribed and not self._progress.is_over and now >= self._paused_until:
             self._use_offers(now)
 

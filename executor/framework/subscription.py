@@ -8,8 +8,10 @@ from typing import Any
 import tenacity
 
 from executor.framework.client import Master
+from executor.framework.cluster_view import SUBMITTER
 from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
+from executor.mesos.wire import Labels
 from isolators.base import log
 from isolators.errors import Failure, as_failure
 
@@ -21,7 +23,7 @@ _CAPABILITIES = (
 )
 
 
-def framework_info(name: str, role: str, principal: str | None) -> dict[str, Any]:
+def framework_info(name: str, role: str, principal: str | None, submitter: str | None) -> dict[str, Any]:
     return {
         "user": "root",
         "name": name,
@@ -30,6 +32,7 @@ def framework_info(name: str, role: str, principal: str | None) -> dict[str, Any
         "failover_timeout": FAILOVER_DAYS * 86400,
         "capabilities": [{"type": capability} for capability in _CAPABILITIES],
         **({"principal": principal} if principal else {}),
+        **({"labels": Labels.of({SUBMITTER: submitter})} if submitter else {}),
     }
 
 
@@ -41,8 +44,15 @@ class Subscription:
     """
 
     def __init__(
-        self, master: Master, info: Mapping[str, Any], deliver: Callable[[SchedulerEvent | Failure], None]
+        self,
+        master: Master,
+        info: Mapping[str, Any],
+        deliver: Callable[[SchedulerEvent | Failure], None],
+        *,
+        is_patient: bool = False,
     ) -> None:
+        """`is_patient` is for a client that takes over from one which has reached the master."""
+        self._is_patient = is_patient
         self._master, self._info, self._deliver = master, info, deliver
         self._began = time.monotonic()
         self._has_subscribed = self._has_warned = self._is_closed = self.is_quiet = False
@@ -50,6 +60,7 @@ class Subscription:
 
     def close(self) -> None:
         self._is_closed = True
+        self._master.hang_up()
 
     def _listen(self) -> None:
         if self._is_closed:
@@ -63,11 +74,11 @@ class Subscription:
     def _is_worth_retrying(self, error: BaseException) -> bool:
         if isinstance(error, Refused) and error.status == 404:
             # A master that is starting has no routes yet; anything else never has these.
-            return time.monotonic() - self._began < _STARTING_SECONDS
+            return self._is_patient or time.monotonic() - self._began < _STARTING_SECONDS
         if not isinstance(error, Unreachable) or self._is_closed:
             return False
         is_early = time.monotonic() - self._began < _ELECTION_SECONDS
-        if not (self._has_subscribed or (error.is_electing and is_early)):
+        if not (self._has_subscribed or self._is_patient or (error.is_electing and is_early)):
             return False
         if not self._has_warned and not self.is_quiet:
             self._has_warned = True

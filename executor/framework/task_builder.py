@@ -13,6 +13,7 @@ from executor.framework.attributes import constraints_of
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
+from executor.job import sweeps, templates
 from executor.job.model import Job, is_local_image, names_squashfs
 from executor.job.parts import LogSettings
 from executor.mesos.wire import TaskStatus
@@ -73,7 +74,7 @@ def check_submittable(job: Job, deployment: Deployment) -> None:
             "there is no command to run", "Give one after --, or as `command` in the job.", EXIT_USAGE
         )
     if len(msgspec.json.encode(documents.plain(job))) > documents.MAX_BYTES - _ADDED_BYTES:
-        raise Invalid("with its files and secrets the job is over 1 MiB", "Carry less.", EXIT_USAGE)
+        raise Invalid("with its files, code and secrets the job is over 1 MiB", "Carry less.", EXIT_USAGE)
 
 
 def demand_of(job: Job) -> Demand:
@@ -103,7 +104,10 @@ def _with_paths_in_sandbox(job: Job) -> tuple[Job, list[dict[str, Any]]]:
     if image and is_local_image(image) and not names_squashfs(image):
         image = mounted(image, True)
     volumes = tuple(volume.at(mounted(volume.host_path, volume.read_only)) for volume in job.volumes)
-    return replace(job, image=image, volumes=volumes), mounts
+    if (code := job.project) and code.archive:
+        job = replace(job, code=replace(code, archive=mounted(code.archive, True)))
+    resume = job.resume and mounted(job.resume, False)
+    return replace(job, image=image, volumes=volumes, resume=resume), mounts
 
 
 def _command(deployment: Deployment, local_executor: str | None) -> dict[str, Any]:
@@ -137,8 +141,7 @@ class TaskBuilder:
         if deployment.taskfs:
             image = _docker_image(deployment.taskfs)
             self._volumes.append({"container_path": "taskfs", "mode": "RO", "image": image})
-        self._job = job
-        self._data = {key: value for key, value in documents.plain(job).items() if key not in _FOR_THE_CLIENT}
+        self._job, self._params = replace(job, params=()), job.params
         self._absent: set[tuple[str, str]] = set()
 
     def learn_of_absent_folder(self, agent_id: str, status: TaskStatus) -> bool:
@@ -173,17 +176,23 @@ class TaskBuilder:
             executor["shutdown_grace_period"] = {"nanoseconds": int((grace + _SHUTDOWN_MARGIN) * 1e9)}
         return executor
 
+    def _data(self, number: int) -> dict[str, Any]:
+        """A sweep can be long, so each instance is sent only its own values."""
+        job = templates.with_values(self._job, sweeps.values_of(self._params, number))
+        data = {key: value for key, value in documents.plain(job).items() if key not in _FOR_THE_CLIENT}
+        return data | ({"instance": number} if number else {})
+
     def build(self, members: Sequence[Member]) -> list[dict[str, Any]]:
         """Takes their resources from their pools. A gang comes whole, in the order of its ranks."""
         job, tasks, meeting_point = self._job, [], None
         for member in members:
             resources = member.pool.take(self._needs)
             ports = port_numbers(resources)
-            data = self._data | ({"instance": member.number} if member.number else {})
+            data = self._data(member.number)
             if job.gang:
                 address = member.offer.url.address
                 meeting_point = meeting_point or (address.ip or address.hostname, ports[-1])
-                data["env"] = _gang_variables(job, member.number, *meeting_point) | job.env
+                data["env"] = _gang_variables(job, member.number, *meeting_point) | data.get("env", {})
             task = {
                 "name": job.name or "gpuexec",
                 "task_id": {"value": member.task_id},

@@ -26,6 +26,10 @@ class Waiting:
         self._since: float | None = None
         self._said, self._quiet_until = "", 0.0
 
+    @property
+    def has_explained(self) -> bool:
+        return bool(self._said)
+
     def why(self, now: float) -> str:
         return self._offers.why_waiting(self._progress.waiting, now) if self._progress.waiting else ""
 
@@ -45,7 +49,7 @@ class Waiting:
             return Failure(never, "Ask for less, or use --wait DURATION if an agent is about to join.")
         if now >= self._quiet_until and (why := self.why(now)) != self._said:
             self._said, self._quiet_until = why, now + _REPEAT_SECONDS
-            log.warning("waiting: %s", why)
+            log.warning("waiting: %s (%s)", why, self._progress.job_id)
         return None
 
     def _why_never(self) -> str | None:

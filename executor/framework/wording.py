@@ -1,18 +1,18 @@
 """A job's progress, in words for people. No I/O."""
 
 import shlex
+from collections.abc import Mapping
 
 from executor.framework.access import Destination
-from executor.framework.instance import Fate, Instance, State
+from executor.framework.instance import LIVE, Fate, Instance, State
 from executor.framework.placement import Demand
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
 from executor.job.model import Job, argv_of
 from executor.job.packing import as_file
+from executor.job.sweeps import size_of, values_of
 from isolators.base import log
-from isolators.errors import one_line
-
-HEADINGS = ("INSTANCE", "STATE", "AGENT", "ATTEMPT", "TIME", "MESSAGE")
+from isolators.errors import Cause, one_line
 
 _ASK_THE_AGENT = (
     "Check the job's paths on the agent, and that gpuexec is installed there or --executor-image is given; "
@@ -25,18 +25,58 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
-def row(instance: Instance, now: float) -> tuple[str, ...]:
+def _state(instance: Instance) -> str:
     ending = instance.ending
-    code = f" ({ending.exit_code})" if ending and ending.known_code and instance.state is State.FAILED else ""
-    is_placed, until = instance.state is not State.WAITING, ending.at if ending else now
-    return (
-        str(instance.number),
-        instance.state + code,
-        instance.agent.hostname if instance.agent and is_placed else "-",
-        str(instance.attempt),
-        clock(until - instance.launched) if instance.launched and until and is_placed else "-",
-        ending.message.partition("\n")[0] if ending and ending.exit_code else "-",
-    )
+    if not (ending and ending.known_code and instance.state is State.FAILED):
+        return instance.state
+    why = "out of memory" if ending.cause == Cause.OOM else ending.signal
+    return f"{instance.state} ({ending.exit_code}{f', {why}' if why else ''})"
+
+
+def _pairs(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items()) or "-"
+
+
+def health(instance: Instance) -> str:
+    is_known = instance.state in LIVE and instance.healthy is not None
+    return ("healthy" if instance.healthy else "unhealthy") if is_known else "-"
+
+
+def headings(job: Job) -> list[str]:
+    """Columns that say nothing of this job are left out."""
+    optional = {"ADDRESS": True, "PORTS": job.ports, "HEALTH": job.health_check, "PARAMS": job.params}
+    return ["INSTANCE", "STATE", "AGENT", "ATTEMPT", "TIME", *(k for k in optional if optional[k]), "MESSAGE"]
+
+
+def row(job: Job, instance: Instance, now: float) -> list[str]:
+    ending, agent = instance.ending, None if instance.state is State.WAITING else instance.agent
+    until = ending.at if ending else now
+    cells = {
+        "INSTANCE": str(instance.number),
+        "STATE": _state(instance),
+        "AGENT": agent.hostname if agent else "-",
+        "ATTEMPT": str(instance.attempt),
+        "TIME": clock(until - instance.launched) if instance.launched and until and agent else "-",
+        "ADDRESS": agent.host if agent else "-",
+        "PORTS": _pairs(instance.ports if instance.state in LIVE else {}),
+        "HEALTH": health(instance),
+        "PARAMS": _pairs(values_of(job.params, instance.number)),
+        "MESSAGE": ending.message.partition("\n")[0] if ending and ending.exit_code else "-",
+    }
+    return [cells[heading] for heading in headings(job)]
+
+
+def whereabouts(job: Job, instance: Instance) -> str | None:
+    """For a running instance that has ports or a health check."""
+    if (
+        instance.state is not State.RUNNING
+        or not instance.agent
+        or not (instance.ports or instance.healthy is not None)
+    ):
+        return None
+    who = f"instance {instance.number}" if job.instances > 1 else "the task"
+    ports = "".join(f", {name} at {instance.agent.host}:{port}" for name, port in instance.ports.items())
+    return f"{who} is {health(instance).strip('-') or 'running'} on {instance.agent.hostname}{ports}"
 
 
 def tally(progress: Progress) -> str:
@@ -48,7 +88,8 @@ def verdict(job: Job, instance: Instance, is_stopping: bool, executor_said: str)
     assert instance.ending and instance.agent
     ending, text = instance.ending, instance.ending.message
     text += f" ({executor_said})" if executor_said else ""
-    who = f"instance {instance.number} on {instance.agent.hostname}: " if job.instances > 1 else ""
+    values = f" ({_pairs(values_of(job.params, instance.number))})" if job.params else ""
+    who = f"instance {instance.number}{values} on {instance.agent.hostname}: " if job.instances > 1 else ""
     is_bystander = ending.fate in (Fate.KILLED, Fate.FINISHED) and (job.gang or is_stopping)
     if instance.state is State.WAITING:
         level = log.INFO if is_bystander or ending.fate is Fate.MISFIRE else log.WARNING
@@ -76,5 +117,9 @@ def describe(job: Job, demand: Demand, to: Destination, principal: str | None, d
         *(("env", name) for name in job.env),
         *(("secret", name) for name in job.secrets),
         *(("file", str(as_file(file).path)) for file in job.files),
+        *(("code", code.archive or code.image or "in the job") for code in [job.project] if code),
+        *(("resume", folder) for folder in [job.resume] if folder),
+        *(("user", user) for user in [job.user] if user),
+        *(("params", _pairs(values_of(job.params, n))) for n in range(size_of(job.params)) if job.params),
     ]
     return "\n".join(f"{name:<11} {one_line(text)}" for name, text in rows)

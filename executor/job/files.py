@@ -20,8 +20,14 @@ def anchored(job: Job, folder: str) -> Job:
         return full
 
     image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
+    if code := job.project:
+        paths = {
+            key: anchor(path) for key in ("source", "without", "archive") if (path := getattr(code, key))
+        }
+        job = replace(job, code=replace(code, **paths))
     return replace(
         job,
+        resume=job.resume and anchor(job.resume),
         image=image,
         volumes=tuple(volume.at(anchor(volume.host_path)) for volume in job.volumes),
         files=tuple(replace(f, source=f.source and anchor(f.source)) for f in map(as_file, job.files)),

@@ -12,6 +12,7 @@ from executor.job.parts import (
     MAX_INSTANCES,
     Announce,
     CarriedFile,
+    Code,
     Command,
     HealthCheck,
     LifecycleCall,
@@ -23,6 +24,7 @@ from executor.job.parts import (
     split_constraint,
     split_warning,
 )
+from executor.job.sweeps import Params, check_params, size_of
 from isolators.base.units import Duration, Size
 from isolators.base.volumes import Tmpfs, Volume
 from isolators.contract import Settings
@@ -130,6 +132,10 @@ class Job(Settings, frozen=True, omit_defaults=True):
     announce: Announce | None = None
     secrets: dict[str, str] = {}  # noqa: RUF012
     files: tuple[str | CarriedFile, ...] = ()
+    code: str | Code | None = None
+    resume: str | None = None
+    resume_key: str | None = None
+    params: Params = ()
     instance: int = 0
     instances: int = 1
     gang: bool = False
@@ -141,6 +147,7 @@ class Job(Settings, frozen=True, omit_defaults=True):
         check_version(self.version)
         self._check_plan()
         self._check_placement()
+        self._check_project()
         check_capabilities(self.capabilities)
         check_rlimit_names(self.rlimits)
         for key in self.__struct_fields__:
@@ -194,6 +201,19 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError("a gang's members must reach each other, so `network` cannot be none")
         for text in self.constraints:
             split_constraint(text)
+
+    def _check_project(self) -> None:
+        check_params(self.params)
+        if self.gang and size_of(self.params) > 1:
+            raise ValueError("a gang is one run, so each of its `params` can have only one value")
+        if "" in (self.code, self.resume):
+            raise ValueError("`code` or `resume` is empty")
+        if self.resume_key is not None and not re.fullmatch(r"\w[\w.-]{0,127}", self.resume_key):
+            raise ValueError("`resume_key` names a folder, so it takes only letters, digits, _, - and .")
+
+    @property
+    def project(self) -> Code | None:
+        return Code(source=self.code) if isinstance(self.code, str) else self.code
 
     def warning(self) -> tuple[signal.Signals, float] | None:
         """The `warn_signal`, and how long after the start it is due. Raises if it does not fit the deadline,

@@ -13,7 +13,9 @@ from isolators.contract import Settings
 
 MAX_PROCESSES = 1000
 MAX_INSTANCES = 100_000
-JOB_REFERENCE = r"(job-[0-9a-f]{4,12})(?:\.([0-9]{1,9}))?"
+JOB_REFERENCE = r"job-[0-9a-f]{4,12}(?:\.[0-9]{1,9})?"
+CODE_FOLDER, OUTPUT_FOLDER = "code", "output"
+"""In a task's sandbox."""
 
 Command = str | tuple[str, ...]
 PullPolicy = Literal["missing", "always", "never"]
@@ -133,6 +135,25 @@ class CarriedFile(Settings, frozen=True, omit_defaults=True):
         names = (self.path or "").split("/")
         if self.path is not None and (not names[0] or ".." in names or names[-1] in ("", ".")):
             raise ValueError(f"{self.path[:80]!r} is not a file's path relative to the sandbox")
+
+
+class Code(Settings, frozen=True, omit_defaults=True):
+    """A project folder for the task to start in. A client turns `source` into one of the other three."""
+
+    source: str | None = None
+    without: str | None = None
+    """A folder in `source` that is left out."""
+    base64: bytes | None = None
+    archive: str | None = None
+    """The path of a tar.gz on shared storage."""
+    digest: str | None = None
+    image: str | None = None
+    """In a registry. Its one layer is the folder."""
+
+    def __post_init__(self) -> None:
+        forms = [form for form in (self.source, self.base64, self.archive, self.image) if form is not None]
+        if len(forms) != 1 or not forms[0]:
+            raise ValueError("`code` needs a folder, or one of `source`, `base64`, `archive` and `image`")
 
 
 def is_job_reference(text: str) -> bool:

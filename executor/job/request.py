@@ -90,6 +90,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Where it sees its sandbox, if at all."""
     starts_in_sandbox: bool = False
     """Unless the job or the image has a working folder."""
+    has_output: bool = False
+    """It gets $GPUEXEC_OUTPUT. A task that was written for another executor may use that name itself."""
     base_env: Mapping[str, str] = {}
     """Variables over the image's, and under the job's."""
     account: User | None = None

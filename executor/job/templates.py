@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from executor.job.model import Job
 from executor.job.parts import Command
+from executor.job.sweeps import values_of, variable_of
 from isolators.errors import EXIT_USAGE, Invalid
 
 C = TypeVar("C", bound=Command | None)
@@ -46,13 +47,8 @@ def port_number(port: str, ports: Mapping[str, int]) -> int:
     )
 
 
-def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
+def _filled(job: Job, value_of: Callable[[str], object | None], variables: Mapping[str, str]) -> Job:
     """Other braces are left alone, since commands often hold another program's templates."""
-    values = {"task_id": task_id, "instance": job.instance, "hostname": os.uname().nodename}
-
-    def value_of(name: str) -> object | None:
-        port = re.fullmatch(r"ports(?:\.(.+)|\[(.+)\])", name)
-        return port_number(port[1] or port[2], ports) if port else values.get(name)
 
     def fill(command: C) -> C:
         if isinstance(command, tuple):
@@ -62,14 +58,41 @@ def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
     def fill_env(env: Mapping[str, str]) -> dict[str, str]:
         return {name: fill(value) for name, value in env.items()}
 
-    ours = {"PORT_" + re.sub(r"\W", "_", name).upper(): str(ports[name]) for name in job.ports}
-    if job.instances > 1:
-        ours |= {"GPUEXEC_INSTANCE": str(job.instance), "GPUEXEC_INSTANCES": str(job.instances)}
     check = job.health_check
     return replace(
         job,
+        params=(),
         command=fill(job.command),
-        env=ours | fill_env(job.env),
+        env={**variables, **fill_env(job.env)},
         processes=tuple(replace(p, command=fill(p.command), env=fill_env(p.env)) for p in job.processes),
         health_check=check and replace(check, command=fill(check.command)),
     )
+
+
+def with_values(job: Job, values: Mapping[str, str]) -> Job:
+    """The job for one set of values of its `params`."""
+
+    def value_of(name: str) -> str | None:
+        if (key := name.removeprefix("params.")) != name and key not in values:
+            remedy = f"It has: {', '.join(values)}."
+            raise Invalid(f"the job uses the parameter {key!r}, which it does not have", remedy, EXIT_USAGE)
+        return None if key == name else values[key]
+
+    return _filled(job, value_of, {variable_of(k): value for k, value in values.items()}) if values else job
+
+
+def with_params(job: Job) -> Job:
+    return with_values(job, values_of(job.params, job.instance))
+
+
+def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
+    values = {"task_id": task_id, "instance": job.instance, "hostname": os.uname().nodename}
+
+    def value_of(name: str) -> object | None:
+        port = re.fullmatch(r"ports(?:\.(.+)|\[(.+)\])", name)
+        return port_number(port[1] or port[2], ports) if port else values.get(name)
+
+    ours = {"PORT_" + re.sub(r"\W", "_", name).upper(): str(ports[name]) for name in job.ports}
+    if job.instances > 1:
+        ours |= {"GPUEXEC_INSTANCE": str(job.instance), "GPUEXEC_INSTANCES": str(job.instances)}
+    return _filled(with_params(job), value_of, ours)

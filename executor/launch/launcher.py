@@ -18,8 +18,9 @@ from executor.config import CONFIG_FOLDER, Config
 from executor.images.model import Image
 from executor.job import packing
 from executor.job.model import argv_of, is_local_image
+from executor.job.parts import CODE_FOLDER
 from executor.job.request import TaskRequest
-from executor.launch import gpu_allocation, policy
+from executor.launch import gpu_allocation, own_folders, policy
 from executor.launch.command import check_command
 from executor.launch.plugins import load_isolators
 from executor.state import records
@@ -46,8 +47,9 @@ def launch(
     argv = [*(image.wrapper if image else ()), *_argv(request, image)]
     rootfs = backend.open_root(image)
     user = _user(request, config, backend, rootfs, image)
-    _fill_sandbox(request, record.sandbox, backend.owner(user))
+    _fill_sandbox(request, config, record, backend.owner(user))
     container = _container(request, config, record, image, rootfs, user)
+    container = _with_own_folders(container, request, config, record, backend.owner(user))
     allocation = gpu_allocation.allocate(request, config, container)
     container = allocation.shown_in(container)
     resources, rootless = job.resources(config.resources), not backend.has_cgroups
@@ -163,7 +165,34 @@ def _give_files(sandbox: str, owner: User) -> None:
             os.chown(name, owner.uid, owner.gid, dir_fd=fd, follow_symlinks=False)
 
 
-def _fill_sandbox(request: TaskRequest, path: str, owner: User) -> None:
+def _code_image(reference: str, request: TaskRequest, config: Config, record: records.TaskRecord) -> Image:
+    """It goes in our own store whatever the backend, so an agent fetches it once for a whole sweep."""
+    from executor.images.reference import Reference
+    from executor.images.request import ImageRequest
+    from executor.images.resolve import resolve_image
+
+    job, trusted = request.job, request.confinement is None
+    if is_local_image(reference):
+        raise Invalid("`code.image` is a path", "Name an image in a registry, or use `code.archive`.")
+    if not trusted:
+        policy.check_registry(reference, config)
+    own = job.image and not is_local_image(job.image) and Reference.parse(job.image).registry
+    return resolve_image(
+        ImageRequest(
+            reference=reference,
+            state_dir=request.state_dir,
+            settings=config.images,
+            hold=records.holder(request.state_dir, record.id),
+            pull="missing",
+            auth=job.registry_auth if own == Reference.parse(reference).registry else None,
+            host_credentials=trusted or policy.matches(reference, config.policy.host_credentials),
+            trusted=trusted,
+        )
+    )
+
+
+def _fill_sandbox(request: TaskRequest, config: Config, record: records.TaskRecord, owner: User) -> None:
+    path = record.sandbox
     with step("make the task's sandbox"):
         if os.path.islink(path):
             raise Invalid(f"{path} is a link", "Remove it from what Mesos fetches into the sandbox.")
@@ -171,7 +200,33 @@ def _fill_sandbox(request: TaskRequest, path: str, owner: User) -> None:
         os.chown(path, owner.uid, owner.gid)
         if request.job.inherit:
             _give_files(path, owner)
+        if code := request.job.project:
+            from executor.launch.code import deliver
+
+            deliver(
+                code,
+                path := f"{path}/{CODE_FOLDER}",
+                owner,
+                scratch=record.scratch,
+                is_trusted=request.confinement is None,
+                host_path=lambda file: _host_path(file, False, request, config, record.scratch),
+                pull=lambda reference: _code_image(reference, request, config, record),
+            )
         packing.write_files(request.job.files, path, owner)
+
+
+def _with_own_folders(
+    container: ContainerConfig, request: TaskRequest, config: Config, record: records.TaskRecord, owner: User
+) -> ContainerConfig:
+    def host_path(path: str) -> str:
+        return _host_path(path, True, request, config, record.scratch)
+
+    env, volumes = dict(container.env), list(container.volumes)
+    with step("make the task's folders"):
+        for variable, path, mount in own_folders.prepare(request, record.sandbox, owner, host_path):
+            env[variable] = request.job.env.get(variable, path)
+            volumes += filter(None, [mount])
+    return replace(container, env=env, volumes=volumes)
 
 
 def _container(
@@ -205,8 +260,8 @@ def _container(
 
 def _workdir(request: TaskRequest, image: Image | None) -> str:
     job, sandbox = request.job, request.sandbox_path
-    if job.files and sandbox and not job.workdir:
-        return sandbox
+    if (job.files or job.code) and sandbox and not job.workdir:
+        return f"{sandbox}/{CODE_FOLDER}" if job.code else sandbox
     if chosen := job.workdir or (image and image.config.working_dir):
         return os.path.join("/", chosen)
     if sandbox and request.starts_in_sandbox:

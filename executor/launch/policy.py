@@ -61,12 +61,17 @@ def _check_limits(job: Job, config: Config) -> None:
             raise _refusal(f"the rlimit {name} = {value}", "resources.rlimits")
 
 
+def check_registry(reference: str, config: Config) -> None:
+    if not matches(reference, config.policy.registries):
+        raise _refusal(f"the registry of {Reference.parse(reference)}", "policy.registries")
+
+
 def check_job(job: Job, has_image: bool, config: Config) -> None:
     policy = config.policy
     if policy.require_image and not has_image:
         raise _refusal("the host's own filesystem, which a job with no image gets,", "policy.require_image")
-    if job.image and not is_local_image(job.image) and not matches(job.image, policy.registries):
-        raise _refusal(f"the registry of {Reference.parse(job.image)}", "policy.registries")
+    if job.image and not is_local_image(job.image):
+        check_registry(job.image, config)
     allowed = set(map(plain_name, (*policy.capabilities, *config.security.capabilities)))
     for name in set(map(plain_name, job.capabilities)) - allowed:
         raise _refusal(f"the capability {name}", "policy.capabilities")

@@ -286,7 +286,7 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
     ports = assigned_ports(job.ports, task)
     if payload.is_ours:
         job = templates.bound(job, ports, task.task_id.value)
-    request = replace(_request(job, task, placement, SANDBOX_PATH), ports=ports)
+    request = replace(_request(job, task, placement, SANDBOX_PATH), ports=ports, has_output=payload.is_ours)
     return Reading(
         _inheriting(request, placement) if job.inherit else request, config, payload.successful_codes
     )

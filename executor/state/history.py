@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from executor.job.owner import Owner
+from executor.job.parts import OUTPUT_FOLDER
 from executor.state.usage import Use
 from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Invalid
@@ -59,6 +60,9 @@ class History:
     def folder_of(self, task_id: str) -> str:
         return f"{self._folder}/{task_id}"
 
+    def output_of(self, task_id: str) -> str:
+        return f"{self.folder_of(task_id)}/sandbox/{OUTPUT_FOLDER}"
+
     def save(self, summary: Summary) -> None:
         # A full disk must not cost the task its clean-up or its last update.
         with suppress(OSError):
@@ -104,18 +108,22 @@ class History:
         return (rivals or matches)[0]
 
     def close(self, task_id: str, note_loss: Callable[[Summary], None]) -> None:
-        """Keeps only the logs of a task that is gone. `note_loss` is for one whose end is not recorded."""
+        """Keeps only the logs and the $GPUEXEC_OUTPUT of a task that is gone.
+
+        `note_loss` is for one whose end is not recorded."""
         if (summary := self._read(task_id)) is None:
             storage.remove_tree(self.folder_of(task_id))
             return
         storage.remove_unfinished(f"{self.folder_of(task_id)}/summary.json")
         if summary.ended is None:
             note_loss(summary)
+        with suppress(OSError):
+            os.rmdir(self.output_of(task_id))
         with suppress(FileNotFoundError, PermissionError):
             for entry in os.scandir(f"{self.folder_of(task_id)}/sandbox"):
                 if not entry.is_dir(follow_symlinks=False):
                     storage.remove_file(entry.path)
-                elif entry.name != LOGS_FOLDER:
+                elif entry.name not in (LOGS_FOLDER, OUTPUT_FOLDER):
                     storage.remove_tree(entry.path)
         # `prune` goes by this, and so need read no summary.
         with suppress(OSError):

@@ -1,7 +1,11 @@
 """Runs one task in the foreground, and passes this process's signals on to it."""
 
 import os
+import re
 import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from executor.backends.launched import Launched
 from executor.config import Config
@@ -24,7 +28,9 @@ OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
     """A task of the caller's own: it is trusted, and its logs are kept in the state folder."""
     task_id, ports = storage.random_name(), templates.free_ports(job.ports)
-    sandbox = SANDBOX_PATH if job.image or job.files else None
+    if job.resume and job.name and not job.resume_key:
+        job = replace(job, resume_key=re.sub(r"^\W|[^\w.-]", "_", job.name[:60]))
+    sandbox = SANDBOX_PATH if job.image or job.files or job.code else None
     # With no image, a command should mean what it means in the caller's shell.
     given = {"MESOS_SANDBOX": sandbox, "PATH": None if job.image else os.environ.get("PATH")}
     return TaskRequest(
@@ -35,6 +41,7 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
         owner=Owner(user=caller(), framework="gpuexec run"),
         ports=ports,
         sandbox_path=sandbox,
+        has_output=True,
         starts_in_sandbox=bool(job.processes),
         base_env={name: value for name, value in given.items() if value},
         checks_command=not job.processes,
@@ -83,7 +90,8 @@ class LocalRun:
         elif not self._task.send_signal(number) and number in ENDING_SIGNALS:
             self._task.stop(0, stopped)
 
-    def run(self) -> Outcome:
+    def run(self, before_removal: Callable[[], None] = lambda: None) -> Outcome:
+        """`before_removal` is called when the task has ended, and its files are still there."""
         signals = *ENDING_SIGNALS, *OTHER_SIGNALS
         with self._loop.handling_signals(signals, self._on_signal), log.shown_by(self._streams.show):
             try:
@@ -91,7 +99,10 @@ class LocalRun:
                 self._loop.run()
             except Exception as error:
                 self._task.abort(error)
-            self._task.discard()
+            try:
+                before_removal()
+            finally:
+                self._task.discard()
         self._streams.drain()
         assert self._outcome
         # Whoever stops a task wants an end, even if its reader has stopped too.

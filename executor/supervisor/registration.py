@@ -117,4 +117,9 @@ class Registration:
         state_dir = self._request.state_dir
         if self._is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
             cleanup.remove_files(state_dir, self.record)
-        self._history.prune(self._config.history, records.live_ids(state_dir))
+        self._history.prune(self._config.history, live := records.live_ids(state_dir))
+        if os.path.isdir(self._history.output_of(self.record.id)):
+            # The launch has imported it by now.
+            from executor.supervisor.unkept import limit_outputs
+
+            limit_outputs(self._history, self.record.id, live, self._config.history_output)

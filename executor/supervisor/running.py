@@ -22,6 +22,7 @@ from executor.supervisor.monitor import Monitor, Supervision
 from executor.supervisor.processes import Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
+from executor.supervisor.unkept import UnkeptFiles
 from isolators.base.loop import Loop
 from isolators.base.units import Size
 from isolators.errors import (
@@ -68,6 +69,7 @@ class RunningTask:
         self._request, self.record, self.container, self._folders = request, record, container, ExitStack()
         # Opened before any of the task's code runs, which could put a link in its place.
         self.sandbox_fd = self._open_folder(record.sandbox)
+        self.unkept = UnkeptFiles(request, container.launched, record.sandbox)
         logs = request.job.logs or config.logs
         keeps_copy = request.workspace is None and logs.destination not in ("console", "none")
         history = History(request.state_dir).folder_of(record.id)

@@ -108,6 +108,7 @@ class Task:
                 registration.release()
                 if self._running:
                     self._running.execution.drain_output()
+                    self._running.unkept.warn()
                 registration.note_end(outcome, usage)
         with _cleaning_up():
             connections.close()

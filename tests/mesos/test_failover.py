@@ -92,6 +92,7 @@ def test_a_task_that_ended_unheard_is_not_run_again_when_its_agent_is_gone(new_f
     fleet.start_agent("a")
     script = f"until [ -e {folder}/go ]; do sleep 0.05; done; echo ran >> {folder}/runs"
     job = fleet.submit("--detach", "--", "sh", "-c", script).stdout.strip()
+    fleet.kill_client(job)
     (folder / "go").touch()
     eventually(lambda: fleet.states(job) == ["finished"])
     fleet.agents["a"].send_signal(signal.SIGUSR1)

@@ -33,6 +33,7 @@ def test_draining_under_the_manuals_acls(new_fleet, folder):
     )
     flags = "--role=ml", "--credential", logins["gpuexec"], "--gpus=1"
     job = fleet.submit(*flags, "--detach", "--", "sh", "-c", script).stdout.strip()
+    fleet.kill_client(job)
     eventually(lambda: fleet.host.gpuexec("logs", job).stdout == "up\n", "the task's output")
 
     def drain_state():

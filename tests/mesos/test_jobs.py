@@ -134,7 +134,8 @@ def test_detach_ps_logs_attach_and_cp(fleet, folder):
         mkdir -p out/sub; echo {{{{instance}}}} > out/sub/n; ln -s /etc/hostname out/link; mkfifo out/pipe"""
     result = fleet.submit("--detach", "--instances=3", "--gpus=2", "--name=x", "--", "sh", "-c", script)
     job = result.stdout.strip()
-    assert result.returncode == 0 and f"wait until `gpuexec attach {job}`" in result.stderr
+    assert (result.returncode, result.stderr) == (0, "")
+    fleet.kill_client(job)
     assert fleet.states(job) == ["running", "running", "waiting"]
     assert re.search(rf"{job} +x .* no +1 waiting, 2 running", host.output("gpuexec", "ps", "--jobs"))
     eventually(lambda: host.output("gpuexec", "logs", job) == "[0] begin\n[1] begin\n")
@@ -181,6 +182,9 @@ def test_15_a_client_that_hangs_up_or_fails_leaves_its_task_running(fleet, folde
     assert sorted(client.stdout.readline() for _ in range(3)) == [f"[{n}] up\n" for n in range(3)]
     client.send_signal(signal.SIGHUP)
     job = re.search(r"the job goes on .*(job-\w+)", client.stderr.read())[1]
+    client = int(fleet.host.sh(f"cat {state}/jobs/{job}/background"))
+    fleet.host.sh(f"kill -9 {client}")
+    eventually(lambda: client not in fleet.host.processes())
     fleet.host.sh(f"cat /dev/zero > {state}/filler 2>/dev/null || touch {folder}/go")
     result = fleet.host.gpuexec("attach", job, env=env)
     assert result.returncode == 125 and "No space left" in result.stderr
@@ -215,6 +219,7 @@ def test_secrets_and_files_arrive_and_no_secret_is_stored(fleet, folder):
         "swordfish|hunter2",
     )
     assert fleet.host.call(*search, fleet.folder, "/var/lib/gpuexec").stdout == ""
+    fleet.kill_client(job_id)
     (folder / "run.sh").unlink(), (folder / "go").touch()
     assert_refused(fleet.host.gpuexec("attach", job_id), "$B, which is not set", code=2)
     assert lines(fleet.host.gpuexec("attach", job_id, env=env)) == [
@@ -245,10 +250,11 @@ def test_a_reader_that_leaves_does_not_take_the_job_with_it(fleet):
     fleet.host.output("gpuexec", "kill", job)
 
 
-def test_detach_leaves_a_queue_of_short_tasks_and_a_wait_that_runs_out_keeps_it(fleet):
+def test_a_wait_that_runs_out_keeps_the_rest_of_a_queue(fleet):
     job = fleet.submit(
         "-d", "--instances=99", "--gpus=2", "--constraint=rack=r1", "--", "true"
     ).stdout.strip()
+    fleet.kill_client(job)
     holder = fleet.submit("-d", "--gpus=2", "--constraint=rack=r1", "--", "sleep", "1000").stdout.strip()
     result = fleet.host.gpuexec("attach", "--wait=1s", job)
     assert result.returncode == 125 and "no offer fitted" in result.stderr

@@ -21,7 +21,9 @@ def test_it_shows_the_tasks_output_and_returns_its_exit_code(cluster, deployment
     script = "probe load libcuda.so.1; echo oops >&2; exit 42"
     result = cluster.submit(*deployment, "--gpus", "2", "--taskfs", "driverless", "--", "sh", "-c", script)
     assert (result.returncode, result.stdout) == (42, f"{LIB64}/libcuda.so.1 {DRIVER}\n")
-    assert [line for line in result.stderr.splitlines() if "gpuexec: warning" not in line] == ["oops"]
+    job = cluster.host.json("ps", "--jobs", "--all")[0]["id"]
+    said = [line for line in result.stderr.splitlines() if "gpuexec: warning" not in line]
+    assert said == [f"gpuexec: submitted {job}", "oops"]
     assert not cluster.listed("frameworks")
 
 

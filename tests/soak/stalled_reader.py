@@ -24,7 +24,7 @@ def _is_over(site, process):
         for link in Path(f"/proc/{process.pid}/fd").iterdir():
             if (path := link.readlink()).name.startswith("journal"):
                 jobs = Jobs(f"{site.folder}/client")
-                return path.name != "journal" or jobs.find(path.parent.name)[0].progress().is_over
+                return path.name != "journal" or jobs.target(path.parent.name).record.progress().is_over
         is_asleep = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
         return is_asleep and not found.caught & mask(signal.SIGTERM)
     return False

@@ -18,7 +18,11 @@ def assert_refused(result, *phrases, code=125):
     """One message, with no traceback, and nothing of the task."""
     assert result.returncode == code, (result.returncode, result.stderr)
     assert not result.stdout
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("gpuexec: warning")]
+    lines = [
+        line
+        for line in result.stderr.splitlines()
+        if not line.startswith(("gpuexec: warning", "gpuexec: submitted"))
+    ]
     assert len(lines) == 1, result.stderr
     for phrase in phrases:
         assert phrase in lines[0], lines[0]

@@ -11,6 +11,7 @@ from executor.simulator.mesos.daemons import AGENT as AGENT
 from executor.simulator.mesos.daemons import MASTER
 from executor.testing import MesosCluster, RecordingFramework
 from executor.testing.cluster import MesosDaemons
+from support import eventually
 from support.host import BIN
 
 ZOOKEEPER = "zk://127.0.0.1:2181/mesos"
@@ -18,6 +19,15 @@ ZOOKEEPER = "zk://127.0.0.1:2181/mesos"
 
 class Daemons(MesosDaemons):
     """What a Cluster and a Fleet share."""
+
+    def kill_client(self, job_id):
+        """Leaves a detached job with no client, as a crash would."""
+
+        def entry():
+            return next(each for each in self.host.json("ps", "--jobs") if each["id"] == job_id)
+
+        self.host.sh(f"kill -9 {entry()['background_pid']}")
+        eventually(lambda: not entry()["attached"], "the client to end")
 
 
 class Cluster(Daemons, MesosCluster):

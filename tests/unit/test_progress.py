@@ -129,7 +129,7 @@ def test_a_torn_last_line_of_the_journal_is_dropped_and_other_damage_is_named(tm
     journal.write_bytes(journal.read_bytes() + b'{"instances":[{"num')
     assert record.progress().waiting == 1
     record.commit(Step([Instance(0, State.FINISHED)]))
-    other, _ = Jobs(str(tmp_path)).find(record.id)
+    other = Jobs(str(tmp_path)).target(record.id).record
     assert other.progress().is_over and other.framework_id == "f" and not other.attach()
     journal.write_bytes(b"?\n" + journal.read_bytes())
     with pytest.raises(Failure, match="damaged at byte 0"):

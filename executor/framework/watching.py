@@ -1,0 +1,60 @@
+"""Follows a job that another client runs, from the journal that it writes."""
+
+import os
+import queue
+import time
+from contextlib import suppress
+
+from executor.framework import background
+from executor.framework.audience import TICK_SECONDS, Audience
+from executor.framework.progress import Progress
+from executor.framework.record import JobRecord
+from isolators.base import log, storage
+from isolators.errors import Failure
+
+
+class _Warnings:
+    """Passes on what the background client says, such as why the job waits, or that the master is away."""
+
+    def __init__(self, record: JobRecord, is_waiting: bool) -> None:
+        self._path = background.log_of(record)
+        self._shown = max(len(self._lines()) - is_waiting, 0)
+        self._size = -1
+
+    def _lines(self) -> list[str]:
+        return storage.read_text(self._path).split("\n")[:-1]
+
+    def show(self) -> None:
+        with suppress(OSError):
+            if (size := os.path.getsize(self._path)) != self._size:
+                self._size, lines = size, self._lines()
+                for line in lines[self._shown :]:
+                    log.warning("%s", line.removeprefix("gpuexec: ").removeprefix("warning: "))
+                self._shown = len(lines)
+
+
+def watch(record: JobRecord, audience: Audience, wait: float | None) -> Progress:
+    """Returns once the audience leaves, or the client has, and then the caller has the lock in its place."""
+    progress, idle_since = record.progress(), time.monotonic()
+    for number in sorted(background.ended_unwatched(record) | progress.live.keys()):
+        audience.tell(progress.instances[number], record.is_asked_to_stop)
+    warnings = _Warnings(record, bool(progress.waiting and not progress.live))
+    with audience.table(progress, lambda: "") as refresh:
+        while True:
+            # Tried first: a client that has left has written all that it will.
+            is_ours, is_stopping = record.lock is not None or record.attach(), record.is_asked_to_stop
+            for instance in record.news():
+                progress.adopt(instance)
+                audience.tell(instance, is_stopping)
+            if is_ours or audience.is_leaving(is_stopping):
+                return progress
+            warnings.show()
+            refresh()
+            if progress.live or not progress.waiting:
+                idle_since = time.monotonic()
+            elif wait is not None and time.monotonic() - idle_since > wait:
+                remedy = f"The job goes on waiting; `gpuexec kill {record.id}` stops it."
+                raise Failure(f"no offer fitted within {wait:g} s", remedy)
+            with suppress(queue.Empty):
+                if isinstance(number_or_event := audience.inbox.get(timeout=TICK_SECONDS / 2), int):
+                    audience.hear(number_or_event)

@@ -1,0 +1,79 @@
+"""Puts a job's project folder in its sandbox, from wherever the client has left it."""
+
+import io
+import os
+import shutil
+import stat
+from collections.abc import Callable, Sequence
+
+from executor.images.model import Image
+from executor.job import project
+from executor.job.parts import Code
+from isolators.base import storage
+from isolators.edits import User
+from isolators.errors import Invalid
+
+
+def _copy(source: str, entries: Sequence[project.Entry], target: str, owner: User) -> None:
+    """Only contents and the executable bit come along, so no archive can plant a setuid file or a device."""
+    os.mkdir(target)
+    for path, mode, _ in entries:
+        if stat.S_ISDIR(mode):
+            os.mkdir(f"{target}/{path}")
+        else:
+            shutil.copyfile(f"{source}/{path}", f"{target}/{path}", follow_symlinks=False)
+        if not stat.S_ISLNK(mode):
+            os.chmod(f"{target}/{path}", stat.S_IMODE(mode))
+    os.chmod(target, 0o755)
+    # The user gets the folders last, when nothing more is written through them.
+    for path in (*(entry.path for entry in reversed(entries)), "."):
+        os.chown(f"{target}/{path}", owner.uid, owner.gid, follow_symlinks=False)
+
+
+def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None:
+    from executor.images.streams import CHUNK, Hashed, decompressed
+    from executor.images.unpack import unpack
+
+    def check_size(size: int) -> None:
+        # Each entry has headers and padding besides its content.
+        if size > project.MAX_BYTES + 4096 * project.MAX_ENTRIES:
+            raise Invalid(f"it unpacks to more than {project.MAX_BYTES}", "")
+
+    packed = Hashed(archive)
+    try:
+        plain = Hashed(decompressed(io.BufferedReader(packed, CHUNK)), check_size)
+        unpack(io.BufferedReader(plain, CHUNK), storage.make_folder(folder))
+        if digest not in (None, packed.digest()):
+            raise Invalid("it does not have the digest that the job names", "")
+    except Invalid as error:
+        remedy = "Remove it from the code store, if it is in one, and submit the job again."
+        raise Invalid(f"the archive of the job's code is damaged: {error.problem}", remedy) from error
+
+
+def deliver(
+    code: Code,
+    target: str,
+    owner: User,
+    *,
+    scratch: str,
+    is_trusted: bool,
+    host_path: Callable[[str], str],
+    pull: Callable[[str], Image],
+) -> None:
+    """`host_path` and `pull` apply the operator's policy to a file of the host's and to a registry."""
+    if code.source is not None:
+        if not is_trusted:
+            remedy = "Send its content, as `gpuexec submit` and executor.api do."
+            raise Invalid("`code` names a folder, and an executor reads none of its host's", remedy)
+        _copy(code.source, project.chosen_entries(code.source, code.without), target, owner)
+    elif code.image is not None:
+        layer = pull(code.image).layers[0]
+        _copy(layer, project.all_entries(layer), target, owner)
+    else:
+        path = code.archive and host_path(code.archive)
+        if path and not os.path.isfile(path):
+            raise Invalid(f"the job's code, {code.archive}, is not a file", "Submit the job again.")
+        with open(path, "rb") if path else io.BytesIO(code.base64 or b"") as archive:
+            _unpack(archive, code.digest, unpacked := f"{scratch}/code")
+        _copy(unpacked, project.all_entries(unpacked), target, owner)
+        storage.remove_tree(unpacked)

@@ -1,0 +1,67 @@
+"""Work in and results out under `gpuexec run`: --code, --output, --resume and --param."""
+
+import os
+
+from support import assert_refused
+from support.images import put
+
+
+def tree(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_project_goes_in_and_its_results_come_out(host, runtime, rootfs, folder):
+    put(
+        folder, "lib/train.sh", '#!/bin/sh\nmkdir $GPUEXEC_OUTPUT/sub; echo "$1" > $GPUEXEC_OUTPUT/sub/result'
+    )
+    (folder / "lib/train.sh").chmod(0o700), os.symlink("lib/train.sh", folder / "go")
+    put(folder, ".gitignore", "data/"), put(folder, "data/big", "x"), put(folder, "out/old", "old")
+    flags = "--code=.", "--output=out", "--param=lr=0.5", "-u", "alice"
+    result = host.run(rootfs, "./go {{params.lr}}; find . | sort | xargs; touch lib/new", *flags, cwd=folder)
+    assert result.stdout == ". ./.gitignore ./go ./lib ./lib/train.sh\n", result.stderr
+    assert tree(folder / "out") == {"old": "old", "sub/result": "0.5\n"}
+    assert "/mnt/mesos/sandbox/code is discarded: lib/new." in result.stderr
+    assert not (folder / "lib/new").exists()
+
+
+def test_results_are_kept_within_the_limit_with_or_without_an_image(host, rootfs):
+    host.configure('history_output = "1m"')
+    script = "head -c 600000 /dev/zero > $GPUEXEC_OUTPUT/a"
+    assert host.run(None, script, "--name=first").stderr == ""
+    assert len(host.output("gpuexec", "cp", "first:output/a", "-")) == 600000
+    second = host.run(rootfs, f"{script}; cp $GPUEXEC_OUTPUT/a $GPUEXEC_OUTPUT/b; exit 3", "--name=second")
+    assert "over history_output (1 MiB)" in second.stderr and "is removed, to keep within" in second.stderr
+    assert len(host.output("gpuexec", "cp", "second:output/b", "-")) == 600000
+    assert_refused(host.gpuexec("cp", "first:output", "x"), "has no output")
+
+
+def test_results_are_fetched_even_if_no_history_is_kept(host, rootfs, folder):
+    host.configure("history = 0")
+    assert host.run(rootfs, "echo 1 > $GPUEXEC_OUTPUT/a; exit 3", "--output", folder).returncode == 3
+    assert tree(folder) == {"a": "1\n"}
+
+
+def test_only_files_in_the_default_working_folder_are_warned_of(host, rootfs):
+    assert "wrote in / is discarded: model.pt." in host.run(rootfs, "touch model.pt /tmp/a .cache").stderr
+    assert host.run(rootfs, "touch /tmp/a").stderr == host.run(rootfs, "touch a", "-w", "/w").stderr == ""
+
+
+def test_a_named_task_finds_its_resume_folder_again(host, rootfs, folder):
+    script = "echo >> $GPUEXEC_RESUME/runs; wc -l < $GPUEXEC_RESUME/runs"
+    flags = "--resume", folder, "-u", "1000"
+    runs = [
+        host.says(image, script, *flags, *name)
+        for image, name in ((rootfs, ["--name=a"]), (None, ["--name=a"]), (rootfs, []))
+    ]
+    assert runs == [["1"], ["2"], ["1"]] and (folder / "a/0/runs").exists()
+
+
+def test_bad_folders_and_values_are_refused(host, folder):
+    for flag, phrase, code in (
+        ("--code=absent", "cannot send the code", 2),
+        ("--code=/etc/passwd", "one file goes with --file", 2),
+        ("--output=/etc/passwd", "cannot use --output", 2),
+        ("--resume=absent", "folder in `resume`", 125),
+        ("--param=lr", "lacks a value", 2),
+    ):
+        assert_refused(host.run(None, "echo ran", flag, cwd=folder), phrase, code=code)
