@@ -112,13 +112,14 @@ def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
 
 def _install_docker_hook(installation: Installation) -> None:
     require_root("install a hook for Docker")
+    wrapper = runtime_config(installation) if cgroups.is_v2() else None
     docker_hook.install(installation)
     print(f"Installed {docker_hook.PATH}.")
-    if cgroups.is_v2():
+    if wrapper:
         print(
             "On cgroup v2 it needs the wrapper as Docker's runtime. Merge this into /etc/docker/daemon.json:"
         )
-        print_json(runtime_config(installation))
+        print_json(wrapper)
     print("Restart Docker, and `docker run --gpus` will work.")
 
 

@@ -50,10 +50,12 @@ class Guest:
     def lease(self, ask: Ask, pid: int, cdi_capabilities: str | None = None) -> Grant:
         """The lease lasts as long as that process.
 
-        Under CDI the spec has settled the capabilities and the nodes, whatever the container's variables."""
+        Under CDI the spec has settled the nodes, whatever the container's variables."""
         state_dir, bundle, env = self._state_dir, self._bundle, dict(self._bundle.env)
         if cdi_capabilities is not None:
-            env[capabilities.VARIABLE] = cdi_capabilities
+            # Unlike the others, compat32 needs no node, so a spec that is not narrowed can add it.
+            named = capabilities.DEFAULT | capabilities.requested(env) & {"compat32"}
+            env[capabilities.VARIABLE] = cdi_capabilities or ",".join(named)
         trust = Trust(bundle.is_admin, lambda *_: True) if cdi_capabilities is None else None
         with step(f"use the state folder {state_dir}"):
             cleanup.sweep(storage.make_folder(state_dir))

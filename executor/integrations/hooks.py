@@ -50,8 +50,9 @@ def _admit(arguments: Sequence[str]) -> None:
         if moved:
             raise Failure(f"the CDI spec is stale: it lacks {moved[0]} as the kernel now has it", _REWRITE)
         bundle.refuse_other_gpus(grant.devices)
-        covers = guest.write(guest.edits(grant))
-    unstarted.add(state.pid, bundle.rootfs, covers)
+        edits, made = guest.edits(grant), {(m.container_path, m.host_path) for m in bundle.mounts}
+        mounts = [m for m in edits.mounts if (m.container_path, m.host_path) not in made] + guest.write(edits)
+    unstarted.add(state.pid, bundle.rootfs, mounts)
 
 
 def _serve_docker(arguments: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ SHARED_VULKAN_ICD = "/usr/share/vulkan/icd.d/nvidia_icd.json"
 _VULKAN_VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 _NIX = "/run/opengl-driver"
 _PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
+_SAFE = ("nosuid", "nodev")
 _NEVER_IN = ("/proc", "/sys", "/dev")
 
 
@@ -167,9 +168,13 @@ def edits_in(
         elif driver.own_volume:
             links |= dict.fromkeys(homes, f"{MOUNT_POINT}/{file.path}")
         else:
-            mounts += [Mount(home, file.source, True, ("nosuid", "nodev")) for home in homes]
+            mounts += [Mount(home, file.source, True, _SAFE) for home in homes]
+    mounts = [mount for mount in mounts if room.for_file(mount.container_path)]
+    # A tmpfs on /run, as every read-only container of Podman's has, would hide the link.
+    if room.is_hidden(nix := f"{_NIX}/lib") and room.for_mount(nix) and rootfs.is_folder("/nix"):
+        mounts.append(Mount(nix, f"{driver.path}/lib64", True, _SAFE))
     return Edits(
-        mounts=[mount for mount in mounts if room.for_file(mount.container_path)],
+        mounts=mounts,
         files={place: text for path, text in files.items() if (place := room.for_file(path))},
         links={place: target for path, target in links.items() if (place := room.for_link(path))},
         env=_vulkan_variable(room, driver, env),

@@ -175,6 +175,34 @@ def test_a_linker_finds_the_driver_in_a_red_hat_image(site, own_rootfs):
     assert site.host.run(own_rootfs, script, *GPU).stdout == f"{LIB64}/libcuda.so.{DRIVER}\n"
 
 
+@pytest.mark.parametrize("engine", ["run", "cdi"])
+def test_32_bit_libraries_can_be_asked_for_and_a_tmpfs_on_run_hides_nothing_from_nix(site, engine):
+    need(os.uname().machine == "x86_64", "x86-64")
+    script = (
+        "readlink -f /usr/lib/i386-linux-gnu/libcuda.so.1; probe load /run/opengl-driver/lib/libcuda.so.1"
+    )
+    assert site.says(engine, script, "--tmpfs=/run", "--env=NVIDIA_DRIVER_CAPABILITIES=compute,compat32") == [
+        f"/usr/local/nvidia/lib/libcuda.so.{DRIVER}",
+        f"/run/opengl-driver/lib/libcuda.so.1 {DRIVER}",
+    ]
+
+
+def test_a_cdi_spec_of_the_first_release_still_gives_what_it_gave(site):
+    host, path = site.host, site.host.path("/etc/cdi/gpuexec.json")
+    current = path.read_text()
+    path.write_text(
+        host.output("gpuexec", "cdi", "--capabilities=compute,utility").replace('"compute,utility"', '""')
+    )
+    try:
+        assert site.says("cdi", "probe cuda; probe load libnvcuvid.so.1 || :") == [
+            "error=0 devices=1",
+            "libnvcuvid.so.1 missing",
+        ]
+        assert [f["status"] for f in host.json("doctor")["findings"] if f["check"] == "cdi"] == ["ok"]
+    finally:
+        path.write_text(current)
+
+
 def test_only_the_job_narrows_the_libraries(site):
     script = "for n in libcuda.so.1 libnvcuvid.so.1 libEGL_nvidia.so.0; do probe load $n > /dev/null; echo $?; done | xargs"
     for names, missing in (("compute,utility", "0 1 1"), ("graphics", "0 1 0")):
@@ -253,6 +281,25 @@ def test_docker_run_gpus_takes_free_gpus_under_a_lease(site, engine):
         )
     first.communicate("\n")
     eventually(lambda: holders(host) == [None] * 3, "the leases to end")
+
+
+def test_where_cgroups_look_like_v2_the_hook_alone_refuses_and_says_what_to_add(host, folder):
+    subprocess.run(["runc", "spec"], cwd=folder, check=True)
+    spec = json.loads((folder / "config.json").read_text())
+    put(folder, "config.json", json.dumps(spec | {"process": {"env": ["NVIDIA_VISIBLE_DEVICES=0"]}}))
+    as_v2 = (
+        "unshare",
+        "-m",
+        "sh",
+        "-ec",
+        'mount -t tmpfs none /sys/fs/cgroup; touch /sys/fs/cgroup/cgroup.controllers; "$@"',
+        "-",
+    )
+    assert '"default-runtime": "gpuexec"' in host.output(*as_v2, "gpuexec", "gpus", "--install-docker-hook")
+    result = host.call(
+        *as_v2, HOOK, "prestart", input=json.dumps({"id": "c", "pid": 1, "bundle": str(folder)})
+    )
+    assert_refused(result, "--gpus needs gpuexec-runtime", "daemon.json", code=1)
 
 
 def test_the_hook_lets_no_image_ask(site):
