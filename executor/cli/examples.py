@@ -21,6 +21,7 @@ EXAMPLES = {
     "gpuexec gpus": ["gpuexec gpus", "gpuexec gpus --master mesos:5050", "gpuexec gpus --mesos-attributes"],
     "gpuexec gpus check": ["gpuexec gpus check"],
     "gpuexec gpus clear": ["gpuexec gpus clear 0"],
+    "gpuexec gpus share": ["gpuexec gpus share", "gpuexec gpus share --off"],
     "gpuexec driver": ["gpuexec driver show"],
     "gpuexec driver show": ["gpuexec driver show --json"],
     "gpuexec driver build": ["gpuexec driver build --force"],

@@ -15,8 +15,8 @@ from executor.framework.attributes import agent_attributes
 from executor.integrations import docker_hook
 from executor.integrations.docker_config import daemon_config, runtime_config
 from executor.integrations.installation import Installation
-from isolators.base import cgroups
-from isolators.base.leases import Leases
+from isolators.base import cgroups, shared_leases
+from isolators.base.leases import SHARED_FOLDER, Leases
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, require_root, step
 from isolators.gpu import allocator, grant, topology
@@ -48,6 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     check.add_argument("--report", metavar="FILE", default=_REPORT, help=f"by default {_REPORT}")
     clear = add_verb(verbs, "clear", "return quarantined GPUs to use")
     clear.add_argument("gpus", nargs="*", metavar="GPU", help="an index or a UUID; by default all")
+    share = add_verb(verbs, "share", "have all of this host's users, and root, respect each other's leases")
+    share.add_argument("--off", action="store_true", help="give each user leases of their own again")
 
 
 def _connection(link: Link) -> str:
@@ -123,6 +125,17 @@ def _install_docker_hook(installation: Installation) -> None:
     print("Restart Docker, and `docker run --gpus` will work.")
 
 
+def _share(state_dir: str, is_off: bool) -> None:
+    require_root("decide whether users share leases")
+    with step(f"change {SHARED_FOLDER}"):
+        if is_off:
+            shared_leases.stop_sharing()
+        else:
+            shared_leases.start_sharing()
+            Leases(state_dir).publish_all()
+    print("Each user has leases of their own." if is_off else "All users and root share leases.")
+
+
 def main(args: argparse.Namespace) -> int:
     if args.master is not None:
         from executor.cli.cluster import list_gpus
@@ -135,6 +148,9 @@ def main(args: argparse.Namespace) -> int:
 
         return gpu_check.main(args)
     settings, state_dir = load_config(args.config).gpu, state_folder()
+    if args.verb == "share":
+        _share(state_dir, args.off)
+        return 0
     if args.install_docker_hook:
         _install_docker_hook(Installation.current(args.config))
         return 0
@@ -146,7 +162,8 @@ def main(args: argparse.Namespace) -> int:
         return 0
     cleanup.sweep(state_dir)
     if os.geteuid() != 0:
-        print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
+        hidden = "quarantines" if Leases(state_dir).is_shared else "holders and quarantines"
+        print(f"gpuexec: only root sees the {hidden} of root's tasks", file=sys.stderr)
     driver = locate(settings, state_dir)
     found = grant.survey(settings, state_dir, driver, afresh=lambda _: args.verb != "clear")
     if args.verb == "clear":

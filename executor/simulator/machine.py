@@ -19,6 +19,7 @@ from executor.simulator.mesos import daemons, lab
 from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Scenario
 from isolators.base import linux, log, programs, storage
+from isolators.base.leases import SHARED_FOLDER
 from isolators.base.shadow import shadow
 from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid, require_root, step
 
@@ -79,7 +80,7 @@ def _cover_kernel_files() -> None:
 
 def _give_own_state(scenario: Scenario, own_folders: Mapping[str, str]) -> None:
     """Each of these folders in /var/lib is given an empty one of the machine's to live in."""
-    shadow("/var/lib", leave_out=("nvidia-docker", *map(os.path.basename, own_folders)))
+    shadow("/var/lib", leave_out=("nvidia-docker", *map(os.path.basename, (SHARED_FOLDER, *own_folders))))
     mounts = storage.read_text("/proc/self/mountinfo").splitlines()
     for path, source in own_folders.items():
         os.mkdir(path)

@@ -3,17 +3,31 @@
 A lease is one file for each task. It is removed only by that task's clean-up, which first proves that
 the task's processes are gone. A task that waits has a lease too, as its place in the queue. Another
 engine's container has no clean-up of ours, so its lease names a tenant and ends with that.
+
+Each user has a state folder of their own. Where SHARED_FOLDER exists, leases are published there too.
 """
 
+import os
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from isolators.base import storage
+from isolators.base import linux, storage
 from isolators.base.tenant import ProcessId, Tenant
 from isolators.errors import Failure
+
+SHARED_FOLDER = "/var/lib/gpuexec-leases"
+ROOTS_FOLDER, USERS_FOLDER = f"{SHARED_FOLDER}/root", f"{SHARED_FOLDER}/users"
+
+_RACES = 30
+
+
+def own_shared_folder() -> str:
+    """The user id would not do: inside a user namespace it is 0 for anyone."""
+    return ROOTS_FOLDER if os.access(ROOTS_FOLDER, os.W_OK) else USERS_FOLDER
 
 
 class Leasable(Protocol):
@@ -61,6 +75,11 @@ class Leases:
     def __init__(self, state_dir: str) -> None:
         self.folder = f"{state_dir}/leases"
 
+    @property
+    def is_shared(self) -> bool:
+        """Sharing can begin or end while a task waits."""
+        return os.path.isdir(USERS_FOLDER)
+
     def _path(self, task_id: str) -> str:
         return f"{self.folder}/{task_id}.json"
 
@@ -71,16 +90,43 @@ class Leases:
         paths = (f"{self.folder}/{name}" for name in storage.list_folder(self.folder))
         return [lease for lease in (storage.read_record(path, Lease) for path in paths) if lease]
 
+    def _with_other_users(self) -> list[Lease]:
+        own = self.all()
+        if not self.is_shared:
+            return own
+        from isolators.base import shared_leases
+
+        return [*own, *shared_leases.others({lease.task_id for lease in own})]
+
+    def _write(self, lease: Lease) -> None:
+        storage.write_record(self._path(lease.task_id), lease)
+        if self.is_shared:
+            from isolators.base import shared_leases
+
+            shared_leases.publish(lease)
+
+    def publish_all(self) -> None:
+        """For the tasks that were running when sharing began."""
+        with self._locked():
+            for lease in self.all():
+                self._write(lease)
+
+    def watch(self) -> int:
+        """Returns a descriptor that turns readable when a lease changes."""
+        shared = [ROOTS_FOLDER, USERS_FOLDER] * self.is_shared
+        return linux.watch_folder(storage.make_folder(self.folder), *shared)
+
     def holders(self) -> dict[str, str]:
         names: dict[str, list[str]] = {}
-        for lease in self.all():
+        for lease in self._with_other_users():
             for uuid in lease.held:
                 names.setdefault(uuid, []).append(lease.shown_holder)
         return {uuid: ", ".join(holders) for uuid, holders in names.items()}
 
-    def _obstacles(self, mine: Lease, since: float) -> Mapping[str, str]:
+    @staticmethod
+    def _obstacles(mine: Lease, since: float, leases: Sequence[Lease]) -> Mapping[str, str]:
         """Earlier waiters go first, or a stream of small tasks would starve a large one."""
-        others = [lease for lease in self.all() if lease.task_id != mine.task_id]
+        others = [lease for lease in leases if lease.task_id != mine.task_id]
         others = [lease for lease in others if not (lease.shares and mine.shares)]
         earlier = (lease for lease in others if lease.since < since)
         return {
@@ -102,21 +148,28 @@ class Leases:
         kind: str = "GPU",
     ) -> list[U]:
         """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
-        Those that a scheduler has `granted` are not subject to the queue."""
+        Those that a scheduler has `granted` are not subject to the queue, or to other users."""
+        known = self.all if granted else self._with_other_users
         with self._locked():
             mine = storage.read_record(self._path(task_id), Lease)
-            since = mine.since if mine else storage.later_than(*(lease.since for lease in self.all()))
+            since = mine.since if mine else storage.later_than(*(lease.since for lease in known()))
             lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
-            obstacles = self._obstacles(lease, 0 if granted else since)
-            free = [unit for unit in pool if unit.uuid not in obstacles]
-            if len(free) >= count:
+            for _ in range(_RACES):
+                obstacles = self._obstacles(lease, 0 if granted else since, known())
+                free = [unit for unit in pool if unit.uuid not in obstacles]
+                if len(free) < count:
+                    break
                 chosen = choose(free)[:count]
-                lease.held = [unit.uuid for unit in chosen]
-                storage.write_record(self._path(task_id), lease)
-                return chosen
-            lease.awaited = [unit.uuid for unit in pool]
-            if queue and lease != mine:
-                storage.write_record(self._path(task_id), lease)
+                self._write(replace(lease, held=[unit.uuid for unit in chosen]))
+                # Other users do not take our lock, so one may have made the same choice meanwhile.
+                obstacles = self._obstacles(lease, 0, known()) if self.is_shared else {}
+                if not any(unit.uuid in obstacles for unit in chosen):
+                    return chosen
+                self._write(mine := lease)
+                free = [unit for unit in pool if unit.uuid not in obstacles]
+                time.sleep(os.urandom(1)[0] / 5000)
+            if queue and (waiting := replace(lease, awaited=[unit.uuid for unit in pool])) != mine:
+                self._write(waiting)
         taken = "; ".join(
             f"{kind} {unit.label} is {obstacles[unit.uuid]}" for unit in pool if unit not in free
         )
@@ -135,12 +188,12 @@ class Leases:
         with self._locked():
             if (lease := storage.read_record(self._path(task_id), Lease)) and lease.tenant:
                 lease.tenant = replace(lease.tenant, process=process)
-                storage.write_record(self._path(task_id), lease)
+                self._write(lease)
 
     def mark_unkillable(self, task_id: str) -> None:
         """It takes no lock, because nothing else rewrites the lease of a task that has started."""
         if (lease := storage.read_record(self._path(task_id), Lease)) and not lease.is_unkillable:
-            storage.write_record(self._path(task_id), replace(lease, is_unkillable=True))
+            self._write(replace(lease, is_unkillable=True))
 
     def _tenant_lives(self, task_id: str) -> bool:
         lease = storage.read_record(self._path(task_id), Lease)
@@ -154,5 +207,8 @@ class Leases:
                     self.release(task_id)
 
     def release(self, task_id: str) -> None:
+        if self.is_shared:
+            with suppress(OSError):
+                os.unlink(f"{own_shared_folder()}/{task_id}.json")
         storage.remove_file(self._path(task_id))
         storage.remove_unfinished(self._path(task_id))

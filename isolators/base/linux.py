@@ -133,12 +133,12 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
     _libc.sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
 
 
-def watch_folder(path: str, *, writes: bool = False) -> int:
-    """Returns a descriptor that turns readable when a file is renamed into, or deleted from, the folder."""
+def watch_folder(*paths: str, writes: bool = False) -> int:
+    """Returns a descriptor that turns readable when a file is renamed into, or deleted from, a folder."""
     fd = _checked(_libc.inotify_init1(os.O_CLOEXEC), "inotify")
-    _checked(
-        _libc.inotify_add_watch(fd, os.fsencode(path), _IN_MOVED_TO | _IN_DELETE | _IN_MODIFY * writes), path
-    )
+    events = _IN_MOVED_TO | _IN_DELETE | _IN_MODIFY * writes
+    for path in paths:
+        _checked(_libc.inotify_add_watch(fd, os.fsencode(path), events), path)
     return fd
 
 

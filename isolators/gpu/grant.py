@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from isolators.base import linux, log, storage
+from isolators.base import log
 from isolators.base.child import wait_readable
 from isolators.base.leases import Busy, Leases
 from isolators.base.tenant import Tenant
@@ -118,7 +118,7 @@ def lease_free(
     links = topology.links(pool.gpus) if 1 < pool.needed < len(pool.gpus) else []
     if claim.is_dry_run:
         return _as_if_leased(pool, links, leases)
-    changes = linux.watch_folder(storage.make_folder(leases.folder)) if wait else -1
+    changes = leases.watch() if wait else -1
     announced = False
     while True:
         choose = partial(allocator.best_connected, count=pool.needed, links=links)
