@@ -14,8 +14,8 @@ from executor.state import records
 from executor.state.history import UNKILLABLE, History, Summary
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, storage
-from isolators.base.cgroups import TaskCgroups
 from isolators.base.leases import Leases
+from isolators.base.task_cgroups import TaskCgroups
 from isolators.errors import Failure
 
 OWN_PATIENCE = 10.0

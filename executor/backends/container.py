@@ -11,14 +11,17 @@ from functools import partial
 from typing import Protocol
 
 from executor.backends import process_tree
-from executor.backends.launched import Launched
+from executor.backends.command import ask_why
+from executor.backends.keeper import Keeper
+from executor.backends.launched import Launched, Process
 from executor.backends.process_tree import LiveProcess
-from executor.backends.runtime_files import encoded, exit_code_for, nofile_of, runtime_errors
+from executor.backends.runtime_files import encoded, nofile_of, runtime_errors
 from executor.state.records import TaskRecord
 from isolators.base import linux, programs, storage
 from isolators.base.child import end_process
 from isolators.base.loop import Loop
-from isolators.errors import Failure
+from isolators.edits import User
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, Failure
 
 KILL_SECONDS = 10.0
 """A process that outlasts SIGKILL by this long is reported as one that cannot be killed."""
@@ -109,8 +112,9 @@ class Container:
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
         self._runtimes: set[int] = set()
-        self._gone, self._seconds_dying = False, 0.0
+        self._gone, self._is_closed, self._seconds_dying = False, False, 0.0
         self._on_unkillable: Callable[[], None] = lambda: None
+        self.keeper = Keeper(loop, lambda: self._keeper_among(self._all_but_init()))
         self.peak_memory: int | None = None
         """Known once a process has run out of memory."""
 
@@ -127,6 +131,7 @@ class Container:
 
         self._on_unkillable = on_unkillable
         self._await_init(ended)
+        self.keeper.hold()
 
     def _await_init(self, ended: Callable[..., None]) -> None:
         self._loop.on_exit(self.launched.pid, ended)
@@ -191,14 +196,22 @@ class Container:
                 if os.fstat(fd).st_uid != before.st_uid:
                     os.fchown(fd, before.st_uid, before.st_gid)
                 os.close(fd)
-            self._adopt(process, f"{self._scratch}/{name}", code, listener)
+            command = Process(list(spec["args"]), variables, base["cwd"], self._user())
+            self._adopt(process, command, f"{self._scratch}/{name}", code, listener)
 
         self._execs.add(process)
         self._runtimes.add(runtime)
         self._loop.on_exit(runtime, returned)
         return process
 
-    def _adopt(self, process: Exec, files: str, code: int, listener: socket.socket | None) -> None:
+    def _user(self) -> User:
+        """The task's, as the owners of its files look from here. Without root they are all its own."""
+        user = self.launched.process["user"]
+        return User() if os.geteuid() else User(user["uid"], user["gid"], tuple(user["additionalGids"]))
+
+    def _adopt(
+        self, process: Exec, command: Process, files: str, code: int, listener: socket.socket | None
+    ) -> None:
         pid = storage.read_text(f"{files}.pid")
         process.error = (process.error or runtime_errors(f"{files}.log")) if code else ""
         for suffix in ("pid", "log", "tty"):
@@ -210,15 +223,46 @@ class Container:
         if code or not pid:
             how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
             process.error = process.error or f"the runtime {how}"
-            self._ended(process, code if code < 0 else exit_code_for(process.error))
+            if code < 0:
+                self._ended(process, code)
+            else:
+                ask_why(
+                    self._loop,
+                    self.launched.pid,
+                    command,
+                    partial(self._refused, process, EXIT_LAUNCH_FAILED),
+                )
             return
-        process.pid = int(pid)
-        self._loop.on_exit(process.pid, partial(self._ended, process), process.end_group)
+        process.pid, has_run = int(pid), True
+
+        def before_reaping() -> None:
+            nonlocal has_run
+            has_run = process_tree.has_started_a_program(int(pid))
+            process.end_group()
+
+        def exited(code: int) -> None:
+            if has_run or code <= 0:
+                self._ended(process, code)
+            else:
+                process.ended, process.error = True, "the kernel would not run it"
+                ask_why(
+                    self._loop,
+                    self.launched.pid,
+                    command,
+                    partial(self._refused, process, EXIT_NOT_EXECUTABLE),
+                )
+
+        self._loop.on_exit(process.pid, exited, before_reaping)
         for number in process.early_signals:
             (process.stop if process.is_being_stopped and number != signal.SIGKILL else process.signal)(
                 number
             )
         process.on_start(process)
+
+    def _refused(self, process: Exec, otherwise: int, fault: Failure | None) -> None:
+        if not self._is_closed:
+            process.error = fault.problem if fault else process.error
+            self._ended(process, fault.exit_code if fault else otherwise)
 
     def _ended(self, process: Exec, code: int) -> None:
         process.ended = True
@@ -231,14 +275,22 @@ class Container:
             return any(os.path.samestat(program, keeper) for keeper in self._keepers)
         return False
 
+    def _all_but_init(self) -> list[LiveProcess]:
+        return [
+            p for p in map(process_tree.read, self.processes.members()) if p and p.pid != self.launched.pid
+        ]
+
+    def _keeper_among(self, processes: Sequence[LiveProcess]) -> int | None:
+        # The task may run the init's program too, but not as its first child.
+        keepers = (
+            (p.started, p.pid) for p in processes if p.parent == self.launched.pid and self._runs_a_keeper(p)
+        )
+        return min(keepers, default=(0, None))[1]
+
     def task_processes(self) -> list[LiveProcess]:
         """All that live in the container, but for the init and the child that keeps it up."""
-        init = self.launched.pid
-        found = [p for p in map(process_tree.read, self.processes.members()) if p and p.pid != init]
-        # The task may run the init's program too, but not as its first child.
-        keepers = (p for p in found if p.parent == init and self._runs_a_keeper(p))
-        keeper = min(keepers, key=lambda process: (process.started, process.pid), default=None)
-        return [process for process in found if process is not keeper]
+        keeper = self._keeper_among(found := self._all_but_init())
+        return [process for process in found if process.pid != keeper]
 
     def orphans(self, processes: Sequence[LiveProcess]) -> list[LiveProcess]:
         """The init adopts them. One whose parent has only just died may have been read before that."""
@@ -295,10 +347,11 @@ class Container:
             self._end_children(self.launched.pid)
 
     def close(self) -> None:
-        self._end_children(*self._runtimes, *filter(None, [process.pid for process in self._execs]))
+        self._end_children(*self._runtimes, *filter(None, [p.pid for p in self._execs if not p.ended]))
         self._runtimes.clear()
+        self.keeper.close()
         self._end_init()
-        self._gone = True
+        self._gone = self._is_closed = True
         self._held.close()
 
 

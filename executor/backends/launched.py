@@ -3,8 +3,8 @@
 import signal
 from typing import Any, NamedTuple
 
-from isolators.base.cgroups import TaskCgroups
 from isolators.base.child import Message
+from isolators.base.task_cgroups import TaskCgroups
 from isolators.edits import Device, User
 from isolators.gpu.model import Gpu
 

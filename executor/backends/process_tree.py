@@ -14,6 +14,7 @@ from isolators.base.storage import read_text
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"))
 # A shell holds SIGINT back until its foreground program has ended, and pausing a shell pauses no work.
 _FOR_SHELL_AND_PROGRAM = (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 class LiveProcess(NamedTuple):
@@ -41,6 +42,12 @@ def read(pid: int) -> LiveProcess | None:
     if not stat or (stat[3] in "ZX" and int(stat[20]) <= 1):
         return None
     return LiveProcess(pid, int(stat[4]), int(stat[22]), False, int(stat[34]), int(stat[33]), int(stat[32]))
+
+
+def has_started_a_program(pid: int) -> bool:
+    """False for a fork that has not, even one that has ended. A runtime may return before it has tried."""
+    flags = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[6:7]
+    return not any(int(value) & _FORKED_WITHOUT_EXEC for value in flags)
 
 
 def with_habits(process: LiveProcess) -> LiveProcess:

@@ -1,20 +1,23 @@
 """Speaking to crun or runc: which it is, and the JSON that goes each way."""
 
-import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from isolators.base import storage
-from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, not_text
+from isolators.base import programs, storage
+from isolators.errors import not_text
 
 _RUNTIMES_OWN_FILES = 64
+_ANSWER_SECONDS = 60.0
+_MESSAGE = re.compile(r'"msg"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 def is_crun(program: str) -> bool:
-    return "crun" in os.path.basename(os.path.realpath(program))
+    """Whatever it is called. runc refuses this flag."""
+    return programs.run([program, "--cgroup-manager=disabled", "--version"], _ANSWER_SECONDS).status == 0
 
 
 def encoded(spec: object) -> bytes:
@@ -34,16 +37,9 @@ def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def runtime_errors(log_path: str) -> str:
+    """For people to read: runtimes word these as they like. An entry may take one line or several."""
     messages = []
-    for line in storage.read_text(log_path).splitlines():
-        with suppress(msgspec.DecodeError, KeyError):
-            messages.append(msgspec.json.decode(line)["msg"].strip())
+    for quoted in _MESSAGE.findall(storage.read_text(log_path)):
+        with suppress(msgspec.DecodeError):
+            messages.append(msgspec.json.decode(quoted).strip())
     return "; ".join(messages[-3:])
-
-
-def exit_code_for(error: str) -> int:
-    """Of a process that the runtime could not start. Only its words tell the command's fault from its own."""
-    if not any(phrase in error for phrase in ("executable file", "open executable", 'exec: "')):
-        return EXIT_LAUNCH_FAILED
-    is_refused = error.lower().endswith(("permission denied", "operation not permitted", "is a directory"))
-    return EXIT_NOT_EXECUTABLE if is_refused else EXIT_NOT_FOUND

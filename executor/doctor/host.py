@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from executor.backends.choice import backend_named
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
+from executor.doctor import restrictions
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
 from executor.supervisor.local_run import LocalRun, local_request
-from isolators.base import cgroups, programs
+from isolators.base import cgroup_place, cgroups, programs
 from isolators.base.paths import is_within
+from isolators.base.task_cgroups import TaskCgroups
 from isolators.errors import ASK_DOCTOR, Failure
 from isolators.filesystem import INFINIBAND
 from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
@@ -34,6 +36,9 @@ class Doctor:
 
     def examine(self) -> list[Finding]:
         findings = attempt("module", self._module)
+        # Every later check would only fail for the same reason.
+        if missing_calls := attempt("kernel", restrictions.system_calls):
+            return findings + missing_calls
         if self._version:
             findings += attempt("nodes", self._nodes) + attempt("libraries", self._libraries)
             findings += attempt("volume", self._volume)
@@ -41,6 +46,8 @@ class Doctor:
             findings += attempt("gpus", self._gpus) + attempt("fabric", self._fabric)
             findings += attempt("cdi", self._cdi)
         containers = attempt("cgroups", self._cgroups) + attempt("runtime", self._runtime)
+        containers += attempt("kernel", restrictions.tracing) + attempt("selinux", restrictions.selinux)
+        containers += attempt("userns", restrictions.user_namespaces)
         backend = backend_named(self._config.runtime.backend, rootless=os.geteuid() != 0)
         if daemon := backend.daemon:
             containers += attempt(
@@ -182,8 +189,12 @@ class Doctor:
             )
 
     def _cgroups(self) -> Iterator[Finding]:
-        cgroups.TaskCgroups.plan("doctor", (), confined=False)
-        yield Finding("cgroups", "ok", "v2" if cgroups.is_v2() else "v1, with the devices controller")
+        TaskCgroups.plan("doctor", (), confined=False)
+        detail = "v1, with the devices controller"
+        if cgroups.is_v2():
+            where = "below" if cgroup_place.is_below_caller() else "beside"
+            detail = f"v2, where a task with limits goes {where} {cgroup_place.home()}"
+        yield Finding("cgroups", "ok", detail)
 
     def _runtime(self) -> Iterator[Finding]:
         program = find_runtime(self._config.runtime)

@@ -63,7 +63,7 @@ def _nodes(devices: Iterable[edits.Device]) -> tuple[DeviceNode, ...]:
 
 
 def _mount(mount: edits.Mount) -> CdiMount:
-    oci = mount_spec(mount, False)
+    oci = mount_spec(mount)
     return CdiMount(oci["source"], oci["destination"], oci["type"], tuple(oci["options"]))
 
 

@@ -127,7 +127,7 @@ class Bundle:
         taken = {mount.container_path for mount in edits.mounts}
         theirs = zip(self._mount_points, _part(raw, "mounts", []), strict=True)
         raw["mounts"] = [mount for point, mount in theirs if point not in taken]
-        raw["mounts"] += [mount_spec(mount, False) for mount in edits.mounts]
+        raw["mounts"] += [mount_spec(mount) for mount in edits.mounts]
         paths = {device.path for device in edits.devices}
         linux["devices"] = [node for node in _part(linux, "devices", []) if node["path"] not in paths]
         linux["devices"] += map(device_spec, edits.devices)

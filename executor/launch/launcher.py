@@ -12,6 +12,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from executor.backends.choice import backend_of
+from executor.backends.command import check_command
 from executor.backends.contract import Backend
 from executor.backends.launched import Process
 from executor.config import CONFIG_FOLDER, Config
@@ -21,7 +22,6 @@ from executor.job.model import argv_of, is_local_image
 from executor.job.parts import CODE_FOLDER
 from executor.job.request import TaskRequest
 from executor.launch import gpu_allocation, own_folders, policy
-from executor.launch.command import check_command
 from executor.launch.plugins import load_isolators
 from executor.state import records
 from isolators.base import linux, programs

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from isolators.base import cgroups, linux, storage
+from isolators.base import cgroup_limits, cgroup_place, cgroups, linux, storage
 from isolators.base.cgroups import TOP, UNIFIED
 
 # These two can be mounted as v1 beside cgroup v2, and are all that a Mesos 1.11 agent needs for GPUs.
@@ -20,8 +20,10 @@ class CgroupTree:
         """Makes the subtree, and has `stack` remove it."""
         own, name = cgroups.own_cgroups(), f"gpuexec-simulator-{storage.random_name()}"
         self._is_v2 = cgroups.is_v2() and not force_v1
+        left = ""
         if self._is_v2:
-            own = {UNIFIED: os.path.dirname(own[UNIFIED])}
+            place = cgroup_place.for_limits(())
+            own, left = {UNIFIED: place.parent}, place.left
         elif cgroups.is_v2():
             own = {hierarchy: own.get(hierarchy, "/") for hierarchy in _V1_BESIDE_V2}
         self._paths: dict[str, Path] = {}
@@ -36,7 +38,10 @@ class CgroupTree:
                     cgroups.enable_controllers(str(parent), [controller])
             self._paths[hierarchy] = path = parent / name
             path.mkdir()
+            stack.callback(cgroup_place.give_back, str(parent))
             stack.callback(lambda path=path: cgroups.destroy(str(path), time.monotonic() + 10))  # type: ignore[misc]
+            if left:
+                cgroup_limits.carry_over(left, str(path), "the simulated host")
             for file in ("cpuset.cpus", "cpuset.mems") if "cpuset" in hierarchy.split(",") else ():
                 (path / file).write_text((parent / file).read_text())
 

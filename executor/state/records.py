@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from executor.job.request import PRIVATE_FOLDER, Workspace
 from executor.state.history import History
 from isolators.base import linux, storage
-from isolators.base.cgroups import TaskCgroups
+from isolators.base.task_cgroups import TaskCgroups
 
 
 class TaskRecord(storage.Record):

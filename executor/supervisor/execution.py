@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from executor.backends.container import KILL_SECONDS, Container
+from executor.backends.keeper import LOOK_AGAIN_SECONDS
 from executor.job.parts import ProcessSpec, predecessors
 from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
@@ -86,9 +87,11 @@ class Execution:
     def send_signal(self, number: int) -> None:
         if number == signal.SIGKILL:
             self._container.signal_all(number)
-            return
-        for process in (*self.main.running.values(), *self.finals.running.values()):
-            process.signal(number)
+        elif (have_had := self._container.keeper.have_all_had(number)) is None:
+            self._loop.after(LOOK_AGAIN_SECONDS, partial(self.send_signal, number))
+        elif not have_had:
+            for process in (*self.main.running.values(), *self.finals.running.values()):
+                process.signal(number)
 
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:
         """A later call can shorten the grace, never lengthen it. `within` bounds every stage together."""
@@ -137,7 +140,7 @@ class Execution:
             )
         self._cleaning_began = time.monotonic()
         self._time_the_grace()
-        self._stop_signal.send(self.main.running.values())
+        self._stop_signal.send(self.main.running.values(), self._grace)
 
     def _grace_left(self) -> float:
         return self._cleaning_began + self._grace - time.monotonic()

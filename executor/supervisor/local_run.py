@@ -80,6 +80,8 @@ class LocalRun:
         )
         self._interrupts += number == signal.SIGINT
         self._was_signalled |= number in ENDING_SIGNALS
+        if number in ENDING_SIGNALS:
+            self._task.note_own_signal(number)
         if self._interrupts >= 3:
             self._task.stop(0, stopped, within=0)
         elif number == signal.SIGWINCH and self._request.tty:

@@ -6,10 +6,12 @@ whose parent dies during the grace, as a wrapping `sh -c` does at once.
 """
 
 import os
+import time
 from collections.abc import Callable, Collection
 
 from executor.backends import process_tree
 from executor.backends.container import Container, Exec
+from executor.backends.keeper import LOOK_AGAIN_SECONDS
 from executor.backends.process_tree import LiveProcess
 from isolators.base.loop import Loop, Timer
 
@@ -31,19 +33,37 @@ class StopSignal:
         self._told: set[tuple[int, int]] = set()
         self._pidfds: list[int] = []
         self._timer: Timer | None = None
+        self._send_by: float | None = None
 
-    def send(self, tops: Collection[Exec]) -> None:
-        self._tops = list(tops)
-        if self._to_all:
-            self._container.signal_all(self._number)
-        else:
-            for top in tops:
-                top.stop(self._number)
+    def send(self, tops: Collection[Exec], grace: float) -> None:
+        self._tops, self._send_by = list(tops), time.monotonic() + grace / 2
+        for top in tops:
+            top.is_being_stopped = True
         self.look()
+
+    def _send_unless_had(self) -> bool:
+        """`systemctl stop` signals every process itself, and to many a second signal means "quit now".
+        Returns False while it is too early to tell."""
+        have_had = self._container.keeper.have_all_had(self._number)
+        if have_had is None and time.monotonic() < (self._send_by or 0):
+            return False
+        self._send_by = None
+        if have_had:
+            self._told |= {(process.pid, process.started) for process in self._container.task_processes()}
+        elif self._to_all:
+            self._container.signal_all(self._number)
+            return True
+        for top in self._tops:
+            if not have_had or top.pid is None:
+                top.stop(self._number)
+        return True
 
     def look(self) -> None:
         """Signals new orphans, and then calls back or waits for the next change."""
         self.close()
+        if self._send_by is not None and not self._send_unless_had():
+            self._timer = self._loop.after(LOOK_AGAIN_SECONDS, self.look)
+            return
         # A process that forks and exits during one search can hide its child from it.
         left = self._search() or self._search()
         if not left and all(top.ended for top in self._tops):

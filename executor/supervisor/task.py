@@ -217,6 +217,11 @@ class Task:
                 self._life.send(self._events.popleft())
             self._is_busy = False
 
+    def note_own_signal(self, number: int) -> None:
+        """Whoever sent this process that signal may be sending it to the task's too."""
+        if self._running:
+            self._running.container.keeper.expect(number)
+
     def send_signal(self, number: int) -> bool:
         """Returns False if there is no task to receive it yet."""
         if self._running:

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import asdict
 
-from isolators.base.cgroups import UNIFIED, TaskCgroups
+from isolators.base.cgroups import UNIFIED
+from isolators.base.task_cgroups import TaskCgroups
 
 _MOST_BYTES = 1 << 16
 

@@ -17,6 +17,7 @@ MS_NODEV = 4
 MS_REMOUNT = 32
 MS_BIND = 4096
 MS_REC = 16384
+MS_PRIVATE = 1 << 18
 MS_SLAVE = 1 << 19
 
 _MNT_DETACH = 2
@@ -31,6 +32,10 @@ _SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _SYS_MOUNT_SETATTR = 430, 431, 432, 44
 _MOUNT_ATTRIBUTES = {"ro": 1, "nosuid": 2, "nodev": 4, "noexec": 8}
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _FS_CLOEXEC = 1
+_SYS_MOVE_MOUNT, _MOVE_MOUNT_SET_GROUP = 429, 0x100
+_SYS_BPF = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}
+_BPF_PROG_QUERY = 16
+_PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -72,6 +77,18 @@ def restrict_mount(target: str, options: Iterable[str], *, recursive: bool = Fal
     _syscall(target, _SYS_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes))
 
 
+def make_writable(target: str) -> None:
+    """Undoes `restrict_mount`'s ro, for this mount alone."""
+    attributes = bytes((ctypes.c_uint64 * 4)(0, _MOUNT_ATTRIBUTES["ro"]))
+    _syscall(target, _SYS_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), 0, attributes, len(attributes))
+
+
+def copy_propagation(source: str, target: str) -> None:
+    """Has a private mount follow whatever its original does. It needs Linux 5.15, and starts no automount."""
+    paths = _AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target)
+    _syscall(target, _SYS_MOVE_MOUNT, *paths, _MOVE_MOUNT_SET_GROUP)
+
+
 def detach(target: str) -> None:
     _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
@@ -104,6 +121,29 @@ def open_by_handle(mounted: str, kind: int, handle: bytes) -> int:
         return _checked(_libc.open_by_handle_at(fd, header + handle, os.O_DIRECTORY | os.O_CLOEXEC), mounted)
     finally:
         os.close(fd)
+
+
+def programs_attached(cgroup: str, hook: int) -> int:
+    """How many eBPF programs are at this `bpf_attach_type` of a v2 cgroup, not counting its parents'."""
+    fd = os.open(cgroup, os.O_RDONLY)
+    try:
+        query = (ctypes.c_uint32 * 32)(fd, hook)
+        _syscall(cgroup, _SYS_BPF.get(os.uname().machine, -1), _BPF_PROG_QUERY, ctypes.addressof(query), 32)
+        return int(query[6])
+    finally:
+        os.close(fd)
+
+
+def suspend_as_tracer(pid: int) -> None:
+    """Stops a process until the caller ends. Only SIGKILL acts on it, and the caller must reap it."""
+    for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
+        _checked(_libc.ptrace(request, pid, None, None), "ptrace")
+
+
+def refusal_of(number: int) -> int:
+    """The errno that a system call gives for arguments that cannot be valid."""
+    _libc.syscall(*map(ctypes.c_long, (number, *[-1] * 5)))
+    return ctypes.get_errno()
 
 
 def _prctl(option: int, value: int) -> None:

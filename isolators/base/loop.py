@@ -7,7 +7,7 @@ import selectors
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 Callback = Callable[[], None]
 
@@ -34,6 +34,7 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._order, self._tidy_at = itertools.count(), _FEW_TIMERS
         self._pidfds: dict[int, int] = {}
+        self._deliver_signals: Callback = lambda: None
         self._stopped = False
 
     def watch(self, fd: int, callback: Callback, *, writing: bool = False) -> None:
@@ -59,6 +60,10 @@ class Loop:
         """Reaps the child, and passes its exit code on; a signal's number comes negated."""
 
         def reap() -> None:
+            # A stop that was sent to us and to the child must be known before the child's end is judged.
+            self._deliver_signals()
+            if not self.awaits(pid):
+                return
             self.forget(pid)
             if before_reaping:
                 before_reaping()
@@ -78,12 +83,16 @@ class Loop:
     @contextmanager
     def handling_signals(self, numbers: Iterable[int], callback: Callable[[int], None]) -> Iterator[None]:
         def deliver() -> None:
-            for number in os.read(reader, 64):
+            numbers = b""
+            with suppress(BlockingIOError):
+                numbers = os.read(reader, 64)
+            for number in numbers:
                 callback(number)
 
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer)
         self.watch(reader, deliver)
+        self._deliver_signals = deliver
         # Under nohup, SIGHUP is meant to stay ignored.
         wanted = (n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
         earlier = {number: signal.signal(number, lambda *_: None) for number in wanted}

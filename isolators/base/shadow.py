@@ -18,6 +18,11 @@ def shadow(folder: str, leave_out: Collection[str] = ()) -> None:
                 os.symlink(os.readlink(source), target)
             else:
                 (os.mkdir if os.path.isdir(source) else os.mknod)(target)
-                linux.bind(source, target)
+                # By its name, an automounted folder would be mounted now, from a server that may be down.
+                entry = os.open(source, os.O_PATH)
+                try:
+                    linux.bind(f"/proc/self/fd/{entry}", target)
+                finally:
+                    os.close(entry)
     finally:
         os.close(fd)

@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import socket
 from pathlib import Path
 
 import pytest
@@ -135,9 +136,10 @@ def test_a_setuid_program_gains_nothing(host, runtime, own_rootfs):
 
 
 def test_seccomp(host, runtime, rootfs):
-    calls = {"keyctl": 0, "unshare": 0, "io_uring_setup": 0, "socket": 40, "clone3": 0}
-    script = "; ".join(f"probe syscall {SYSCALLS[name]} {argument}" for name, argument in calls.items())
-    assert host.says(rootfs, script) == ["Operation not permitted"] * 4 + ["Function not implemented"]
+    sockets = [("socket", int(family)) for family in (socket.AF_VSOCK, socket.AF_ALG)]
+    calls = [("keyctl", 0), ("unshare", 0), ("io_uring_setup", 0), *sockets, ("clone3", 0)]
+    script = "; ".join(f"probe syscall {SYSCALLS[name]} {argument}" for name, argument in calls)
+    assert host.says(rootfs, script) == ["Operation not permitted"] * 5 + ["Function not implemented"]
     host.configure(runtime + 'security.seccomp = "unconfined"')
     assert host.says(rootfs, f"probe syscall {SYSCALLS['unshare']} 0") == ["ok"]
 

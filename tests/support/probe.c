@@ -3,9 +3,12 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
@@ -35,9 +38,23 @@ static int try_open(const char *path) {
   return printf("%s %s\n", path, allowed ? "allowed" : errno == ENOENT ? "absent" : "denied"), 0;
 }
 
+/* NUMBER ERRNO COMMAND...: runs the command as on a host that answers that system call so. */
+static int without(char **words) {
+  struct sock_filter rules[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, atoi(words[0]), 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | atoi(words[1])),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  };
+  struct sock_fprog filter = {4, rules};
+  if (!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) execvp(words[2], words + 2);
+  return perror("without"), 1;
+}
+
 int main(int argc, char **argv) {
   int failed = 0;
   if (!strcmp(argv[1], "cuda")) return cuda();
+  if (!strcmp(argv[1], "without")) return without(argv + 2);
   if (!strcmp(argv[1], "syscall"))
     return puts(syscall(atol(argv[2]), atol(argv[3]), 0L, 0L, 0L, 0L) < 0 ? strerror(errno) : "ok"), 0;
   if (!strcmp(argv[1], "allocate")) return !memset(malloc(atol(argv[2]) << 20), 1, atol(argv[2]) << 20);

@@ -16,6 +16,7 @@ from executor.backends.docker.engine import LOOK_IN_ITS_LOG, STATE_LABEL, TASK_L
 from executor.backends.docker.host_config import bind, host_config
 from executor.backends.launched import Launched, Process
 from executor.backends.oci import overlay
+from executor.backends.oci.binds import FOLLOW_HOST, with_automounts
 from executor.backends.oci.host import file_mount
 from executor.backends.oci.installed import find_init
 from executor.backends.oci.spec import DOCKER_LIFELINE, INIT_PATH, process_spec, resources_spec
@@ -27,7 +28,7 @@ from executor.images.resolve import resolve_image
 from executor.job.model import is_local_image
 from executor.job.request import TaskRequest
 from executor.state import records
-from isolators.base import cgroups, elf, linux, log, storage
+from isolators.base import cgroup_limits, cgroup_place, cgroups, elf, linux, log, storage
 from isolators.base.loop import Loop
 from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
@@ -50,14 +51,18 @@ def _loader() -> str:
     raise Failure("this host has no dynamic loader, which the docker backend needs", _USE_OCI)
 
 
-def _cgroup_parent() -> str:
+def _cgroup_parent(is_confined: bool) -> str:
     own = cgroups.own_cgroups()
     if cgroups.is_v2():
         # Docker enables controllers in the parent, which a cgroup that has processes cannot do.
-        return os.path.dirname(own[cgroups.UNIFIED])
+        return os.path.dirname(own[cgroups.UNIFIED]) if is_confined else cgroup_place.for_limits(()).parent
     # Every scheduler that hands out GPUs manages this hierarchy. Some go deeper in another.
     devices = next(path for name, path in own.items() if "devices" in name.split(","))
     return max((path for path in own.values() if is_within(path, devices)), key=len)
+
+
+def _is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
 
 
 def _restrict(pid: int, mounts: list[Mount]) -> None:
@@ -65,9 +70,15 @@ def _restrict(pid: int, mounts: list[Mount]) -> None:
     ours, theirs = (os.open(f"/proc/{who}/ns/mnt", os.O_RDONLY) for who in ("self", pid))
     linux.setns(theirs)
     try:
-        for mount in mounts:
-            if options := [*mount.options, *["ro"] * mount.read_only]:
+        writable = [
+            m.container_path for m in mounts if not _is_read_only(m.container_path) and not m.read_only
+        ]
+        for mount in (mount for mount in mounts if mount.host_path):
+            if options := [*set(mount.options) - {FOLLOW_HOST}, *["ro"] * mount.read_only]:
                 linux.restrict_mount(mount.container_path, options, recursive=True)
+        # That has also reached the volumes inside a read-only one.
+        for path in filter(_is_read_only, writable):
+            linux.make_writable(path)
     finally:
         linux.setns(ours)
 
@@ -105,7 +116,8 @@ class DockerBackend(WithCgroups):
         self._engine = engine = Engine(settings.docker_socket, settings.docker_timeout)
         with engine.doing("describe itself"):
             self._info = engine.api.info()
-        self._parent = "" if self._info["CgroupDriver"] == "systemd" else _cgroup_parent()
+        is_systemds = self._info["CgroupDriver"] == "systemd"
+        self._parent = "" if is_systemds else _cgroup_parent(request.confinement is not None)
         if request.confinement and not self._parent:
             raise Failure(
                 "Docker's systemd cgroup driver cannot put a container inside the Mesos container",
@@ -237,8 +249,6 @@ class DockerBackend(WithCgroups):
             for path, content in files.items():
                 root.write(path, content)
             root.link(links)
-        if linux.kernel_at_least(5, 12):
-            _restrict(pid, binds)
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
         with step("prepare the task's filesystem"):
@@ -251,7 +261,8 @@ class DockerBackend(WithCgroups):
             scratch, read_only = self._record.scratch, edits.read_only_root
             added = [file_mount(path, edits.files[path], scratch, read_only) for path in mounted]
             added += edits.mounts_in_place_of(edits.links) if read_only else []
-            edits = replace(edits, mounts=edits.mounts + added, links={} if read_only else edits.links)
+            mounts = with_automounts(edits.mounts) + added
+            edits = replace(edits, mounts=mounts, links={} if read_only else edits.links)
             binds, nodes = [mount for mount in edits.mounts if mount.host_path], self._nodes(edits)
         if self._scout:
             self._engine.remove(self._scout)
@@ -259,8 +270,12 @@ class DockerBackend(WithCgroups):
         resources = resources_spec(edits, self._info["SwapLimit"])
         details = self._run("", process.cwd, host_config(edits, resources, self._sources(binds), nodes))
         pid = details["State"]["Pid"]
+        if cgroups.is_v2() and not is_within(cgroups.own_cgroups(pid)[cgroups.UNIFIED], cgroup_place.home()):
+            cgroup_limits.warn_of_loss(cgroup_place.home(), "Docker's container", _USE_OCI)
         with step("complete the task's filesystem"):
             self._complete(pid, files, edits.links, binds)
+            if linux.kernel_at_least(5, 12):
+                _restrict(pid, edits.mounts)
         if (upper := _upper_folder(pid, details)) is None and self._has_disk_limit:
             raise Failure(f"a disk limit cannot be kept on Docker's {self._info['Driver']} storage", _USE_OCI)
         anonymous = [mount["Source"] for mount in details["Mounts"] if mount["Type"] == "volume"]

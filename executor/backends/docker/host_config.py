@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from executor.backends.oci.binds import FOLLOW_HOST
 from executor.backends.oci.seccomp import default_profile
 from isolators.edits import Edits
 
@@ -42,6 +43,7 @@ def host_config(
     return {name: value for name, value in limits.items() if value} | {
         "Mounts": [
             bind(sources[m.container_path], m.container_path, m.read_only)
+            | ({"BindOptions": {"Propagation": FOLLOW_HOST}} if FOLLOW_HOST in m.options else {})
             for m in edits.mounts
             if m.host_path
         ],

@@ -4,9 +4,11 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from msgspec.structs import replace
+
 from executor.backends.container import Container
 from executor.backends.launched import Launched, Process
-from executor.backends.oci import device_rules, host, overlay
+from executor.backends.oci import binds, device_rules, host, overlay
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.backends.oci.spec import HostFeatures, container_spec, process_spec
 from executor.backends.runtime_files import encoded, runtime_errors
@@ -74,9 +76,7 @@ class OciBackend(WithCgroups):
         cgroups = self._record.cgroups
         with step("make the task's cgroups"):
             visible = cgroups.expose()
-        features = HostFeatures(
-            self.init, cgroups.runtime_path, visible, cgroups.accounts_swap(), linux.kernel_at_least(5, 12)
-        )
+        features = HostFeatures(self.init, cgroups.runtime_path, visible, cgroups.accounts_swap())
         spec, devices = container_spec(root, edits, features), visible.get(f"{TOP}/devices")
         if devices and device_rules.runtime_is_refused(devices):
             self._devices_to_limit = devices
@@ -103,6 +103,7 @@ class OciBackend(WithCgroups):
                 root = container.rootfs.path
             else:
                 root, edits = host.prepare(edits, process.cwd, self._bundle, rootless=self.in_user_namespace)
+            edits = replace(edits, mounts=binds.prepare(edits.mounts, self._bundle))
         with open(f"{self._bundle}/config.json", "wb") as file:
             file.write(encoded(self._spec(root, edits)))
         log.info("starting container %s with %s", self._record.id, self.command[0])
@@ -112,6 +113,8 @@ class OciBackend(WithCgroups):
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
         with open(f"{self._bundle}/pid") as file:
             self._created(init := int(file.read()))
+        if not container.has_image:
+            binds.reconnect_automounts(init, edits.mounts)
         if self._devices_to_limit:
             with step("limit the task's devices"):
                 device_rules.enforce(self._devices_to_limit, edits.devices)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from isolators.base import linux
 from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
-from isolators.edits import Edits
+from isolators.edits import Edits, Mount
 from isolators.errors import Failure, Invalid
 
 KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
@@ -60,6 +60,11 @@ def check_target(rootfs: Root, path: str) -> None:
         )
 
 
+def _tmpfs_mode(mount: Mount) -> int | None:
+    modes = [option.removeprefix("mode=") for option in mount.options if option.startswith("mode=")]
+    return int(modes[-1], 8) if modes and mount.host_path is None else None
+
+
 def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
     """Writes the edits' files and makes their mount points, all without following a link out."""
     try:
@@ -74,6 +79,10 @@ def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
                 is_folder = mount.host_path is None or os.path.isdir(mount.host_path)
                 (rootfs.make_folder if is_folder else rootfs.make_file)(path)
                 check_target(rootfs, path)
+                if (mode := _tmpfs_mode(mount)) is not None:
+                    # Older versions of runc give a tmpfs the mode of the folder that it covers.
+                    with rootfs.locate(path) as at:
+                        os.chmod(at.name, mode, dir_fd=at.folder_fd)
         if not is_inside_a_mount(path := workdir, edits):
             rootfs.make_folder(path)
     except OSError as error:

@@ -27,7 +27,7 @@ _UNLESS_GRANTED = {
 }
 _ARCHITECTURES = {"x86_64": ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86"], "aarch64": ["SCMP_ARCH_AARCH64"]}
 _CLONE_NEWUSER = 0x10000000
-_AF_VSOCK = 40
+_AF_ALG, _AF_VSOCK = 38, 40
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _INT = 0xFFFFFFFF
 
@@ -45,7 +45,7 @@ def default_profile(capabilities: Collection[str]) -> dict[str, Any]:
     denied = [calls for needs, calls in _UNLESS_GRANTED.items() if not set(needs) & set(capabilities)]
     rules = [
         _refuse(" ".join([_ALWAYS, *denied]).split()),
-        _refuse_if("socket", 0, _INT, _AF_VSOCK),
+        *(_refuse_if("socket", 0, _INT, family) for family in (_AF_ALG, _AF_VSOCK)),
         # The task may hold the caller's terminal, and must not type into it.
         *(_refuse_if("ioctl", 1, _INT, request) for request in (_TIOCSTI, _TIOCLINUX)),
     ]

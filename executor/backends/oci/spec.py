@@ -1,10 +1,10 @@
 """Writes Edits as an OCI runtime spec."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from executor.backends.launched import Process
+from executor.backends.oci.binds import FOLLOW_HOST
 from executor.backends.oci.seccomp import default_profile
 from isolators.base.storage import read_text
 from isolators.edits import Device, Edits, Limits, Mount
@@ -32,17 +32,13 @@ class HostFeatures(NamedTuple):
     cgroups_path: str
     cgroup_mounts: Mapping[str, str]
     swap_accounting: bool
-    recursive_read_only: bool
 
 
-def mount_spec(mount: Mount, recursive_read_only: bool) -> dict[str, Any]:
+def mount_spec(mount: Mount) -> dict[str, Any]:
     options = [*mount.options, "ro" if mount.read_only else "rw"]
     if mount.host_path is None:
         return {"destination": mount.container_path, "type": "tmpfs", "source": "tmpfs", "options": options}
-    options += ["rbind", "rprivate"]
-    # Otherwise what is mounted below it stays writable. crun refuses this option on a file.
-    if mount.read_only and recursive_read_only and os.path.isdir(mount.host_path):
-        options.append("rro")
+    options += ["rbind"] if FOLLOW_HOST in options else ["rbind", "rprivate"]
     return {
         "destination": mount.container_path,
         "type": "bind",
@@ -120,6 +116,8 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
             for kind in ("mount", "pid", "ipc", "uts", "cgroup", *["network"] * edits.no_network)
         ],
         "devices": list(map(device_spec, edits.devices)),
+        # Otherwise crun cuts every volume off from the host's mounts, whatever its own options are.
+        "rootfsPropagation": FOLLOW_HOST,
         "cgroupsPath": host.cgroups_path,
         "resources": resources_spec(edits, host.swap_accounting),
         "maskedPaths": privileges.masked_paths,
@@ -131,8 +129,7 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
         {"destination": path, "type": kind, "source": kind, "options": options}
         for path, kind, options in _KERNEL_MOUNTS
     ]
-    mounts = [mount_spec(mount, False) for mount in _own_mounts(host)]
-    mounts += [mount_spec(mount, host.recursive_read_only) for mount in edits.mounts]
+    mounts = list(map(mount_spec, (*_own_mounts(host), *edits.mounts)))
     # The task's processes are started one by one later. See Lifeline for why this command stays.
     keeper: dict[str, Any] = {
         "args": [INIT_PATH, "--", INIT_PATH, "--version"],

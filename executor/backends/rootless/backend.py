@@ -19,9 +19,10 @@ from executor.job.request import TaskRequest
 from executor.state import records
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, storage, userns
-from isolators.base.cgroups import TOP, TaskCgroups
+from isolators.base.cgroups import TOP
 from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
+from isolators.base.task_cgroups import TaskCgroups
 from isolators.base.users import resolve_user
 from isolators.contract import ContainerConfig
 from isolators.edits import Device, Edits, User
@@ -108,7 +109,7 @@ class RootlessBackend(OciBackend):
         # Where cgroups are delegated, runc would otherwise make one that nothing removes.
         with suppress(OSError):
             linux.restrict_mount(TOP, ["ro"], recursive=True)
-        host = HostFeatures(self.init, "", {}, False, linux.kernel_at_least(5, 12))
+        host = HostFeatures(self.init, "", {}, False)
         spec = container_spec(root, edits, host)
         for key in ("cgroupsPath", "resources", "devices"):
             del spec["linux"][key]
