@@ -152,6 +152,14 @@ cuda_compat() {
   micromamba create -qy -p "$PWD/.lab/cuda-compat-595" --no-deps -c conda-forge cuda-compat-impl=595.45.04
 }
 
+# For the observer's tests. Ubuntu has Chromium only as a snap.
+headless_chromium() {
+  command -v chromium-headless-shell >/dev/null && return
+  apt-cache show chromium-headless-shell >/dev/null 2>&1 || as_root apt-get update -qq
+  apt-cache show chromium-headless-shell >/dev/null 2>&1 || { say "the tests in a browser need Debian's Chromium"; return; }
+  system_packages chromium-headless-shell fonts-dejavu-core
+}
+
 # The published schema, out of the distribution's package of the reference library, which has had two names.
 cdi_schema() {
   [ -f .lab/cdi/schema.json ] && return

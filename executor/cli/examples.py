@@ -22,6 +22,8 @@ EXAMPLES = {
     "gpuexec gpus check": ["gpuexec gpus check"],
     "gpuexec gpus clear": ["gpuexec gpus clear 0"],
     "gpuexec gpus share": ["gpuexec gpus share", "gpuexec gpus share --off"],
+    "gpuexec usage": ["gpuexec usage --since 7d", "gpuexec usage --by label:team --csv"],
+    "gpuexec observer": ["gpuexec observer", "gpuexec observer --listen 0.0.0.0:1338 --master mesos:5050"],
     "gpuexec driver": ["gpuexec driver show"],
     "gpuexec driver show": ["gpuexec driver show --json"],
     "gpuexec driver build": ["gpuexec driver build --force"],

@@ -26,6 +26,7 @@ _COMMANDS = {
     "cp": "copy files out of a task's sandbox",
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "usage": "report the GPU-hours that were held and used",
+    "observer": "serve a web page of this host's GPUs and tasks",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, export, list or remove images",
     "config": "check, show, compare or describe the config",

@@ -34,7 +34,7 @@ class Doctor:
         self.driver: locate.Driver | None = None
         self.inventory: Inventory | None = None
 
-    def examine(self) -> list[Finding]:
+    def examine(self, *, starts_a_container: bool = True) -> list[Finding]:
         findings = attempt("module", self._module)
         # Every later check would only fail for the same reason.
         if missing_calls := attempt("kernel", restrictions.system_calls):
@@ -53,7 +53,7 @@ class Doctor:
             containers += attempt(
                 daemon, lambda: iter([Finding(daemon, "ok", backend.describe(self._config))])
             )
-        if all(finding.status != "fault" for finding in containers):
+        if starts_a_container and all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
         return findings + containers + attempt("infiniband", self._infiniband)
 

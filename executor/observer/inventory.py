@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from executor.config import load_config
+from executor.config import ConfigFlags, load_config
 from isolators.errors import Failure, as_failure
 from isolators.gpu import allocator, capabilities, grant, kernel, topology
 from isolators.gpu.locate import locate
@@ -28,10 +28,10 @@ class HostGpus(Struct, kw_only=True):
     """False on a host that has no NVIDIA GPU at all."""
 
 
-def read_inventory(config_flag: str | None, state_dir: str) -> HostGpus:
+def read_inventory(config_flags: ConfigFlags, state_dir: str) -> HostGpus:
     """It goes by what launches have stored, and so opens no GPU that is known already."""
     try:
-        settings = load_config(config_flag).gpu
+        settings = load_config(config_flags).gpu
         driver = locate(settings, state_dir, capabilities.DEFAULT)
         found = grant.survey(settings, state_dir, driver)
     except (Failure, OSError) as error:

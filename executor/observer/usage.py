@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any
@@ -125,12 +124,12 @@ class Report:
 
 
 class Timeline:
-    """The same hours, in steps that begin on the host's own hours and days."""
+    """The same hours, in steps that begin on the hours and days of the zone `offset` seconds from UTC."""
 
-    def __init__(self, since: float, until: float) -> None:
+    def __init__(self, since: float, until: float, offset: int = 0) -> None:
         steps = 300, _HOUR, 24 * _HOUR, 7 * 24 * _HOUR
         self.step = next((step for step in steps if (until - since) / step <= 100), (until - since) / 100)
-        self._since, self._first = since, since - (since + time.localtime(until).tm_gmtoff) % self.step
+        self._since, self._first = since, since - (since + offset) % self.step
         self.steps = [Hours() for _ in range(math.ceil((until - self._first) / self.step))]
         self.starts = [self._first + index * self.step for index in range(len(self.steps))]
 

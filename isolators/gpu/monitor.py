@@ -141,6 +141,13 @@ def watch(
     time.sleep(_LAST_EVENTS_SECONDS)
 
 
+def sample_once(library: str, gpu: Gpu, send: Send) -> None:
+    """For a GPU that no task's monitor watches."""
+    nvml.start(library, [] if gpu.minor is None else [gpu.minor])
+    if isinstance(sample := _sample(gpu), Sample):
+        send(sample)
+
+
 def find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -> None:
     """After `watch` has fallen silent, which of its GPUs is to blame, if any."""
     boards = _one_for_each_board(gpus)

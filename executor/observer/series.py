@@ -1,0 +1,79 @@
+"""Turns samples into the series that charts draw. No I/O."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from executor.state.traces import Point
+
+STEPS = 120
+
+
+class Span(NamedTuple):
+    """A GPU's use over a stretch of time."""
+
+    began: float
+    ended: float
+    utilization: float | None
+    memory: int | None
+
+
+def _rate(earlier: float | None, later: float | None, seconds: float) -> float | None:
+    return None if earlier is None or later is None or seconds <= 0 else max(later - earlier, 0) / seconds
+
+
+def _utilization(earlier: Point, later: Point, index: int) -> float | None:
+    """The mean between two points, which holds even where those between them have been dropped."""
+    seconds = later.seconds - earlier.seconds
+    rate = _rate(earlier.gpus[index].busy_seconds, later.gpus[index].busy_seconds, seconds)
+    return (
+        later.gpus[index].utilization
+        if rate is None or seconds < 2 * later.interval
+        else min(100 * rate, 100)
+    )
+
+
+def spans(points: Sequence[Point], index: int, until: float) -> list[Span]:
+    """Of one of a task's GPUs. The last point stands until the next was due."""
+    if not points:
+        return []
+    last, gpu = points[-1], points[-1].gpus[index]
+    return [
+        *(Span(a.at, b.at, _utilization(a, b, index), b.gpus[index].memory) for a, b in pairwise(points)),
+        Span(last.at, min(until, last.at + 2 * last.interval), gpu.utilization, gpu.memory),
+    ]
+
+
+def in_steps(all_spans: Iterable[Span], since: float, step: float) -> dict[str, list[float | None]]:
+    """The mean utilisation and the most memory in each of STEPS steps; None where nothing is known."""
+    busy, known = [0.0] * STEPS, [0.0] * STEPS
+    memory: list[float | None] = [None] * STEPS
+    for span in all_spans:
+        first, last = ((at - since) / step for at in (span.began, span.ended))
+        for index in range(max(int(first // 1), 0), min(int(last // 1) + 1, STEPS)):
+            if span.utilization is not None:
+                known[index] += (share := min(last, index + 1) - max(first, index))
+                busy[index] += share * span.utilization
+            if span.memory is not None:
+                memory[index] = max(memory[index] or 0, span.memory)
+    means = [round(total / share, 1) if share > 0 else None for total, share in zip(busy, known, strict=True)]
+    return {"utilization": means, "memory": memory}
+
+
+def of_task(points: Sequence[Point]) -> dict[str, Any]:
+    if not points:
+        return {"at": [], "cpus": [], "memory": [], "gpus": []}
+    pairs = list(pairwise([points[0], *points]))
+    return {
+        # A chart needs its times in order, and the clock may have been set back.
+        "at": [round(points[-1].at - points[-1].seconds + point.seconds, 3) for point in points],
+        "cpus": [_rate(a.cpu_seconds, b.cpu_seconds, b.seconds - a.seconds) for a, b in pairs],
+        "memory": [point.memory for point in points],
+        "gpus": [
+            {
+                "utilization": [_utilization(a, b, index) for a, b in pairs],
+                "memory": [point.gpus[index].memory for point in points],
+            }
+            for index in range(len(points[0].gpus))
+        ],
+    }

@@ -1,0 +1,56 @@
+// Builds elements, and brings a page up to date in place. Strings only ever become text, never markup.
+
+/** h("a.button", {href}, ...children). Handlers and a `spec` are properties, and the rest attributes. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag || "div");
+  const { class: more, ...options } = rest[0]?.constructor === Object ? rest.shift() : {};
+  if (more) classes.push(more);
+  if (classes.length) element.className = classes.join(" ");
+  element.given = {};
+  for (const [name, value] of Object.entries(options)) {
+    if (name === "style") element.style.cssText = value;
+    else if (name === "spec" || name.startsWith("on")) element.given[name] = value;
+    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+  }
+  Object.assign(element, element.given);
+  element.append(...present(rest));
+  return element;
+}
+
+const present = (nodes) => nodes.flat(Infinity).filter((node) => node != null && node !== false && node !== "");
+const keyOf = (node) => `${node.nodeName} ${node.getAttribute?.("key") ?? ""}`;
+
+function update(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  for (const name in old.given) if (!(name in fresh.given)) old[name] = null;
+  Object.assign(old, (old.given = fresh.given));
+  const value = fresh.value;
+  // Our own elements look after their children themselves.
+  if (!old.localName.startsWith("gx-")) show(old, ...fresh.childNodes);
+  if (old.matches("input, select") && old !== document.activeElement) old.value = value;
+}
+
+/** Keeps the nodes that are there, and with them the focus, the selection and the scrolling. */
+export function show(parent, ...nodes) {
+  const fresh = present(nodes).map((node) => (node instanceof Node ? node : new Text(node)));
+  const unused = [...parent.childNodes];
+  const kept = fresh.map((node) => {
+    const index = unused.findIndex((old) => keyOf(old) === keyOf(node));
+    if (index < 0) return node;
+    const [old] = unused.splice(index, 1);
+    update(old, node);
+    return old;
+  });
+  for (const old of unused) old.remove();
+  kept.forEach((node, index) => parent.childNodes[index] === node || parent.insertBefore(node, parent.childNodes[index]));
+}

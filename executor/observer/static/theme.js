@@ -1,0 +1,8 @@
+// Runs before the first paint, so that a chosen theme never flashes the other.
+function applyTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  document.documentElement.dataset.theme = localStorage.theme ?? system;
+  dispatchEvent(new Event("theme"));
+}
+applyTheme();
+matchMedia("(prefers-color-scheme: dark)").onchange = applyTheme;

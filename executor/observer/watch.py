@@ -1,0 +1,88 @@
+"""What the observer learns by asking: of the driver, of supervisors and of the master.
+
+It asks only while a page is open or metrics are scraped, so an observer that nobody looks at wakes nothing.
+"""
+
+import asyncio
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from subprocess import DEVNULL, PIPE
+from typing import TypeVar
+
+import msgspec
+
+from executor.doctor.findings import Finding
+from executor.framework.access import Destination
+from executor.framework.client import Master
+from executor.framework.cluster_view import read_cluster
+from executor.observer.kept import Kept
+from executor.observer.live import ask_usage, live_tasks
+from executor.observer.probe import Look
+from executor.observer.series import Span
+from executor.state.traces import Point
+from isolators.errors import ASK_DOCTOR, Failure, brief
+
+T = TypeVar("T")
+
+_GPUS_SECONDS, _DOCTOR_SECONDS, _TASKS_SECONDS, _CLUSTER_SECONDS = 10.0, 600.0, 3.0, 4.0
+_PROBE_PATIENCE = 180.0
+_MOST_SPANS, _MOST_POINTS, _MOST_TASKS = 720, 360, 64
+
+
+class Watch:
+    """The observer's kept answers, and the samples that it has taken itself."""
+
+    def __init__(self, state_dir: str, config_files: Sequence[str], master: Destination | None) -> None:
+        self._arguments, self._state_dir = (state_dir, *config_files), state_dir
+        self.gpus = Kept("list the GPUs", partial(self._probe, "gpus", Look), _GPUS_SECONDS)
+        self.sampled_gpus = Kept("sample the GPUs", self._sample_gpus, _GPUS_SECONDS)
+        self.doctor = Kept("check the host", partial(self._probe, "doctor", list[Finding]), _DOCTOR_SECONDS)
+        self.tasks = Kept("sample the tasks", self._sample_tasks, _TASKS_SECONDS)
+        self.master = master and master.master
+        ask = master and partial(asyncio.to_thread, read_cluster, Master(master))
+        self.cluster = ask and Kept("ask the master", ask, _CLUSTER_SECONDS)
+        self.spans: dict[str, deque[Span]] = {}
+        """By UUID, for GPUs that no task of gpuexec's was sampling."""
+        self.points: dict[str, deque[Point]] = {}
+        """By id, for tasks with no GPU, whose supervisors take no samples."""
+
+    async def _probe(self, question: str, kind: type[T]) -> T:
+        command = sys.executable, "-Pm", "executor.observer.probe", question, *self._arguments
+        child = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+        try:
+            output, errors = await asyncio.wait_for(child.communicate(), _PROBE_PATIENCE)
+        except TimeoutError:
+            raise Failure(f"the driver did not answer in {_PROBE_PATIENCE:g} s", ASK_DOCTOR) from None
+        finally:
+            with suppress(ProcessLookupError):
+                child.kill()
+        if child.returncode:
+            last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+            raise Failure(
+                f"cannot ask the driver: {brief(last_line) or 'the process was killed'}", ASK_DOCTOR
+            )
+        return msgspec.json.decode(output, type=kind)
+
+    async def _sample_gpus(self) -> Look:
+        look, now = await self._probe("samples", Look), time.time()
+        for sample in look.samples:
+            spans = self.spans.setdefault(sample.uuid, deque(maxlen=_MOST_SPANS))
+            began = spans[-1].ended if spans and now - spans[-1].ended < 3 * _GPUS_SECONDS else now - 1
+            spans.append(Span(began, now, sample.utilization, sample.memory_used))
+        return look
+
+    async def _sample_tasks(self) -> None:
+        tasks = await asyncio.to_thread(live_tasks, self._state_dir)
+        ids = [task.id for task in tasks if task.state != "starting" and not task.gpus][:_MOST_TASKS]
+        usages, _ = await asyncio.to_thread(ask_usage, ids, self._state_dir)
+        for task_id, usage in usages.items():
+            # Put back at the end, so that those who have been silent longest give way.
+            self.points[task_id] = points = self.points.pop(task_id, deque(maxlen=_MOST_POINTS))
+            now = time.monotonic(), time.time()
+            points.append(Point(*now, _TASKS_SECONDS, usage.cpu_seconds, usage.memory, None, 0, []))
+        for task_id in list(self.points)[: -2 * _MOST_TASKS]:
+            del self.points[task_id]

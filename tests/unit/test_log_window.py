@@ -1,0 +1,74 @@
+"""Reading and searching a log by cursors, through rotation; and the charts' series."""
+
+import os
+
+import pytest
+
+from executor.observer import log_window, series
+from executor.state.history import Summary
+from executor.state.traces import GpuPoint, Point
+
+
+@pytest.fixture
+def opened(tmp_path):
+    keys = {"name": None, "mesos_task_id": None, "image": None, "processes": [], "ports": {}, "created": 0}
+    return lambda **more: log_window.opened(Summary(id="a", folder=str(tmp_path), **keys | more), {})
+
+
+def test_windows_in_either_direction_make_up_the_whole(tmp_path, opened):
+    text = "".join(f"{number} é€\n" for number in range(30_000)) + "€" * 50_000 + "\nlast"
+    data = text.encode()
+    for name, part in {
+        "stdout.2": data[:100_001],
+        "stdout.1": data[100_001:200_000],
+        "stdout": data[200_000:],
+    }.items():
+        (tmp_path / name).write_bytes(part)
+    with opened() as log:
+        forward, backward = [log.after(0)], [log.before(300_000)]
+        while forward[-1]["after"]:
+            forward.append(log.after(log.position(forward[-1]["end"])))
+        while backward[0]["before"]:
+            backward.insert(0, log.before(log.position(backward[0]["start"])))
+    assert "".join(window["text"] for window in forward) == text
+    assert "".join(window["text"] for window in backward) == data[:300_000].decode(errors="ignore")
+    assert all(window["text"].endswith("\n") for window in backward[:-1] + forward[:3])
+
+
+def test_a_follower_misses_nothing_through_a_rotation_or_half_a_character(tmp_path, opened):
+    (path := tmp_path / "stdout").write_bytes(b"agent's\none \xe2\x82")
+    with opened(output_offsets={"stdout": 8}) as log:
+        first = log.before(log.size)
+    assert first["text"] == "one "
+    path.write_bytes(b"one \xe2\x82")
+    with opened() as log:
+        cursor = log.before(log.size)["end"]
+    path.write_bytes("one €\n".encode()), path.rename(tmp_path / "stdout.1"), path.write_text("two\n")
+    with opened() as log:
+        assert log.after(log.position(cursor))["text"] == "€\ntwo\n"
+
+
+def test_a_search_finds_each_line_once_wherever_blocks_end(tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(log_window, "_BLOCK", 37)
+    lines = [f"{n} {'NeedLE and needle' if n % 3 == 0 else 'hay'}" for n in range(500)]
+    (tmp_path / "stdout").write_text("\n".join(lines))
+    with opened() as log:
+        answers = [log.search(b"nEEdle", log.size)]
+        while cursor := answers[-1]["resume"]:
+            answers.append(log.search(b"nEEdle", log.position(cursor)))
+        hits = [hit for answer in answers for hit in answer["hits"]]
+        assert [hit["text"] for hit in hits] == lines[::3][::-1] and len(answers) > 1
+        assert log.after(log.position(hits[5]["at"]))["text"].startswith(hits[5]["text"])
+
+
+def test_a_log_that_is_a_link_or_a_pipe_is_empty(tmp_path, opened):
+    (tmp_path / "private").write_text("x"), (tmp_path / "stdout").symlink_to("private")
+    os.mkfifo(tmp_path / "stdout.1")
+    with opened() as log:
+        assert log.size == 0
+
+
+def test_a_chart_keeps_the_mean_of_points_that_were_dropped():
+    points = [Point(at, at, 5, 0, 0, 0, 0, [GpuPoint(100, at, busy, 0)]) for at, busy in ((0, 0), (60, 15))]
+    steps = series.in_steps(series.spans(points, 0, until=65), since=-10, step=10)
+    assert steps["utilization"][:9] == [None, *[25.0] * 6, 100.0, None]
