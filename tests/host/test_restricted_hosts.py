@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +54,8 @@ def test_apparmor_refuses_a_user_who_is_not_root(boot, rootfs):
     assert (
         "AppArmor restricts them here" in found["userns", "fault"] and "`userns,`" in found["userns", "fault"]
     )
+
+
+def test_a_host_under_the_hardened_profile_is_fit(host):
+    result = host.gpuexec("doctor", "--config", Path(__file__).parents[2] / "configs/hardened.toml")
+    assert (result.returncode, "a container starts" in result.stdout) == (0, True), result.stdout
