@@ -59,7 +59,7 @@ def _job_parser() -> Parser:
     return parser
 
 
-def _executor_parser() -> Parser:
+def executor_parser() -> Parser:
     parser = _job_parser()
     parser.add_argument(
         "--config",
@@ -73,12 +73,12 @@ def _executor_parser() -> Parser:
 
 def parse_flags_only(words: Sequence[str]) -> Arguments:
     """Reads them as Thermos would: flags may come anywhere, and no word is a command."""
-    flags, unknown = _executor_parser().parse_known_args(words)
+    flags, unknown = executor_parser().parse_known_args(words)
     return Arguments(flags, [], unknown)
 
 
 def parse(words: Sequence[str]) -> Arguments:
-    parser = _executor_parser()
+    parser = executor_parser()
     parser.add_argument("-h", "--help", action="help", help="show this")
     version = f"gpuexec-executor {__version__}, which a Mesos agent starts"
     parser.add_argument("--version", action="version", version=version)

@@ -1,0 +1,89 @@
+"""The .deb, on a Debian 13 that has no network."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from support.debian13 import CHECKOUT
+
+from executor.cli.main import every_parser
+
+# The simulated host sees the machine's /usr only as it was, so this changes its own.
+UPGRADE_UNDER_A_TASK = """mkfifo go; touch out
+gpuexec run --name old --gpus 1 -- sh -c 'nvidia-smi -L; read _ < go; exit 7' > out & task=$!
+until grep -q Simulated out; do kill -0 $task; sleep 0.1; done
+apt-get install -qqy ./new.deb >&2
+gpuexec --version
+gpuexec exec old -- echo reached
+gpuexec run --gpus 1 -- sh -c 'echo /dev/nvidia[0-9]'
+apt-get remove -qqy gpuexec >&2
+echo > go; wait $task || echo "exit $?"
+ls -A /var/lib/gpuexec/leases /var/lib/gpuexec/tasks"""
+# A stand-in for a service that must find the GPUs ready.
+LATER_UNIT = "[Service]\nType=oneshot\nExecStart=systemctl is-active gpuexec-boot"
+
+
+@pytest.fixture(scope="module")
+def package(workspace):
+    return subprocess.check_output([CHECKOUT / "scripts/package", workspace / "dist"], text=True).strip()
+
+
+@pytest.fixture
+def installed(new_debian13, package):
+    shutil.copy(package, new_debian13.shared / "gpuexec.deb")
+    new_debian13.sh("find /etc /usr -xdev | sort > before; apt-get install -qqy ./gpuexec.deb")
+    return new_debian13
+
+
+def test_it_installs_all_its_parts_and_a_purge_leaves_none(installed):
+    sh = installed.sh
+    assert sh("dpkg --verify gpuexec") == ""
+    assert "Simulated A100" in sh("gpuexec simulate -- gpuexec run --gpus 1 -- nvidia-smi -L")
+    # A bundle is made of what the package holds, and runs by itself.
+    assert "gpuexec-executor" in sh("gpuexec bundle executor -o single; ./single --version")
+    assert "gpuexec" in sh("source /usr/share/bash-completion/completions/gpuexec; complete -p gpuexec")
+    pages = sh("ls /usr/share/man/man1/gpuexec*")
+    assert all(f"/{parser.prog.replace(' ', '-')}.1.gz" in pages for parser in every_parser())
+    assert re.search(r"(?s)\\-\\-gpus.*\.SH EXAMPLES", sh("zcat /usr/share/man/man1/gpuexec-run.1.gz"))
+    sh("systemctl enable --now gpuexec-observer; apt-get purge -qqy gpuexec")
+    assert sh("find /etc /usr -xdev | sort | comm -13 before -") == ""
+
+
+def test_the_boot_step_comes_before_the_agent_and_docker(installed):
+    sh = installed.sh
+    assert (
+        installed.call("systemctl is-enabled gpuexec-boot gpuexec-observer").stdout == "enabled\ndisabled\n"
+    )
+    assert sh("systemd-analyze verify --man=no gpuexec-boot.service gpuexec-observer.service 2>&1") == ""
+    for unit in "mesos-agent", "docker":
+        sh(f"printf '{LATER_UNIT}' > /etc/systemd/system/{unit}.service")
+    installed.call("systemctl daemon-reload; systemctl start mesos-agent docker gpuexec-boot")
+    # This host has no GPU, so the step has failed by the time that they start.
+    assert (
+        sh("journalctl --sync; journalctl -o cat -u mesos-agent -u docker").split("\n").count("failed") == 2
+    )
+    said = sh("journalctl -o cat -u gpuexec-boot")
+    assert re.search("fault +module", said) and "a container starts" in said, said
+
+
+def test_the_observer_serves_behind_its_token_and_is_restarted_by_an_upgrade(installed):
+    ask = """for _ in $(seq 300); do busybox wget -qO- --header "Authorization: Bearer $(cat /etc/gpuexec/observer.token)" \\
+        http://127.0.0.1:1338/metrics && exit; sleep 0.1; done; journalctl -u gpuexec-observer; exit 1"""
+    sh, pid = installed.sh, "systemctl show -P MainPID gpuexec-observer"
+    sh("systemctl disable gpuexec-boot; systemctl enable --now gpuexec-observer")
+    assert "gpuexec_" in sh(ask) and sh("stat -c %a /etc/gpuexec/observer.token") == "600\n"
+    first = sh(pid)
+    sh("dpkg -i gpuexec.deb")
+    assert "gpuexec_" in sh(ask) and sh(pid) != first
+    assert installed.call("systemctl is-enabled gpuexec-boot").stdout == "disabled\n"
+
+
+def test_a_task_outlives_an_upgrade_and_the_removal(installed):
+    installed.sh("""dpkg-deb -R gpuexec.deb /var/tmp/new; sed -i 's/^Version: .*/Version: 99-1/' /var/tmp/new/DEBIAN/control
+        sed -i 's/^__version__ = .*/__version__ = "99"/' /var/tmp/new/usr/lib/gpuexec/lib/*/*/executor/__init__.py
+        dpkg-deb -Znone -b /var/tmp/new new.deb""")
+    (installed.shared / "upgrade").write_text(UPGRADE_UNDER_A_TASK)
+    said = installed.sh("gpuexec simulate -- bash -e upgrade")
+    empty = "/var/lib/gpuexec/leases:", "/var/lib/gpuexec/tasks:"
+    assert said.split() == ["gpuexec", "99", "reached", "/dev/nvidia1", "exit", "7", *empty]
