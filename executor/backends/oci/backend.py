@@ -69,7 +69,7 @@ class OciBackend(WithCgroups):
             self._bundle,
         )
         if result.status != 0:
-            name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/{log_path}")
+            name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/runtime.log")
             raise Failure(f"{name} cannot {verb} the container: {errors or result}", ASK_DOCTOR)
 
     def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
