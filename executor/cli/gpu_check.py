@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
     doctor = Doctor(config, state_dir)
     checks = [_show(_ask_doctor(doctor))]
     with step("run the checks"):
-        checks += map(_show, run_tasks([f"--config={args.config}"] if args.config else []))
+        checks += map(_show, run_tasks([f"--config={layer}" for layer in args.config or ()]))
     with step(f"write {path}"):
         host = report.describe_host(config.gpu, state_dir, doctor.driver, doctor.inventory)
         document = {"format": storage.FORMAT, "gpuexec": __version__, "checks": checks, report.KEY: host}

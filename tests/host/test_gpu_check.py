@@ -7,6 +7,8 @@ from support import assert_refused
 from support.host import BIN
 from support.nvml import real_nvml
 
+from executor.simulator.scenario import uuid_of
+
 GPUS = [
     {"minor": 1, "pci": "0000:07:00.0", "uuid": "GPU-0a1b2c3d-1111-2222-3333-444455556666", "memory": "80g"},
     {"minor": 0, "pci": "0001:0f:00.0", "model": "NVIDIA H100", "compute_capability": "9.0", "numa_node": 1},
@@ -47,8 +49,10 @@ def test_a_host_with_no_driver_is_reported_and_replayed_too(boot, folder):
 
 
 def test_a_report_cannot_name_a_path_to_write(host, folder):
-    assert_refused(host.gpuexec("gpus", "check", "--report", "/absent/r.json"), "cannot write", code=2)
-    host.gpuexec("gpus", "check", "--report", path := folder / "r.json")
+    assert_refused(host.gpuexec("gpus", "check", "--report", folder / "absent/r.json"), "cannot write", code=2)
+    (config := folder / "c.toml").write_text('gpu.leasable = ["1"]')
+    host.gpuexec("gpus", "check", "--config", config, "--report", path := folder / "r.json")
+    assert uuid_of(1) in json.loads(path.read_text())["checks"][1]["output"]
     good = path.read_text()
     for old, new, phrase in (
         ('"pci0100:00"', '"../../../var/tmp"', "each of bridges must be like"),
