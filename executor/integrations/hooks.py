@@ -58,7 +58,7 @@ def _admit(arguments: Sequence[str]) -> None:
 def _serve_docker(arguments: Sequence[str]) -> None:
     """Serves `docker run --gpus` for a container that has not come through the wrapper."""
     from executor.config import load_config
-    from executor.integrations import docker_hook, unstarted
+    from executor.integrations import docker_hook, end_waiter, unstarted
     from executor.integrations.guests import Guest
     from executor.integrations.installation import Installation
     from executor.integrations.oci_bundle import Bundle
@@ -82,15 +82,11 @@ def _serve_docker(arguments: Sequence[str]) -> None:
             "on cgroup v2, --gpus needs gpuexec-runtime as the container's runtime",
             "Run `gpuexec gpus --install-docker-hook`, and add what it prints to /etc/docker/daemon.json.",
         )
+    installation = Installation.from_hook(state_dir, config_path)
     with Root(bundle.rootfs) as rootfs:
-        guest = Guest(
-            state.id,
-            rootfs,
-            bundle,
-            load_config(Installation.from_hook(state_dir, config_path).config),
-            state_dir,
-        )
+        guest = Guest(state.id, rootfs, bundle, load_config(installation.config), state_dir)
         grant = guest.lease(ask, state.pid)
+        end_waiter.release_at_end(installation, guest.lease_id, state.pid)
         bundle.refuse_other_gpus(grant.devices)
         edits = guest.edits(grant)
         # With no variable to choose between them, Vulkan would list each GPU for both of its ICD files.

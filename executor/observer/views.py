@@ -43,7 +43,7 @@ def host(
     since = (now // step + 1) * step - seconds
     live = [row for row in rows if row.ended is None]
     quarantines, leases = Quarantine(state_dir).faults(), Leases(state_dir).all()
-    spans, held, gpus = _spans(catalog, rows, since, now), {u for lease in leases for u in lease.held}, []
+    spans, held, gpus = _spans(catalog, rows, since, now), Leases(state_dir).holders(), []
     for gpu in found.gpus:
         gpu = structs.replace(gpu, fault=quarantine_of(gpu, quarantines) or gpu.fault)
         state = state_of(gpu, quarantines, held)
@@ -64,9 +64,9 @@ def host(
                 "is_instance": gpu.mig is not None,
                 "fault": objection and (gpu.fault or objection.problem),
                 "remedy": objection and objection.remedy,
-                "holders": [
-                    {"id": one.task_id, "text": one.shown_holder} for one in leases if gpu.uuid in one.held
-                ],
+                # Of another user's lease only the words are known.
+                "holders": [one.task_id for one in leases if gpu.uuid in one.held],
+                "holder": held.get(gpu.uuid),
                 "utilization": latest.utilization if latest and is_known else None,
                 "memory_used": latest.memory if latest and is_known else None,
                 "series": series.in_steps([*spans[gpu.uuid], *own], since, step),

@@ -11,6 +11,7 @@ from support import DRIVER, LIB64, assert_refused, eventually, images, need
 from support.engines import LAB, RECIPES, SHUFFLED, holders, podman
 from support.host import STATE
 from support.images import link, put
+from support.ledger import ledger_of
 from support.nvml import add_its_libc
 from support.services import Dockerd
 
@@ -399,3 +400,20 @@ def test_a_kernel_with_no_pidfd_open_is_named(site, folder):
     site.host.output("gcc", "-shared", "-fPIC", "-w", "-o", folder / "old.so", put(folder, "old.c", source))
     result = site.host.run(site.archive, ":", *GPU, env={"LD_PRELOAD": str(folder / "old.so")})
     assert_refused(result, "pidfd_open", "Linux 5.3")
+
+
+@pytest.mark.parametrize("engine", ["wrapper", "hook", "cdi"])
+def test_a_containers_end_is_in_the_ledger_once_with_no_command_to_notice_it(site, engine):
+    holders(site.host)
+    before = len(ledger_of(site.host))
+    site.says(engine, "sleep 0.3")
+    eventually(lambda: ledger_of(site.host)[before:])
+    assert holders(site.host) == [None] * 3
+    [entry] = ledger_of(site.host)[before:]
+    assert (entry["driver"], entry["owner"]["framework"], len(entry["name"])) == (
+        DRIVER,
+        "another engine",
+        12,
+    )
+    assert [gpu["uuid"] for gpu in entry["usage"]["gpus"]] == [uuid_of(0)]
+    assert entry["usage"]["seconds"] > 0.3 and not entry["usage"]["estimated"]

@@ -8,7 +8,6 @@ import sys
 import pytest
 from support import DRIVER, LIB64, assert_refused, eventually, images, need
 from support.engines import CHECKOUT, RECIPES, SHUFFLED, holders
-from support.ledger import ledger_of
 from support.services import Dockerd
 
 from executor.simulator.scenario import uuid_of
@@ -186,12 +185,3 @@ def test_a_refusal_reaches_the_engines_log(host, bundle, folder, flags, env, phr
 def test_a_spec_that_is_torn(host, bundle, folder):
     (spec := bundle(":", "DOCKER_RESOURCE_GPU=1")).write_bytes(spec.read_bytes()[:-9])
     assert_refused(host.call("gpuexec-runtime", "create", "x", cwd=folder), "is not an OCI spec", code=1)
-
-
-def test_a_container_is_in_the_ledger_once(docker):
-    before = len(ledger_of(docker.host))
-    name = docker.run("hostname; sleep 0.5", "-e", "NVIDIA_VISIBLE_DEVICES=1").stdout.strip()
-    assert holders(docker.host) == [None] * 3
-    [entry] = ledger_of(docker.host)[before:]
-    assert (entry["name"], entry["driver"], entry["owner"]["framework"]) == (name, DRIVER, "another engine")
-    assert [gpu["uuid"] for gpu in entry["usage"]["gpus"]] == [uuid_of(1)] and entry["usage"]["seconds"] > 0.5

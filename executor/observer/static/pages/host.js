@@ -11,10 +11,10 @@ const MEMORY = { label: "Memory", colour: "violet", format: bytes, fill: false }
 const PATHS = { PIX: "one PCIe switch", PXB: "several PCIe switches", PHB: "a host bridge", NODE: "one NUMA node", SYS: "across NUMA nodes" };
 const MOST_TASKS = 20;
 
-function holder({ id, text }, tasks) {
-  const task = tasks.find((each) => each.id === id);
-  if (!task) return h(".line", prose(text));
-  return h(".line", h("a.name", { href: taskPath(id) }, nameOf(task)), h("span.soft", ` · ${visible(task.user ?? task.framework ?? "")}`));
+function holders(gpu, tasks) {
+  const known = tasks.filter((task) => gpu.holders.includes(task.id));
+  if (!known.length) return h(".line", { title: gpu.holder }, prose(gpu.holder));
+  return known.map((task) => h(".line", h("a.name", { href: taskPath(task.id) }, nameOf(task)), h("span.soft", ` · ${visible(task.user ?? task.framework ?? "")}`)));
 }
 
 function gpuCard(gpu, { tasks, at }) {
@@ -23,7 +23,7 @@ function gpuCard(gpu, { tasks, at }) {
   const unheld = gpu.fault ? visible(gpu.fault) : gpu.state === "partitioned" ? "Split into MIG instances" : gpu.utilization >= 5 ? "Busy outside gpuexec" : "No holder";
   return h("article.card.gpu", { key: gpu.uuid, class: gpu.fault ? "bad" : gpu.state, "aria-label": `GPU ${gpu.label}` },
     h("header", h("h2", { title: `${gpu.model}\n${gpu.uuid}\n${gpu.pci}` }, `${gpu.is_instance ? "MIG" : "GPU"} ${gpu.label}`), idler ? statePill(idler) : pill(gpu.state)),
-    gpu.holders.length ? gpu.holders.map((one) => holder(one, tasks)) : h(".soft.line", { title: gpu.fault }, unheld),
+    gpu.holder ? holders(gpu, tasks) : h(".soft.line", { title: gpu.fault }, unheld),
     h(".figures", h("strong", percent(gpu.utilization)), h("span.soft.small", gpu.memory_used == null ? bytes(gpu.memory || null) : `${bytes(gpu.memory_used)} of ${bytes(gpu.memory)}`)),
     chart(`Utilisation and memory of GPU ${gpu.label} over time`, { at, series, max: 100, height: 64, isBare: true }));
 }
