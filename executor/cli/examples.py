@@ -31,7 +31,10 @@ EXAMPLES = {
     "gpuexec driver gc": ["gpuexec driver gc"],
     "gpuexec image": ["gpuexec image pull ubuntu:24.04", "gpuexec image ls"],
     "gpuexec image export": ["gpuexec image export ubuntu:24.04 -o ubuntu.sqsh"],
-    "gpuexec image pull": ["gpuexec image pull ubuntu:24.04 ./app.tar"],
+    "gpuexec image pull": [
+        "gpuexec image pull ubuntu:24.04 ./app.tar",
+        "gpuexec image pull --master mesos:5050 --gpus 1 pytorch/pytorch",
+    ],
     "gpuexec image ls": ["gpuexec image ls --json"],
     "gpuexec image rm": ["gpuexec image rm ubuntu:24.04"],
     "gpuexec image gc": ["gpuexec image gc"],

@@ -13,20 +13,39 @@ from executor.config import Config, load_config, state_folder
 from executor.images.collect import Collector, collecting
 from executor.images.request import ImageRequest
 from executor.images.resolve import resolve_image, stored_name
-from executor.job.flags import argument_type
+from executor.job.flags import argument_type, duration
 from executor.state import records
 from isolators.base import storage, userns
 from isolators.base.units import Size
-from isolators.errors import Invalid, one_line
+from isolators.errors import EXIT_USAGE, Invalid, one_line
 
 _SHORT_ID = 12
+_AS_FOR_SUBMIT = {
+    "--role": "ROLE",
+    "--credential": "FILE",
+    "--ca-file": "FILE",
+    "--executor-image": "NAME",
+    "--executor-command": "SHELL",
+}
+
+
+def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("on a cluster").add_argument
+    add("--master", metavar="HOST:PORT|zk://...", help="pull on every fitting agent, and not on this host")
+    add("--constraint", dest="constraints", action="append", metavar="ATTRIBUTE=VALUE")
+    add("--gpus", type=int, metavar="N", help="only on agents that have this many; the pull holds none")
+    add("--wait", type=duration, metavar="DURATION", help="for a busy agent to have room; by default 60s")
+    add("-u", "--user", help="for agents whose policy does not allow the image's own")
+    for flag, metavar in _AS_FOR_SUBMIT.items():
+        add(flag, metavar=metavar, help="as for submit")
+    add("--tls", action="store_true", help="as for submit")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     verbs = parser.add_subparsers(dest="verb", required=True)
-    add_verb(verbs, "pull", "bring images into the store, or up to date").add_argument(
-        "images", nargs="+", metavar="REF"
-    )
+    pull = add_verb(verbs, "pull", "bring images into the store, or up to date")
+    pull.add_argument("images", nargs="+", metavar="REF")
+    _add_cluster_flags(pull)
     export = add_verb(verbs, "export", "write an image as one squashfs file, which runs with no unpacking")
     export.add_argument("image", metavar="REF")
     export.add_argument("-o", "--output", required=True, metavar="FILE.sqsh")
@@ -44,6 +63,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    if args.constraints or args.gpus or args.role:
+        raise Invalid("agents are chosen, but no cluster is", "Add --master HOST:PORT.", EXIT_USAGE)
     if os.geteuid() != 0:
         userns.enter()
     for reference in args.images:
@@ -130,7 +151,11 @@ def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    config, state_dir = load_config(args.config), state_folder()
-    cleanup.sweep(state_dir)
+    config = load_config(args.config)
+    if args.verb == "pull" and args.master is not None:
+        from executor.cli import image_cluster
+
+        return image_cluster.pull(args, config)
+    cleanup.sweep(state_dir := state_folder())
     {"pull": _pull, "export": _export, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

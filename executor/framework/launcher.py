@@ -16,7 +16,7 @@ from executor.framework.wire import Offer
 FILTERS = {"refuse_seconds": 5}
 
 
-def _local_executor(offer: Offer) -> str | None:
+def local_executor(offer: Offer) -> str | None:
     """An agent on this machine can run the executor that is installed beside this client."""
     is_here = offer.url.address.ip.startswith("127.") or offer.hostname == socket.gethostname()
     path = os.path.join(sysconfig.get_path("scripts"), "gpuexec-executor")
@@ -32,11 +32,11 @@ def accepts(
     for lot in lots:
         if (agent_id := (offer := lot.offers[0]).agent_id.value) not in agents:
             agent = Agent(agent_id, offer.hostname, offer.url.address.endpoint(by_name))
-            agents[agent_id] = agent, _local_executor(offer), lot.offers
-        agent, local_executor, _ = agents[agent_id]
+            agents[agent_id] = agent, local_executor(offer), lot.offers
+        agent, program, _ = agents[agent_id]
         instance = progress.launch_next(agent, now)
         task_id = task_id_of(progress.job_id, instance)
-        members.append(Member(task_id, instance.number, offer, lot.pool, local_executor))
+        members.append(Member(task_id, instance.number, offer, lot.pool, program))
     tasks: dict[str, list[dict[str, Any]]] = {agent_id: [] for agent_id in agents}
     for member, task in zip(members, builder.build(members), strict=True):
         named = task.get("discovery", {}).get("ports", {}).get("ports", ())

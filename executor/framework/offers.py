@@ -64,6 +64,7 @@ class OfferBook:
         self._last_seen: dict[str, Room] = {}
         self._has_fitted: set[str] = set()
         self._shuns: dict[str, _Shun] = {}
+        self.with_image: set[str] = set()
 
     def add(self, offers: Iterable[Offer]) -> None:
         self._held |= {offer.id.value: offer for offer in offers}
@@ -121,7 +122,11 @@ class OfferBook:
         fitting = [room for room in rooms.values() if placement.room_for(self._demand, room)]
         self._has_fitted |= {room.agent_id for room in fitting}
         usable = [
-            room._replace(occupants=occupants.get(room.agent_id, 0), is_suspect=room.agent_id in self._shuns)
+            room._replace(
+                occupants=occupants.get(room.agent_id, 0),
+                is_suspect=room.agent_id in self._shuns,
+                is_cold=room.agent_id not in self.with_image,
+            )
             for room in self._usable(fitting, now)
         ]
         chosen = placement.place(self._demand, count, usable)

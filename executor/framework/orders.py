@@ -26,7 +26,7 @@ def submitters_ids() -> tuple[int, int]:
     return (int(uid), int(gid)) if is_sudo else (os.getuid(), os.getgid())
 
 
-def _submitter() -> str:
+def submitter_name() -> str:
     with suppress(KeyError):
         return pwd.getpwuid(submitters_ids()[0]).pw_name
     return str(submitters_ids()[0])
@@ -49,7 +49,7 @@ def new_order(
         withheld=withheld + [_AUTH] * bool(job.registry_auth),
         destination=destination,
         deployment=deployment,
-        submitter=_submitter(),
+        submitter=submitter_name(),
         output=output,
     )
 

@@ -39,6 +39,8 @@ class Room(NamedTuple):
     """It has failed the job before, so it comes last."""
     maintenance_in: float | None = None
     """Seconds until its scheduled maintenance, and zero during it."""
+    is_cold: bool = True
+    """The job's image is not known to have run there."""
 
 
 def _outlasts(demand: Demand, room: Room) -> bool:
@@ -56,26 +58,26 @@ def room_for(demand: Demand, room: Room) -> int:
 
 
 def _packed(fitting: list[tuple[Room, int]], count: int, gang: bool) -> Iterator[str]:
-    """The fullest agents first, which keeps whole ones for larger tasks. A gang talks among itself, so it
-    takes the fewest agents that it can."""
+    """Agents that have the image first, and of those the fullest, which keeps whole ones for larger tasks.
+    A gang talks among itself, so it takes the fewest agents that it can."""
 
     def order(entry: tuple[Room, int]) -> tuple[float, ...]:
         room, slots = entry
         together = -min(slots, count) if gang else 0
-        return room.is_suspect, together, room.free.get("gpus", 0), room.free.get("cpus", 0)
+        return room.is_suspect, together, room.is_cold, room.free.get("gpus", 0), room.free.get("cpus", 0)
 
     for room, slots in sorted(fitting, key=order):
         yield from repeat(room.agent_id, slots)
 
 
 def _spread(fitting: list[tuple[Room, int]]) -> Iterator[str]:
-    heap = [(room.is_suspect, room.occupants, -slots, room.agent_id) for room, slots in fitting]
+    heap = [(room.is_suspect, room.occupants, room.is_cold, -slots, room.agent_id) for room, slots in fitting]
     heapq.heapify(heap)
     while heap:
-        is_suspect, occupants, minus_slots, agent_id = heap[0]
+        is_suspect, occupants, is_cold, minus_slots, agent_id = heap[0]
         yield agent_id
         if minus_slots < -1:
-            heapq.heapreplace(heap, (is_suspect, occupants + 1, minus_slots + 1, agent_id))
+            heapq.heapreplace(heap, (is_suspect, occupants + 1, is_cold, minus_slots + 1, agent_id))
         else:
             heapq.heappop(heap)
 

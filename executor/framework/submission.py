@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from executor.framework import launcher
+from executor.framework import launcher, locality
 from executor.framework.client import Master
 from executor.framework.instance import ENDING_STATES, Ending, Fate, Instance, ending_of, task_id_of
 from executor.framework.observe import listed_statuses
@@ -87,6 +87,8 @@ class Submission:
             self._record.commit(Step(framework_id=framework_id))
         self.is_subscribed, self._is_suppressed = True, False
         self.offers.clear()
+        if self._progress.waiting:
+            self.offers.with_image |= locality.agents_with_image(self._master, self._record.job)
         self._reconciliation.restart()
         self._kills.restart()
 
@@ -142,6 +144,7 @@ class Submission:
             if status.label("unkillable"):
                 log.warning("%s: %s", status.task_id.value, status.message)
             self._progress.on_status(status, time.time())
+            self.offers.with_image |= {instance.agent.id} if instance.has_run else set()
         elif self._builder.learn_of_absent_folder(instance.agent.id, status):
             self._progress.end(instance, replace(ending, fate=Fate.MISFIRE))
         else:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from executor import documents
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.framework.attributes import constraints_of
+from executor.framework.locality import image_labels
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
@@ -134,6 +135,7 @@ class TaskBuilder:
         self._deployment, self._needs = deployment, task_needs(job)
         # An executor finds these under the host's root. One of the first release needs them mounted.
         self._host_folders = (CONFIG_FOLDER, STATE_FOLDER) if can_relaunch else ()
+        self._labels = image_labels(job)
         job, self._volumes = _with_paths_in_sandbox(job)
         if job.processes and not (job.logs and job.logs.destination):
             # So that there is something for `submit` to show.
@@ -201,6 +203,8 @@ class TaskBuilder:
                 "executor": self._executor(member),
                 "data": msgspec.json.encode(data),
             }
+            if self._labels:
+                task["labels"] = self._labels
             if job.ports:
                 named = [{"name": name, "number": n} for name, n in zip(job.ports, ports, strict=False)]
                 task["discovery"] = {"visibility": "FRAMEWORK", "ports": {"ports": named}}

@@ -149,6 +149,8 @@ class PastStatus(Wire):
 class ListedTask(Wire):
     id: str
     state: str
+    slave_id: str = ""
+    labels: tuple[Label, ...] = ()
     statuses: tuple[PastStatus, ...] = ()
 
 

@@ -170,3 +170,16 @@ def test_an_agent_is_avoided_as_its_maintenance_nears(start, duration, deadline,
         [offer("a1", 1, unavailability=window), offer("b1", 2)]
     )
     assert "".join(lot.offers[0].hostname for lot in book.plan(3, {}, 0, date).lots) == chosen
+
+
+def test_an_agent_that_has_the_image_comes_first_unless_that_would_split_a_gang_or_crowd_a_spread():
+    rooms = [
+        Room("cold", {"gpus": 2}, {}),
+        Room("warm", {"gpus": 4}, {}, is_cold=False),
+        Room("big", {"gpus": 8}, {}),
+    ]
+    one = Demand({"gpus": 1})
+    assert place(one, 5, rooms) == ["warm"] * 4 + ["cold"]
+    assert place(one._replace(spread=True), 3, rooms) == ["warm", "big", "cold"]
+    assert place(one._replace(gang=True), 6, rooms) == ["big"] * 6
+    assert place(one, 1, [rooms[0], rooms[1]._replace(is_suspect=True)]) == ["cold"]
