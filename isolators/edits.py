@@ -29,14 +29,30 @@ class Mount(Struct, frozen=True):
 
 
 class Device(Struct, frozen=True):
-    """A character device: the node in the container, and the cgroup rule that lets it be opened."""
+    """A device: the node in the container, and the cgroup rule that lets it be opened."""
 
     path: str
     major: int
     minor: int
+    kind: Literal["c", "b"] = "c"
+    access: str = "rw"
+    host_path: str | None = None
+    """Where the host has it, if not at `path`."""
 
     def __post_init__(self) -> None:
         force_setattr(self, "path", plain_path(self.path))
+
+
+class Forward(Struct, frozen=True):
+    """A port of the host's that leads to one in the task's own network."""
+
+    address: str
+    outer: int
+    inner: int
+    protocol: str = "tcp"
+
+    def __str__(self) -> str:
+        return f"{self.address}:{self.outer}->{self.inner}/{self.protocol}"
 
 
 class Rlimit(Struct, frozen=True):
@@ -100,6 +116,11 @@ class Edits(Struct):
     privileges: Privileges | None = None
     read_only_root: bool = False
     no_network: bool = False
+    """The container has a network namespace of its own, which starts with only a loopback."""
+    forwards: tuple[Forward, ...] | None = None
+    """Unless None, that namespace gets a way out, and these ways in."""
+    host_ipc: bool = False
+    hostname: str | None = None
     links: dict[str, str] = {}
     """Symbolic links, by path, in an image. Each replaces a file or a link there, but never a folder."""
 
@@ -150,6 +171,11 @@ def merge(by_isolator: Mapping[str, Edits], resolved: Callable[[str], str] = pla
             merged.search_paths[key] = list(dict.fromkeys(merged.search_paths.get(key, []) + folders))
         merged.read_only_root |= edits.read_only_root
         merged.no_network |= edits.no_network
+        merged.host_ipc |= edits.host_ipc
+        if edits.forwards is not None and is_new("the network", name, edits.forwards):
+            merged.forwards = edits.forwards
+        if edits.hostname and is_new("the host name", name, edits.hostname):
+            merged.hostname = edits.hostname
         if edits.limits and is_new("the limits", name, edits.limits):
             merged.limits = edits.limits
         if edits.privileges and is_new("the privileges", name, edits.privileges):

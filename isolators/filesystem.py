@@ -8,7 +8,7 @@ from typing import Literal
 from isolators.base.cgroups import is_forbidden
 from isolators.base.paths import is_within
 from isolators.base.users import passwd_with
-from isolators.base.volumes import Tmpfs, Volume
+from isolators.base.volumes import Tmpfs, Volume, split_device
 from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Device, Edits, Mount, merge
 from isolators.errors import Failure, Invalid, blamed_on_the_host
@@ -17,9 +17,9 @@ from isolators.gpu.kernel import character_majors
 SANDBOX_PATH = "/mnt/mesos/sandbox"
 INFINIBAND = "/dev/infiniband"
 
-Network = Literal["host", "none"]
+Network = Literal["host", "private", "none"]
 
-_NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
+NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
 _NVIDIA_MAJOR = 195
 
 
@@ -35,17 +35,34 @@ class FilesystemSettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         if not all(path.startswith("/") for path in (*self.devices, *(v.host_path for v in self.volumes))):
             raise ValueError("devices and volumes must have absolute paths")
+        for entry in self.devices:
+            _parts(entry)
 
 
-def _devices_at(path: str) -> Iterator[Device]:
-    """A folder stands for the character devices in it."""
+def network_of(*asked: Network) -> Network:
+    """The tightest of them: a job can tighten the operator's network, but not loosen it."""
+    return "none" if "none" in asked else "private" if "private" in asked else "host"
+
+
+def _parts(entry: str) -> tuple[str, str, str]:
+    return split_device(entry) if entry.startswith("/dev/") else (entry, entry, "rw")
+
+
+def _devices_at(entry: str) -> Iterator[Device]:
+    """A folder stands for the character devices in it. A block device must be named."""
+    path, inner, access = _parts(entry)
     inside = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in sorted(names)]
     gpu_majors = {_NVIDIA_MAJOR, *(major for name, major in character_majors().items() if "nvidia" in name)}
     for node in inside if os.path.isdir(path) else [path]:
-        if not os.path.exists(node) or not stat.S_ISCHR((found := os.stat(node)).st_mode):
+        found = os.stat(node) if os.path.exists(node) else None
+        is_block = found is not None and node == path and stat.S_ISBLK(found.st_mode)
+        if not found or not (is_block or stat.S_ISCHR(found.st_mode)):
             if node == path:
-                raise Invalid(f"{path} is not a character device, or a folder of them", "Correct the path.")
-        elif os.major(found.st_rdev) in gpu_majors:
+                raise Invalid(
+                    f"{path} is not a character device, a folder of them or a block device",
+                    "Correct the path.",
+                )
+        elif not is_block and os.major(found.st_rdev) in gpu_majors:
             raise Invalid(
                 f"{node} is the NVIDIA driver's, and comes only with a grant", "Ask for GPUs instead."
             )
@@ -55,7 +72,13 @@ def _devices_at(path: str) -> Iterator[Device]:
                 "Add it to the agent's --allowed_devices.",
             )
         else:
-            yield Device(os.path.normpath(node), os.major(found.st_rdev), os.minor(found.st_rdev))
+            numbers, moved = (
+                (os.major(found.st_rdev), os.minor(found.st_rdev)),
+                node if inner != path else None,
+            )
+            yield Device(
+                f"{inner}/{node.removeprefix(path)}", *numbers, "b" if is_block else "c", access, moved
+            )
 
 
 def _present(mounts: Sequence[Mount]) -> list[Mount]:
@@ -79,17 +102,22 @@ class FilesystemIsolator:
     name = "filesystem"
 
     def __init__(
-        self, settings: FilesystemSettings, devices: Sequence[str], read_only: bool, network: Network
+        self,
+        settings: FilesystemSettings,
+        devices: Sequence[str],
+        read_only: bool,
+        network: Network,
+        network_files: Sequence[str] = NETWORK_FILES,
     ) -> None:
         """A job can tighten the operator's settings, but not loosen them."""
-        self._settings, self._devices = settings, devices
+        self._settings, self._devices, self._network_files = settings, devices, network_files
         self._read_only = read_only or settings.read_only
         self._no_network = "none" in (network, settings.network)
 
     def _operators(self) -> Edits:
         volumes = _present([volume.mount() for volume in self._settings.volumes])
         # One config may serve hosts with and without a device.
-        paths = filter(os.path.exists, self._settings.devices)
+        paths = (entry for entry in self._settings.devices if os.path.exists(_parts(entry)[0]))
         devices = [device for path in paths for device in _devices_at(path)]
         return merge({self.name: Edits(mounts=volumes, devices=devices)})
 
@@ -110,7 +138,7 @@ class FilesystemIsolator:
                 raise Invalid("a read-only root needs an image", "Give the job one.")
             edits.mounts += _hidden(container, taken)
             return edits
-        for path in filter(os.path.isfile, _NETWORK_FILES):
+        for path in filter(os.path.isfile, self._network_files):
             with open(path, "rb") as file:
                 edits.files[path] = file.read()
         edits.files |= passwd_with(container.rootfs, container.user)

@@ -33,8 +33,9 @@ RLIMITS = (
 SHM = "/dev/shm"
 UNLIMITED = (1 << 64) - 1
 _MOST_FILES = 1 << 20
-_LIMITS = ("cpus", "cpu_shares", "memory", "swap", "pids", "near_gpus")
+_LIMITS = ("cpus", "cpu_shares", "memory", "swap", "pids", "near_gpus", "cpuset_cpus", "cpuset_mems")
 _NEEDS = {"cpus": {"cpu"}, "cpu_shares": {"cpu"}, "pids": {"pids"}, "near_gpus": {"cpu", "cpuset"}}
+_NEEDS |= dict.fromkeys(("cpuset_cpus", "cpuset_mems"), _NEEDS["near_gpus"])
 
 
 class RlimitValue:
@@ -127,6 +128,17 @@ def _numbers(ranges: str) -> set[int]:
     return {number for low, _, high in parts for number in range(int(low), int(high or low) + 1)}
 
 
+def _among_ours(asked: str | None, kind: str) -> str | None:
+    """A runtime would only say that an argument is invalid."""
+    if asked:
+        ours = read_text("/proc/self/status").partition(f"{kind}_allowed_list:")[2].split()[0]
+        if not _numbers(asked) <= _numbers(ours):
+            raise Failure(
+                f"cpuset_{kind.lower()} is {asked}, and gpuexec has only {ours}", "Choose among those."
+            )
+    return asked
+
+
 def _near(nodes: set[int]) -> tuple[str, str]:
     """The CPUs and memory nodes beside the GPUs; all that the caller has, where it has none of those."""
     allowed_cpus = os.sched_getaffinity(0)
@@ -149,17 +161,20 @@ class ResourceRequest(_Defaultable, frozen=True):
     cpus: float | None = None
     cpu_shares: int | None = None
     memory: Size | None = None
+    cpuset_cpus: str | None = None
+    cpuset_mems: str | None = None
     own_rlimits: tuple[str, ...] = ()
     """The names of those that the job itself sets."""
 
     @property
     def controllers(self) -> list[str]:
+        is_pinned = self.near_gpus or self.cpuset_cpus or self.cpuset_mems
         used = {
             # crun sets a cpuset only where it also has the cpu controller.
-            "cpu": self.cpus or self.cpu_shares or self.near_gpus,
+            "cpu": self.cpus or self.cpu_shares or is_pinned,
             "memory": self.memory,
             "pids": self.pids,
-            "cpuset": self.near_gpus,
+            "cpuset": is_pinned,
         }
         return [name for name, limit in used.items() if limit]
 
@@ -218,8 +233,8 @@ class ResourcesIsolator:
             memory=memory or None,
             swap=request.swap if memory else None,
             pids=request.pids or None,
-            cpuset=cpuset,
-            memory_nodes=memory_nodes,
+            cpuset=_among_ours(request.cpuset_cpus, "Cpus") or cpuset,
+            memory_nodes=_among_ours(request.cpuset_mems, "Mems") or memory_nodes,
             rlimits=tuple(_rlimits(request.rlimits, request.own_rlimits, self._rootless)),
         )
         edits = Edits(limits=limits)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from isolators.base.storage import read_text
 from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Edits, Privileges
 
@@ -33,8 +34,16 @@ def plain_name(capability: str) -> str:
 
 def check_capabilities(names: Iterable[str]) -> None:
     for name in names:
-        if plain_name(name) not in CAPABILITIES:
+        if plain_name(name) not in (*CAPABILITIES, "ALL"):
             raise ValueError(f"{name!r} is not a Linux capability; capabilities(7) lists them")
+
+
+def _spelt_out(names: Iterable[str]) -> list[str]:
+    """ALL is every capability that this process could hand on."""
+    if "ALL" not in (plain := list(map(plain_name, names))):
+        return plain
+    bounding = int(read_text("/proc/self/status").partition("CapBnd:")[2].split()[0], 16)
+    return [name for bit, name in enumerate(CAPABILITIES) if bounding >> bit & 1]
 
 
 class SecuritySettings(Settings, frozen=True):
@@ -54,15 +63,26 @@ class SecurityIsolator:
 
     name = "security"
 
-    def __init__(self, settings: SecuritySettings, added_capabilities: Iterable[str]) -> None:
-        self._settings = settings
-        self._names = dict.fromkeys(map(plain_name, (*settings.capabilities, *added_capabilities)))
+    def __init__(
+        self,
+        settings: SecuritySettings,
+        added_capabilities: Iterable[str],
+        dropped: Iterable[str] = (),
+        *,
+        host_ipc: bool = False,
+    ) -> None:
+        """As in Docker, a capability that is added by name stays whatever is dropped."""
+        self._settings, self._host_ipc = settings, host_ipc
+        added, gone = list(map(plain_name, added_capabilities)), set(_spelt_out(dropped))
+        kept = (name for name in _spelt_out((*settings.capabilities, *added)) if name not in gone)
+        self._names = dict.fromkeys((*kept, *(name for name in added if name != "ALL")))
 
     def prepare(self, container: ContainerConfig) -> Edits:
         settings = self._settings
         capabilities = tuple(f"CAP_{name}" for name in self._names)
         return Edits(
+            host_ipc=self._host_ipc,
             privileges=Privileges(
                 capabilities, settings.no_new_privileges, settings.seccomp, _MASKED, _READ_ONLY
-            )
+            ),
         )

@@ -15,10 +15,10 @@ from executor.backends.command import ask_why
 from executor.backends.keeper import Keeper
 from executor.backends.launched import Launched, Process
 from executor.backends.process_tree import LiveProcess
-from executor.backends.runtime_files import encoded, nofile_of, runtime_errors
+from executor.backends.runtime_files import encoded, identity_spec, nofile_of, runtime_errors
 from executor.state.records import TaskRecord
 from isolators.base import linux, programs, storage
-from isolators.base.child import end_process
+from isolators.base.child import end_process, wait_readable
 from isolators.base.loop import Loop
 from isolators.edits import User
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, Failure
@@ -108,6 +108,8 @@ class Container:
         self._held = ExitStack()
         self._init = self._hold(os.pidfd_open(launched.pid))
         self._views = [self._hold(os.open(f"/proc/{launcher_pid}/ns/{name}", os.O_RDONLY)) for name in views]
+        if launched.router:
+            self._held.callback(self._end_router, launched.router, self._hold(os.pidfd_open(launched.router)))
         self._keepers = list(map(os.stat, launched.keepers))
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
@@ -132,6 +134,19 @@ class Container:
         self._on_unkillable = on_unkillable
         self._await_init(ended)
         self.keeper.hold()
+
+    def when_cut_off(self, callback: Callable[[], None]) -> None:
+        """Calls back if what connects its own network dies. The launcher must have ended."""
+        if router := self.launched.router:
+            self._loop.on_exit(router, lambda _: callback())
+
+    def _end_router(self, pid: int, pidfd: int) -> None:
+        """Waited for, so that the task's ports are free when its end is reported."""
+        self._loop.forget(pid)
+        with suppress(ProcessLookupError, ChildProcessError):
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            if wait_readable(pidfd, _STRAY_SECONDS):
+                os.waitpid(pid, os.WNOHANG)
 
     def _await_init(self, ended: Callable[..., None]) -> None:
         self._loop.on_exit(self.launched.pid, ended)
@@ -158,6 +173,8 @@ class Container:
         on_exit: Callable[[int], None],
         *,
         env: Mapping[str, str] | None = None,
+        user: User | None = None,
+        cwd: str | None = None,
         on_start: Callable[[Exec], None] = lambda _: None,
     ) -> Exec:
         """No `argv` means the job's command, and no `stdio` a new terminal. The caller closes `stdio`."""
@@ -166,6 +183,9 @@ class Container:
         variables = dict(entry.split("=", 1) for entry in base["env"]) | dict(env or {})
         variables = ({} if stdio else {"TERM": "xterm"}) | variables
         spec = {**base, "args": argv or base["args"], "env": [f"{k}={v}" for k, v in variables.items()]}
+        spec |= ({"cwd": cwd} if cwd else {}) | (
+            identity_spec(user, base["capabilities"]["bounding"]) if user else {}
+        )
         # In memory, because the variables hold the job's secrets.
         with open(spec_fd := os.memfd_create(name), "wb", closefd=False) as file:
             file.write(encoded({**spec, "terminal": stdio is None}))

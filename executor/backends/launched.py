@@ -3,9 +3,10 @@
 import signal
 from typing import Any, NamedTuple
 
+from executor.job.parts import DockerCheck
 from isolators.base.child import Message
 from isolators.base.task_cgroups import TaskCgroups
-from isolators.edits import Device, User
+from isolators.edits import Device, Forward, User
 from isolators.gpu.model import Gpu
 
 
@@ -35,6 +36,10 @@ class Launched(Message, kw_only=True):
     has_own_network: bool
     cgroups: TaskCgroups
     stop_signal: int = signal.SIGTERM.value
+    router: int | None = None
+    """The process that connects its own network to the host's. It becomes the supervisor's child."""
+    forwards: tuple[Forward, ...] = ()
+    docker_check: DockerCheck | None = None
     unenforced_limits: tuple[str, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     devices: tuple[Device, ...] = ()

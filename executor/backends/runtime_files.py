@@ -1,13 +1,14 @@
 """Speaking to crun or runc: which it is, and the JSON that goes each way."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from isolators.base import programs, storage
+from isolators.edits import User
 from isolators.errors import not_text
 
 _RUNTIMES_OWN_FILES = 64
@@ -25,6 +26,15 @@ def encoded(spec: object) -> bytes:
         return msgspec.json.encode(spec)
     except UnicodeEncodeError as error:
         raise not_text(error.object) from error
+
+
+def identity_spec(user: User, granted: Sequence[str]) -> dict[str, Any]:
+    """Who a process runs as. Only root holds the capabilities that the task is granted."""
+    held = granted if user.uid == 0 else []
+    return {
+        "user": {"uid": user.uid, "gid": user.gid, "additionalGids": user.groups},
+        "capabilities": {"bounding": granted, "effective": held, "permitted": held},
+    }
 
 
 def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:

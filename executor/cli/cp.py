@@ -1,4 +1,4 @@
-"""`gpuexec cp`: copies from the sandbox of a submitted job, or of a task of this host."""
+"""`gpuexec cp`: copies from the sandbox of a submitted job, or from a task of this host."""
 
 import argparse
 import os
@@ -9,21 +9,28 @@ from collections.abc import Iterator
 from executor.cli import sandbox_copy
 from executor.cli.jobs import find_job, instances_of
 from executor.cli.references import names_a_job
-from executor.cli.sandbox_copy import LocalSandbox, RemoteSandbox, Sandbox
+from executor.cli.sandbox_copy import LeftOut, LocalSandbox, RemoteSandbox, Sandbox, TaskFiles
 from executor.config import state_folder
 from executor.framework.agent_files import AgentFiles
 from executor.framework.observe import Observer
+from executor.state import records
 from executor.state.history import History
+from executor.supervisor import control
 from isolators.base import log
+from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
+from isolators.edits import plain_path
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, one_line, step
 from isolators.filesystem import SANDBOX_PATH
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="ID:PATH", help="a job, JOB.INSTANCE[.ATTEMPT] or a task; a path in its sandbox"
+        "source",
+        metavar="ID:PATH",
+        help="a job, JOB.INSTANCE[.ATTEMPT] or a task; a path in its sandbox, or any in a running task",
     )
+    parser.add_argument("-L", "--follow-link", action="store_true", help="outside the sandbox too")
     parser.add_argument("target", metavar="DEST", help="a file or a folder, or - for standard output")
 
 
@@ -73,10 +80,26 @@ def _copy(sandbox: Sandbox, path: str, target: str, *, contents_only: bool) -> N
             log.warning("left out: %s", one_line(left_out))
 
 
+def _copy_from_running(name: str, path: str, args: argparse.Namespace) -> None:
+    if (task := History(state_folder()).find(name)).ended:
+        remedy = "Copy while it runs, or have it write to a volume."
+        raise Failure(f"{path} is not in the task's sandbox, and went when the task ended", remedy)
+    root, _ = control.open_files(records.folder_of(state_folder(), task.id))
+    with root:
+        files, plain = TaskFiles(root, follows_links=args.follow_link), plain_path(path)
+        try:
+            _copy(files, plain, args.target, contents_only=plain == "/" or path.endswith("/."))
+        except LeftOut as reason:
+            raise Invalid(str(reason), "Name another path.", EXIT_USAGE) from reason
+
+
 def main(args: argparse.Namespace) -> int:
     name, colon, given = args.source.partition(":")
     if not (name and colon):
         raise Invalid(f"{args.source!r} is not ID:PATH", "To send a file to a task, use --file.", EXIT_USAGE)
+    if given.startswith("/") and not (is_within(plain_path(given), SANDBOX_PATH) or names_a_job(name)):
+        _copy_from_running(name, given, args)
+        return 0
     path, code = _in_sandbox(given), 0
     for number, sandbox in _sandboxes(name):
         target = args.target if number is None or args.target == "-" else f"{args.target}/{number}/"

@@ -4,6 +4,7 @@ EXAMPLES = {
     "gpuexec": ["gpuexec doctor", "gpuexec run --gpus 1 --image ubuntu:24.04 -- nvidia-smi"],
     "gpuexec run": [
         "gpuexec run --gpus 1 --image ubuntu:24.04 -- nvidia-smi",
+        "gpuexec run -d --gpus all -v ollama:/root/.ollama -p 11434:11434 --name ollama ollama/ollama",
         "gpuexec run --wait 1h train.toml",
     ],
     "gpuexec submit": [
@@ -17,7 +18,10 @@ EXAMPLES = {
     "gpuexec logs": ["gpuexec logs -f train"],
     "gpuexec exec": ["gpuexec exec -it train -- bash"],
     "gpuexec kill": ["gpuexec kill --grace 2m train", "gpuexec kill -s USR1 train"],
-    "gpuexec cp": ["gpuexec cp train:model.pt ."],
+    "gpuexec stop": ["gpuexec stop -t 30 train"],
+    "gpuexec wait": ["gpuexec wait train"],
+    "gpuexec cp": ["gpuexec cp train:model.pt .", "gpuexec cp train:/var/log ./logs"],
+    "gpuexec volume": ["gpuexec volume ls", "gpuexec volume rm models"],
     "gpuexec gpus": ["gpuexec gpus", "gpuexec gpus --master mesos:5050", "gpuexec gpus --mesos-attributes"],
     "gpuexec gpus check": ["gpuexec gpus check"],
     "gpuexec gpus clear": ["gpuexec gpus clear 0"],

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from executor.cli.references import names_a_job
 from executor.config import load_config, state_folder
+from executor.documents import env_file
 from executor.job.flags import variables
 from executor.state import records
 from executor.state.history import History
@@ -14,6 +15,7 @@ from executor.supervisor import control
 from executor.supervisor.local_run import ENDING_SIGNALS, OTHER_SIGNALS
 from executor.supervisor.streams import Streams
 from isolators.base.loop import Loop, Timer
+from isolators.base.users import resolve_user
 from isolators.errors import ASK_DOCTOR, EXIT_USAGE, EXITS_OF_A_BAD_COMMAND, Failure, Invalid
 
 
@@ -22,14 +24,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-i", "--interactive", action="store_true", help="pass standard input on")
     parser.add_argument("-t", "--tty", action="store_true", help="give it a terminal")
     parser.add_argument("-e", "--env", action="append", default=[], metavar="K=V")
+    parser.add_argument("--env-file", action="append", default=[], metavar="FILE")
+    parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="by default the task's")
+    parser.add_argument("-w", "--workdir", metavar="FOLDER", help="by default the task's")
     parser.add_argument("task", metavar="TASK", help="a task of this host, or JOB.INSTANCE through your ssh")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+
+
+def _variables(args: argparse.Namespace) -> dict[str, str]:
+    return variables([*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env])
 
 
 def _flags(args: argparse.Namespace) -> list[str]:
     """For the same command on an agent."""
     flags = ["--interactive"] * args.interactive + ["--tty"] * args.tty
-    return flags + [f"--env={name}={value}" for name, value in variables(args.env).items()]
+    flags += (f"--{name}={value}" for name in ("user", "workdir") if (value := getattr(args, name)))
+    return flags + [f"--env={name}={value}" for name, value in _variables(args).items()]
+
+
+def _order(argv: list[str], args: argparse.Namespace, folder: str) -> control.Execute:
+    """The user is looked up here, since the task's files could keep its supervisor waiting."""
+    env = _variables(args)
+    if not (args.user or args.workdir):
+        return control.Execute(argv, env)
+    root, task = control.open_files(folder)
+    with root:
+        user = resolve_user(root, args.user) if args.user else None
+        if args.workdir and not (args.workdir.startswith("/") and root.is_folder(args.workdir)):
+            raise Invalid(f"the task has no folder {args.workdir}", "Give the full path of one that it has.")
+    if user and task.has_one_user:
+        if user.uid != task.uid:
+            raise Invalid(
+                f"without root a task has one user, and this one's is {task.uid}",
+                "Leave out --user: that user owns all of the image's files.",
+            )
+        user = None
+    home = {"HOME": user.home} if user and user.uid != task.uid else {}
+    return control.ExecuteAs(argv, home | env, user, args.workdir)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -44,7 +75,8 @@ def main(args: argparse.Namespace) -> int:
         instance = remote_shell.running_instance(record, number)
         if not (task_id := remote_shell.local_task(record, instance) or ""):
             return remote_shell.execute(record, instance, _flags(args), argv, load_config(args.config).submit)
-    connection = control.connect(records.folder_of(state_folder(), task_id))
+    order = _order(argv, args, folder := records.folder_of(state_folder(), task_id))
+    connection = control.connect(folder)
     # Asked first, because a command left in a suspended supervisor's queue would run at some later time.
     try:
         control.send(connection, control.AskUsage())
@@ -57,7 +89,7 @@ def main(args: argparse.Namespace) -> int:
     if not args.tty:
         stdin = streams.input() if args.interactive else os.open(os.devnull, os.O_RDONLY)
         stdio = [stdin, *streams.outputs(True, [None] * (1 if streams.are_one_file else 2))[0]]
-    control.send(connection, control.Execute(argv, variables(args.env)), stdio)
+    control.send(connection, order, stdio)
     for fd in stdio:
         os.close(fd)
 

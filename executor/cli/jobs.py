@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from executor.cli.job_client import attend
+from executor.cli.log_reader import start_of_last
 from executor.cli.tables import print_json, print_table
 from executor.config import state_folder
 from executor.framework import background, results, wording
@@ -158,6 +159,17 @@ def list_instances(args: argparse.Namespace) -> None:
     )
 
 
+def _last_lines(files: AgentFiles, name: str, low: int, lines: int) -> int:
+    """Where they begin. If the agent cannot say, reading the file reports that."""
+    try:
+        size = files.size(name)
+        return (
+            start_of_last(lines, lambda n, at: files.read(name, at)[:n], low, size - 1)[0] if lines else size
+        )
+    except Failure:
+        return low
+
+
 def show_logs(args: argparse.Namespace) -> int:
     record, number, attempt = target = find_job(args.task, any_attempt=True)
     if args.process:
@@ -165,6 +177,7 @@ def show_logs(args: argparse.Namespace) -> int:
         raise Invalid("--process is for this host's tasks", remedy, EXIT_USAGE)
     observer, display = Observer(record), Display(prefixed=number is None and record.job.instances > 1)
     output, shown = Output(display), dict[int, tuple[AgentFiles, bool]]()
+    tail = args.tail
     while True:
         # Looked at first: a client that leaves in between has written all that it will.
         has_client, instances = record.has_client, instances_of(target, observer)
@@ -180,7 +193,10 @@ def show_logs(args: argparse.Namespace) -> int:
                 continue
             if instance.offsets is not None:
                 files, is_done = AgentFiles(record, instance, observer.access), instance.state not in LIVE
-                output.follow(files, {LOG_FILE: 0} if args.executor else instance.offsets, instance.number)
+                offsets = {LOG_FILE: 0} if args.executor else instance.offsets
+                if tail is not None:
+                    offsets = {name: _last_lines(files, name, low, tail) for name, low in offsets.items()}
+                output.follow(files, offsets, instance.number)
                 shown[instance.number] = files, is_done
                 if is_done or not goes_on:
                     output.finish(files)
@@ -188,6 +204,8 @@ def show_logs(args: argparse.Namespace) -> int:
                 output.wait()
         if not goes_on or display.error:
             break
+        # What starts from now on is new, and is shown whole.
+        tail = None
         time.sleep(_LOOK_SECONDS)
     if display.error:
         return 128 + signal.SIGPIPE if isinstance(display.error, BrokenPipeError) else EXIT_LAUNCH_FAILED

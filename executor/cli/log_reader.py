@@ -8,8 +8,9 @@ and what is new is the rest of that file and every file with a lower suffix.
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
 from executor.supervisor.logs import open_beneath
@@ -97,6 +98,19 @@ def _unread(folder: int, name: str, last: os.stat_result | None) -> tuple[list[i
     return list(reversed(handles.values())), has_more
 
 
+def start_of_last(lines: int, read: Callable[[int, int], bytes], low: int, high: int) -> tuple[int, int]:
+    """Looks back from `high` for that many line ends. Returns where it stopped, and how many it lacks.
+
+    `read` takes a length and an offset."""
+    while high > low:
+        start = max(high - _CHUNK, low)
+        data = read(high - start, start)
+        if (count := data.count(b"\n")) >= lines:
+            return start + len(data.rsplit(b"\n", lines)[0]) + 1, 0
+        lines, high = lines - count, start
+    return low, lines
+
+
 class LogReader:
     """The task can write these folders, so no link is followed and only regular files are read."""
 
@@ -107,6 +121,27 @@ class LogReader:
         self._kept: dict[Log, int] = {}
         self._heading: tuple[str, ...] = ()
         self.changes = linux.watch_folder(f"/proc/self/fd/{top}", writes=True)
+
+    def skip_to_last(self, log: Log, lines: int) -> None:
+        """Has `show` begin that many lines from the end, in whichever rotated file that is."""
+        with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
+            stack.callback(os.close, folder := open_beneath(self._top, log.folders))
+            is_at_end = True
+            for number in _suffixes(folder, log.name):
+                if (handle := _open(folder, log.name, number)) is None:
+                    continue
+                self._keep(log, handle)
+                with open(f"/proc/self/fd/{handle}", "rb") as source:
+                    offset = (file := os.fstat(handle)).st_size
+                    if lines:
+                        # The end of the last line does not start another.
+                        high = offset - is_at_end if offset else 0
+                        low = 0 if log.folders or number else self._skip.get(log.name, 0)
+                        offset, lines = start_of_last(lines, partial(os.pread, source.fileno()), low, high)
+                is_at_end = is_at_end and not file.st_size
+                self._places[log] = _Place(file, offset)
+                if not lines:
+                    return
 
     def show(self, log: Log) -> None:
         """Prints what is new."""

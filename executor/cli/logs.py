@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator
 
 from executor import cleanup
 from executor.cli.log_reader import Log, LogReader, names_in
 from executor.cli.references import names_a_job
 from executor.config import state_folder
+from executor.job.flags import argument_type
 from executor.state import records
 from executor.state.history import LOG_FILE, LOGS_FOLDER, History, Summary
 from isolators.base.child import wait_readable
@@ -18,11 +20,20 @@ _CHUNK = 1 << 16
 _LOOK_SECONDS = 0.25
 
 
+def _lines(text: str) -> int | None:
+    if not re.fullmatch(r"all|-?[0-9]{1,18}", text):
+        raise ValueError(f"{text!r} is not a number of lines, or all")
+    return None if text == "all" or int(text) < 0 else int(text)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "task", metavar="ID", help="a task of this host, a submitted job, or JOB.INSTANCE[.ATTEMPT]"
     )
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+    parser.add_argument(
+        "-n", "--tail", type=argument_type(_lines), metavar="N", help="only the last N lines of each stream"
+    )
     parser.add_argument("-p", "--process", metavar="NAME", help="only this process's")
     parser.add_argument("--executor", action="store_true", help="show gpuexec's own log instead")
 
@@ -58,12 +69,16 @@ def main(args: argparse.Namespace) -> int:
             f"It has: {', '.join(task.processes) or 'none'}.",
             EXIT_USAGE,
         )
+    if task.is_forgotten and task.ended and not args.executor:
+        raise Failure("the task's logs went when it ended, because of --rm", "Leave that out to keep them.")
     if not os.path.isdir(task.folder):
         raise Failure(
             f"the task's sandbox {task.folder} is gone", "The agent's --gc_delay says how long it keeps one."
         )
     top = os.open(task.folder, os.O_RDONLY)
     reader = LogReader(top, task.output_offsets)
+    for log in _logs(top, task, args) if args.tail is not None else ():
+        reader.skip_to_last(log, args.tail)
     while True:
         is_over = not args.follow or _has_ended(task.id, state_dir)
         for log in _logs(top, task, args):

@@ -23,12 +23,15 @@ _COMMANDS = {
     "logs": "show what a task has printed",
     "exec": "run a command inside a task",
     "kill": "stop a task or a job",
-    "cp": "copy files out of a task's sandbox",
+    "stop": "the same, as Docker spells it",
+    "wait": "wait for tasks to end, and print their exit codes",
+    "cp": "copy files out of a task",
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "usage": "report the GPU-hours that were held and used",
     "observer": "serve a web page of this host's GPUs and tasks",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, export, list or remove images",
+    "volume": "create, list or remove named volumes",
     "config": "check, show, compare or describe the config",
     "doctor": "check this host, and say what is wrong",
     "cdi": "write a Container Device Interface spec, for Podman, containerd and Docker",
@@ -96,14 +99,29 @@ def _parser(listed: Iterable[str], configured: Collection[str | None]) -> argpar
     return parser
 
 
+def _verbs_of(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    groups = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    return {name: verb for group in groups for name, verb in group.choices.items()}
+
+
 def every_parser() -> list[argparse.ArgumentParser]:
     """gpuexec's own, and then those of all its commands and verbs, for completion and the man pages."""
+    from executor.cli.docker_flags import add_docker_flags
+
     parsers = [_parser(_COMMANDS, _COMMANDS)]
+    add_docker_flags(_verbs_of(parsers[0])["run"])
     for parser in parsers:
-        for action in parser._actions:
-            if isinstance(action, argparse._SubParsersAction):
-                parsers += dict.fromkeys(action.choices.values())
+        parsers += dict.fromkeys(_verbs_of(parser).values())
     return parsers
+
+
+def _split_for_run(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
+    """Its task's command may also follow an image, with no -- between."""
+    from executor.cli.run_words import split_words
+
+    after = 1 + next(i for i, word in enumerate(words) if word == "run" and words[:i][-1:] != ["--config"])
+    own, command = split_words(_verbs_of(parser)["run"], words[after:])
+    return [*words[:after], *own], command
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -113,6 +131,8 @@ def _dispatch(arguments: list[str]) -> int:
     chosen = _command_named(ours)
     # The others are needed only for help, and for the error that lists them.
     parser = _parser([chosen] if chosen in _COMMANDS and chosen == ours[0] else _COMMANDS, [chosen])
+    if chosen == "run":
+        ours, command = _split_for_run(parser, arguments)
     args = parser.parse_args(ours, argparse.Namespace(verbose=False, command=command))
     given = sorted(item for item in vars(args).items() if item[0].startswith("config_at_"))
     args.config = [path for _, paths in given for path in paths]

@@ -14,7 +14,9 @@ from executor.state.history import History, Summary
 from executor.supervisor import control
 from isolators.base import log
 from isolators.base.units import Size
-from isolators.errors import EXIT_USAGE, Invalid
+from isolators.errors import EXIT_USAGE, Cause, Invalid
+
+_PORTS_SHOWN = 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +36,20 @@ def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
         {"uuid": s.uuid, "utilization": s.utilization, "memory_used": s.memory_used} for s in usage.gpus
     ]
     entry: dict[str, Any] = documents.plain(task)
-    del entry["format"], entry["stamp"]
+    del entry["format"], entry["stamp"], entry["is_forgotten"]
     return entry | {"cpu_seconds": usage.cpu_seconds, "memory": usage.memory, "gpu_usage": samples}
+
+
+def _state(task: dict[str, Any]) -> str:
+    why = "out of memory" if task["cause"] == Cause.OOM else task["signal"]
+    facts = (task["exit_code"], why) if task["ended"] else (task["health"], task["idle_since"] and "idle")
+    details = ", ".join(map(str, filter(None, facts)))
+    return str(task["state"]) + (details and f" ({details})")
+
+
+def _ports(task: dict[str, Any]) -> str | None:
+    shown = [] if task["ended"] else task["published"]
+    return ", ".join(shown[:_PORTS_SHOWN] + ["..."] * (len(shown) > _PORTS_SHOWN)) or None
 
 
 def _row(task: dict[str, Any]) -> tuple[object, ...]:
@@ -44,13 +58,13 @@ def _row(task: dict[str, Any]) -> tuple[object, ...]:
     return (
         task["id"],
         task["mesos_task_id"] or task["name"],
-        task["state"]
-        + (f" ({task['exit_code']})" if task["exit_code"] else " (idle)" if task["idle_since"] else ""),
+        _state(task),
         f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
         None if task["cpu_seconds"] is None else f"{task['cpu_seconds']:.1f} s",
         None if task["memory"] is None else Size(task["memory"]),
         len(task["gpus"]),
         ", ".join(used) or None,
+        _ports(task),
     )
 
 
@@ -69,7 +83,9 @@ def main(args: argparse.Namespace) -> int:
     cleanup.sweep(state_dir := state_folder())
     history, ended_too = History(state_dir), args.all and not args.prometheus
     wanted = (
-        [history.find(args.task)] if args.task else [t for t in history.all() if ended_too or not t.ended]
+        [history.find(args.task)]
+        if args.task
+        else [t for t in history.all() if not t.ended or (ended_too and not t.is_forgotten)]
     )
     usages, silent = ask_usage([task.id for task in wanted if not task.ended], state_dir)
     for task_id in silent:
@@ -85,5 +101,7 @@ def main(args: argparse.Namespace) -> int:
     elif args.json:
         print_json(tasks)
     else:
-        print_table(("ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE"), map(_row, tasks))
+        print_table(
+            ("ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE", "PORTS"), map(_row, tasks)
+        )
     return 0

@@ -10,7 +10,9 @@ from executor.config import load_config, state_folder
 from executor.integrations.schedulers import check_stays_inside, scheduler_of
 from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
-from executor.job.request import TaskRequest
+from executor.job.model import Job
+from executor.job.parts import DockerCheck
+from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
 from isolators.base.cgroups import is_v2
@@ -18,9 +20,13 @@ from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_job_arguments(parser)
+    add_job_arguments(parser, with_rare=False)
+    parser.usage = "%(prog)s [OPTIONS] IMAGE [COMMAND...]\n       %(prog)s [OPTIONS] [JOB] [-- COMMAND...]"
+    parser.set_defaults(has_docker_flags=False)
     add_project_flags(parser)
     add = parser.add_argument
+    add("-d", "--detach", action="store_true", help="print the task's id once it has started, and leave")
+    add("--rm", action="store_true", help="when it ends, drop its logs and its line in `ps --all`")
     add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
     add(
         "--backend",
@@ -28,7 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="by default the config's with an image, and host without",
     )
     add(
-        "-i", "--interactive", action="store_true", help="changes nothing: standard input is always passed on"
+        "-i",
+        "--interactive",
+        action="store_true",
+        help="with -d, keep standard input open; else it always is",
     )
     add("-t", "--tty", action="store_true", help="give the command a terminal")
     add("--dry-run", action="store_true", help="show what would be mounted, allowed and set")
@@ -41,14 +50,30 @@ def _fetch_results(request: TaskRequest, target: str | None) -> None:
         copy_from_task(request.state_dir, request.id, target)
 
 
+def _is_news(outcome: Outcome, job: Job, *, is_detached: bool) -> bool:
+    """A single command's exit code says it all. Like a shell, we pass over Ctrl-C and a closed pipe."""
+    has_failed = outcome.exit_code and outcome.cause is not Cause.KILLED
+    is_signalled = outcome.signal not in (None, "SIGINT", "SIGPIPE")
+    return bool(outcome.remedy or is_signalled or (has_failed and (job.processes or is_detached)))
+
+
 def main(args: argparse.Namespace) -> int:
-    job = packing.packed(with_project(job_from(args), args))
+    job, config = packing.packed(with_project(job_from(args), args)), load_config(args.config)
+    if args.has_docker_flags:
+        from executor.cli import docker_flags
+
+        job, config = docker_flags.applied(args, job, config)
     if job.instances > 1:
         log.warning("the job has %d instances, and only number %d runs here", job.instances, job.instance)
     if args.tty and job.processes:
         raise Invalid(
             "a terminal is for a single command", "Use `gpuexec exec -it` once the task runs.", EXIT_USAGE
         )
+    detach = None
+    if args.detach and not args.dry_run:
+        from executor.cli.detach import into_background
+
+        detach = into_background(keeps_input_open=args.interactive)
     holder = f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})"
     request = replace(
         local_request(job, holder, state_folder()),
@@ -57,13 +82,16 @@ def main(args: argparse.Namespace) -> int:
         backend=args.backend,
         wait=args.wait,
         dry_run=args.dry_run,
+        docker_check=DockerCheck(),
+        is_forgotten=args.rm,
     )
-    config = load_config(args.config)
+    if args.has_docker_flags:
+        request = docker_flags.completed(args, request)
     if os.geteuid() == 0:
         check_stays_inside(os.environ, job.resources(config.resources).controllers, is_v2=is_v2())
     output = None if args.dry_run else args.output
     make_output_folder(output)
-    outcome = LocalRun(request, config).run(lambda: _fetch_results(request, output))
+    outcome = LocalRun(request, config, detach).run(lambda: _fetch_results(request, output))
     for note in outcome.notes:
         log.warning("the driver reported %s", note)
     for usage in outcome.gpu_usage:
@@ -73,7 +101,5 @@ def main(args: argparse.Namespace) -> int:
             usage.mean_utilization,
             usage.peak_memory,
         )
-    # A single command's exit code says it all.
-    is_news = outcome.remedy or (job.processes and outcome.exit_code and outcome.cause is not Cause.KILLED)
-    log.at(log.ERROR if is_news else log.INFO, "%s", outcome.message)
+    log.at(log.ERROR if _is_news(outcome, job, is_detached=bool(detach)) else log.INFO, "%s", outcome.message)
     return outcome.exit_code

@@ -1,4 +1,4 @@
-"""Copies files out of a task's sandbox. The task chose the names, so none may lead out of the destination."""
+"""Copies files out of a task. The task chose the names, so none may lead out of the destination."""
 
 import os
 import stat
@@ -60,6 +60,47 @@ class LocalSandbox:
         return found is not None and stat.S_ISLNK(found[1].st_mode)
 
 
+class TaskFiles(LocalSandbox):
+    """All the files of a running task. Links may lead anywhere in it, so unless they are to be followed they
+    are copied as links, as Docker does."""
+
+    def __init__(self, root: Root, *, follows_links: bool) -> None:
+        super().__init__(root)
+        self._follows_links = follows_links
+        self._kernels = {found[1].st_dev for found in map(root.find, ("/proc", "/sys")) if found}
+
+    def _check(self, path: str) -> None:
+        """Reading these as root can block, or take what is the host's."""
+        if (found := self._root.find(path)) and found[1].st_dev in self._kernels:
+            raise LeftOut(f"{path} is the kernel's; read it with `gpuexec exec`")
+
+    def modes(self, folder: str) -> Mapping[str, int]:
+        self._check(folder)
+        names = self._root.names(folder)
+        found = {name: self._root.find(f"{folder}/{name}", follow=self._follows_links) for name in names}
+        return {name: entry[1].st_mode for name, entry in found.items() if entry}
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        with self._root.open(path) as fd:
+            if os.fstat(fd).st_dev in self._kernels:
+                raise LeftOut(f"{path} is the kernel's; read it with `gpuexec exec`")
+            while data := os.read(fd, _CHUNK):
+                yield data
+
+    def mode_of(self, path: str) -> int:
+        """A link that is named is always followed."""
+        self._check(path)
+        if (found := self._root.find(path)) is None:
+            raise Failure(
+                f"the task has no {path}", "Check the path; `gpuexec exec TASK ls` shows its files."
+            )
+        return found[1].st_mode
+
+    def link_text(self, path: str) -> str:
+        with self._root.locate(path, follow=False) as at:
+            return os.readlink(at.name, dir_fd=at.folder_fd)
+
+
 class RemoteSandbox:
     """The sandbox of a submitted task, read through its Mesos agent.
 
@@ -108,10 +149,15 @@ class RemoteSandbox:
 
 
 def mode_of(sandbox: Sandbox, path: str) -> int:
+    if isinstance(sandbox, TaskFiles):
+        return sandbox.mode_of(path)
     if path == ".":
         return stat.S_IFDIR
     if (mode := sandbox.modes(os.path.dirname(path)).get(os.path.basename(path))) is None:
-        raise Failure(f"the sandbox has no {path}", "Give a path relative to the task's $MESOS_SANDBOX.")
+        raise Failure(
+            f"the sandbox has no {path}",
+            "Give a path relative to the task's $MESOS_SANDBOX, or a full one in a running local task.",
+        )
     return mode
 
 
@@ -154,6 +200,9 @@ class _Copy:
                 self._file(item)
             elif stat.S_ISDIR(item.mode):
                 yield from self._folder(item)
+            elif stat.S_ISLNK(item.mode) and isinstance(self._sandbox, TaskFiles):
+                with _replacing(item.target) as partial:
+                    os.symlink(self._sandbox.link_text(item.path), partial)
             else:
                 raise LeftOut(f"{item.path} is neither a file nor a folder")
         except LeftOut as reason:
@@ -194,7 +243,7 @@ class _Copy:
         os.makedirs(target, exist_ok=True)
         self._copies[identity] = target
         for name in sorted(entries.keys() - {"", ".", ".."}):
-            inside = os.path.normpath(f"{path}/{name}")
+            inside = os.path.join(path, name).removeprefix("./")
             inner = _Item(inside, entries[name], f"{target}/{name}", (*above, identity))
             if self._sandbox.is_link(inside):
                 self._links.append(inner)

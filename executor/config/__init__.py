@@ -68,6 +68,9 @@ class PolicySettings(Settings, frozen=True):
     registries: tuple[str, ...] = ("*",)
     host_credentials: tuple[str, ...] = ()
     require_image: bool = False
+    volumes: tuple[str, ...] = ()
+    host_ipc: bool = False
+    unconfined: bool = False
 
     def __post_init__(self) -> None:
         check_capabilities(self.capabilities)

@@ -60,14 +60,18 @@ class AgentFiles:
             if response.length:
                 raise Unreachable(self.agent.address, f"it broke off {path}")
 
+    def size(self, path: str) -> int:
+        return self._ask("READ_FILE", path, ReadFileResponse, offset=0, length=0).read_file.size
+
     def entries(self, path: str) -> tuple[FileInfo, ...]:
         return self._ask("LIST_FILES", path, ListFilesResponse).list_files.file_infos
 
     def last_error_line(self) -> str:
         """For an executor that never started."""
         try:
-            size = self._ask("READ_FILE", "stderr", ReadFileResponse, offset=0, length=0).read_file.size
-            text = self.read("stderr", max(size - _LAST_LINE_BYTES, 0)).decode(errors="replace")
+            text = self.read("stderr", max(self.size("stderr") - _LAST_LINE_BYTES, 0)).decode(
+                errors="replace"
+            )
         except Failure:
             return ""
         return "".join(text.strip().splitlines()[-1:])

@@ -14,7 +14,7 @@ from executor.framework.locality import image_labels
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
-from executor.job import sweeps, templates
+from executor.job import publishing, sweeps, templates
 from executor.job.model import Job, is_local_image, names_squashfs
 from executor.job.parts import LogSettings
 from executor.mesos.wire import TaskStatus
@@ -51,6 +51,18 @@ class Member(NamedTuple):
     """The executor's path, where the agent is on this machine."""
 
 
+def with_named_ports(job: Job) -> Job:
+    """The host's side of each published port becomes one of the job's `ports`, which Mesos offers."""
+    if publishing.EXPOSED in job.publish:
+        raise Invalid("ports are asked for before the image is read", "Name each with -p PORT.", EXIT_USAGE)
+    named = list(dict.fromkeys(publishing.by_name(job.publish)))
+    ports = tuple(dict.fromkeys((*job.ports, *(str(port.outer) for port in named))))
+    try:
+        return replace(job, ports=ports, publish=tuple(map(str, named))) if named else job
+    except ValueError as error:
+        raise Invalid(str(error), "Publish fewer ports, or use the host's network.", EXIT_USAGE) from error
+
+
 def task_needs(job: Job) -> Amounts:
     if job.gpus.count is None or job.gpus.ids:
         raise Invalid(
@@ -62,12 +74,16 @@ def task_needs(job: Job) -> Amounts:
         "cpus": job.cpus or _DEFAULT_CPUS,
         "mem": memory,
         "disk": (job.disk or 0) / (1 << 20),
-        "ports": len(job.ports) + job.gang,
+        "ports": len(with_named_ports(job).ports) + job.gang,
     }
 
 
 def check_submittable(job: Job, deployment: Deployment) -> None:
     task_needs(job)
+    if fixed := [port for port in publishing.parse(job.publish) if isinstance(port.outer, int)]:
+        log.warning(
+            "Mesos chooses the host's port for %d, so it will not be %s", fixed[0].inner, fixed[0].outer
+        )
     if job.image and deployment.taskfs:
         raise Invalid("the job has both an image and --taskfs", "Keep one.", EXIT_USAGE)
     if not (job.image or job.command or job.entrypoint or job.processes):
@@ -104,7 +120,7 @@ def _with_paths_in_sandbox(job: Job) -> tuple[Job, list[dict[str, Any]]]:
     image = job.image
     if image and is_local_image(image) and not names_squashfs(image):
         image = mounted(image, True)
-    volumes = tuple(volume.at(mounted(volume.host_path, volume.read_only)) for volume in job.volumes)
+    volumes = tuple(v if v.is_managed else v.at(mounted(v.host_path, v.read_only)) for v in job.volumes)
     if (code := job.project) and code.archive:
         job = replace(job, code=replace(code, archive=mounted(code.archive, True)))
     resume = job.resume and mounted(job.resume, False)
@@ -136,7 +152,7 @@ class TaskBuilder:
         # An executor finds these under the host's root. One of the first release needs them mounted.
         self._host_folders = (CONFIG_FOLDER, STATE_FOLDER) if can_relaunch else ()
         self._labels = image_labels(job)
-        job, self._volumes = _with_paths_in_sandbox(job)
+        job, self._volumes = _with_paths_in_sandbox(with_named_ports(job))
         if job.processes and not (job.logs and job.logs.destination):
             # So that there is something for `submit` to show.
             job = replace(job, logs=replace(job.logs or LogSettings(), destination="both"))

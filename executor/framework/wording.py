@@ -44,7 +44,12 @@ def health(instance: Instance) -> str:
 
 def headings(job: Job) -> list[str]:
     """Columns that say nothing of this job are left out."""
-    optional = {"ADDRESS": True, "PORTS": job.ports, "HEALTH": job.health_check, "PARAMS": job.params}
+    optional = {
+        "ADDRESS": True,
+        "PORTS": job.ports or job.publish,
+        "HEALTH": job.health_check,
+        "PARAMS": job.params,
+    }
     return ["INSTANCE", "STATE", "AGENT", "ATTEMPT", "TIME", *(k for k in optional if optional[k]), "MESSAGE"]
 
 

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 
@@ -29,6 +30,10 @@ class ImageConfig(Struct, frozen=True, rename="pascal"):
     user: str | None = None
     working_dir: str | None = None
     stop_signal: str | None = None
+    # Builders write these in several shapes, and an odd one is no reason to refuse an image.
+    exposed_ports: Any = None
+    volumes: Any = None
+    healthcheck: Any = None
 
     def __post_init__(self) -> None:
         texts = (*(self.env or ()), *(self.entrypoint or ()), *(self.cmd or ()), self.user, self.working_dir)

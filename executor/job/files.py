@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from executor import documents
 from executor.job.model import Job, is_local_image
 from executor.job.packing import as_file
+from isolators.base.volumes import Volume, is_volume_name
 from isolators.errors import not_text
 
 
@@ -19,6 +20,14 @@ def anchored(job: Job, folder: str) -> Job:
             raise not_text(full) from None
         return full
 
+    def placed(volume: Volume) -> Volume:
+        """A bare name is a volume's, unless something of that name is here."""
+        if volume.is_managed:
+            return volume
+        path, may_be_name = anchor(volume.host_path), is_volume_name(volume.host_path)
+        is_name = may_be_name and "bind" not in volume.options and not os.path.lexists(path)
+        return volume.managed() if is_name else volume.at(path)
+
     image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
     if code := job.project:
         paths = {
@@ -29,7 +38,7 @@ def anchored(job: Job, folder: str) -> Job:
         job,
         resume=job.resume and anchor(job.resume),
         image=image,
-        volumes=tuple(volume.at(anchor(volume.host_path)) for volume in job.volumes),
+        volumes=tuple(map(placed, job.volumes)),
         files=tuple(replace(f, source=f.source and anchor(f.source)) for f in map(as_file, job.files)),
         secrets={
             name: f"file:{anchor(source.removeprefix('file:'))}" if source.startswith("file:") else source

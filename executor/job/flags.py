@@ -12,14 +12,18 @@ from executor.documents import env_file
 from executor.job.files import anchored, read_job
 from executor.job.model import Job
 from isolators.base.units import Duration
-from isolators.errors import EXIT_USAGE, Invalid
+from isolators.errors import EXIT_USAGE, Invalid, brief
 
 _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
     *("instances", "gang", "retries", "placement", "stop_all", "warn_signal", "inherit"),
+    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart"),
 )
-_ADDED_TO_THE_FILES = ("tmpfs", "devices", "capabilities", "files", "constraints")
+_ADDED_TO_THE_FILES = (
+    *("tmpfs", "devices", "capabilities", "files", "constraints", "publish", "groups", "drop_capabilities"),
+    *("extra_hosts", "dns", "dns_search", "dns_options"),
+)
 
 T = TypeVar("T")
 
@@ -39,20 +43,38 @@ def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
 duration = argument_type(Duration.parse)
 
 
-def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+def add_job_arguments(parser: argparse.ArgumentParser, *, with_rare: bool = True) -> None:
     parser.usage = "%(prog)s [OPTIONS] [JOB] [-- COMMAND...]"
     parser.add_argument("job", nargs="*", metavar="JOB", help="a TOML, YAML or JSON file; flags override it")
-    add_job_flags(parser)
+    add_job_flags(parser, with_rare=with_rare)
 
 
-def add_job_flags(parser: argparse.ArgumentParser) -> None:
+def add_rare_job_flags(parser: argparse.ArgumentParser) -> None:
+    """`run` adds these only when it meets a flag that it does not know, to start sooner."""
+    add = parser.add_argument
+    add("--mount", action="append", metavar="type=bind|volume|tmpfs,source=...,target=...")
+    add("--group-add", dest="groups", action="append", metavar="GROUP")
+    add("--cap-drop", dest="drop_capabilities", action="append", metavar="NAME")
+    add("--security-opt", action="append", metavar="seccomp=unconfined|no-new-privileges[=false]")
+    add("--cpuset-cpus", metavar="LIST", help="the CPUs to keep to, such as 0-3,8")
+    add("--cpuset-mems", metavar="LIST", help="the NUMA nodes whose memory to use")
+    add("--hostname", metavar="NAME", help="by default the host's")
+    add("--add-host", dest="extra_hosts", action="append", metavar="NAME:ADDRESS")
+    add("--dns", action="append", metavar="ADDRESS")
+    add("--dns-search", action="append", metavar="DOMAIN")
+    add("--dns-option", "--dns-opt", dest="dns_options", action="append", metavar="OPTION")
+    add("--stop-signal", metavar="SIGNAL", help="by default the image's, else TERM")
+    add("--restart", metavar="no|always|on-failure[:N]", help="run the command again when it ends")
+
+
+def add_job_flags(parser: argparse.ArgumentParser, *, with_rare: bool = True) -> None:
     add = parser.add_argument
     add("--image", metavar="REF", help="a registry reference, an archive, an OCI layout or a rootfs folder")
     add("--pull", metavar="missing|always|never")
     add("--gpus", metavar="N|all|device=ID,...", help="the GPUs to grant; by default none")
     add("--cpus", metavar="X", help="how many CPUs")
     add("-m", "--memory", metavar="SIZE", help="how much memory, such as 4g")
-    add("--cpu-shares", metavar="N", help="its weight when CPUs are scarce")
+    add("-c", "--cpu-shares", metavar="N", help="its weight when CPUs are scarce")
     add("--swap", metavar="SIZE", help="swap on top of the memory; by default none")
     add("--pids-limit", dest="pids", metavar="N")
     add("--shm-size", metavar="SIZE")
@@ -60,10 +82,12 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--ulimit", dest="rlimits", action="append", default=[], metavar="NAME=SOFT[:HARD]")
     add("--near-gpus", action="store_const", const=True, help="keep to the CPUs and memory beside its GPUs")
     add("--tmpfs", action="append", default=[], metavar="PATH[:OPTIONS]")
-    add("--device", dest="devices", action="append", default=[], metavar="PATH")
+    add("--device", dest="devices", action="append", default=[], metavar="HOST[:PATH][:rw]")
     add("--cap-add", dest="capabilities", action="append", default=[], metavar="NAME")
     add("--read-only", action="store_const", const=True, help="mount the image read-only")
-    add("--network", metavar="host|none")
+    add("--network", "--net", metavar="host|private|none", help="by default the host's")
+    add("-p", "--publish", action="append", metavar="[[ADDRESS:]HOST_PORT:]PORT[/udp]")
+    add("--ipc", metavar="private|host", help="host shares the host's IPC and /dev/shm")
     add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes on your own value")
     add("--env-file", action="append", default=[], metavar="FILE", help="a variable on each line")
     add(
@@ -81,7 +105,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE[:PATH]",
         help="carry a small file into the task's sandbox",
     )
-    add("-v", "--volume", action="append", default=[], metavar="HOST:PATH[:ro]")
+    add("-v", "--volume", action="append", default=[], metavar="HOST|NAME:PATH[:ro]")
     add("-u", "--user", metavar="USER[:GROUP]")
     add("-w", "--workdir", metavar="FOLDER")
     add("--entrypoint", metavar="PROGRAM", help="replaces the image's; empty for none")
@@ -90,6 +114,8 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--kill-grace", metavar="DURATION", help="how long a stopped task has before SIGKILL")
     add("--stop-all", action="store_const", const=True, help="send the stop signal to every process")
     add("--warn-signal", metavar="SIGNAL@DURATION", help="signal the command this long before the deadline")
+    if with_rare:
+        add_rare_job_flags(parser)
 
 
 def _from_file(words: list[str]) -> Job:
@@ -123,6 +149,27 @@ def _secrets(entries: list[str]) -> dict[str, str]:
     return sources
 
 
+def _respelt(given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    """Docker's spellings, as the job's keys."""
+    # A path alone is a volume with no name.
+    volumes = [
+        f":{text}:volume" if text[:1] == "/" and ":" not in text else text for text in given["volumes"]
+    ]
+    given = given | {"volumes": volumes} | ({"pids": 0} if given.get("pids") == "-1" else {})
+    mounts, options = (getattr(args, key, None) or [] for key in ("mount", "security_opt"))
+    is_plain = given.get("network", "none") == "none" and given.get("ipc", "host") == "host"
+    if is_plain and not (mounts or options or given["devices"]):
+        return given
+    from executor.job.docker_spellings import translated
+
+    try:
+        return given | translated(given, mounts, options)
+    except ValueError as error:
+        problem, _, remedy = str(error).partition("; ")
+        remedy = f"{remedy[:1].upper()}{remedy[1:]}." if remedy else "Correct it."
+        raise Invalid(brief(problem), remedy, EXIT_USAGE) from error
+
+
 def job_from(args: argparse.Namespace) -> Job:
     """A relative path starts at the job file's folder, or for a flag at the current one."""
     return with_flags(_from_file(args.job), args, ".", os.environ)
@@ -138,7 +185,8 @@ def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping
         [*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env], environ
     )
     given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
-    given |= {key: getattr(args, key, []) for key in _ADDED_TO_THE_FILES}
+    given |= {key: getattr(args, key, None) or [] for key in _ADDED_TO_THE_FILES}
+    given = _respelt(given, args)
     flags = anchored(documents.convert(given, Job, "the command line"), folder)
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)

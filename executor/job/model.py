@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from executor.job.parts import (
     MAX_INSTANCES,
@@ -21,19 +22,21 @@ from executor.job.parts import (
     PullPolicy,
     RegistryAuth,
     predecessors,
+    restart_limit,
+    signal_named,
     split_constraint,
     split_warning,
 )
 from executor.job.sweeps import Params, check_params, size_of
 from isolators.base.units import Duration, Size
-from isolators.base.volumes import Tmpfs, Volume
+from isolators.base.volumes import Tmpfs, Volume, split_device
 from isolators.contract import Settings
 from isolators.errors import EXIT_USAGE, Invalid
-from isolators.filesystem import Network
+from isolators.filesystem import Network, network_of
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.requirements import Needs
 from isolators.resources import ResourceRequest, ResourceSettings, RlimitValue, check_rlimit_names
-from isolators.security import check_capabilities
+from isolators.security import SecuritySettings, check_capabilities
 
 VERSION = 1
 _LEAST_MEMORY = Size(6 << 20)
@@ -102,7 +105,18 @@ class Job(Settings, frozen=True, omit_defaults=True):
     devices: tuple[str, ...] = ()
     read_only: bool = False
     network: Network = "host"
+    publish: tuple[str, ...] = ()
+    hostname: str | None = None
+    extra_hosts: tuple[str, ...] = ()
+    dns: tuple[str, ...] = ()
+    dns_search: tuple[str, ...] = ()
+    dns_options: tuple[str, ...] = ()
+    ipc: Literal["private", "host"] = "private"
+    groups: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
+    drop_capabilities: tuple[str, ...] = ()
+    seccomp: Literal["default", "unconfined"] | None = None
+    no_new_privileges: bool | None = None
     gpus: GpuRequest = GpuRequest()
     cpus: float | None = None
     memory: Size | None = None
@@ -113,11 +127,15 @@ class Job(Settings, frozen=True, omit_defaults=True):
     disk: Size | None = None
     rlimits: dict[str, RlimitValue] = {}  # noqa: RUF012
     near_gpus: bool = False
+    cpuset_cpus: str | None = None
+    cpuset_mems: str | None = None
     requires: Needs = Needs()
     imex_channels: tuple[int, ...] = ()
     inherit: bool = False
     kill_grace: Duration | None = None
+    stop_signal: str | None = None
     stop_all: bool = False
+    restart: str = "no"
     deadline: Duration | None = None
     warn_signal: str | None = None
     processes: tuple[ProcessSpec, ...] = ()
@@ -148,7 +166,8 @@ class Job(Settings, frozen=True, omit_defaults=True):
         self._check_plan()
         self._check_placement()
         self._check_project()
-        check_capabilities(self.capabilities)
+        self._check_network()
+        check_capabilities((*self.capabilities, *self.drop_capabilities))
         check_rlimit_names(self.rlimits)
         for key in self.__struct_fields__:
             for text in _texts(getattr(self, key)):
@@ -172,8 +191,13 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError(f"`memory` is {self.memory}, under {_LEAST_MEMORY}; give a unit, as in 512m")
         if not 2 <= (self.cpu_shares or 2) <= 262144 or not 0 <= (self.pids or 0) <= 1 << 22:
             raise ValueError("`cpu_shares` must be from 2 to 262144, and `pids` from 0 to 4194304")
-        if not all(path.startswith("/dev/") for path in self.devices):
-            raise ValueError("each of `devices` must be a path under /dev")
+        for entry in self.devices:
+            split_device(entry)
+        for numbers in filter(None, (self.cpuset_cpus, self.cpuset_mems)):
+            if not re.fullmatch(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*", numbers):
+                raise ValueError(f"{numbers[:80]!r} is not a cpuset; write one like 0-3,8")
+        if self.stop_signal is not None:
+            signal_named(self.stop_signal)
 
     def __repr__(self) -> str:
         """Frameworks log their jobs, and this one may hold secrets."""
@@ -183,6 +207,8 @@ class Job(Settings, frozen=True, omit_defaults=True):
         predecessors(self.processes, self.order)
         if self.processes and (self.command or self.entrypoint):
             raise ValueError("a job has either a command or `processes`")
+        if restart_limit(self.restart) != (1, False) and self.processes:
+            raise ValueError("`restart` is for a single command; a process has `max_failures` and `daemon`")
         if self.processes and all(process.ephemeral or process.final for process in self.processes):
             raise ValueError("every process is ephemeral or final, so the task would end at once")
         if min(self.max_failures, self.max_concurrency) < 0:
@@ -197,8 +223,11 @@ class Job(Settings, frozen=True, omit_defaults=True):
             raise ValueError(
                 f"`instances` must be from 1 to {MAX_INSTANCES}, and `retries` and `instance` not negative"
             )
-        if self.gang and self.network == "none":
-            raise ValueError("a gang's members must reach each other, so `network` cannot be none")
+        if self.gang and (network := self.network_under("host")) != "host":
+            raise ValueError(
+                f"a gang's members must reach each other on any port, so `network` cannot be {network}"
+                + ", as `publish` makes it" * (network != self.network)
+            )
         for text in self.constraints:
             split_constraint(text)
 
@@ -214,6 +243,37 @@ class Job(Settings, frozen=True, omit_defaults=True):
     @property
     def project(self) -> Code | None:
         return Code(source=self.code) if isinstance(self.code, str) else self.code
+
+    def _check_network(self) -> None:
+        if self.publish:
+            from executor.job import publishing
+
+            publishing.parse(self.publish)
+            if self.network == "none":
+                raise ValueError("a task whose `network` is none can publish no port")
+        if self.has_own_names:
+            from executor.job import naming
+
+            naming.check(self.hostname, self.extra_hosts, self.dns, self.dns_search, self.dns_options)
+
+    @property
+    def has_own_names(self) -> bool:
+        return self.hostname is not None or any(
+            (self.extra_hosts, self.dns, self.dns_search, self.dns_options)
+        )
+
+    def network_under(self, operators: Network) -> Network:
+        """The one that its task gets."""
+        if self.publish:
+            from executor.job import publishing
+
+            if publishing.needs_own_network(self.publish):
+                return network_of(self.network, operators, "private")
+        return network_of(self.network, operators)
+
+    def security(self, defaults: SecuritySettings) -> SecuritySettings:
+        own = {"seccomp": self.seccomp, "no_new_privileges": self.no_new_privileges}
+        return replace(defaults, **{key: value for key, value in own.items() if value is not None})
 
     def warning(self) -> tuple[signal.Signals, float] | None:
         """The `warn_signal`, and how long after the start it is due. Raises if it does not fit the deadline,
@@ -237,6 +297,8 @@ class Job(Settings, frozen=True, omit_defaults=True):
             cpus=self.cpus,
             cpu_shares=self.cpu_shares,
             memory=self.memory,
+            cpuset_cpus=self.cpuset_cpus,
+            cpuset_mems=self.cpuset_mems,
             rlimits=defaults.rlimits | self.rlimits,
             own_rlimits=tuple(self.rlimits),
             near_gpus=bool(self.gpus) and (self.near_gpus or defaults.near_gpus),

@@ -8,6 +8,8 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Literal
 
+from msgspec import Struct
+
 from isolators.base.units import Duration, Size
 from isolators.contract import Settings
 
@@ -89,6 +91,38 @@ class HealthCheck(Settings, frozen=True, omit_defaults=True):
                 "a check needs an interval of 10ms or more, a timeout, and counts that are not negative"
             )
         check_http_path(self.http or "/")
+
+
+class DockerCheck(Struct, frozen=True, rename="pascal", omit_defaults=True):
+    """An image's HEALTHCHECK, or the flags that change it. Times are in nanoseconds, and zero is unset."""
+
+    test: tuple[str, ...] | None = None
+    interval: int = 0
+    timeout: int = 0
+    start_period: int = 0
+    retries: int = 0
+
+    def over(self, other: "DockerCheck") -> "DockerCheck":
+        return DockerCheck(*(getattr(self, key) or getattr(other, key) for key in self.__struct_fields__))
+
+    def as_ours(self) -> HealthCheck | None:
+        """With Docker's defaults. None if it checks nothing."""
+        kind, *words = self.test or ("NONE",)
+        if kind not in ("CMD", "CMD-SHELL") or not any(words):
+            return None
+
+        def seconds(nanoseconds: int, default: float) -> Duration:
+            return Duration(min(max(nanoseconds / 1e9, 0.1), 86400) if nanoseconds > 0 else default)
+
+        interval = seconds(self.interval, 30)
+        return HealthCheck(
+            command=tuple(words) if kind == "CMD" else " ".join(words),
+            delay=interval,
+            interval=interval,
+            timeout=seconds(self.timeout, 30),
+            grace=seconds(self.start_period, 0),
+            failures=self.retries if self.retries > 0 else 3,
+        )
 
 
 def check_http_path(path: str) -> None:
@@ -177,6 +211,15 @@ def signal_named(text: str) -> signal.Signals:
             return signal.Signals(int(text))
         return signal.Signals[f"SIG{text.upper().removeprefix('SIG')}"]
     raise ValueError(f"{text[:80]!r} is not a signal")
+
+
+def restart_limit(text: str) -> tuple[int, bool]:
+    """How many runs of a command may fail, with 0 for any number, and whether it runs again after success."""
+    if text in ("no", "always", "unless-stopped"):
+        return int(text == "no"), text != "no"
+    if not (match := re.fullmatch(r"on-failure(?::([0-9]{1,9}))?", text)):
+        raise ValueError(f"`restart` is no, always, unless-stopped or on-failure[:N], not {text[:80]!r}")
+    return (retries + 1 if (retries := int(match[1] or 0)) else 0), False
 
 
 def split_warning(text: str) -> tuple[signal.Signals, Duration]:

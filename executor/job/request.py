@@ -11,7 +11,8 @@ from msgspec import Struct
 from executor.job import masking
 from executor.job.model import Job
 from executor.job.owner import Owner
-from executor.job.parts import Destination, HealthCheck
+from executor.job.parts import Destination, DockerCheck, HealthCheck
+from executor.job.templates import inner_ports
 from isolators.base.host_view import HostView
 from isolators.edits import User
 from isolators.errors import Cause, Failure
@@ -73,6 +74,10 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """What its framework calls it."""
     owner: Owner = Owner()
     ports: Mapping[str, int] = {}
+    """The host's number for each named port."""
+    offered_ports: Sequence[int] | None = None
+    """The only ports of the host's that it may publish. With None it may have any that is free."""
+    labels: Mapping[str, str] = {}
 
     # Where it runs
     backend: str | None = None
@@ -112,6 +117,10 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Ends the task as killed, where the job's own check ends it as failed."""
     reported_check: HealthCheck | None = None
     """Its result is only reported."""
+    docker_check: DockerCheck | None = None
+    """Goes over the image's HEALTHCHECK, whose result `ps` then shows. With None that is not run."""
+    is_forgotten: bool = False
+    """Whether its logs, and its line in `ps --all`, go when it ends."""
     log_destination: Destination = "both"
     """For processes whose job and config name none."""
     dry_run: bool = False
@@ -125,6 +134,10 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
         """That part of what the task has said, fit to repeat in a status or a log."""
         secrets = (source.partition(":")[2] for source in self.job.secrets.values())
         return masking.masked(said, secrets, shown)
+
+    @property
+    def inner_ports(self) -> Mapping[str, int]:
+        return inner_ports(self.job, self.ports)
 
     @property
     def has_image(self) -> bool:
@@ -145,6 +158,8 @@ class Outcome(Struct, frozen=True):
     gpu_usage: Sequence[Usage] = ()
     notes: Sequence[str] = ()
     """GPU errors that were not the hardware's fault."""
+    signal: str | None = None
+    """The one that ended it, where no stop of ours sent that."""
 
     @classmethod
     def of(cls, failure: Failure) -> "Outcome":

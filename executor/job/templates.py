@@ -47,6 +47,15 @@ def port_number(port: str, ports: Mapping[str, int]) -> int:
     )
 
 
+def inner_ports(job: Job, ports: Mapping[str, int]) -> Mapping[str, int]:
+    """The numbers to listen on: the host's, unless `publish` maps one to another."""
+    if not job.publish:
+        return ports
+    from executor.job import publishing
+
+    return publishing.inner_numbers(job.publish, ports)
+
+
 def _filled(job: Job, value_of: Callable[[str], object | None], variables: Mapping[str, str]) -> Job:
     """Other braces are left alone, since commands often hold another program's templates."""
 
@@ -86,6 +95,7 @@ def with_params(job: Job) -> Job:
 
 
 def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
+    ports = inner_ports(job, ports)
     values = {"task_id": task_id, "instance": job.instance, "hostname": os.uname().nodename}
 
     def value_of(name: str) -> object | None:

@@ -22,7 +22,10 @@ def _lines(edits: Edits) -> Iterator[str]:
     yield from (f"links   {folder} ({count})" for folder, count in folders.items())
     yield from (f"env     {name}={value}" for name, value in edits.env.items())
     yield from (f"env     {name}={':'.join(first)}:${name}" for name, first in edits.search_paths.items())
-    yield from ["root    read-only"] * edits.read_only_root + ["network none"] * edits.no_network
+    yield from ["root    read-only"] * edits.read_only_root + ["ipc     host"] * edits.host_ipc
+    yield from [f"network {'none' if edits.forwards is None else 'private'}"] * edits.no_network
+    yield from (f"port    {forward}" for forward in edits.forwards or ())
+    yield from [f"name    {edits.hostname}"] * bool(edits.hostname)
     for kind, table in (("limit ", edits.limits), ("secure", edits.privileges)):
         for name, value in msgspec.structs.asdict(table).items() if table else ():
             if value not in (None, (), {}):

@@ -6,9 +6,11 @@ namespaces. What it imports is gone when the task runs.
 
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+import msgspec
 from msgspec.structs import replace
 
 from executor.backends.choice import backend_of
@@ -19,19 +21,20 @@ from executor.config import CONFIG_FOLDER, Config
 from executor.images.model import Image
 from executor.job import packing
 from executor.job.model import argv_of, is_local_image
-from executor.job.parts import CODE_FOLDER
+from executor.job.parts import CODE_FOLDER, DockerCheck, signal_named
 from executor.job.request import TaskRequest
 from executor.launch import gpu_allocation, own_folders, policy
 from executor.launch.plugins import load_isolators
 from executor.state import records
-from isolators.base import linux, programs
+from isolators.base import linux, log, programs
 from isolators.base.child import Send
 from isolators.base.rootfs import Root
+from isolators.base.users import resolve_group
 from isolators.contract import ContainerConfig, Isolator
 from isolators.edits import Edits, Mount, User, merge
 from isolators.errors import EXIT_USAGE, Invalid, blamed_on_the_host, step
-from isolators.filesystem import FilesystemIsolator
-from isolators.resources import ResourcesIsolator
+from isolators.filesystem import NETWORK_FILES, FilesystemIsolator
+from isolators.resources import SHM, ResourcesIsolator
 from isolators.security import SecurityIsolator
 
 
@@ -48,15 +51,21 @@ def launch(
     rootfs = backend.open_root(image)
     user = _user(request, config, backend, rootfs, image)
     _fill_sandbox(request, config, record, backend.owner(user))
-    container = _container(request, config, record, image, rootfs, user)
+    container = _container(request, config, record, image, rootfs, user, backend.owner(user))
     container = _with_own_folders(container, request, config, record, backend.owner(user))
+    network = _network(request, config, image)
     allocation = gpu_allocation.allocate(request, config, container)
     container = allocation.shown_in(container)
     resources, rootless = job.resources(config.resources), not backend.has_cgroups
     isolators: list[Isolator] = [
-        FilesystemIsolator(config.filesystem, job.devices, job.read_only, job.network),
+        FilesystemIsolator(
+            config.filesystem, job.devices, job.read_only, job.network, () if network else NETWORK_FILES
+        ),
+        *network,
         ResourcesIsolator(resources, record.cgroups.controllers, rootless=rootless),
-        SecurityIsolator(config.security, job.capabilities),
+        SecurityIsolator(
+            job.security(config.security), job.capabilities, job.drop_capabilities, host_ipc=job.ipc == "host"
+        ),
     ]
     by_isolator = {isolator.name: isolator.prepare(container) for isolator in isolators}
     by_isolator[allocation.isolator.name] = Edits()
@@ -68,7 +77,7 @@ def launch(
     by_isolator[allocation.isolator.name] = allocation.isolator.prepare(replace(container, others=others))
     # A plugin cannot know an image's links, and must not cover another's mount through one.
     edits = merge(by_isolator, rootfs.resolved) if plugins else merge(by_isolator)
-    process = Process(argv, edits.environment(container.env), _workdir(request, image), user)
+    process = Process(argv, edits.environment(container.env), _workdir(request, image), container.user)
     if request.dry_run:
         from executor.launch.dry_run import describe
 
@@ -78,10 +87,18 @@ def launch(
     if request.checks_command:
         with Root(f"/proc/{launched.pid}/root") as mounted:
             check_command(mounted, process._replace(user=backend.owner(user)))
+    if edits.forwards is not None:
+        from executor.launch import router
+
+        router_pid = router.start(launched.pid, edits.forwards, record.scratch, lifeline)
+        launched = replace(launched, router=router_pid, forwards=edits.forwards)
+    stop_signal = signal_named(job.stop_signal).value if job.stop_signal else None
     send(
         replace(
             launched,
-            stop_signal=(image and image.config.stop_signal_number) or launched.stop_signal,
+            stop_signal=stop_signal or (image and image.config.stop_signal_number) or launched.stop_signal,
+            written=(*launched.written, f"{record.scratch}/{records.VOLUMES_FOLDER}"),
+            docker_check=_docker_check(request, image),
             unenforced_limits=tuple(resources.unenforced(record.cgroups.controllers, rootless=rootless)),
         )
     )
@@ -133,6 +150,27 @@ def _image(
     )
 
 
+def _network(request: TaskRequest, config: Config, image: Image | None) -> list[Isolator]:
+    """Empty for a task that takes the host's network as it is, or none."""
+    job = request.job
+    network = job.network_under(config.filesystem.network)
+    if network != "private" and not job.has_own_names and not (network == "none" and job.publish):
+        return []
+    from executor.launch.network import NetworkIsolator
+
+    return [NetworkIsolator(request, network, image)]
+
+
+def _docker_check(request: TaskRequest, image: Image | None) -> DockerCheck | None:
+    check = request.docker_check
+    if check and image and image.config.healthcheck:
+        try:
+            return check.over(msgspec.convert(image.config.healthcheck, DockerCheck))
+        except msgspec.ValidationError as error:
+            log.warning("the image's HEALTHCHECK is not run: %s", error)
+    return check
+
+
 def _argv(request: TaskRequest, image: Image | None) -> list[str]:
     job = request.job
     if job.processes:
@@ -149,10 +187,19 @@ def _argv(request: TaskRequest, image: Image | None) -> list[str]:
     return argv
 
 
+def _with_groups(user: User, names: Sequence[str], rootfs: Root) -> User:
+    if not user.groups:
+        log.warning("without root no group can be added; the task has your own, and owns the image's files")
+        return user
+    return replace(user, groups=tuple(sorted({*user.groups, *(resolve_group(rootfs, n) for n in names)})))
+
+
 def _user(request: TaskRequest, config: Config, backend: Backend, rootfs: Root, image: Image | None) -> User:
     chosen = request.job.user or (image.config.user if image else None)
     with blamed_on_the_host() if config.security.user and not chosen else nullcontext():
         user = request.account or backend.user(rootfs, image, chosen or config.security.user)
+        if groups := request.job.groups:
+            user = _with_groups(user, groups, rootfs)
         if request.confinement and request.confinement.checks_user:
             policy.check_user(user, config)
     return user
@@ -236,22 +283,32 @@ def _container(
     image: Image | None,
     rootfs: Root,
     user: User,
+    owner: User,
 ) -> ContainerConfig:
     job = request.job
-    env = {"PATH": programs.SYSTEM_PATH, "HOME": user.home} | (image.config.variables if image else {})
-    volumes = [
-        v.at(_host_path(v.host_path, not v.read_only, request, config, record.scratch)) for v in job.volumes
-    ]
+    env = {"PATH": programs.SYSTEM_PATH, "HOME": user.home}
+    if image:
+        env |= {"HOSTNAME": job.hostname or os.uname().nodename} | image.config.variables
+    mounts = list(map(job.resources(config.resources).mount_of, job.tmpfs))
+    wants_home = job.user and user.uid and "HOME" not in (*request.base_env, *job.env)
+    if job.volumes or wants_home or (image and image.config.volumes):
+        from executor.launch.volumes import TaskVolumes
+
+        host_path = partial(_host_path, request=request, config=config, scratch=record.scratch)
+        volumes = TaskVolumes(request, config, record, rootfs, owner, host_path)
+        mounts[:0] = volumes.mounts(image)
+        if wants_home and (home := volumes.home(env["HOME"], user)):
+            mounts.append(home)
+            env["HOME"], user = home.container_path, replace(user, home=home.container_path)
+    if job.ipc == "host" and all(mount.container_path != SHM for mount in mounts):
+        mounts.append(Mount(SHM, os.path.realpath(SHM), options=("nosuid", "nodev")))
     return ContainerConfig(
         rootfs=rootfs,
         has_image=image is not None,
         image_id=image.id if image else None,
-        env={**env, **request.base_env, **job.env},
+        env={**env, **request.base_env, **job.env, **job.gpus.variables},
         job_env=job.env,
-        volumes=[
-            *(volume.mount() for volume in volumes),
-            *map(job.resources(config.resources).mount_of, job.tmpfs),
-        ],
+        volumes=mounts,
         sandbox=Mount(request.sandbox_path, record.sandbox) if request.sandbox_path else None,
         private_paths=[request.state_dir, CONFIG_FOLDER, *request.private_paths],
         user=user,

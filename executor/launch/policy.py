@@ -1,6 +1,7 @@
 """The operator's limits on what a framework's job may ask for."""
 
 import os
+import stat
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -10,6 +11,7 @@ from executor.job.model import Job, is_local_image
 from executor.job.request import PRIVATE_FOLDER, Confinement
 from isolators.base import linux, storage
 from isolators.base.paths import is_within
+from isolators.base.volumes import split_device
 from isolators.edits import User
 from isolators.errors import Invalid
 from isolators.resources import SHM, inherited_limit
@@ -66,6 +68,20 @@ def check_registry(reference: str, config: Config) -> None:
         raise _refusal(f"the registry of {Reference.parse(reference)}", "policy.registries")
 
 
+def _check_device(path: str, allowed: Sequence[str]) -> None:
+    """A listed folder opens its character devices, never a disk. In the folders that tasks can write, a link
+    could be swapped after this check."""
+    real, listed = os.path.realpath(path), list(map(os.path.realpath, allowed))
+    is_disk = os.path.exists(real) and stat.S_ISBLK(os.stat(real).st_mode)
+    first = os.path.normpath(path).split("/")[2:3]
+    if (
+        ".." in path.split("/")
+        or first in (["shm"], ["mqueue"], ["fd"])
+        or not (real in listed if is_disk else any(is_within(real, folder) for folder in listed))
+    ):
+        raise _refusal(f"the device {path}", "policy.devices")
+
+
 def check_job(job: Job, has_image: bool, config: Config) -> None:
     policy = config.policy
     if policy.require_image and not has_image:
@@ -73,11 +89,20 @@ def check_job(job: Job, has_image: bool, config: Config) -> None:
     if job.image and not is_local_image(job.image):
         check_registry(job.image, config)
     allowed = set(map(plain_name, (*policy.capabilities, *config.security.capabilities)))
-    for name in set(map(plain_name, job.capabilities)) - allowed:
+    for name in () if "ALL" in allowed else set(map(plain_name, job.capabilities)) - allowed:
         raise _refusal(f"the capability {name}", "policy.capabilities")
-    for device in job.devices:
-        if not any(is_within(os.path.realpath(device), os.path.realpath(path)) for path in policy.devices):
-            raise _refusal(f"the device {device}", "policy.devices")
+    for entry in job.devices:
+        _check_device(split_device(entry)[0], policy.devices)
+    for name in (volume.host_path for volume in job.volumes if volume.is_managed and volume.host_path):
+        if not any(fnmatchcase(name, pattern) for pattern in policy.volumes):
+            raise _refusal(f"the named volume {name}", "policy.volumes")
+    if job.ipc == "host" and not policy.host_ipc:
+        raise _refusal("the host's IPC namespace", "policy.host_ipc")
+    asked, given = job.security(config.security), config.security
+    if asked.seccomp not in ("default", given.seccomp) and not policy.unconfined:
+        raise _refusal("running with no seccomp profile", "policy.unconfined")
+    if asked.no_new_privileges < given.no_new_privileges and not policy.unconfined:
+        raise _refusal("gaining privileges through setuid programs", "policy.unconfined")
     _check_limits(job, config)
 
 

@@ -35,7 +35,9 @@ def _mounts(job: Job, config: Config) -> Iterator[Fact]:
         options = ",".join(["ro" if mount.read_only else "rw", *mount.options])
         yield "mount", f"{mount.container_path} <- {mount.host_path or 'tmpfs'} ({options})"
     yield "root", "read-only" if job.read_only or operators.read_only else "writable"
-    yield "network", "none" if "none" in (job.network, operators.network) else "host"
+    yield "network", job.network_under(operators.network)
+    yield from (("port", entry) for entry in job.publish)
+    yield "ipc", job.ipc
 
 
 def _devices(job: Job, config: Config) -> Iterator[Fact]:
@@ -53,11 +55,13 @@ def _limits(job: Job, config: Config) -> Iterator[Fact]:
 
 
 def _privileges(job: Job, config: Config) -> Iterator[Fact]:
-    settings = config.security
+    settings = job.security(config.security)
     yield "user", job.user or f"the image's, else {settings.user or 'root'}"
     yield "secure", f"no_new_privileges = {settings.no_new_privileges}"
     yield "secure", f"seccomp = {settings.seccomp}"
-    yield from (("capability", plain_name(name)) for name in (*settings.capabilities, *job.capabilities))
+    dropped = set(map(plain_name, job.drop_capabilities))
+    kept = (name for name in settings.capabilities if not dropped & {"ALL", plain_name(name)})
+    yield from (("capability", plain_name(name)) for name in (*kept, *job.capabilities))
 
 
 def facts(job: Job, config: Config) -> list[Fact]:
@@ -71,7 +75,7 @@ def facts(job: Job, config: Config) -> list[Fact]:
 def _check(job: Job, config: Config) -> None:
     policy.check_job(job, bool(job.image), config)
     confinement = Confinement(open_paths=[SANDBOX_PATH], view=HostView({}), checks_user=True)
-    paths = [(volume.host_path, not volume.read_only) for volume in job.volumes]
+    paths = [(volume.host_path, not volume.read_only) for volume in job.volumes if not volume.is_managed]
     for path, writable in paths + [
         (image, False) for image in [job.image] if image and is_local_image(image)
     ]:

@@ -100,22 +100,16 @@ def check_from(check: wire.Check | None) -> HealthCheck | None:
     )
 
 
+def offered_ports(task: wire.TaskInfo) -> list[int]:
+    ranges = (r for each in task.resources if each.name == "ports" and each.ranges for r in each.ranges.range)
+    return [number for r in ranges for number in range(max(r.begin, 0), min(r.end, 65535) + 1)]
+
+
 def assigned_ports(names: tuple[str, ...], task: wire.TaskInfo) -> dict[str, int]:
     """By the names in its `discovery`, and the rest in the order of its `ports` resource."""
     listed = task.discovery.ports.ports if task.discovery and task.discovery.ports else ()
     ports = {port.name: port.number for port in listed if port.name}
-    ranges = (
-        r
-        for resource in task.resources
-        if resource.name == "ports" and resource.ranges
-        for r in resource.ranges.range
-    )
-    free = (
-        number
-        for r in ranges
-        for number in range(r.begin, min(r.end, 65535) + 1)
-        if number not in ports.values()
-    )
+    free = (number for number in offered_ports(task) if number not in ports.values())
     for name in names:
         if name not in ports:
             if (number := next(free, None)) is None:

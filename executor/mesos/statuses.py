@@ -13,6 +13,7 @@ from isolators.errors import Cause, printable
 
 SHUTDOWN_MESSAGE = "the task was killed because"
 _MAX_MESSAGE = 4096
+_MOST_PORTS_LISTED = 200
 _CHECK_FIELDS = {"COMMAND": "exit_code", "HTTP": "status_code", "TCP": "succeeded"}
 
 
@@ -68,6 +69,8 @@ def running(task_id: Id, container: Launched, unenforced: Mapping[str, str]) -> 
             "driver": container.driver_version,
             "driver_volume": container.driver_volume,
         }
+    if container.forwards:
+        labels["published"] = ",".join(map(str, container.forwards[:_MOST_PORTS_LISTED]))
     if unenforced:
         labels["not_enforced"] = ",".join(unenforced)
     return status(task_id, "TASK_RUNNING", not_enforced(unenforced) if unenforced else None, labels=labels)
@@ -84,6 +87,8 @@ def terminal(task_id: Id, outcome: Outcome, *, had_started: bool, succeeded: boo
     elif not had_started:
         reason = "REASON_TASK_INVALID" if outcome.cause is Cause.INVALID else "REASON_CONTAINER_LAUNCH_FAILED"
     labels: dict[str, object] = {"cause": outcome.cause, "exit_code": outcome.exit_code}
+    if outcome.signal:
+        labels["signal"] = outcome.signal
     if outcome.gpu_usage:
         labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
     notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""

@@ -19,7 +19,7 @@ from executor.mesos.environment import AgentEnvironment
 from executor.mesos.owner import owner_of
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
-from executor.mesos.plain_fields import assigned_ports, check_from, with_plain_fields
+from executor.mesos.plain_fields import assigned_ports, check_from, offered_ports, with_plain_fields
 from executor.mesos.site import Site
 from isolators.base import log, storage
 from isolators.base.paths import is_within
@@ -102,7 +102,7 @@ def _gpus(job: Job, task: wire.TaskInfo) -> GpuRequest:
             f"the job asks for gpus = {job.gpus}, but the TaskInfo's resources hold {granted:g}",
             "Add a `gpus` resource to the task; the framework needs the GPU_RESOURCES capability.",
         )
-    return GpuRequest(int(granted))
+    return GpuRequest(int(granted), capabilities=job.gpus.capabilities)
 
 
 def _memory(task: wire.TaskInfo) -> Size | None:
@@ -140,6 +140,7 @@ def _request(job: Job, task: wire.TaskInfo, placement: Placement, path_in_image:
         state_dir=site.state_dir,
         external_id=task.task_id.value,
         owner=owner_of(task, placement.executor, placement.framework, job),
+        offered_ports=offered_ports(task),
         rootfs=taskfs,
         workspace=Workspace(env.sandbox, env.sandbox_on_host),
         # Without root the task is the executor's own user, whatever number it sees.

@@ -48,6 +48,12 @@ class Summary(storage.Record):
     """Set while the idle policy flags it."""
     usage: Use | None = None
     """Set at its end."""
+    signal: str | None = None
+    health: str | None = None
+    published: list[str] = []  # noqa: RUF012
+    labels: dict[str, str] = {}  # noqa: RUF012
+    is_forgotten: bool = False
+    """Once it has ended it has no logs and is not listed. The summary stays, for whoever awaits its code."""
 
 
 class History:
@@ -125,6 +131,11 @@ class History:
                     storage.remove_file(entry.path)
                 elif entry.name not in (LOGS_FOLDER, OUTPUT_FOLDER):
                     storage.remove_tree(entry.path)
+        if summary.is_forgotten:
+            for name in storage.list_folder(folder := self.folder_of(task_id)):
+                if name.startswith(("stdout", "stderr")):
+                    storage.remove_file(f"{folder}/{name}")
+            storage.remove_tree(f"{folder}/sandbox/{LOGS_FOLDER}")
         # `prune` goes by this, and so need read no summary.
         with suppress(OSError):
             os.utime(self.folder_of(task_id), (storage.next_stamp(self._state_dir),) * 2)

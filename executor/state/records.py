@@ -14,6 +14,9 @@ from executor.state.history import History
 from isolators.base import linux, storage
 from isolators.base.task_cgroups import TaskCgroups
 
+VOLUMES_FOLDER = "volumes"
+"""In a task's scratch folder. It holds the volumes that end with the task, and counts as its disk."""
+
 
 class TaskRecord(storage.Record):
     """Where everything is that a task may leave behind. It is written before any of that exists."""

@@ -16,6 +16,8 @@ from executor.state.records import TaskRecord
 from isolators.base import log, storage
 from isolators.base.child import Message
 from isolators.base.loop import Loop
+from isolators.base.rootfs import Root
+from isolators.edits import User
 from isolators.errors import Failure
 from isolators.gpu.health import Sample
 
@@ -47,6 +49,24 @@ class Execute(Message):
 
     argv: list[str]
     env: dict[str, str]
+
+
+class ExecuteAs(Execute):
+    """A kind of its own, so that a supervisor which does not know these fields refuses it."""
+
+    user: User | None
+    cwd: str | None
+
+
+class AskFiles(Message):
+    pass
+
+
+class Files(Message):
+    """It comes with a descriptor of the task's root folder, with every mount in place."""
+
+    uid: int
+    has_one_user: bool
 
 
 class TaskUsage(Message, tag="Usage"):
@@ -105,6 +125,24 @@ def connect(folder: str) -> socket.socket:
     return connection
 
 
+def open_files(folder: str) -> tuple[Root, Files]:
+    """A running task's files, as it sees them."""
+    with connect(folder) as connection:
+        try:
+            send(connection, AskFiles())
+            answer, fds = receive(connection, Files | Done)
+        except TimeoutError:
+            raise NoAnswer(os.path.basename(folder)) from None
+    if not isinstance(answer, Files):
+        if answer and AskFiles.__name__ in answer.error:
+            raise Failure("an earlier gpuexec started this task, and cannot do that", "Use a plain `exec`.")
+        raise Failure("the task's container is not up", "`gpuexec ps` shows its state.")
+    try:
+        return Root(f"/proc/self/fd/{fds[0]}"), answer
+    finally:
+        os.close(fds[0])
+
+
 class ControlServer:
     """Answers on the socket for one task. `running` gives None until its container is up."""
 
@@ -152,7 +190,7 @@ class ControlServer:
     def _serve(self, connection: socket.socket) -> None:
         fds: list[int] = []
         try:
-            message, fds = receive(connection, AskUsage | Stop | Signal | Execute)
+            message, fds = receive(connection, AskUsage | Stop | Signal | Execute | ExecuteAs | AskFiles)
             self._obey(connection, message, fds)
         except (OSError, msgspec.DecodeError) as error:
             self._reply(connection, Done(125, str(error)))
@@ -174,12 +212,23 @@ class ControlServer:
                 connection,
                 Done() if self._send_signal(message.number) else Done(125, "the task has not started yet"),
             )
+        elif isinstance(message, AskFiles):
+            self._show_files(connection)
         elif isinstance(message, Execute):
             self._execute(connection, message, fds)
         else:
             if process:
                 process.signal(signal.SIGKILL)
             self._drop(connection)
+
+    def _show_files(self, connection: socket.socket) -> None:
+        if not (task := self._running()) or not task.takes_processes:
+            self._reply(connection, Done(125, "the task's container is not up"))
+            return
+        launched = task.container.launched
+        user, root = launched.process["user"], os.open(f"/proc/{launched.pid}/root", os.O_PATH)
+        self._reply(connection, Files(user["uid"], self._record.rootless), [root])
+        os.close(root)
 
     def _execute(self, connection: socket.socket, message: Execute, fds: list[int]) -> None:
         def started(process: Exec) -> None:
@@ -194,8 +243,9 @@ class ControlServer:
             self._reply(connection, Done(125, "the task's container is not up"))
             return
         log.info("exec: %s", message.argv[0])
+        user, cwd = (message.user, message.cwd) if isinstance(message, ExecuteAs) else (None, None)
         self._connections[connection] = process = task.container.spawn(
-            message.argv, fds or None, exited, env=message.env, on_start=started
+            message.argv, fds or None, exited, env=message.env, user=user, cwd=cwd, on_start=started
         )
 
     def _drop(self, connection: socket.socket) -> None:

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from executor.backends.container import KILL_SECONDS, Container
 from executor.backends.keeper import LOOK_AGAIN_SECONDS
-from executor.job.parts import ProcessSpec, predecessors
+from executor.job.parts import ProcessSpec, predecessors, restart_limit
 from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
 from executor.supervisor import probes, stages
@@ -18,9 +20,10 @@ from executor.supervisor.processes import ProcessEnding, ProcessRunner, Wiring
 from executor.supervisor.stages import Action, Event, Stage
 from executor.supervisor.stop_signal import StopSignal
 from isolators.base.loop import Loop, Timer
+from isolators.base.units import Duration
 from isolators.errors import Cause
 
-_COMMAND = ProcessSpec(name="command", command="the job's")
+_COMMAND = ProcessSpec(name="command", command="the job's", min_duration=Duration(1))
 _CALL_SECONDS = 1.0
 
 
@@ -39,7 +42,8 @@ class Execution:
     ) -> None:
         self._loop, self._container, self._request, self._job = loop, container, request, request.job
         self._on_stopping = on_stopping
-        specs = self._job.processes or (_COMMAND,)
+        failures, is_daemon = restart_limit(self._job.restart)
+        specs = self._job.processes or (replace(_COMMAND, max_failures=failures, daemon=is_daemon),)
         before = predecessors(specs, self._job.order)
 
         def runner(final: bool, on_change: Callable[[], None], **limits: int) -> ProcessRunner:
@@ -129,7 +133,7 @@ class Execution:
             self._set_timer(call.wait if answer.ok else 0, self._call_next)
 
         self._probe = probes.Probe(self._loop, self._container, _CALL_SECONDS, answered)
-        self._probe.ask(partial(probes.post, port_number(call.port, self._request.ports), call.path))
+        self._probe.ask(partial(probes.post, port_number(call.port, self._request.inner_ports), call.path))
 
     def _send_stop_signal(self) -> None:
         if self.stopped_by is None:
@@ -204,4 +208,6 @@ class Execution:
         summary = f"{who} {ending}" + (f", on run {runs}" if runs > 1 else "")
         # A daemon that Thermos's limit on runs has stopped exited with 0.
         code = ending.exit_code or int(not succeeded)
-        return Outcome(Cause.TASK, code, summary, stderr_tail=ending.stderr_tail if code else "")
+        return Outcome(
+            Cause.TASK, code, summary, stderr_tail=ending.stderr_tail if code else "", signal=ending.signal
+        )

@@ -51,15 +51,20 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
 class LocalRun:
     """The front end of `gpuexec run` and `doctor`."""
 
-    def __init__(self, request: TaskRequest, config: Config) -> None:
-        self._loop, self._request = Loop(), request
-        self._streams = Streams(self._loop)
+    def __init__(
+        self, request: TaskRequest, config: Config, detach: Callable[[str], None] | None = None
+    ) -> None:
+        """`detach` is for a task that nobody will watch. It is given the task's id once that runs."""
+        self._loop, self._request, self._detach = Loop(), request, detach
+        self._streams = Streams(self._loop, is_detached=detach is not None)
         self._task = Task(self._loop, request, config, self._streams, self)
         self._interrupts, self._was_signalled = 0, False
         self._outcome: Outcome | None = None
 
     def task_running(self, container: Launched) -> None:
         log.info("the task is running")
+        if self._detach:
+            self._detach(self._request.id)
 
     def task_health(self, healthy: bool) -> None:
         """The log has it already."""
@@ -82,12 +87,13 @@ class LocalRun:
         self._was_signalled |= number in ENDING_SIGNALS
         if number in ENDING_SIGNALS:
             self._task.note_own_signal(number)
+        may_restart = self._request.job.processes or self._request.job.restart != "no"
         if self._interrupts >= 3:
             self._task.stop(0, stopped, within=0)
         elif number == signal.SIGWINCH and self._request.tty:
             self._streams.resize_terminal()
         # Passed on to several processes, a signal would only get them restarted.
-        elif number == signal.SIGTERM or (number in ENDING_SIGNALS and self._request.job.processes):
+        elif number == signal.SIGTERM or (number in ENDING_SIGNALS and may_restart):
             self._task.stop(self._request.kill_grace, stopped)
         elif not self._task.send_signal(number) and number in ENDING_SIGNALS:
             self._task.stop(0, stopped)

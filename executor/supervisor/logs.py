@@ -38,13 +38,22 @@ class LogFile:
     A log that cannot be written is dropped with one warning; it never stops the task.
     """
 
-    def __init__(self, top_fd: int, folders: Sequence[str], name: str, settings: LogSettings) -> None:
+    def __init__(
+        self, top_fd: int, folders: Sequence[str], name: str, settings: LogSettings, *, goes_on: bool = False
+    ) -> None:
+        """`goes_on` adds to an earlier run's file, and is only for a folder that the task cannot write."""
         self._name, self._settings, self._size = name, settings, 0
         self._folder_fd: int | None = None
         self._fd: int | None = None
         try:
             self._folder_fd = open_beneath(top_fd, folders, create=True)
-            self._create()
+            if goes_on:
+                self._fd = os.open(
+                    name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644, dir_fd=self._folder_fd
+                )
+                self._size = os.fstat(self._fd).st_size
+            else:
+                self._create()
         except OSError as error:
             self._give_up(error)
 

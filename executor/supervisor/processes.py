@@ -19,6 +19,7 @@ from isolators.base import log
 from isolators.base.loop import Loop, Timer
 
 _STREAMS = ("stdout", "stderr")
+_CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGKILL
 
 
 class ProcessEnding(NamedTuple):
@@ -34,13 +35,24 @@ class ProcessEnding(NamedTuple):
     def exit_code(self) -> int:
         return self.code if self.code >= 0 else 128 - self.code
 
+    @property
+    def signal(self) -> str | None:
+        """The one that ended it. A shell exits with 128 more than the one that ended its program, but only a
+        crash or a kill is read from that: programs exit with the others' codes on purpose."""
+        if self.error or not (self.code < 0 or self.code - 128 in _CRASHES):
+            return None
+        names = {number.value: number.name for number in signal.Signals}
+        return names.get(number := self.exit_code - 128, f"signal {number}")
+
     def __str__(self) -> str:
         if self.error:
             return f"could not start: {self.error}"
-        if self.code >= 0:
-            return f"exited with status {self.code}"
-        names = {number.value: number.name for number in signal.Signals}
-        return f"was ended by {names.get(-self.code, f'signal {-self.code}')}"
+        if self.code < 0:
+            return f"was ended by {self.signal}"
+        return (
+            f"exited with status {self.code}"
+            + f", as a shell does when {self.signal} ends its program" * bool(self.signal)
+        )
 
 
 class Wiring(NamedTuple):
@@ -108,7 +120,11 @@ class ProcessRunner:
 
     def _command_log(self, name: str) -> LogFile | None:
         folder = self._wiring.command_logs_fd
-        return None if folder is None else LogFile(folder, (), name, self._wiring.logs)
+        return (
+            None
+            if folder is None
+            else LogFile(folder, (), name, self._wiring.logs, goes_on=bool(self.endings))
+        )
 
     def _connect(self, spec: ProcessSpec) -> tuple[list[int], list[Relay]]:
         wiring = self._wiring

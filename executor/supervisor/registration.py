@@ -51,6 +51,8 @@ class Registration:
             folder=workspace.on_host if workspace else folder,
             processes=[process.name for process in job.processes],
             ports=dict(request.ports),
+            labels=dict(request.labels),
+            is_forgotten=request.is_forgotten,
             created=self.record.created,
             stamp=storage.next_stamp(state_dir),
             output_offsets={"stdout": os.fstat(1).st_size, "stderr": os.fstat(2).st_size}
@@ -72,13 +74,23 @@ class Registration:
     def note_launched(self, launched: Launched) -> None:
         """It is saved with the next change, which is moments away."""
         gpus, driver = [gpu.uuid for gpu in launched.gpus], launched.driver_version or None
-        self._summary = replace(self._summary, started=time.time(), gpus=gpus, driver=driver)
+        self._summary = replace(
+            self._summary,
+            started=time.time(),
+            gpus=gpus,
+            driver=driver,
+            published=list(map(str, launched.forwards)),
+        )
 
     def note_running(self) -> None:
         self._save(replace(self._summary, state="running"))
 
     def note_idle(self, since: float | None) -> None:
         self._save(replace(self._summary, idle_since=since))
+
+    def note_health(self, health: str) -> None:
+        if health != self._summary.health:
+            self._save(replace(self._summary, health=health))
 
     def note_stopping(self) -> None:
         self._save(replace(self._summary, state="stopping"))
@@ -96,6 +108,7 @@ class Registration:
             cause=outcome.cause,
             message=outcome.message,
             usage=usage,
+            signal=outcome.signal,
         )
         if not self._request.dry_run:
             record_end(self._request.state_dir, summary)

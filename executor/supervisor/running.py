@@ -154,6 +154,7 @@ class RunningTask:
                 128 + signal.SIGKILL,
                 f"the task ran out of memory and was killed: {facts}",
                 "Give it more memory.",
+                signal=signal.SIGKILL.name,
             )
         if failure := self.container.ended_by_another():
             return Outcome.of(failure)

@@ -110,10 +110,12 @@ class Relay:
 class Streams:
     """This process's standard streams, as the processes of a task share them."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, *, is_detached: bool = False) -> None:
+        """A detached task's output is only logged, and standard error takes only gpuexec's messages."""
         self._loop = loop
-        self.are_one_file = os.path.samestat(os.fstat(1), os.fstat(2))
-        self.outlets = Outlet(loop, 1), Outlet(loop, 2)
+        self.are_one_file = not is_detached and os.path.samestat(os.fstat(1), os.fstat(2))
+        self.outlets = Outlet(loop, 1), Outlet(loop, 1 if is_detached else 2)
+        self._messages = Outlet(loop, 2) if is_detached else self.outlets[1]
         self._outputs: set[Relay] = set()
         self._inputs: list[Relay] = []
         self._terminal: int | None = None
@@ -121,8 +123,8 @@ class Streams:
 
     def show(self, line: str) -> None:
         """Takes gpuexec's own messages. While the reader is far behind, only the log file gets them."""
-        if not self.outlets[1].is_full:
-            self.outlets[1].write(log.encoded(line))
+        if not self._messages.is_full:
+            self._messages.write(log.encoded(line))
 
     def holds_back(self, resume: Callable[[], None]) -> bool:
         """Whether to start no process until `resume` is called. What a run leaves in its pipes is taken in
@@ -148,6 +150,10 @@ class Streams:
 
         self._inputs.append(Relay(self._loop, os.dup(0), outlet, on_close=finish))
 
+    def _stop_feeding(self) -> None:
+        while self._inputs:
+            self._inputs.pop().close()
+
     def _collect(self, source: int, outlet: Outlet | None, log_file: LogFile | None) -> Relay:
         os.set_blocking(source, False)
         self._outputs.add(relay := Relay(self._loop, source, outlet, log_file, self._outputs.discard))
@@ -164,13 +170,17 @@ class Streams:
         return [writers[0], writers[1] if len(writers) > 1 else os.dup(writers[0])], relays
 
     def attach_terminal(self, terminal: int, log_file: LogFile | None, *, with_input: bool = True) -> Relay:
+        if self._terminal is not None:
+            # That of the command's last run.
+            os.close(self._terminal)
+            self._stop_feeding()
         self._terminal = os.dup(terminal)
         self.resize_terminal()
         if with_input:
             if os.isatty(0):
                 import tty
 
-                self._terminal_mode = termios.tcgetattr(0)
+                self._terminal_mode = self._terminal_mode or termios.tcgetattr(0)
                 tty.setraw(0, termios.TCSANOW)
             self._feed(terminal)
         return self._collect(terminal, self.outlets[0], log_file)
@@ -184,8 +194,7 @@ class Streams:
 
     def drain(self) -> None:
         """Takes in what the processes wrote last."""
-        for relay in self._inputs:
-            relay.close()
+        self._stop_feeding()
         for relay in list(self._outputs):
             relay.drain()
             relay.close()
@@ -194,7 +203,7 @@ class Streams:
         """Blocks until the reader has it all, as any program does; a pager may take its time. Without
         patience, it gives up on one that has stopped."""
         lost = 0
-        for outlet in self.outlets:
+        for outlet in dict.fromkeys((*self.outlets, self._messages)):
             lost += outlet.flush(None if is_patient else _READER_SECONDS)
             outlet.close()
         if self._terminal_mode:

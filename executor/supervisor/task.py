@@ -24,7 +24,7 @@ from executor.supervisor.registration import Registration
 from executor.supervisor.streams import Streams
 from isolators.base import linux, log, programs
 from isolators.base.loop import Loop
-from isolators.errors import Cause, Failure, as_failure, step
+from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, step
 
 if TYPE_CHECKING:
     from executor.supervisor.running import RunningTask
@@ -163,6 +163,7 @@ class Task:
         self._after_report.callback(task.meter.cgroups.close)
         self._after_report.callback(task.monitor.close)
         launcher.close()
+        container.when_cut_off(lambda: self.stop(request.kill_grace, Outcome.of(_cut_off())))
 
         # Supervise, until the container has ended.
         watching, is_watched = processes.enter_context(ExitStack()), False
@@ -188,7 +189,14 @@ class Task:
                 registration.note_running()
                 self._listener.task_running(launched)
                 watch = watchers.Watchers(
-                    loop, task, request, config, self._listener, self.stop, make_announcer
+                    loop,
+                    task,
+                    request,
+                    config,
+                    self._listener,
+                    self.stop,
+                    make_announcer,
+                    registration.note_health,
                 )
                 watching.enter_context(closing(watch))
         return task.verdict()
@@ -243,6 +251,10 @@ class Task:
     def discard(self) -> None:
         """Removes the task's files. They can be large, so this comes after the report."""
         self._after_report.close()
+
+
+def _cut_off() -> Failure:
+    return Failure("the task lost its network, because slirp4netns ended", LOOK_IN_DMESG)
 
 
 def _outcome_of(error: Exception, doing: str) -> Outcome:

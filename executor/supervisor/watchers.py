@@ -77,6 +77,7 @@ class Watchers:
         listener: HealthListener,
         stop: Callable[[float, Outcome], None],
         make_announcer: MakeAnnouncer | None,
+        note_health: Callable[[str], None],
     ) -> None:
         self._loop, self._container, self._request, self._sandbox_fd = (
             loop,
@@ -84,12 +85,14 @@ class Watchers:
             request,
             task.sandbox_fd,
         )
-        self._listener, self._stop = listener, stop
+        self._listener, self._stop, self._note_health = listener, stop, note_health
         self._closers: list[Callable[[], None]] = []
         self._last_value: int | None = None
         job = request.job
         if job.health_check:
             self._watch_health(job.health_check, Cause.TASK)
+        elif (images := task.container.launched.docker_check) and (check := images.as_ours()):
+            self._show_health(check)
         if request.killing_check:
             self._watch_health(request.killing_check, Cause.KILLED)
         if request.reported_check:
@@ -120,7 +123,7 @@ class Watchers:
     def _repeat(
         self, check: HealthCheck, is_snoozed: Callable[[], bool], on_answer: Callable[[Answer], None]
     ) -> None:
-        port = port_number(check.port, self._request.ports) if check.port else None
+        port = port_number(check.port, self._request.inner_ports) if check.port else None
         ask = partial(check_port, check, port, self._request.masked) if port else None
         self._closers.append(Checker(self._loop, self._container, check, ask, is_snoozed, on_answer).close)
 
@@ -128,6 +131,17 @@ class Watchers:
         with suppress(OSError):
             return bool(os.stat(SNOOZE_FILE, dir_fd=self._sandbox_fd, follow_symlinks=False))
         return False
+
+    def _show_health(self, check: HealthCheck) -> None:
+        """As in Docker, the result is only shown, and one failure does not change it."""
+        judge = Judge(check, time.monotonic())
+
+        def on_answer(answer: Answer) -> None:
+            if (verdict := judge.judge(answer.ok, time.monotonic())) in (Verdict.HEALTHY, Verdict.FATAL):
+                self._note_health("healthy" if verdict is Verdict.HEALTHY else "unhealthy")
+
+        self._note_health("starting")
+        self._repeat(check, self._is_snoozed, on_answer)
 
     def _watch_health(self, check: HealthCheck, cause: Cause) -> None:
         judge = (ThermosJudge if self._request.rules.health_grace_in_attempts else Judge)(
@@ -138,6 +152,7 @@ class Watchers:
             if (verdict := judge.judge(answer.ok, time.monotonic())) is None:
                 return
             log.info("the health check says %s: %s", verdict.name.lower(), answer.text)
+            self._note_health("healthy" if verdict is Verdict.HEALTHY else "unhealthy")
             self._listener.task_health(verdict is Verdict.HEALTHY)
             if verdict is Verdict.FATAL:
                 summary = f"the task failed its health check: {answer.text}"

@@ -28,16 +28,21 @@ def resolve_user(rootfs: Root, spec: str) -> User:
     if account is None and not _is_id(name):
         raise Invalid(f"the task's /etc/passwd has no user {name!r}", "Use one that it has, or a number.")
     uid, home = int(account[2] if account else name), (account[5] if account else "") or "/"
-    groups = _table(rootfs, "/etc/group", 4)
     if not group:
+        groups = _table(rootfs, "/etc/group", 4)
         gid = int(account[3]) if account and _is_id(account[3]) else 0
         others = {int(row[2]) for row in groups if account and account[0] in row[3].split(",")}
         # The main group is listed too, or a setgid program would let the task shed it.
         return User(uid, gid, tuple(sorted({gid, *others})), home)
-    number = group if _is_id(group) else next((row[2] for row in groups if row[0] == group), None)
-    if number is None:
+    return User(uid, gid := resolve_group(rootfs, group), (gid,), home)
+
+
+def resolve_group(rootfs: Root, group: str) -> int:
+    if _is_id(group):
+        return int(group)
+    if (row := next((row for row in _table(rootfs, "/etc/group", 3) if row[0] == group), None)) is None:
         raise Invalid(f"the task's /etc/group has no group {group!r}", "Use one that it has, or a number.")
-    return User(uid, int(number), (int(number),), home)
+    return int(row[2])
 
 
 def passwd_with(rootfs: Root, user: User) -> dict[str, bytes]:

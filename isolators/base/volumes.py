@@ -5,6 +5,13 @@ import re
 from isolators.base.units import Size
 from isolators.edits import Mount, plain_path
 
+_KEPT_OPTIONS = {"volume", "nocopy", "bind"}
+# SELinux's labels, Docker Desktop's caching, and the kinds of propagation that leave the host alone.
+_WITHOUT_EFFECT = {"z", "cached", "delegated", "consistent", "private", "rprivate", "slave", "rslave"}
+_TMPFS_OPTION = (
+    r"r[ow]|(no)?exec|nosuid|nodev|noatime|relatime|mode=[0-7]{3,4}|(uid|gid|nr_inodes)=[0-9]{1,9}"
+)
+
 
 def _container_path(path: str, whole: object) -> str:
     normal = plain_path(path)
@@ -13,29 +20,75 @@ def _container_path(path: str, whole: object) -> str:
     return normal
 
 
-class Volume:
-    """A path of the host's to mount in the container, written `HOST:PATH` or `HOST:PATH:ro`."""
+def is_volume_name(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", text) is not None
 
-    def __init__(self, host_path: str, container_path: str, read_only: bool) -> None:
+
+class Volume:
+    """A path of the host's, or a volume that gpuexec keeps, to mount in the container.
+
+    It is written `HOST:PATH[:OPTION,...]`. With the option `volume`, HOST is a volume's name, or is empty for
+    one that ends with the task."""
+
+    def __init__(
+        self, host_path: str, container_path: str, read_only: bool, options: frozenset[str] = frozenset()
+    ) -> None:
         self.host_path = host_path
         self.container_path = container_path
         self.read_only = read_only
+        self.options = options
+        """Any of `volume`, `nocopy`, and `bind` for a path that must exist already."""
 
     @classmethod
     def parse(cls, value: object) -> "Volume":
+        if isinstance(value, Volume):
+            return value
         host, *rest = value.split(":") if isinstance(value, str) else [""]
-        if not host or not rest or [mode.lower() for mode in rest[1:]] not in ([], ["ro"], ["rw"]):
+        words = {word.strip().lower() for word in "".join(rest[1:]).split(",") if rest[1:]}
+        if len(rest) not in (1, 2) or not (host or "volume" in words) or {"ro", "rw"} <= words:
             raise ValueError(f"{value!r} is not a volume; write HOST:PATH or HOST:PATH:ro")
-        return cls(host, _container_path(rest[0], value), rest[-1].lower() == "ro")
+        return cls.checked(host, rest[0], words, value)
+
+    @classmethod
+    def checked(cls, host: str, path: str, words: set[str], whole: object) -> "Volume":
+        if words & {"shared", "rshared"}:
+            raise ValueError(
+                f"{whole!r} is a shared mount, and a task's mounts never reach the host; mount it there first"
+            )
+        if unknown := words - {"ro", "rw", *_KEPT_OPTIONS, *_WITHOUT_EFFECT}:
+            raise ValueError(
+                f"{whole!r} is not a volume: {min(unknown)!r} is not an option such as ro or nocopy"
+            )
+        if "volume" in words and host and not is_volume_name(host):
+            raise ValueError(f"{host[:80]!r} cannot name a volume; use letters, digits, _, . and -")
+        return cls(host, _container_path(path, whole), "ro" in words, frozenset(words & _KEPT_OPTIONS))
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether gpuexec keeps its files, so that `host_path` is a name."""
+        return "volume" in self.options
+
+    def managed(self) -> "Volume":
+        return Volume(self.host_path, self.container_path, self.read_only, self.options | {"volume"})
 
     def at(self, host_path: str) -> "Volume":
-        return Volume(host_path, self.container_path, self.read_only)
+        return Volume(host_path, self.container_path, self.read_only, self.options & {"bind"})
 
     def mount(self) -> Mount:
         return Mount(self.container_path, self.host_path, self.read_only)
 
     def __str__(self) -> str:
-        return f"{self.host_path}:{self.container_path}{':ro' if self.read_only else ''}"
+        # `bind` matters only where the flag was given, and the first release would refuse it.
+        words = ",".join(["ro"] * self.read_only + sorted(self.options - {"bind"}))
+        return f"{self.host_path}:{self.container_path}{words and ':'}{words}"
+
+
+def split_device(text: str) -> tuple[str, str, str]:
+    """Reads `HOST[:PATH][:rwm]` as both paths and the access. A node's own name may have colons."""
+    match = re.fullmatch(r"(/dev/.*?)(?::(/.*?))?(?::([rwm]{1,3}))?", text, re.DOTALL)
+    if not match or not plain_path(match[2] or "/dev/_").startswith("/dev/") or match[3] == "m":
+        raise ValueError("each of `devices` must be a path under /dev, as HOST[:PATH][:r|w|rw]")
+    return match[1], match[2] or match[1], "".join(letter for letter in "rw" if letter in (match[3] or "rw"))
 
 
 class Tmpfs:
@@ -51,7 +104,7 @@ class Tmpfs:
         for option in filter(None, rest.replace(" ", "").split(",")):
             if option.startswith("size="):
                 option = f"size={int(Size.parse(option.removeprefix('size=')))}"
-            elif not re.fullmatch(r"rw|(no)?exec|nosuid|nodev|mode=[0-7]{3,4}|[ug]id=[0-9]{1,9}", option):
+            elif not re.fullmatch(_TMPFS_OPTION, option):
                 raise ValueError(
                     f"{option!r} is not a tmpfs option; they are size=, mode=, uid=, gid= and exec"
                 )
@@ -67,7 +120,8 @@ class Tmpfs:
     def mount(self) -> Mount:
         noexec = () if "exec" in self.options else ("noexec",)
         mode = () if any(option.startswith("mode=") for option in self.options) else ("mode=1777",)
-        return Mount(self.path, options=("nosuid", "nodev", *noexec, *mode, *self.options))
+        own = (option for option in self.options if option != "ro")
+        return Mount(self.path, None, "ro" in self.options, ("nosuid", "nodev", *noexec, *mode, *own))
 
     def __str__(self) -> str:
         return f"{self.path}:{','.join(self.options)}".rstrip(":")

@@ -176,7 +176,7 @@ def test_a_launch_that_fails_at_any_step_undoes_only_its_own_work(host, rootfs, 
 
     fails("--gpus=1 --image=./absent.tar", "No such file")
     fails("--gpus=1 -u nobody-at-all", "no user")
-    fails("--gpus=1 -v /absent:/x", "does not exist")
+    fails("--gpus=1 --mount type=bind,src=/absent,dst=/x", "does not exist")
     fails("--gpus=2", "holder")
     fails("--gpus=1 -v /tmp:/usr/local/nvidia", "different things")
     for verb in ("create", "start", "exec"):
@@ -295,13 +295,13 @@ def test_a_strict_umask_does_not_lock_the_tasks_user_out(boot, rootfs):
         ("--image ./absent.tar -- true", 125, "No such file"),
         ("--image /etc/passwd -- true", 125, "not a whole tar archive"),
         ("--memory lots -- true", 2, "'lots' is not a size"),
-        ("-v /absent:/x -- true", 125, "/absent does not exist"),
+        ("--mount type=bind,src=/absent,dst=/x -- true", 125, "/absent does not exist"),
         ("--gpus 1 -v /tmp:/usr/local/nvidia -- true", 125, "different things at /usr/local/nvidia"),
         ("-u nobody-at-all -- true", 125, "no user 'nobody-at-all'"),
         ("--backend oci -- true", 2, "needs an image"),
         ("--config /absent.toml -- true", 2, "cannot read"),
         ("--frobnicate", 2, "unrecognized arguments"),
-        ("nvidia-smi", 2, "Put the command after --"),
+        ("--image ./app.tar nvidia-smi", 2, "Put the command after --"),
         ("absent.toml", 2, "No such file"),
         ("", 2, "no command to run"),
     ],

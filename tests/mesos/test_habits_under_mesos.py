@@ -1,5 +1,6 @@
 """Docker's flags in a job that comes through Mesos: what is offered, and what the operator allows."""
 
+import pytest
 from support import eventually
 from support.cluster import MASTER
 
@@ -18,3 +19,51 @@ def test_cp_through_an_agent_stops_following_links_that_fan_out(cluster, folder)
     assert (folder / "d/0/f").read_text() == "one\n" and len(list((folder / "d").rglob("f"))) < 40
     result = host.gpuexec("cp", f"{job}:alike", folder / "alike")
     assert (result.stderr, len(list((folder / "alike").rglob("f")))) == ("", 21)
+
+
+@pytest.mark.parametrize("deployment", [[], ["--executor-image", "gpuexec"]], ids=["host", "own rootfs"])
+def test_two_instances_listen_on_one_port_behind_the_offered_ones(cluster, deployment):
+    host, script = (
+        cluster.host,
+        "echo {{instance}} > index.html; httpd -p 8000; echo first; echo ready; sleep 1000",
+    )
+    flags = "-d", "--instances=2", "-m", "128m", "--taskfs", "driverless", "-p", "8000:8000", *deployment
+    result = host.gpuexec("submit", "--master", MASTER, *flags, "--", "sh", "-c", script)
+    assert "Mesos chooses the host's port for 8000" in result.stderr, result.stderr
+    eventually(lambda: host.output("gpuexec", "logs", result.stdout.strip()).count("ready") == 2, seconds=60)
+    job = result.stdout.strip()
+    assert host.output("gpuexec", "logs", "--tail=1", f"{job}.0") == "ready\n"
+    assert host.output("gpuexec", "logs", "--tail=9", f"{job}.0") == "first\nready\n"
+    assert "tcp8000" in host.output("gpuexec", "ps", job)
+    tasks = host.json("ps")
+    ports = [task["ports"]["tcp8000"] for task in tasks]
+    assert [task["published"] for task in tasks] == [[f"0.0.0.0:{port}->8000/tcp"] for port in ports]
+    pages = (host.output("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}") for port in ports)
+    assert sorted(pages) == ["0\n", "1\n"]
+    host.output("gpuexec", "stop", job)
+
+
+def test_the_operators_network_maps_what_was_offered_and_nothing_else(cluster, framework):
+    cluster.host.configure('filesystem.network = "private"')
+    task = framework.launch({"command": "kill -SEGV $$", "publish": ["80"]}, ports=2)
+    first, *rest = task.until("TASK_RUNNING").label("published").split(",")
+    port = int(first.partition("->")[0].partition(":")[2])
+    assert [first, *rest] == [
+        f"0.0.0.0:{port}->80/tcp",
+        *(f"0.0.0.0:{port + 1}->{port + 1}/{p}" for p in ("tcp", "udp")),
+    ]
+    end = task.until()
+    assert (end.message, end.label("signal")) == ("the task was ended by SIGSEGV", "SIGSEGV")
+    end = framework.launch({"command": "true", "publish": ["2222:22"]}, ports=1).until()
+    assert end.reason == "REASON_TASK_INVALID" and "has no port 2222" in end.message
+
+
+def test_a_named_volume_needs_the_operators_leave_and_no_host_folder_is_made(cluster, framework, folder):
+    job = {"command": "echo run >> /v/f; cat /v/f", "volumes": ["team-a:/v:volume"]}
+    assert "policy.volumes" in framework.launch(job, taskfs="driverless").until().message
+    cluster.host.configure(f'policy.volumes = ["team-*"]\npolicy.host_paths = ["{folder}"]')
+    for runs in 1, 2:
+        (task := framework.launch(job, taskfs="driverless")).until("TASK_FINISHED")
+        assert task.read("stdout").count("run\n") == runs
+    end = framework.launch(job | {"volumes": [f"{folder}/new:/v"]}, taskfs="driverless").until()
+    assert end.reason == "REASON_TASK_INVALID" and not (folder / "new").exists()

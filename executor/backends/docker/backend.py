@@ -162,7 +162,9 @@ class DockerBackend(WithCgroups):
         self._scout = details["Id"]
         return Root(f"/proc/{details['State']['Pid']}/root")
 
-    def _run(self, suffix: str, workdir: str, asked: dict[str, Any]) -> dict[str, Any]:
+    def _run(
+        self, suffix: str, workdir: str, asked: dict[str, Any], hostname: str | None = None
+    ) -> dict[str, Any]:
         engine, task_id = self._engine, self._record.id
         own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, _LOADER_PATH, DOCKER_LIFELINE))
         config = {
@@ -171,7 +173,7 @@ class DockerBackend(WithCgroups):
             "Cmd": [DOCKER_LIFELINE],
             "User": "0:0",
             "WorkingDir": workdir,
-            "Hostname": socket.gethostname(),
+            "Hostname": hostname or socket.gethostname(),
             "Env": ["NVIDIA_VISIBLE_DEVICES=void"],
             "Healthcheck": {"Test": ["NONE"]},
             "Labels": {TASK_LABEL: task_id, STATE_LABEL: leftovers.state_label(self._request.state_dir)},
@@ -186,7 +188,7 @@ class DockerBackend(WithCgroups):
                 "Init": False,
                 "UsernsMode": "host",
                 "CgroupnsMode": "private",
-                "IpcMode": "private",
+                "IpcMode": asked.get("IpcMode", "private"),
                 "LogConfig": {"Type": "none"},
             },
         }
@@ -223,7 +225,8 @@ class DockerBackend(WithCgroups):
             device.path: f"{self._record.scratch}/node-{index}" for index, device in enumerate(edits.devices)
         }
         for device in edits.devices:
-            os.mknod(nodes[device.path], stat.S_IFCHR, os.makedev(device.major, device.minor))
+            kind = stat.S_IFBLK if device.kind == "b" else stat.S_IFCHR
+            os.mknod(nodes[device.path], kind, os.makedev(device.major, device.minor))
             os.chmod(nodes[device.path], 0o666)
         return nodes
 
@@ -231,7 +234,7 @@ class DockerBackend(WithCgroups):
         sources = {mount.container_path: mount.host_path or "" for mount in binds}
         if workspace := self._request.workspace:
             # The policy pins these in a namespace that the daemon cannot see.
-            volumes = self._request.job.volumes
+            volumes = (volume for volume in self._request.job.volumes if not volume.is_managed)
             sources |= {
                 v.container_path: os.path.realpath(os.path.join(workspace.path, v.host_path)) for v in volumes
             }
@@ -268,7 +271,8 @@ class DockerBackend(WithCgroups):
             self._engine.remove(self._scout)
         log.info("starting container gpuexec-%s with Docker", self._record.id)
         resources = resources_spec(edits, self._info["SwapLimit"])
-        details = self._run("", process.cwd, host_config(edits, resources, self._sources(binds), nodes))
+        asked = host_config(edits, resources, self._sources(binds), nodes)
+        details = self._run("", process.cwd, asked, edits.hostname)
         pid = details["State"]["Pid"]
         if cgroups.is_v2() and not is_within(cgroups.own_cgroups(pid)[cgroups.UNIFIED], cgroup_place.home()):
             cgroup_limits.warn_of_loss(cgroup_place.home(), "Docker's container", _USE_OCI)

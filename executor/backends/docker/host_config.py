@@ -54,7 +54,11 @@ def host_config(
             if m.host_path is None
         },
         "Devices": [
-            {"PathOnHost": nodes[device.path], "PathInContainer": device.path, "CgroupPermissions": "rw"}
+            {
+                "PathOnHost": nodes[device.path],
+                "PathInContainer": device.path,
+                "CgroupPermissions": device.access,
+            }
             for device in edits.devices
         ],
         "CapAdd": list(privileges.capabilities),
@@ -63,4 +67,5 @@ def host_config(
         "ReadonlyPaths": list(privileges.read_only_paths),
         "ReadonlyRootfs": edits.read_only_root,
         "NetworkMode": "none" if edits.no_network else "host",
+        "IpcMode": "host" if edits.host_ipc else "private",
     }

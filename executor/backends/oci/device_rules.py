@@ -46,4 +46,4 @@ def enforce(cgroup: str, devices: Iterable[Device]) -> None:
         with suppress(PermissionError):
             _write(f"{cgroup}/devices.allow", f"c {numbers} rw")
     for device in devices:
-        _write(f"{cgroup}/devices.allow", f"c {device.major}:{device.minor} rw")
+        _write(f"{cgroup}/devices.allow", f"{device.kind} {device.major}:{device.minor} {device.access}")

@@ -17,6 +17,7 @@ BUNDLED = "libexec/gpuexec"
 DEFAULT_RUNTIME, DEFAULT_INIT = "default-runtime", "default-init"
 
 _RUNTIMES = ("crun", "runc")
+_ROUTER = "slirp4netns"
 _INITS = ("catatonit", "tini-static", "docker-init")
 _INIT_FOLDERS = ("/usr/libexec/podman", "/usr/libexec/catatonit", "/usr/libexec/docker")
 
@@ -65,6 +66,16 @@ def find_init(settings: RuntimeSettings) -> str:
     )
 
 
+def find_router() -> str:
+    if found := next(_candidates(_ROUTER, _ROUTER, ()), None):
+        return found
+    raise Failure(
+        f"a network of the task's own needs {_ROUTER}, which was not found",
+        f"Install it (`apt-get install {_ROUTER}`) and build any bundle again, or use the host's network, "
+        "where each port keeps its number.",
+    )
+
+
 def every_program() -> list[str]:
-    """Each usual runtime and init that this machine has."""
-    return [*_installed(_RUNTIMES), *filter(_is_static, _installed(_INITS))]
+    """Each usual runtime and init that this machine has, and what gives a task its own network."""
+    return [*_installed((*_RUNTIMES, _ROUTER)), *filter(_is_static, _installed(_INITS))]

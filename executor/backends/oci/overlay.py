@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Sequence
+from contextlib import suppress
 
 from isolators.base import linux
 from isolators.base.paths import is_within
@@ -65,12 +66,21 @@ def _tmpfs_mode(mount: Mount) -> int | None:
     return int(modes[-1], 8) if modes and mount.host_path is None else None
 
 
+def _add_dockers_files(rootfs: Root) -> None:
+    """Programs tell from the first that they are in a container, and older ones list mounts by the second."""
+    with suppress(OSError):
+        rootfs.make_file("/.dockerenv")
+        with rootfs.locate("/etc/mtab", follow=False, create=True) as at:
+            os.symlink("/proc/mounts", at.name, dir_fd=at.folder_fd)
+
+
 def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
     """Writes the edits' files and makes their mount points, all without following a link out."""
     try:
         for path in KERNEL_FOLDERS:
             if (found := rootfs.find(path, follow=False)) and not stat.S_ISDIR(found[1].st_mode):
                 raise Invalid(f"the image's {path} is not a plain folder", "Repair the image.")
+        _add_dockers_files(rootfs)
         for path, content in edits.files.items():
             rootfs.write(path, content)
         rootfs.link(edits.links)

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from executor.backends.launched import Process
 from executor.backends.oci.binds import FOLLOW_HOST
 from executor.backends.oci.seccomp import default_profile
+from executor.backends.runtime_files import identity_spec
 from isolators.base.storage import read_text
 from isolators.edits import Device, Edits, Limits, Mount
 from isolators.errors import Failure
 
 INIT_PATH = "/dev/init"
 DOCKER_LIFELINE = "/dev/lifeline"
+PING_GROUPS = "net.ipv4.ping_group_range"
 
 _INIT_PROCESSES = 2
 _CPU_PERIOD_US = 100_000
@@ -49,11 +51,12 @@ def mount_spec(mount: Mount) -> dict[str, Any]:
 
 def device_spec(device: Device) -> dict[str, Any]:
     numbers = {"major": device.major, "minor": device.minor}
-    return {"path": device.path, "type": "c", **numbers, "fileMode": 0o666, "uid": 0, "gid": 0}
+    return {"path": device.path, "type": device.kind, **numbers, "fileMode": 0o666, "uid": 0, "gid": 0}
 
 
 def device_rule(device: Device) -> dict[str, Any]:
-    return {"allow": True, "type": "c", "major": device.major, "minor": device.minor, "access": "rw"}
+    numbers = {"major": device.major, "minor": device.minor}
+    return {"allow": True, "type": device.kind, **numbers, "access": device.access}
 
 
 def _own_mounts(host: HostFeatures) -> list[Mount]:
@@ -91,14 +94,11 @@ def resources_spec(edits: Edits, swap_accounting: bool) -> dict[str, Any]:
 
 def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
     assert edits.privileges
-    granted = list(edits.privileges.capabilities)
-    held = granted if process.user.uid == 0 else []
     return {
         "args": process.argv,
         "env": [f"{name}={value}" for name, value in process.env.items()],
         "cwd": process.cwd,
-        "user": {"uid": process.user.uid, "gid": process.user.gid, "additionalGids": process.user.groups},
-        "capabilities": {"bounding": granted, "effective": held, "permitted": held},
+        **identity_spec(process.user, edits.privileges.capabilities),
         "rlimits": [
             {"type": f"RLIMIT_{r.name.upper()}", "soft": r.soft, "hard": r.hard}
             for r in (edits.limits or Limits()).rlimits
@@ -110,11 +110,9 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
 def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any]:
     privileges = edits.privileges
     assert privileges
+    optional = ["ipc"] * (not edits.host_ipc) + ["network"] * edits.no_network
     linux: dict[str, Any] = {
-        "namespaces": [
-            {"type": kind}
-            for kind in ("mount", "pid", "ipc", "uts", "cgroup", *["network"] * edits.no_network)
-        ],
+        "namespaces": [{"type": kind} for kind in ("mount", "pid", "uts", "cgroup", *optional)],
         "devices": list(map(device_spec, edits.devices)),
         # Otherwise crun cuts every volume off from the host's mounts, whatever its own options are.
         "rootfsPropagation": FOLLOW_HOST,
@@ -125,6 +123,9 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
     }
     if privileges.seccomp == "default":
         linux["seccomp"] = default_profile(privileges.capabilities)
+    if edits.no_network:
+        # As in Docker, any user may listen on a low port of the task's own, and ping.
+        linux["sysctl"] = {"net.ipv4.ip_unprivileged_port_start": "0", PING_GROUPS: "0 2147483647"}
     kernel_mounts = [
         {"destination": path, "type": kind, "source": kind, "options": options}
         for path, kind, options in _KERNEL_MOUNTS
@@ -140,6 +141,7 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
     return {
         "ociVersion": "1.0.2",
         "root": {"path": root, "readonly": edits.read_only_root},
+        **({"hostname": edits.hostname} if edits.hostname else {}),
         "process": keeper,
         "mounts": kernel_mounts + mounts,
         "linux": linux,

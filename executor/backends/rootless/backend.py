@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from executor.backends.container import Container
 from executor.backends.launched import Launched, Process
 from executor.backends.oci.backend import OciBackend
-from executor.backends.oci.spec import HostFeatures, container_spec
+from executor.backends.oci.spec import PING_GROUPS, HostFeatures, container_spec
 from executor.backends.rootless import ending, pid_namespace
 from executor.backends.runtime_files import is_crun
 from executor.backends.with_cgroups import still_running
@@ -42,12 +42,18 @@ def _bind(path: str, *options: str) -> dict[str, Any]:
 
 
 def _node(device: Device) -> dict[str, Any]:
-    if node_major(device.path) != device.major:
+    source = device.host_path or device.path
+    if device.access != "rw":
+        raise Invalid(
+            f"without root, no cgroup can limit how the task opens {source}",
+            "Drop its permissions, or use sudo.",
+        )
+    if device.kind == "c" and node_major(source) != device.major:
         raise Failure(
-            f"this host's {device.path} is missing or stale, and only root can make a device node",
+            f"this host's {source} is missing or stale, and only root can make a device node",
             "Have the operator install nvidia-modprobe, or make the node at boot.",
         )
-    return _bind(device.path, "nosuid", "noexec")
+    return _bind(source, "nosuid", "noexec") | {"destination": device.path}
 
 
 class RootlessBackend(OciBackend):
@@ -119,6 +125,11 @@ class RootlessBackend(OciBackend):
             elif mount["type"] == "sysfs":
                 # Only the owner of the network namespace may mount a new one.
                 mount |= _bind("/sys", *mount["options"])
+        if edits.host_ipc:
+            # Only the owner of the IPC namespace may mount its queues.
+            spec["mounts"] = [mount for mount in spec["mounts"] if mount["type"] != "mqueue"]
+        if edits.no_network:
+            spec["linux"]["sysctl"][PING_GROUPS] = f"{self._user.gid} {self._user.gid}"
         spec["mounts"] += map(_node, edits.devices)
         if self._user.uid or self._user.gid:
             # A namespace inside ours gives the one id another number.

@@ -1,0 +1,95 @@
+"""A job's `publish`: which ports of the host lead to which of the task's. No I/O."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+MAX_PUBLISHED = 1024
+EXPOSED = "exposed"
+"""The entry that stands for each port that the image exposes."""
+
+_RANGE = r"[0-9]{1,5}(?:-[0-9]{1,5})?"
+_BYTE = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_HOSTS_SIDE = rf"(?:({_BYTE}(?:\.{_BYTE}){{3}})?:)?({_RANGE}|[A-Za-z][\w-]{{0,62}})?"
+_ENTRY = rf"(?:{_HOSTS_SIDE}:)?({_RANGE})(?:/(?i:(tcp|udp)))?"
+
+
+class Published(NamedTuple):
+    """One port."""
+
+    address: str
+    """Empty for all of the host's."""
+    outer: int | str | None
+    """The host's port: a number, one of the job's `ports` by name, or None for any that is free."""
+    inner: int
+    protocol: str
+
+    @property
+    def needs_own_network(self) -> bool:
+        return bool(self.address) or self.outer != self.inner
+
+    def __str__(self) -> str:
+        return f"{self.address}:{self.outer or ''}:{self.inner}/{self.protocol}".lstrip(":")
+
+
+def _numbers(text: str, whole: str) -> range:
+    first, _, last = text.partition("-")
+    if not 0 < int(first) <= int(last or first) < 65536:
+        raise ValueError(f"{whole!r} has a port outside 1 to 65535, or a range that runs backwards")
+    return range(int(first), int(last or first) + 1)
+
+
+def _ports_of(text: str) -> Iterator[Published]:
+    short = text.strip()
+    if "target=" in short:
+        fields = dict(field.partition("=")[::2] for field in short.split(","))
+        short = f"{fields.get('published', '')}:{fields.get('target')}/{fields.get('protocol', 'tcp')}"
+    if "[" in short:
+        raise ValueError(f"{text[:80]!r} is on IPv6, and a task's own network has only IPv4; use the host's")
+    if not (match := re.fullmatch(_ENTRY, short)):
+        raise ValueError(
+            f"{text[:80]!r} is not a port to publish; write [[ADDRESS:]HOST_PORT:]PORT[/tcp|/udp]"
+        )
+    address, given, inner = (
+        "" if match[1] in (None, "0.0.0.0") else match[1],
+        match[2],
+        _numbers(match[3], text),
+    )
+    outer: Sequence[int | str | None] = [None] * len(inner)
+    if given and given != "0":
+        outer = _numbers(given, text) if given[0].isdigit() else [given]
+    if len(outer) != len(inner):
+        raise ValueError(
+            f"{text!r} has {len(outer)} of the host's ports for {len(inner)}; give as many, or none"
+        )
+    for pair in zip(outer, inner, strict=True):
+        yield Published(address, *pair, (match[4] or "tcp").lower())
+
+
+def parse(entries: Iterable[str]) -> list[Published]:
+    """Leaves out EXPOSED, which only the image can spell out."""
+    found: dict[Published, None] = {}
+    for port in (port for text in entries if text != EXPOSED for port in _ports_of(text)):
+        found[port] = None
+        if len(found) > MAX_PUBLISHED:
+            raise ValueError(f"a job can publish {MAX_PUBLISHED} ports at most; use the host's network")
+    return list(found)
+
+
+def needs_own_network(entries: Sequence[str]) -> bool:
+    """On the host's network, a port is already published under its own number on every address."""
+    return EXPOSED in entries or any(port.needs_own_network for port in parse(entries))
+
+
+def inner_numbers(entries: Iterable[str], ports: Mapping[str, int]) -> dict[str, int]:
+    """The number that the task listens on, for each of its named ports."""
+    moved = {port.outer: port.inner for port in parse(entries)}
+    return {name: moved.get(name, number) for name, number in ports.items()}
+
+
+def by_name(entries: Iterable[str]) -> list[Published]:
+    """For a cluster, which offers the host's ports: each gets a name in place of its number."""
+    return [
+        port if isinstance(port.outer, str) else port._replace(outer=f"{port.protocol}{port.inner}")
+        for port in parse(entries)
+    ]

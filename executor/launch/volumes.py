@@ -1,0 +1,184 @@
+"""Finds or makes the folder behind each of a task's volumes, and a home that its user can write to."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from executor.config import Config
+from executor.images.model import Image
+from executor.job.request import PRIVATE_FOLDER, TaskRequest
+from executor.state import records
+from executor.state.volumes import Volumes
+from isolators.base import log, storage
+from isolators.base.paths import is_within
+from isolators.base.rootfs import Root
+from isolators.base.volumes import Volume
+from isolators.edits import Mount, User, plain_path
+from isolators.errors import Failure, Invalid, step
+
+_NO_VOLUMES_IN = ("/proc", "/sys", "/dev", "/etc", "/usr/local/nvidia")
+_MOST_IMAGE_VOLUMES, _MAX_DEPTH = 100, 256
+# A task with no image can have a new mount point only in a few folders.
+_HOME_ON_THE_HOST = "/mnt/gpuexec-home"
+
+
+def _take_after(path: str, found: os.stat_result) -> None:
+    os.chown(path, found.st_uid, found.st_gid, follow_symlinks=False)
+    if not stat.S_ISLNK(found.st_mode):
+        os.chmod(path, stat.S_IMODE(found.st_mode))
+    os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)
+
+
+def _copy_folder(name: str, parent: int, target: str, seen: dict[int, str], depth: int = 0) -> None:
+    """Fills `target` from a folder of the image, following no link. Device nodes are left out."""
+    if depth > _MAX_DEPTH:
+        raise Invalid(
+            f"the image's folder is more than {_MAX_DEPTH} deep", "Give the volume the option nocopy."
+        )
+    folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        for entry in os.listdir(folder):
+            found, copy = os.lstat(entry, dir_fd=folder), f"{target}/{entry}"
+            if stat.S_ISLNK(found.st_mode):
+                os.symlink(os.readlink(entry, dir_fd=folder), copy)
+            elif stat.S_ISDIR(found.st_mode):
+                os.mkdir(copy, 0o700)
+                _copy_folder(entry, folder, copy, seen, depth + 1)
+            elif not stat.S_ISREG(found.st_mode):
+                continue
+            elif found.st_nlink > 1 and seen.setdefault(found.st_ino, copy) != copy:
+                os.link(seen[found.st_ino], copy)
+            else:
+                fd = os.open(entry, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+                with open(fd, "rb"), open(copy, "xb") as file:
+                    while os.sendfile(file.fileno(), fd, None, 1 << 30):
+                        pass
+            _take_after(copy, found)
+    finally:
+        os.close(folder)
+
+
+def _may_write(found: os.stat_result, user: User) -> bool:
+    bit = 0o200 if found.st_uid == user.uid else 0o020 if found.st_gid in user.groups else 0o002
+    return stat.S_ISDIR(found.st_mode) and (user.uid == 0 or bool(found.st_mode & bit))
+
+
+class TaskVolumes:
+    """The volumes of one launch. `owner` owns the task's files, as the launcher sees them."""
+
+    def __init__(
+        self,
+        request: TaskRequest,
+        config: Config,
+        record: records.TaskRecord,
+        rootfs: Root,
+        owner: User,
+        host_path: Callable[[str, bool], str],
+    ) -> None:
+        """`host_path` checks a path, and says where to mount it from."""
+        self._request, self._config, self._record = request, config, record
+        self._rootfs, self._owner, self._host_path = rootfs, owner, host_path
+        self._scratch = f"{record.scratch}/{records.VOLUMES_FOLDER}"
+
+    def mounts(self, image: Image | None) -> list[Mount]:
+        volumes = *self._request.job.volumes, *self._declared(image)
+        return [volume.at(self._folder(volume)).mount() for volume in volumes]
+
+    def _covered(self) -> list[str]:
+        job, every = self._request.job, self._config.filesystem
+        volumes = (volume.container_path for volume in (*job.volumes, *every.volumes))
+        tmpfs = (tmpfs.path for tmpfs in (*job.tmpfs, *every.tmpfs))
+        return [*volumes, *tmpfs, *filter(None, [self._request.sandbox_path])]
+
+    def _declared(self, image: Image | None) -> Iterator[Volume]:
+        """An image's VOLUME needs a mount only where the root could not stand in for it. It must not undo the
+        operator's read-only root."""
+        declared = image.config.volumes if image else None
+        if not isinstance(declared, dict) or self._config.filesystem.read_only:
+            return
+        paths = (self._rootfs.resolved(plain_path(path)) for path in declared if path.isprintable())
+        for path in sorted(set(paths))[:_MOST_IMAGE_VOLUMES]:
+            if path == "/" or any(is_within(path, taken) for taken in (*_NO_VOLUMES_IN, *self._covered())):
+                continue
+            if not self._rootfs.find(path) or (self._request.job.read_only and self._rootfs.is_folder(path)):
+                yield Volume("", path, False).managed()
+
+    def _folder(self, volume: Volume) -> str:
+        with step(f"prepare the volume at {volume.container_path}"):
+            if not volume.is_managed:
+                return self._on_host(volume)
+            if volume.host_path:
+                return self._named(volume)
+            self._fill(files := self._new_folder(), volume)
+            return files
+
+    def _new_folder(self) -> str:
+        os.chmod(folder := storage.make_folder(f"{self._scratch}/{storage.random_name()}"), 0o755)
+        return folder
+
+    def _on_host(self, volume: Volume) -> str:
+        """A framework's job makes nothing on the host."""
+        path = volume.host_path
+        if not (self._request.confinement or "bind" in volume.options or os.path.lexists(path)):
+            if self._request.dry_run:
+                log.warning("%s does not exist, and would be made as a folder", path)
+                return self._new_folder()
+            log.warning("%s did not exist, and is now an empty folder", path)
+            os.makedirs(path, exist_ok=True)
+            os.chown(path, self._owner.uid, self._owner.gid, follow_symlinks=False)
+        return self._host_path(path, not volume.read_only)
+
+    def _named(self, volume: Volume) -> str:
+        name, request, store = volume.host_path, self._request, Volumes(self._request.state_dir)
+        if request.workspace and is_within(request.state_dir, f"{request.workspace.path}/{PRIVATE_FOLDER}"):
+            raise Failure(
+                f"the volume {name} would end with the task: the executor has no lasting state folder",
+                "Share the agent's /var/lib/gpuexec with it, or use a host path.",
+            )
+        if request.dry_run:
+            return store.files_of(name) if os.path.isdir(store.files_of(name)) else self._new_folder()
+        with records.using(request.state_dir, self._record.id) as in_use:
+            store.create(name)
+            in_use.append(store.folder_of(name))
+        with storage.locked(store.folder_of(name)):
+            if not os.listdir(store.files_of(name)):
+                self._fill(store.files_of(name), volume)
+        return store.files_of(name)
+
+    def _fill(self, files: str, volume: Volume) -> None:
+        """As in Docker, an empty volume takes what the image has in its place, with the owner and mode. Where
+        the image has nothing, it becomes the task's user's."""
+        wants_copy = self._request.has_image and "nocopy" not in volume.options
+        found = self._rootfs.find(volume.container_path) if wants_copy else None
+        if not found or any(is_within(found[0], folder) for folder in ("/proc", "/sys", "/dev")):
+            os.chown(files, self._owner.uid, self._owner.gid)
+            return
+        if not stat.S_ISDIR(found[1].st_mode):
+            raise Invalid(f"the image has a file at {volume.container_path}", "Mount the volume elsewhere.")
+        # Aside at first, so that a launch that is killed meanwhile leaves the volume empty.
+        storage.remove_tree(staging := f"{files}.filling")
+        os.mkdir(staging)
+        with self._rootfs.locate(found[0]) as at:
+            _copy_folder(at.name, at.folder_fd, staging, {})
+        for name in os.listdir(staging):
+            os.rename(f"{staging}/{name}", f"{files}/{name}")
+        os.rmdir(staging)
+        _take_after(files, found[1])
+
+    def home(self, home: str, user: User) -> Mount | None:
+        """An empty folder to be the user's home, if `home` is not one that it can write to."""
+        has_image, found = self._request.has_image, self._rootfs.find(home)
+        if any(is_within(plain_path(home), path) for path in self._covered()):
+            return None
+        is_read_only = self._request.job.read_only or self._config.filesystem.read_only
+        if found and found[0] != "/" and not is_read_only and _may_write(found[1], self._owner):
+            return None
+        if not has_image:
+            home = _HOME_ON_THE_HOST
+        elif found or not is_within(plain_path(home), "/home"):
+            home = f"/home/user{user.uid}"
+        if any(is_within(home, path) for path in self._covered()):
+            return None
+        with step("make the task's home"):
+            os.chown(folder := self._new_folder(), self._owner.uid, self._owner.gid)
+        return Mount(home, folder, options=("nosuid", "nodev"))

@@ -1,0 +1,185 @@
+"""What someone who knows `docker run` types, on a simulated host. test_networks.py has the ports."""
+
+import os
+
+import pytest
+from support import assert_refused, eventually
+from support.host import STATE
+from support.images import docker_archive, entry, symlink, tar_of
+
+
+@pytest.fixture(scope="module")
+def image(workspace, base_layer):
+    owned = {"uid": 1000, "gid": 100}
+    layer = tar_of(
+        entry("seed", mode=0o750, **owned),
+        entry("seed/f", "seeded\n", **owned),
+        symlink("seed/l", "/etc/group"),
+    )
+    config = {
+        "Env": ["PATH=/bin", "FROM=image"],
+        "Volumes": {"/seed": {}, "/declared": {}},
+        "ExposedPorts": {"80/tcp": {}},
+        "Healthcheck": {"Test": ["CMD-SHELL", "test ! -e /tmp/sick"], "Interval": 10**8, "Retries": 2},
+    }
+    return docker_archive(workspace / "habits.tar", [base_layer, layer], config)
+
+
+def run(host, *words):
+    return host.output("gpuexec", "run", *words).splitlines()
+
+
+def state_of(host, name):
+    return host.output("gpuexec", "ps", name).splitlines()[1]
+
+
+def test_a_server_in_the_background(host, image, folder):
+    script = """trap 'exit 7' TERM; mkdir /work; echo one > /work/f; ln -s /etc/passwd /work/link; ln -s /proc/version /work/k
+        seq 5; echo said >&2; while :; do sleep 0.1; done"""
+    flags = "-d", "--gpus=all", "--name", "server", "-l", "a=b", "--cidfile", folder / "id"
+    [task_id] = run(host, *flags, image, "sh", "-c", script)
+    [task] = host.json("ps")
+    assert (task["id"], (folder / "id").read_text(), task["labels"]) == (task_id, task_id, {"a": "b"})
+    waiter = host.spawn("gpuexec", "wait", "server")
+    eventually(lambda: host.gpuexec("logs", "server").stderr == "said\n")
+    assert host.output("gpuexec", "logs", "--tail", "2", "server") == "4\n5\n"
+
+    inside = "id -u; id -G; pwd; echo $HOME; grep CapEff /proc/self/status"
+    said = host.output("gpuexec", "exec", "-u", "alice", "-w", "/work", "server", "sh", "-c", inside)
+    assert said.splitlines() == ["1000", "100 44", "/work", "/home/alice", "CapEff:\t0000000000000000"]
+    assert_refused(host.gpuexec("exec", "-w", "/absent", "server", "true"), "has no folder /absent")
+
+    host.output("gpuexec", "cp", "server:/work", folder)
+    assert (folder / "work/f").read_text() == "one\n" and os.readlink(folder / "work/link") == "/etc/passwd"
+    assert "alice" in host.output("gpuexec", "cp", "server:/work/link", "-")
+    assert_refused(host.gpuexec("cp", "server:/work/k", "-"), "is the kernel's", code=2)
+
+    eventually(lambda: "running (healthy)" in state_of(host, "server"))
+    host.output("gpuexec", "exec", "server", "touch", "/tmp/sick")
+    eventually(lambda: "running (unhealthy)" in state_of(host, "server"))
+    for _ in range(2):
+        assert host.output("gpuexec", "stop", "-t", "60", "server") == "server\n"
+    assert (waiter.communicate()[0], waiter.returncode) == ("7\n", 0)
+    assert_refused(host.gpuexec("cp", "server:/work", folder), "went when the task ended")
+
+
+def test_a_detached_launch_that_fails_says_so_and_rm_forgets_a_task(host, image):
+    assert_refused(host.gpuexec("run", "-d", image, "absent"), "'absent' was not found", code=127)
+    [task_id] = run(host, "-di", "--rm", image, "sh", "-c", "echo private; cat")
+    eventually(lambda: host.output("gpuexec", "logs", task_id))
+    host.output("gpuexec", "kill", task_id)
+    assert host.output("gpuexec", "wait", task_id) == "143\n"
+    assert task_id not in host.output("gpuexec", "ps", "--all")
+    eventually(lambda: not host.path(f"{STATE}/history/{task_id}/stdout").exists())
+
+
+def test_volumes_names_and_privileges_on_each_backend(host, image, runtime, folder):
+    name, mark = folder.name, f"/dev/shm/{folder.name}"
+    script = f"""cat /seed/f; stat -c '%u %a' /seed; readlink /seed/l; touch /seed/new /made/new /bare/new /declared/new ~/new
+        touch /new 2>/dev/null || echo read-only; id -G; hostname; echo $HOSTNAME; grep db /etc/hosts; grep nameserver /etc/resolv.conf
+        readlink /proc/self/ns/ipc; echo shared > {mark}; grep -E 'CapBnd|Seccomp:' /proc/self/status
+        stat -c %t:%T /dev/other; : < /dev/other; (: > /dev/other) 2>/dev/null || echo closed"""
+    flags = f"""-v {name}:/seed -v {folder}/new/made:/made -v /bare --read-only -u 1000:100 --group-add video --group-add 7
+        -h box --add-host db:10.1.2.3 --dns 10.0.0.53 --ipc host --cap-drop ALL --cap-add kill
+        --security-opt seccomp=unconfined --device /dev/fuse:/dev/other:r"""
+    try:
+        said = run(host, *flags.split(), image, "sh", "-ec", script)
+        assert host.path(mark).read_text() == "shared\n"
+    finally:
+        host.sh(f"rm -f {mark}")
+    assert said == [
+        *("seeded", "1000 750", "/etc/group", "read-only", "100 7 44", "box", "box", "10.1.2.3\tdb"),
+        *("nameserver 10.0.0.53", os.readlink("/proc/self/ns/ipc"), "CapBnd:\t0000000000000020"),
+        *("Seccomp:\t0", "a:e5", "closed"),
+    ]
+    assert (folder / "new/made/new").exists()
+    [volume] = [each for each in host.json("volume", "ls") if each["name"] == name]
+    assert sorted(os.listdir(host.path(volume["path"]))) == ["f", "l", "new"]
+
+
+def test_a_named_volume_outlives_its_tasks_and_stays_while_one_uses_it(host, image):
+    assert host.output("gpuexec", "volume", "create", "kept") == "kept\n"
+    task = host.start(image, "-v", "kept:/seed", before="echo changed > /seed/f")
+    assert_refused(host.gpuexec("volume", "rm", "kept"), "is using the volume")
+    task.communicate("\n")
+    assert run(host, "--mount", "src=kept,dst=/seed,ro", image, "cat", "/seed/f") == ["changed"]
+    assert_refused(host.gpuexec("volume", "prune"), "kept", "--all --force", code=2)
+    assert host.output("gpuexec", "volume", "rm", "kept") == "kept\n"
+    assert_refused(host.gpuexec("volume", "inspect", "kept"), "no volume 'kept'", code=2)
+    assert_refused(host.gpuexec("volume", "rm", "../images"), "cannot name a volume", code=2)
+    assert_refused(host.gpuexec("run", "--mount", "type=bind,src=/absent,dst=/a", image, "true"), "not exist")
+
+
+def test_gpus_with_capabilities(host, image):
+    script = (
+        "echo $NVIDIA_DRIVER_CAPABILITIES; nvidia-smi -L | wc -l; ls /usr/local/nvidia/lib64/libnvcuvid.so.1"
+    )
+    said = run(host, "--gpus", 'all,"capabilities=video,utility"', image, "sh", "-ec", script)
+    assert said[:2] == ["video,utility", "2"]
+
+
+def test_a_user_has_a_home_to_write_to_with_or_without_an_image(host, image):
+    script = "touch ~/f; echo $HOME"
+    assert (
+        host.says(image, f"{script}; grep 4321 /etc/passwd | cut -d: -f6", "-u", "4321")
+        == ["/home/user4321"] * 2
+    )
+    assert host.says(None, script, "-u", "4321", "-w", "/") == ["/mnt/gpuexec-home"]
+    assert host.says(image, script, "-u", "4321", "-e", "HOME=/tmp") == ["/tmp"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message", "shown"),
+    [
+        (["sh", "-c", "kill -SEGV $$"], "the task was ended by SIGSEGV", "failed (139, SIGSEGV)"),
+        (
+            ["sh", "-c", "sh -c 'kill -ABRT $$'; exit $?"],
+            "when SIGABRT ends its program",
+            "failed (134, SIGABRT)",
+        ),
+        (["probe", "allocate", "200"], "ran out of memory", "failed (137, out of memory)"),
+    ],
+)
+def test_a_task_that_a_signal_ended_says_so(host, image, words, message, shown):
+    assert message in host.gpuexec("run", "--name=ended", "-m", "32m", image, *words).stderr
+    assert shown in state_of(host, "ended")
+
+
+def test_a_restarted_command_keeps_one_log_and_tail_reads_across_its_rotations(host, image):
+    script = "echo x >> /runs; for i in 1 2 3; do echo $(wc -l < /runs)$i; sleep 0.02; done; exit 3"
+    flags = "--name=again", "--restart=on-failure:1", "--log-opt=max-size=5", "--log-opt=max-file=9"
+    assert host.gpuexec("run", *flags, image, "sh", "-c", script).returncode == 3
+    lines = ["11", "12", "13", "21", "22", "23"]
+    for count in 0, 1, 5, 7:
+        assert host.output("gpuexec", "logs", "-n", count, "again").split() == lines[max(6 - count, 0) :]
+
+
+def test_without_root(boot, image):
+    user = boot().as_user(4000)
+    script = "cat /seed/f; touch /seed/new ~/new; readlink /proc/self/ns/ipc; exec sleep 1000"
+    flags = "-d", "--name=own", "-v", "data:/seed", "--ipc=host", "-u", "alice", "--group-add=video"
+    result = user.gpuexec("run", *flags, image, "sh", "-ec", script)
+    assert result.returncode == 0 and "no group can be added" in result.stderr, result.stderr
+    eventually(
+        lambda: user.output("gpuexec", "logs", "own").split() == ["seeded", os.readlink("/proc/self/ns/ipc")]
+    )
+    assert user.output("gpuexec", "exec", "-w", "/seed", "own", "ls").split() == ["f", "l", "new"]
+    assert user.output("gpuexec", "cp", "own:/seed/f", "-") == "seeded\n"
+    assert_refused(user.gpuexec("exec", "-u", "root", "own", "true"), "has one user")
+    user.output("gpuexec", "stop", "own")
+    eventually(lambda: user.gpuexec("volume", "rm", "data").returncode == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", ["", "--read-only", "-u alice --group-add 7 -w /new -v same:/seed", "-h box"]
+)
+def test_a_task_finds_what_the_real_docker_gives_it(host, image, shared_dockerd, flags):
+    script = """env | cut -d= -f1 | grep -v -e NVIDIA -e MESOS -e GPUEXEC | sort; id -u; id -G; pwd; umask
+        [ $HOSTNAME = $(hostname) ] && [ $HOSTNAME = $(cat /etc/hostname) ] && echo named; ls /.dockerenv; readlink /etc/mtab
+        stat -c '%u:%g %a' /seed /seed/f /tmp /dev/shm; touch /seed/new && rm /seed/new && echo writable; ls -d /declared
+        ls /dev | grep -v -e init -e core; cat /proc/sys/net/ipv4/ip_unprivileged_port_start"""
+    name = shared_dockerd("load", "-qi", image).split()[-1]
+    words = "--rm", "--network=none", *flags.split()
+    theirs = shared_dockerd("run", "--cgroup-parent=/", *words, name, "sh", "-c", script).splitlines()
+    assert run(host, *words, image, "sh", "-c", script) == theirs
