@@ -49,7 +49,9 @@ def test_a_host_with_no_driver_is_reported_and_replayed_too(boot, folder):
 
 
 def test_a_report_cannot_name_a_path_to_write(host, folder):
-    assert_refused(host.gpuexec("gpus", "check", "--report", folder / "absent/r.json"), "cannot write", code=2)
+    assert_refused(
+        host.gpuexec("gpus", "check", "--report", folder / "absent/r.json"), "cannot write", code=2
+    )
     (config := folder / "c.toml").write_text('gpu.leasable = ["1"]')
     host.gpuexec("gpus", "check", "--config", config, "--report", path := folder / "r.json")
     assert uuid_of(1) in json.loads(path.read_text())["checks"][1]["output"]

@@ -103,8 +103,12 @@ def test_results_come_whole_whatever_their_names_and_discarded_files_are_named(f
     names = "a b+c%20&d=é?#.txt", "lr=0.1;x/empty"
     script = """touch model.pt; cd $GPUEXEC_OUTPUT; mkdir "${2%/*}"; : > "$2"; echo odd > "$1"
         head -c 20000000 /dev/urandom > large; sha256sum < large"""
-    result = fleet.submit("--image", image, "--output", results := folder / "results", "--", "sh", "-c", script, "sh", *names)
-    assert result.returncode == 0 and "wrote in /workspace is discarded: model.pt." in result.stderr, result.stderr
+    result = fleet.submit(
+        "--image", image, "--output", results := folder / "results", "--", "sh", "-c", script, "sh", *names
+    )
+    assert result.returncode == 0 and "wrote in /workspace is discarded: model.pt." in result.stderr, (
+        result.stderr
+    )
     assert result.stdout.split()[0] == hashlib.sha256((results / "large").read_bytes()).hexdigest()
     assert [(results / name).read_text() for name in names] == ["odd\n", ""]
 
@@ -115,7 +119,9 @@ def test_results_that_could_not_be_stored_are_fetched_by_the_next_attach(fleet, 
     result = fleet.submit(*flags, "--", "sh", "-c", "echo 1 > $GPUEXEC_OUTPUT/model")
     assert result.returncode == 125 and "results of instance 0 have not come" in result.stderr
     blocked.rmdir()
-    assert fleet.host.gpuexec("attach", "blocked").returncode == 0 and tree(blocked.parent) == {"model": "1\n"}
+    assert fleet.host.gpuexec("attach", "blocked").returncode == 0 and tree(blocked.parent) == {
+        "model": "1\n"
+    }
 
 
 def test_large_code_goes_once_through_a_folder_or_a_registry(fleet, folder):

@@ -23,7 +23,9 @@ echo "$2" > "$GPUEXEC_OUTPUT/model.pt"; echo loss 0.0"""
 
 
 def install_python(python, root):
-    script = "import sys, sysconfig as s; print(sys._base_executable, s.get_path('stdlib'), s.get_path('purelib'))"
+    script = (
+        "import sys, sysconfig as s; print(sys._base_executable, s.get_path('stdlib'), s.get_path('purelib'))"
+    )
     program, standard, packages = subprocess.check_output([python, "-c", script], text=True).split()
     library = root / "usr/local/lib" / Path(standard).name
     shutil.copytree(standard, library, ignore=shutil.ignore_patterns("site-packages", "test"))
@@ -46,7 +48,10 @@ def test_each_command_prints_what_the_page_shows(fleet, own_rootfs, folder):
         install_python(python, own_rootfs)
     else:
         put(own_rootfs, "/usr/local/bin/python", STAND_IN)
-    page, project = PAGE.replace("pytorch/pytorch", str(own_rootfs)).replace("mesos:5050", MASTER), folder / "project"
+    page, project = (
+        PAGE.replace("pytorch/pytorch", str(own_rootfs)).replace("mesos:5050", MASTER),
+        folder / "project",
+    )
     for name, text in re.findall(r"(?s)This is `(\S+)`[^`]*```\w+\n(.*?)```", page):
         put(project, name, text)
     console = "".join(re.findall(r"(?s)```console\n(.*?)```", page))
