@@ -12,6 +12,7 @@ from executor.framework import wording
 from executor.framework.audience import TICK_SECONDS, Audience, Mode
 from executor.framework.client import Master
 from executor.framework.instance import Ending, Fate, Instance, State
+from executor.framework.locality import image_labels
 from executor.framework.record import JobRecord
 from executor.framework.submission import Submission
 from executor.framework.subscription import Subscription, framework_info
@@ -47,7 +48,7 @@ class Attachment:
         # Were the master to choose the id, a SUBSCRIBE whose answer is lost would leave a framework behind.
         self._master = Master(record.order.destination, record.current_framework)
         job = replace(job, resume_key=job.resume_key or record.id) if job.resume else job
-        builder = TaskBuilder(job, record.order.deployment)
+        builder = TaskBuilder(job, record.order.deployment, labels=image_labels(job))
         self._submission = Submission(record, self.progress, self._master, builder, self._on_change)
         self._submission.may_launch = self._mode is not Mode.STOP
         limit = math.inf if self._mode is Mode.BACKGROUND else wait

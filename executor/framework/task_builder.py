@@ -10,14 +10,13 @@ from msgspec.structs import replace
 from executor import documents
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.framework.attributes import constraints_of
-from executor.framework.locality import image_labels
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
 from executor.job import publishing, sweeps, templates
 from executor.job.model import Job, is_local_image, names_squashfs
 from executor.job.parts import LogSettings
-from executor.mesos.wire import TaskStatus
+from executor.mesos.wire import Labels, TaskStatus
 from isolators.base import log
 from isolators.base.host_view import HOST_ROOT
 from isolators.errors import EXIT_USAGE, Invalid
@@ -146,12 +145,14 @@ def _gang_variables(job: Job, rank: int, host: str, port: int) -> dict[str, str]
 class TaskBuilder:
     """Makes the TaskInfos for a job's instances, once each has an offer."""
 
-    def __init__(self, job: Job, deployment: Deployment, *, can_relaunch: bool = True) -> None:
+    def __init__(
+        self, job: Job, deployment: Deployment, *, can_relaunch: bool = True, labels: Labels | None = None
+    ) -> None:
         """`can_relaunch` says that the caller will use `learn_of_absent_folder`."""
         self._deployment, self._needs = deployment, task_needs(job)
         # An executor finds these under the host's root. One of the first release needs them mounted.
         self._host_folders = (CONFIG_FOLDER, STATE_FOLDER) if can_relaunch else ()
-        self._labels = image_labels(job)
+        self._labels = labels
         job, self._volumes = _with_paths_in_sandbox(with_named_ports(job))
         if job.processes and not (job.logs and job.logs.destination):
             # So that there is something for `submit` to show.
@@ -211,7 +212,7 @@ class TaskBuilder:
                 address = member.offer.url.address
                 meeting_point = meeting_point or (address.ip or address.hostname, ports[-1])
                 data["env"] = _gang_variables(job, member.number, *meeting_point) | data.get("env", {})
-            task = {
+            task: dict[str, Any] = {
                 "name": job.name or "gpuexec",
                 "task_id": {"value": member.task_id},
                 "agent_id": {"value": member.offer.agent_id.value},

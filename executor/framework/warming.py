@@ -14,6 +14,7 @@ from executor.framework import attributes, launcher, placement
 from executor.framework.client import Master
 from executor.framework.cluster_view import AgentView, read_cluster
 from executor.framework.instance import ENDING_STATES
+from executor.framework.locality import image_labels
 from executor.framework.offers import Lot
 from executor.framework.orders import submitter_name
 from executor.framework.subscription import Subscription, framework_info
@@ -62,7 +63,7 @@ class Warming:
 
     def __init__(self, master: Master, job: Job, deployment: Deployment, agents: Sequence[AgentView]) -> None:
         self._master, self._demand = master, demand_of(job)
-        self._builder = TaskBuilder(job, deployment, can_relaunch=False)
+        self._builder = TaskBuilder(job, deployment, can_relaunch=False, labels=image_labels(job))
         self._id = f"pull-{storage.random_name()}"
         self._waiting = {agent.id: agent for agent in agents}
         self._why_waiting: dict[str, str] = {}
