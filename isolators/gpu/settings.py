@@ -26,7 +26,7 @@ class IdleSettings(Settings, frozen=True):
     """What happens to a task that holds GPUs and does not use them."""
 
     after: Duration = Duration(0)
-    below: float = 5
+    below: float = 5.0
     action: Literal["flag", "stop"] = "flag"
 
     def __post_init__(self) -> None:

@@ -70,7 +70,7 @@ def test_history_keeps_its_order_when_the_clock_goes_back(tmp_path, falling_cloc
         history.save(Summary(id=name, name="train", **blank, **times))
     assert history.find("train").id == "a"
     for name in "cab":
-        history.close(name)
+        history.close(name, note_loss=lambda _: None)
     history.prune(2, [])
     assert [task.id for task in history.all()] == ["a", "b"]
 
