@@ -114,7 +114,9 @@ def test_a_folder_whose_name_is_not_text_is_refused_by_name(host, rootfs, folder
 
 def test_a_state_folder_may_have_any_text_for_a_name(host, runtime, rootfs, folder):
     env = {"GPUEXEC_STATE_DIR": f"{folder}/a:b,c d=é\\"}
-    assert len(host.says(rootfs, "nvidia-smi -L", "--gpus", "1", env=env)) == 1
+    (elsewhere := folder / "elsewhere").mkdir()
+    assert len(host.says(rootfs, "nvidia-smi -L", "--gpus", "1", env=env, cwd=elsewhere)) == 1
+    assert not list(elsewhere.iterdir())
 
 
 def test_a_dry_run_needs_no_free_gpu(host, rootfs):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 
 _PATIENCE = 120.0
+_LOG = "runtime.log"
 
 
 class OciBackend(WithCgroups):
@@ -59,17 +60,11 @@ class OciBackend(WithCgroups):
         return Container(loop, launched, launcher_pid, record, launched.cgroups)
 
     def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
-        # crun takes what comes before a colon in the log's path for a kind of log.
-        folder = f"/proc/{os.getpid()}/cwd" if ":" in self._bundle else self._bundle
-        log_path = f"{folder}/runtime.log"
-        result = programs.run(
-            [*self.command, "--log", log_path, verb, *arguments, self._record.id],
-            _PATIENCE,
-            stdio,
-            self._bundle,
-        )
+        # The log's path is relative to the bundle: crun takes what comes before a colon for a kind of log.
+        command = [*self.command, "--log", _LOG, verb, *arguments, self._record.id]
+        result = programs.run(command, _PATIENCE, stdio, cwd=self._bundle)
         if result.status != 0:
-            name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/runtime.log")
+            name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/{_LOG}")
             raise Failure(f"{name} cannot {verb} the container: {errors or result}", ASK_DOCTOR)
 
     def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
