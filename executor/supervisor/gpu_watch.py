@@ -20,11 +20,12 @@ from isolators.errors import Cause, Failure
 from isolators.gpu.devices import is_closed
 from isolators.gpu.facts import FactStore
 from isolators.gpu.health import Fault, Health, Incident, Sample
-from isolators.gpu.monitor import find_hung, watch
 from isolators.gpu.quarantine import Quarantine
 
 _LAST_LOOK = signal.SIGUSR1
 _LAST_LOOK_SECONDS = 2.0
+# Loading NVML costs as much as starting the command, so that goes first. CUDA takes longer to start.
+_HEAD_START_SECONDS = 0.1
 
 
 class GpuWatch(Monitor):
@@ -46,9 +47,13 @@ class GpuWatch(Monitor):
         self._meter = GpuMeter(self.health, settings, task)
         self._quarantined: set[str] = set()
         self._monitor: Child | None = None
-        self._silence: Timer | None = None
+        self._timer: Timer = loop.after(_HEAD_START_SECONDS, self._begin)
+        self._has_begun = False
         self._patience = float(settings.nvml_timeout)
         self._is_seeking_hang = False
+
+    def _begin(self) -> None:
+        self._has_begun = True
         self._watch(is_new=True)
 
     def _start(self, work: Callable[[Send], None]) -> None:
@@ -57,17 +62,20 @@ class GpuWatch(Monitor):
         self._loop.watch(self._monitor.fd, self._hear)
 
     def _watch(self, is_new: bool) -> None:
+        from isolators.gpu.monitor import watch
+
         container, interval = self._container, self._settings.health.sample_interval
         self._start(partial(watch, container.nvml, container.gpus, interval, _LAST_LOOK, is_new))
         self._is_seeking_hang = False
         self._expect_word(self._patience)
 
     def _expect_word(self, seconds: float) -> None:
-        if self._silence:
-            self._silence.cancel()
-        self._silence = self._loop.after(seconds, self._seek_hang)
+        self._timer.cancel()
+        self._timer = self._loop.after(seconds, self._seek_hang)
 
     def _seek_hang(self) -> None:
+        from isolators.gpu.monitor import find_hung
+
         self._start(
             partial(find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
         )
@@ -143,6 +151,8 @@ class GpuWatch(Monitor):
         return self._meter.use(seconds)
 
     def last_look(self) -> Failure | None:
+        if not self._has_begun:
+            self._begin()
         if self._monitor is None:
             return None
         self._monitor.signal(_LAST_LOOK)
@@ -154,8 +164,7 @@ class GpuWatch(Monitor):
 
     def stop(self) -> None:
         """Letting go of the driver takes the monitor a while, which the task's report need not wait for."""
-        if self._silence:
-            self._silence.cancel()
+        self._timer.cancel()
         if self._monitor:
             self._loop.unwatch(self._monitor.fd)
             self._monitor.signal(signal.SIGKILL)
