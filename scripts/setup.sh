@@ -47,7 +47,8 @@ python_environment() { # EXTRAS
   local stamp=".venv/installed$1"
   if ! cmp -s pyproject.toml "$stamp"; then
     say "installing gpuexec$1 and its dependencies in .venv"
-    .venv/bin/pip -qq install -e ".$1"
+    # The default kind of editable install has a finder, which adds a tenth to every command's time.
+    .venv/bin/pip -qq install --config-settings editable_mode=compat -e ".$1"
     cp pyproject.toml "$stamp"
   fi
   # An installed package has its bytecode, and without that each launch would compile it again.

@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +11,11 @@
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
+/* musl-gcc does not see the kernel's headers. */
+#ifdef __GLIBC__
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#endif
 
 static int load(const char *name) {
   Dl_info info;
@@ -38,6 +41,7 @@ static int try_open(const char *path) {
   return printf("%s %s\n", path, allowed ? "allowed" : errno == ENOENT ? "absent" : "denied"), 0;
 }
 
+#ifdef __GLIBC__
 /* NUMBER ERRNO COMMAND...: runs the command as on a host that answers that system call so. */
 static int without(char **words) {
   struct sock_filter rules[] = {
@@ -50,11 +54,14 @@ static int without(char **words) {
   if (!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) execvp(words[2], words + 2);
   return perror("without"), 1;
 }
+#endif
 
 int main(int argc, char **argv) {
   int failed = 0;
   if (!strcmp(argv[1], "cuda")) return cuda();
+#ifdef __GLIBC__
   if (!strcmp(argv[1], "without")) return without(argv + 2);
+#endif
   if (!strcmp(argv[1], "syscall"))
     return puts(syscall(atol(argv[2]), atol(argv[3]), 0L, 0L, 0L, 0L) < 0 ? strerror(errno) : "ok"), 0;
   if (!strcmp(argv[1], "allocate")) return !memset(malloc(atol(argv[2]) << 20), 1, atol(argv[2]) << 20);
