@@ -24,7 +24,7 @@ _COMMANDS = {
     "exec": "run a command inside a task",
     "kill": "stop a task or a job",
     "stop": "the same, as Docker spells it",
-    "wait": "wait for tasks to end, and print their exit codes",
+    "wait": "wait for tasks or jobs to end, and print their exit codes",
     "cp": "copy files out of a task",
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "usage": "report the GPU-hours that were held and used",

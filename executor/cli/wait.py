@@ -1,8 +1,10 @@
-"""`gpuexec wait`: waits for tasks of this host to end, and prints their exit codes."""
+"""`gpuexec wait`: waits for tasks or submitted jobs to end, and prints their exit codes."""
 
 import argparse
 import signal
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from executor import cleanup
 from executor.cli.references import names_a_job
@@ -12,14 +14,16 @@ from executor.state.history import UNKILLABLE, History, Summary
 from executor.supervisor import control
 from isolators.base import log
 from isolators.base.child import wait_readable
-from isolators.errors import EXIT_USAGE, Failure, Invalid
+from isolators.errors import Failure
 
 # A supervisor closes its socket at the task's end. This is for one that is killed, or cannot be reached.
 _LOOK_SECONDS = 0.2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("tasks", nargs="+", metavar="TASK", help="an id or its start, or a name")
+    parser.add_argument(
+        "tasks", nargs="+", metavar="TASK", help="a task's or a job's id, its start, or a name"
+    )
 
 
 def _ended(task: Summary, state_dir: str) -> Summary:
@@ -36,13 +40,24 @@ def _ended(task: Summary, state_dir: str) -> Summary:
     return latest
 
 
+def _task_code(task: Summary, state_dir: str) -> int:
+    if (code := (ended := _ended(task, state_dir)).exit_code) is None:
+        log.warning("task %s: %s", task.id, ended.message)
+    return 128 + signal.SIGKILL if code is None else code
+
+
+def _waiter(name: str, state_dir: str) -> Callable[[], int]:
+    """Looks the name up at once, so that a mistyped one is refused before any wait."""
+    if not names_a_job(name):
+        return partial(_task_code, History(state_dir).find(name), state_dir)
+    from executor.cli.jobs import await_end, find_job
+
+    record, number, _ = find_job(name)
+    return partial(await_end, record, number)
+
+
 def main(args: argparse.Namespace) -> int:
-    if job := next(filter(names_a_job, args.tasks), None):
-        remedy = f"`gpuexec attach {job}` waits for it, and exits with its code."
-        raise Invalid(f"{job} is a submitted job", remedy, EXIT_USAGE)
     cleanup.sweep(state_dir := state_folder())
-    for task in [History(state_dir).find(name) for name in args.tasks]:
-        if (code := (ended := _ended(task, state_dir)).exit_code) is None:
-            log.warning("task %s: %s", task.id, ended.message)
-        print(128 + signal.SIGKILL if code is None else code, flush=True)
+    for wait in [_waiter(name, state_dir) for name in args.tasks]:
+        print(wait(), flush=True)
     return 0

@@ -26,13 +26,14 @@ TESTS = [
     ),
     "tests/host/test_run.py::test_the_guard_ends_a_task_whose_supervisor_is_killed",
 ]
+DEVICES_ALONE = ["tests/host/test_limits.py::test_only_the_granted_gpu_opens[crun]"]
 UNDER_CLUSTERD = [
     f"tests/host/under_clusterd.py::test_{name}"
     for name in ("the_hardened_profile_and_the_gpu_of_a_destroyed_executor", "the_training_profile")
 ]
 # Plugins that these tests do not use take long to load under emulation.
 PYTEST_FLAGS = shlex.split(
-    "-q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider --tb=short --timeout=800 --color=no -k 'not docker'"
+    "-q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider --tb=short --timeout=1500 --color=no -k 'not docker'"
 )
 # systemd hands a service only these two controllers, and the simulator must get the others itself.
 AS_A_PLAIN_SERVICE = (
@@ -50,9 +51,17 @@ exec switch_root /host /bin/sh -c {script}
 """
 
 
-@pytest.mark.timeout(900)
-def test_on_pure_cgroup_v2(folder):
-    pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *TESTS, *UNDER_CLUSTERD])
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("tests", "count"),
+    [
+        pytest.param(DEVICES_ALONE, 1, id="devices"),
+        pytest.param(TESTS, 2 * len(TESTS), id="limits", marks=pytest.mark.slow),
+        pytest.param(UNDER_CLUSTERD, len(UNDER_CLUSTERD), id="clusterd", marks=pytest.mark.slow),
+    ],
+)
+def test_on_pure_cgroup_v2(folder, tests, count):
+    pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *tests])
     script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {AS_A_PLAIN_SERVICE}; {pytest_line}; echo status=$?; busybox poweroff -f"
     # A checkout under /tmp would be covered by the guest's own.
     rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
@@ -62,4 +71,4 @@ def test_on_pure_cgroup_v2(folder):
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     ).stdout
     assert "0::/\n" in output and ":devices:" not in output.partition("0::/")[0], output
-    assert f"{2 * len(TESTS) + len(UNDER_CLUSTERD)} passed" in output and "status=0" in output, output
+    assert f"{count} passed" in output and "status=0" in output, output

@@ -99,7 +99,8 @@ def test_killing_it_leaves_nothing_frozen(workspace):
 
 
 def test_its_nvidia_smi_loads_nvml_as_the_real_one_does(host, rootfs):
-    result = host.run(rootfs, "rm /etc/ld.so.cache; env -i /usr/local/nvidia/bin/nvidia-smi", "--gpus", "1")
+    hide = "rm /etc/ld.so.cache $(find /lib* /usr/lib* -name libnvidia-ml.so.1 -type l)"
+    result = host.run(rootfs, f"{hide}; env -i /usr/local/nvidia/bin/nvidia-smi", "--gpus", "1")
     assert (result.returncode, "libnvidia-ml.so.1: cannot open" in result.stderr) == (127, True)
 
 
