@@ -113,6 +113,11 @@ def task_id_of(job_id: str, instance: Instance) -> str:
     return f"{job_id}.{instance.number}.{instance.attempt}"
 
 
+def own_words(message: str) -> str:
+    """What the executor itself says of an end, without the task's stderr that follows."""
+    return message.partition("; its stderr ends:")[0]
+
+
 def _executors_fate(status: TaskStatus, cause: str) -> Fate:
     if status.state == "TASK_FINISHED":
         return Fate.FINISHED
@@ -155,8 +160,7 @@ def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     if fate is not Fate.FINISHED:
         exit_code = exit_code or 128 + signal.SIGTERM
     is_plain = cause == Cause.TASK and not status.reason and status.healthy is not False
-    # Only the executor's own words count, and the task's stderr follows them.
-    ended_by = re.search(r"was ended by (SIG\w+|signal \d+)", message.partition("; its stderr ends:")[0])
+    ended_by = re.search(r"was ended by (SIG\w+|signal \d+)", own_words(message))
     is_plain = is_plain and not ended_by and "the driver reported" not in message
     return Ending(
         fate, exit_code, message, now, is_plain, cause=cause, signal=ended_by[1] if ended_by else None

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from executor.framework.access import Destination
-from executor.framework.instance import LIVE, Fate, Instance, State
+from executor.framework.instance import LIVE, Fate, Instance, State, own_words
 from executor.framework.placement import Demand
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
@@ -66,7 +66,7 @@ def row(job: Job, instance: Instance, now: float) -> list[str]:
         "PORTS": _pairs(instance.ports if instance.state in LIVE else {}),
         "HEALTH": health(instance),
         "PARAMS": _pairs(values_of(job.params, instance.number)),
-        "MESSAGE": ending.message.partition("\n")[0] if ending and ending.exit_code else "-",
+        "MESSAGE": own_words(ending.message).partition("\n")[0] if ending and ending.exit_code else "-",
     }
     return [cells[heading] for heading in headings(job)]
 

@@ -167,6 +167,8 @@ def test_none_of_a_tasks_mounts_shows_on_the_host(host, rootfs, folder):
 
 def test_a_launch_that_fails_at_any_step_undoes_only_its_own_work(host, rootfs, folder):
     holder = host.start(rootfs, "--gpus=device=0", "--name=holder", after="read _; probe cuda")
+    # Its monitor starts a moment after its command, and hides the other GPU from itself.
+    eventually(lambda: any(mount.endswith(" /dev/nvidia1") for mount in host.mounts()))
     before = host.snapshot()
 
     def fails(flags, phrase):

@@ -30,6 +30,8 @@ def install_python(python, root):
     library = root / "usr/local/lib" / Path(standard).name
     shutil.copytree(standard, library, ignore=shutil.ignore_patterns("site-packages", "test"))
     shutil.copytree(packages, library / "site-packages")
+    # A CUDA build warns that it cannot use the simulated driver.
+    put(library, "sitecustomize.py", "import warnings; warnings.filterwarnings('ignore', 'CUDA init')")
     put(root, "/usr/local/bin/python", Path(program).read_bytes())
     linked = subprocess.run(["ldd", program, *library.rglob("*.so")], capture_output=True, text=True).stdout
     for path in set(re.findall(r"(/\S+) \(0x", linked)):
@@ -58,7 +60,9 @@ def test_each_command_prints_what_the_page_shows(fleet, own_rootfs, folder):
     steps = [step.partition("\n")[::2] for step in re.split(r"(?m)^\$ ", console)[1:]]
     assert len(steps) > 8 and len(list(project.iterdir())) == 2
     for command, shown in steps:
-        result = fleet.host.call("sh", "-c", command, cwd=project, stderr=subprocess.STDOUT)
+        # It also reports an instance that fails before the others have started.
+        errors = subprocess.PIPE if "--detach" in command else subprocess.STDOUT
+        result = fleet.host.call("sh", "-c", command, cwd=project, stderr=errors)
         print(f"$ {command}\n{result.stdout}", end="")
         assert (result.returncode, shape(result.stdout)) == (0, shape(shown)), command
     models = {path.read_bytes() for path in project.glob("results/sweep/*/model.pt")}
