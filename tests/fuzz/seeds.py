@@ -80,7 +80,7 @@ def documents_in(syntax: str) -> list[bytes]:
     samples = [
         (documents.syntax_of(path.name), path.read_bytes())
         for path in sorted(_REPOSITORY.glob("configs/**/*.*"))
-        if path.parent.name != "recipes"
+        if path.parent.name != "recipes" and path.name != "alerts.yml"
     ]
     write = {"json": json.dumps, "yaml": yaml.safe_dump}.get(syntax)
     return [

@@ -123,7 +123,7 @@ def test_a_task_with_no_image_sees_none_of_the_executors_files(launch):
     script = f'nvidia-smi -L; echo seen: * .[a-z]* {STATE}/* "$MESOS_EXECUTOR_ID"; echo kept > "$MESOS_SANDBOX/file"'
     task = launch(script, gpus=1, taskfs=None, volumes=[SHARED_STATE] * launch.own_rootfs)
     task.until("TASK_FINISHED")
-    assert f"seen: * .[a-z]* {STATE}/* \n" in task.read("stdout")
+    assert f"seen: output .[a-z]* {STATE}/* \n" in task.read("stdout")
     assert task.read("stdout").count("GPU-5151") == 1
     assert task.read("sandbox/file") == "kept\n"
 

@@ -10,6 +10,7 @@ from support.images import put
 from support.packaging import CHECKOUT
 
 from executor.framework.access import Access, Destination
+from isolators.errors import Failure
 
 
 @pytest.mark.timeout(300)
@@ -63,8 +64,9 @@ def test_an_agent_whose_attribute_has_changed_must_start_as_a_new_one(new_fleet)
     # It has saved its attributes by the time that it runs a task.
     assert fleet.submit("--", "true").returncode == 0
     for attributes, policy in (("gpu_driver:v1;rack:r1", "equal"), ("gpu_driver:v2", "additive")):
-        with pytest.raises(AssertionError, match="Failed to perform recovery"):
+        with pytest.raises(Failure, match="exited"):
             restart(attributes, policy)
+        assert "Failed to perform recovery" in fleet.log("a").read_text()
     restart("gpu_driver:v1;rack:r1", "additive")
     (fleet.folder / "a/meta/slaves/latest").unlink()
     restart("gpu_driver:v2", "equal")

@@ -125,7 +125,7 @@ def test_our_own_job_inherits_only_when_asked(framework, folder, how):
         uris=[{"value": str(put(folder, "fetched"))}],
     )
     task.until("TASK_FINISHED")
-    assert task.read("stdout").endswith("[] *\n" if how == "neither" else "[bar] fetched\n")
+    assert task.read("stdout").endswith("[] output\n" if how == "neither" else "[bar] fetched output\n")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from support.host import STATE
 
 SECRET = "QWERTYUIOPASDFGHJKLZXCVBNM" * 50
-SERVE = 'printf "HTTP/1.0 200 OK\\r\\n\\r\\nbad%075d$TOKEN" 0 >/page; exec nc -ll -p 31990 -e cat /page'
+SERVE = 'printf "bad%075d$TOKEN" 0 >index.html; exec httpd -f -p 31990'
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,10 @@ class OciBackend(WithCgroups):
             file.write(encoded(self._spec(root, edits)))
         log.info("starting container %s with %s", self._record.id, self.command[0])
         self._seal_runtime()
+        if edits.no_network:
+            # crun sets the new network's sysctls through our /proc, where Mesos may have put a read-only mount.
+            with suppress(OSError):
+                linux.detach("/proc/sys")
         os.umask(0o022)
         stdio = self._init_input(), lifeline, None
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)

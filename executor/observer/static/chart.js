@@ -6,7 +6,8 @@ const DAY = 86400;
 
 function timeTicks(plot, ticks, axis, space, step) {
   const isLong = plot.scales.x.max - plot.scales.x.min > DAY;
-  return ticks.map((at) => (step >= DAY || (isLong && clock(at) === "00:00") ? day(at) : clock(at, step < 60)));
+  const label = (at) => (step >= DAY || (isLong && clock(at) === "00:00") ? day(at) : clock(at, step < 60));
+  return ticks.map((at) => (Number.isInteger(at) ? label(at) : ""));
 }
 
 /** The spec has `at`, `height`, and `series` of {label, values, colour, format, scale, fill}. It may have `max`,

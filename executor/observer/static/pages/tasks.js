@@ -22,7 +22,12 @@ export async function tasksPage() {
         h("input", {
           type: "search", value: q, placeholder: "Search by name, id, user, image or label", "aria-label": "Search tasks",
           oninput: ({ target }) => go(changed({ q: target.value, page: null }), { replace: true }),
-          onkeydown: ({ key }) => key === "Enter" && document.querySelector("tbody a")?.focus(),
+          onkeydown: (event) => {
+            if (event.key !== "Enter") return;
+            // Otherwise the same press would follow the link.
+            event.preventDefault();
+            document.querySelector("tbody a")?.focus();
+          },
         }),
         choices("State", "state", state, labels, { page: null }),
         h("a.button", { href: changed({ gpus: gpus ? null : 1, page: null }), "aria-current": Boolean(gpus) && "true" }, "With GPUs")),
