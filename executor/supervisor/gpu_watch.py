@@ -20,6 +20,7 @@ from isolators.errors import Cause, Failure
 from isolators.gpu.devices import is_closed
 from isolators.gpu.facts import FactStore
 from isolators.gpu.health import Fault, Health, Incident, Sample
+from isolators.gpu.monitor import find_hung, watch
 from isolators.gpu.quarantine import Quarantine
 
 _LAST_LOOK = signal.SIGUSR1
@@ -62,8 +63,6 @@ class GpuWatch(Monitor):
         self._loop.watch(self._monitor.fd, self._hear)
 
     def _watch(self, is_new: bool) -> None:
-        from isolators.gpu.monitor import watch
-
         container, interval = self._container, self._settings.health.sample_interval
         self._start(partial(watch, container.nvml, container.gpus, interval, _LAST_LOOK, is_new))
         self._is_seeking_hang = False
@@ -74,8 +73,6 @@ class GpuWatch(Monitor):
         self._timer = self._loop.after(seconds, self._seek_hang)
 
     def _seek_hang(self) -> None:
-        from isolators.gpu.monitor import find_hung
-
         self._start(
             partial(find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
         )

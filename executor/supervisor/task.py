@@ -137,8 +137,7 @@ class Task:
             assert isinstance(launched, _Stop | Outcome)
             return launched.verdict if isinstance(launched, _Stop) else launched
 
-        # Start the job's processes. Only the monitor's code is imported after this, and that within a moment,
-        # so an upgrade cannot hurt.
+        # Start the job's processes. From here on nothing is imported, so an upgrade cannot hurt.
         registration.note_launched(launched)
         container = registration.backend.attach(loop, launched, launcher.pid, record)
         processes.callback(container.close)

@@ -13,6 +13,7 @@ from executor import documents
 from executor.aurora import payload, thrift
 from executor.aurora.translate import translate
 from executor.config import Config, IdRange
+from executor.config.layers import Stack
 from executor.images.model import ImageError
 from executor.images.reference import Reference
 from executor.job.model import Job
@@ -182,7 +183,9 @@ def _assert_travels(settings: Job | Config) -> None:
 def document(syntax: str, data: bytes) -> None:
     table = documents.parse(data, syntax, "x")
     is_config = table.keys() & set(Config.__struct_fields__) - set(Job.__struct_fields__)
-    _assert_travels(documents.convert(table, Config if is_config else Job, "x"))
+    _assert_travels(
+        Stack(Config, [("x", table)]).resolve(None) if is_config else documents.convert(table, Job, "x")
+    )
 
 
 _NUMBERS = ["-1", "0.5", "1e99", "1e999", "nan", "inf", "9" * 20, "9" * 400]

@@ -104,7 +104,7 @@ class OciBackend(WithCgroups):
         log.info("starting container %s with %s", self._record.id, self.command[0])
         self._seal_runtime()
         if edits.no_network:
-            # crun sets the new network's sysctls through our /proc, where Mesos may have put a read-only mount.
+            # crun sets the new network's sysctls through our /proc, which Mesos may have covered.
             with suppress(OSError):
                 linux.detach("/proc/sys")
         os.umask(0o022)
