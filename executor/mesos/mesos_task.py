@@ -1,5 +1,6 @@
 """One task as its framework sees it: the core's events become status updates."""
 
+import signal
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from executor.mesos.task_info import Reading
 from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
 from isolators.base.loop import Loop
-from isolators.errors import EXIT_LAUNCH_FAILED, Cause
+from isolators.errors import Cause
 
 
 class MesosTask:
@@ -74,7 +75,7 @@ class MesosTask:
             self._report(statuses.status(self.info.task_id, "TASK_KILLING"))
         self.task.stop(
             self._reading.request.kill_grace if grace is None else grace,
-            Outcome(Cause.KILLED, EXIT_LAUNCH_FAILED, why),
+            Outcome(Cause.KILLED, 128 + signal.SIGTERM, why),
             within,
         )
 
