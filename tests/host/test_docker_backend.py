@@ -130,6 +130,7 @@ def test_a_container_that_was_created_too_late_is_reaped(docker, host, rootfs):
     task.communicate("\n")
 
 
+@pytest.mark.slow
 def test_restarts_of_the_daemon(boot, rootfs):
     host = boot(gpus=1)
     docker = Dockerd(host)

@@ -166,6 +166,7 @@ def test_a_task_cannot_aim_its_logs_at_the_host(host, job, folder):
 
 
 @pytest.mark.parametrize("how", ["command", "processes"])
+@pytest.mark.slow
 def test_a_gigabyte_of_output_neither_stalls_nor_grows_the_supervisor(host, job, folder, how):
     script = f"echo ready; {until('go')}; dd if=/dev/zero bs=1M count=1024 2> /dev/null; {until('end')}"
     task = job(

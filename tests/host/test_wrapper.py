@@ -45,6 +45,7 @@ def docker(_docker):
     eventually(lambda: not list(_docker.host.path("/var/lib/gpuexec/leases").glob("*")), "the leases to end")
 
 
+@pytest.mark.slow
 def test_a_swarm_service_gets_its_gpu_alone_before_and_after_a_driver_change(boot, base_layer):
     host = boot(gpus=SHUFFLED)
     docker = Docker(host, base_layer).daemon

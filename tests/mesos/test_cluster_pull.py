@@ -48,6 +48,7 @@ def test_submit_prefers_the_agent_that_has_the_image_whoever_put_it_there(fleet,
     assert set(re.findall("agent-.", (job / "journal").read_text())) == {f"agent-{agent}"}
 
 
+@pytest.mark.slow
 def test_an_agent_that_fails_or_has_no_room_is_named(fleet, served):
     busy = fleet.start("--cpus", "7.5", "--constraint", "rack=r2", "--", "sh", "-c", "echo up; sleep 1000")
     assert busy.stdout.readline()

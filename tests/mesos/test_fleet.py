@@ -14,6 +14,7 @@ from isolators.errors import Failure
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_draining_under_the_manuals_acls(new_fleet, folder):
     fleet, names = new_fleet(), ("gpuexec", "ops", "stranger")
     acls = re.search(r"```json\n(.*?)```", (CHECKOUT / "docs/fleet.md").read_text(), re.DOTALL)[1]

@@ -8,6 +8,7 @@ import signal
 import time
 from contextlib import suppress
 
+import pytest
 from support import assert_refused, eventually
 from support.cluster import MASTER
 
@@ -250,6 +251,7 @@ def test_a_reader_that_leaves_does_not_take_the_job_with_it(fleet):
     fleet.host.output("gpuexec", "kill", job)
 
 
+@pytest.mark.slow
 def test_a_wait_that_runs_out_keeps_the_rest_of_a_queue(fleet):
     job = fleet.submit(
         "-d", "--instances=99", "--gpus=2", "--constraint=rack=r1", "--", "true"

@@ -89,7 +89,13 @@ def config_volume(folder, text):
 
 
 @pytest.mark.parametrize(
-    ("libc", "runtime"), [("musl", "crun"), ("musl", "runc"), ("older", "runc"), ("newer", "crun")]
+    ("libc", "runtime"),
+    [
+        ("musl", "crun"),
+        pytest.param("musl", "runc", marks=pytest.mark.slow),
+        ("older", "runc"),
+        pytest.param("newer", "crun", marks=pytest.mark.slow),
+    ],
 )
 def test_the_single_file_runs_a_gpu_task_inside_an_image(cluster, launch, job_image, folder, libc, runtime):
     config = config_volume(folder, f'runtime.program = "{runtime}"')

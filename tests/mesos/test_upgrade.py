@@ -99,7 +99,11 @@ def assert_ends(task, code, phrase=""):
     assert task.returncode == code and phrase in stderr and "bug" not in stderr, stderr
 
 
-@pytest.mark.parametrize("verb", [["run"], ["submit", "--master", MASTER]], ids=["run", "submit"])
+@pytest.mark.parametrize(
+    "verb",
+    [pytest.param(["run"], marks=pytest.mark.slow), ["submit", "--master", MASTER]],
+    ids=["run", "submit"],
+)
 def test_running_tasks_outlive_an_upgrade(new_cluster, wheels, rootfs, verb):
     host = new_cluster(gpus=6).host
     installed = Installation(host, wheels, rootfs)
