@@ -36,7 +36,6 @@ runtime_versions() {
   unpack_debian .lab/runtimes/bullseye bullseye crun
   unpack_debian .lab/runtimes/bookworm bookworm crun runc
   unpack_debian .lab/runtimes/sid sid crun runc libblake3-0
-  conda_runtime crun 1.27
   conda_runtime runc 1.4
 }
 
@@ -65,7 +64,7 @@ debian13_wheels() {
 todays_hosts() {
   [ "$(uname -m)" = x86_64 ] || { say "scripts/test --hosts needs an x86-64 machine"; return 1; }
   python_environment '[dev]'
-  system_packages qemu-system-x86 xz-utils busybox-static git debian-archive-keyring
+  system_packages qemu-system-x86 xz-utils busybox-static git debian-archive-keyring crun runc catatonit tini gcc libc6-dev
   debian13_root
   debian13_wheels
   runtime_versions

@@ -195,6 +195,7 @@ class Container:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
             listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
         owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
+        _give_pipes(stdio or (), spec["user"]["uid"])
         command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
         runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd], nofile_of(base))
 
@@ -373,6 +374,14 @@ class Container:
         self._end_init()
         self._gone = self._is_closed = True
         self._held.close()
+
+
+def _give_pipes(stdio: Sequence[int], uid: int) -> None:
+    """So that the process can open /dev/stderr and the like. Later runtimes than crun 0.17 do this too."""
+    for fd in stdio if uid and os.geteuid() == 0 else ():
+        if stat.S_ISFIFO(os.fstat(fd).st_mode):
+            with suppress(OSError):
+                os.fchown(fd, uid, -1)
 
 
 def _kill_runtime(pid: int) -> None:

@@ -100,7 +100,10 @@ class OciBackend(WithCgroups):
                 root, edits = host.prepare(edits, process.cwd, self._bundle, rootless=self.in_user_namespace)
             edits = replace(edits, mounts=binds.prepare(edits.mounts, self._bundle))
         with open(f"{self._bundle}/config.json", "wb") as file:
-            file.write(encoded(self._spec(root, edits)))
+            spec = self._spec(root, edits)
+            # crun 0.17 gives every process the first one's groups.
+            spec["process"]["user"]["additionalGids"] = process.user.groups
+            file.write(encoded(spec))
         log.info("starting container %s with %s", self._record.id, self.command[0])
         self._seal_runtime()
         if edits.no_network:
