@@ -58,7 +58,9 @@ def test_the_boot_step_comes_before_the_agent_and_docker(installed):
     assert sh("systemd-analyze verify --man=no gpuexec-boot.service gpuexec-observer.service 2>&1") == ""
     for unit in "mesos-agent", "docker":
         sh(f"printf '{LATER_UNIT}' > /etc/systemd/system/{unit}.service")
-    installed.call("systemctl daemon-reload; systemctl start mesos-agent docker gpuexec-boot")
+    # In one transaction, as at a boot: `systemctl start` would queue them one by one.
+    units = "mesos-agent.service docker.service gpuexec-boot.service"
+    sh(f"systemctl daemon-reload; systemd-run -q --wait -p Wants='{units}' -p After='{units}' true")
     # This host has no GPU, so the step has failed by the time that they start.
     assert (
         sh("journalctl --sync; journalctl -o cat -u mesos-agent -u docker").split("\n").count("failed") == 2
