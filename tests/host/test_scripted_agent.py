@@ -22,6 +22,7 @@ class Agent(http.server.ThreadingHTTPServer):
     def __init__(self, host, folder, *, unix=False, tls=None):
         self.host, self.folder, self.calls, self.events = host, folder, [], queue.Queue()
         self.refusals, self.acknowledges, self.env = {"SUBSCRIBE": [], "UPDATE": []}, True, {}
+        self.subscribed = {}
         self.address_family = socket.AF_UNIX if unix else socket.AF_INET
         with host.network():
             super().__init__(
@@ -83,7 +84,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             if agent.acknowledges:
                 agent.acknowledge(call["update"]["status"])
             return self.wfile.write(answer(202))
-        event = {"type": "SUBSCRIBED", "subscribed": {}}
+        event = {"type": "SUBSCRIBED", "subscribed": agent.subscribed}
         with suppress(OSError):
             self.wfile.write(STREAM)
             while event:

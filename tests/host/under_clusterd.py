@@ -16,6 +16,7 @@ from support import eventually
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TOP = "/sys/fs/cgroup"
+SHARED = ("/var/lib/gpuexec", "/etc/gpuexec")
 # Descriptor 3 stands for the agent, which moves the process from outside the new namespace.
 START = """mkdir -p {box}/leaf; echo {controllers} > {box}/cgroup.subtree_control
 exec 3> {box}/leaf/cgroup.procs
@@ -36,6 +37,8 @@ def start(clusterd_host, folder, own_rootfs):
 
         def start(name, controllers, command):
             agent = Agent(clusterd_host, folder)
+            shared = [{"container_path": path, "host_path": path, "mode": "RW"} for path in SHARED]
+            agent.subscribed = {"executor_info": {"container": {"type": "MESOS", "volumes": shared}}}
             for step in (agent.server_close, agent.shutdown, lambda: agent.events.put(None)):
                 stack.callback(step)
             job = json.dumps({"image": str(own_rootfs), "command": command})
