@@ -34,7 +34,7 @@ class MesosDaemons:
 
     def _spawn(self, command: list[str], name: str) -> "subprocess.Popen[str]":
         # A killed agent leaves a temporary folder for each image that it has mounted.
-        env = {"TMPDIR": self.host.env.get("TMPDIR", str(self.folder)), "LIBPROCESS_IP": "127.0.0.1"}
+        env = {"TMPDIR": str(self.folder), "LIBPROCESS_IP": "127.0.0.1"}
         with self.log(name).open("w") as log:
             return self.host.spawn(*command, env=env, stdout=log, stderr=subprocess.STDOUT)
 
