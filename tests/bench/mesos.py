@@ -1,5 +1,6 @@
 """The executor on a real agent, beside a bare one that gets the same TaskInfo."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -35,7 +36,7 @@ def at_rest(framework, job, command=None, gpus=1, idle_seconds=0):
     (task := launch(framework, job, command, gpus)).until("TASK_RUNNING")
     time.sleep(2)
     lines = host.processes()
-    executor = min(pid for pid, line in lines.items() if "python" in line.split()[0] and "executor" in line)
+    executor = min(pid for pid, line in lines.items() if re.match(r"\S*python.*[-_]executor", line))
     pids = [pid for pid in family(host, executor) if not lines[pid].startswith("sleep")]
 
     def wake_ups():
