@@ -46,7 +46,7 @@ _SYSTEMD = "/usr/lib/systemd/systemd --unit=agent.service"
 _CONTAINER = f"""cd "$1"; mkdir upper work root; cp -a "$2/var" var
 mount -t overlay -o "lowerdir=files:$2,upperdir=upper,workdir=work" overlay root; cd root
 mkdir shared srv/gpuexec srv/lab
-mount --bind ../var var; mount --bind ../shared shared; mount --bind "$3" srv/gpuexec; mount --bind -o ro "$4" srv/lab
+mount --bind "$1/var" var; mount --bind "$1/shared" shared; mount --bind "$3" srv/gpuexec; mount --bind -o ro "$4" srv/lab
 mount -t proc proc proc; mount --bind -o ro proc/sys proc/sys
 mount -t sysfs -o ro sysfs sys; mount -t cgroup2 cgroup2 sys/fs/cgroup
 mount -t tmpfs -o mode=755 dev dev; cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty dev
