@@ -1,7 +1,6 @@
 """Picks the command, and turns every error into one message and an exit code."""
 
 import argparse
-import gc
 import importlib
 import signal
 import sys
@@ -124,7 +123,7 @@ def _split_for_run(parser: argparse.ArgumentParser, words: list[str]) -> tuple[l
     return [*words[:after], *own], command
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _parsed(arguments: list[str]) -> argparse.Namespace:
     # Everything after -- is the task's own, whatever it looks like.
     split = arguments.index("--") if "--" in arguments else len(arguments)
     ours, command = arguments[:split], arguments[split + 1 :]
@@ -136,9 +135,13 @@ def _dispatch(arguments: list[str]) -> int:
     args = parser.parse_args(ours, argparse.Namespace(verbose=False, command=command))
     given = sorted(item for item in vars(args).items() if item[0].startswith("config_at_"))
     args.config = [path for _, paths in given for path in paths]
+    return args
+
+
+def _dispatch(arguments: list[str]) -> int:
+    with process.starting_up():
+        args = _parsed(arguments)
     log.show_from(log.DEBUG if args.verbose else log.WARNING)
-    gc.freeze()
-    gc.enable()
     code = int(importlib.import_module(f"executor.cli.{args.subcommand}").main(args))
     if sys.stdout:
         sys.stdout.flush()
@@ -162,6 +165,4 @@ def exit_code() -> int:
 
 def main() -> NoReturn:
     process.begin()
-    # Importing makes no garbage, and looking for some only slows it.
-    gc.disable()
     process.end(exit_code())

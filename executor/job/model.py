@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from executor.job.parts import (
     MAX_INSTANCES,
@@ -169,8 +169,8 @@ class Job(Settings, frozen=True, omit_defaults=True):
         self._check_network()
         check_capabilities((*self.capabilities, *self.drop_capabilities))
         check_rlimit_names(self.rlimits)
-        for key in self.__struct_fields__:
-            for text in _texts(getattr(self, key)):
+        for key, value in zip(self.__struct_fields__, astuple(self), strict=True):
+            for text in _texts(value) if value else ():
                 _check_text(text, key)
         if self.warn_signal is not None:
             split_warning(self.warn_signal)

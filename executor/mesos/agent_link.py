@@ -26,14 +26,8 @@ _PASSING = (None, 200, 404, 500, 503)
 class AgentLink:
     """Carries events from the agent and status updates to it, and reconnects when the agent restarts."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        env: AgentEnvironment,
-        on_event: Callable[[ExecutorEvent], None],
-        on_lost: Callable[[str], None],
-    ) -> None:
-        self._loop, self._env, self._on_event, self._on_lost = loop, env, on_event, on_lost
+    def __init__(self, loop: Loop, env: AgentEnvironment) -> None:
+        self._loop, self._env = loop, env
         self.outbox = Outbox()
         self.lost = False
         self._subscribed_at: float | None = None
@@ -41,6 +35,10 @@ class AgentLink:
         self._call: Post | None = None
         self._retry: Timer | None = None
         self._recovery: Timer | None = None
+
+    def report_to(self, on_event: Callable[[ExecutorEvent], None], on_lost: Callable[[str], None]) -> None:
+        """To be called before the loop runs."""
+        self._on_event, self._on_lost = on_event, on_lost
 
     def _encode(self, kind: str, body: dict[str, Any]) -> bytes:
         ids = {

@@ -105,7 +105,8 @@ class Post:
         self._unsent = f"POST {path} HTTP/1.1\r\n{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
         self._socket = socket.socket(endpoint.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._socket.setblocking(False)
-        self._timer = loop.after(_ANSWER_SECONDS, lambda: self._end("no answer came"))
+        # The time counts from when the loop can first listen.
+        self._timer = loop.after(0, self._limit_the_wait)
         try:
             with suppress(BlockingIOError):
                 self._socket.connect(endpoint.address)
@@ -120,6 +121,9 @@ class Post:
             self._timer = loop.after(0, lambda: self._end(reason))
             return
         loop.watch(self._socket.fileno(), self._write, writing=True)
+
+    def _limit_the_wait(self) -> None:
+        self._timer = self._loop.after(_ANSWER_SECONDS, lambda: self._end("no answer came"))
 
     def _write(self) -> None:
         try:

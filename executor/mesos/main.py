@@ -1,200 +1,16 @@
-"""`gpuexec-executor`: what a Mesos agent starts. It runs one task or task group, and exits once the agent
-has their ends."""
+"""`gpuexec-executor`: what a Mesos agent starts."""
 
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
-
-from executor.job.request import Outcome
-from executor.mesos import statuses, wire
-from executor.mesos.agent_link import AgentLink
-from executor.mesos.environment import TOKEN, AgentEnvironment
-from executor.mesos.mesos_task import MesosTask
-from executor.mesos.site import find_site
-from executor.mesos.task_info import Placement, config_flags, read_task
-from executor.state.history import LOG_FILE
-from executor.supervisor.streams import Streams
 from isolators.base import log, process
 from isolators.base.loop import Loop
-from isolators.errors import EXIT_LAUNCH_FAILED, Cause, Invalid, as_failure
+from isolators.errors import as_failure
 
-_IDLE_SECONDS = 60.0
-# During a framework's teardown the agent takes updates and never acknowledges them.
-_ACK_SECONDS = 60.0
-_SHUTDOWN_RESERVE = 1.0
-
-
-class Executor:
-    """Acts on the agent's events, and decides when the executor may exit."""
-
-    def __init__(self, env: AgentEnvironment, words: Sequence[str]) -> None:
-        self._env, self._words = env, words
-        self._loop = Loop()
-        self._streams = Streams(self._loop)
-        self._link = AgentLink(self._loop, env, self._on_event, self._on_agent_lost)
-        self._subscribed = wire.Subscribed()
-        self._tasks: list[MesosTask] = []
-        self._known_ids: set[str] = set()
-        self._done = self._shutting_down = False
-        self._exit_code = 0
-        self._idle = self._loop.after(_IDLE_SECONDS, lambda: self._shut_down("no task came"))
-
-    def run(self) -> int:
-        with (
-            self._loop.handling_signals(
-                (signal.SIGTERM, signal.SIGINT), lambda _: self._shut_down("the executor got a signal")
-            ),
-            log.shown_by(self._streams.show),
-        ):
-            self._link.subscribe()
-            try:
-                self._loop.run()
-            except Exception as error:
-                if not (live := [each.task for each in self._tasks if not each.task.ended]):
-                    raise
-                for task in live:
-                    task.abort(error)
-                self._loop.run()
-            finally:
-                for each in self._tasks:
-                    each.task.discard()
-        # An agent's container logger may be a pipe.
-        self._streams.close(is_patient=False)
-        return self._exit_code
-
-    def _on_event(self, event: wire.ExecutorEvent) -> None:
-        if event.subscribed:
-            self._subscribed = event.subscribed
-        elif event.launch:
-            self._launch([event.launch.task])
-        elif event.launch_group:
-            self._launch(event.launch_group.task_group.tasks)
-        elif event.kill:
-            self._on_kill(event.kill)
-        elif event.type == "SHUTDOWN":
-            self._shut_down("the agent shut the executor down")
-        elif event.error:
-            log.warning("the agent reports an error: %s", event.error.message)
-        self._exit_if_done()
-
-    def _launch(self, raws: Sequence[msgspec.Raw]) -> None:
-        self._idle.cancel()
-        infos, is_first = [], not (self._known_ids or self._done)
-        for raw in raws:
-            info = msgspec.json.decode(raw, type=wire.TaskInfo, strict=False)
-            if info.task_id.value not in self._known_ids:
-                self._known_ids.add(info.task_id.value)
-                self._link.outbox.add_task(info.task_id.value, raw.copy())
-                infos.append(info)
-        if is_first:
-            self._start(infos)
-            return
-        # When a task ends, Mesos takes GPUs from its executor with no regard to who is using them.
-        refusal = Invalid("an executor runs only one task or group", "Give each its own executor id.")
-        for info in infos:
-            self._refuse(info, Outcome.of(refusal))
-
-    def _refuse(self, info: wire.TaskInfo, outcome: Outcome) -> None:
-        last = statuses.terminal(info.task_id, outcome, had_started=False, succeeded=False)
-        self._link.send(statuses.with_check(last, info))
-
-    def _start(self, infos: list[wire.TaskInfo]) -> None:
-        """A group starts whole or not at all."""
-        for info in infos:
-            self._link.send(statuses.with_check(statuses.starting(info.task_id), info))
-        executor, info, tasks = self._subscribed.executor_info, infos[0], []
-        try:
-            site = find_site(self._env, executor, config_flags(self._words, info, executor), info.role)
-            if site.unenforced:
-                log.warning("%s", statuses.not_enforced(site.unenforced))
-            placement, jobs = (
-                Placement(self._env, executor, infos, self._words, site, self._subscribed.framework_info),
-                [],
-            )
-            for info in infos:
-                jobs.append((reading := read_task(info, placement)).request.job)
-                tasks.append(
-                    MesosTask(
-                        self._loop,
-                        self._streams,
-                        info,
-                        reading,
-                        site.unenforced,
-                        self._link.send,
-                        self._on_task_end,
-                    )
-                )
-            if any(job.inherit for job in jobs):
-                placement.fetched_files([job.image for job in jobs]).hand_over()
-        except Exception as error:
-            spared = Outcome(Cause.KILLED, EXIT_LAUNCH_FAILED, "another task of its group is invalid")
-            for each in infos:
-                self._refuse(each, Outcome.of(as_failure(error, "read the task")) if each is info else spared)
-            self._on_task_end()
-            return
-        self._tasks = tasks
-        for task in tasks:
-            task.task.start()
-
-    def _stop(
-        self, each: MesosTask, why: str, grace: float | None = None, within: float | None = None
-    ) -> None:
-        understood = any(c.type == "TASK_KILLING_STATE" for c in self._subscribed.framework_info.capabilities)
-        each.stop(why, says_killing=understood, grace=grace, within=within)
-
-    def _on_task_end(self) -> None:
-        if any(each.outcome and not each.succeeded for each in self._tasks):
-            for each in self._tasks:
-                self._stop(each, "another task of its group failed or was killed")
-        all_ended = all(each.outcome for each in self._tasks)
-        # A terminal update makes Mesos revoke that many GPUs from the executor, whichever task has them.
-        if all_ended or not any(wire.total(each.info.resources, "gpus") for each in self._tasks):
-            for each in self._tasks:
-                each.report_end()
-        if all_ended and not self._done:
-            self._done = True
-            self._loop.after(_SHUTDOWN_RESERVE if self._shutting_down else _ACK_SECONDS, self._stop_waiting)
-            self._exit_if_done()
-
-    def _on_kill(self, kill: wire.Kill) -> None:
-        for each in self._tasks:
-            if each.info.task_id == kill.task_id:
-                self._stop(each, "the framework killed the task", wire.grace_of(kill.kill_policy))
-        # With no task, the KILL has overtaken the LAUNCH, which will now never come.
-        self._done |= not self._tasks
-
-    def _shut_down(self, why: str) -> None:
-        log.info("shutting down: %s", why)
-        self._shutting_down = True
-        if self._done or not self._tasks:
-            self._done = True
-            self._loop.after(_SHUTDOWN_RESERVE, self._stop_waiting)
-        # The agent destroys the container when its period ends; the last update must be out by then.
-        allowed = max(self._env.shutdown_grace - _SHUTDOWN_RESERVE, self._env.shutdown_grace / 2)
-        for each in self._tasks:
-            self._stop(each, f"{statuses.SHUTDOWN_MESSAGE} {why}", allowed, allowed)
-        self._exit_if_done()
-
-    def _on_agent_lost(self, reason: str) -> None:
-        log.error("lost the agent: %s", reason)
-        self._exit_code = 1
-        self._shut_down("the agent was lost")
-
-    def _stop_waiting(self) -> None:
-        # An agent that is away has until its recovery timeout to come for the update.
-        if self._shutting_down or (connected := self._link.connected_for()) >= _ACK_SECONDS:
-            log.info("the agent has not acknowledged the last update")
-            self._loop.stop()
-        else:
-            self._loop.after(_ACK_SECONDS - connected, self._stop_waiting)
-
-    def _exit_if_done(self) -> None:
-        if self._done and (not self._link.outbox or self._link.lost):
-            self._loop.stop()
+if TYPE_CHECKING:
+    from executor.mesos.executor import Executor
 
 
 def _answer_help_and_version(words: Sequence[str]) -> None:
@@ -205,13 +21,27 @@ def _answer_help_and_version(words: Sequence[str]) -> None:
         parse(words)
 
 
+def _subscribed_executor(words: Sequence[str]) -> "Executor":
+    """The agent is called first, so that it gets the task ready while the rest is imported."""
+    from executor.mesos.agent_link import AgentLink
+    from executor.mesos.environment import TOKEN, AgentEnvironment
+
+    _answer_help_and_version(words)
+    env = AgentEnvironment.read(os.environ)
+    os.environ.pop(TOKEN, None)
+    link = AgentLink(loop := Loop(), env)
+    link.subscribe()
+
+    from executor.mesos.executor import Executor
+
+    return Executor(loop, link, env, words)
+
+
 def exit_code() -> int:
     try:
-        _answer_help_and_version(words := sys.argv[1:])
-        env = AgentEnvironment.read(os.environ)
-        os.environ.pop(TOKEN, None)
-        log.add_file(f"{env.sandbox}/{LOG_FILE}")
-        return Executor(env, words).run()
+        with process.starting_up():
+            executor = _subscribed_executor(sys.argv[1:])
+        return executor.run()
     except Exception as error:
         failure = as_failure(error, "run the executor")
         if failure is not error:

@@ -1,7 +1,7 @@
 """The supervisor's side of GPU health: hears the monitor, quarantines, and fails the task."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -16,17 +16,37 @@ from executor.supervisor.monitor import Monitor, Supervision
 from isolators.base import log
 from isolators.base.child import Child, Send
 from isolators.base.loop import Loop, Timer
+from isolators.base.read_ahead import read_ahead
 from isolators.errors import Cause, Failure
 from isolators.gpu.devices import is_closed
 from isolators.gpu.facts import FactStore
 from isolators.gpu.health import Fault, Health, Incident, Sample
-from isolators.gpu.monitor import find_hung, watch
+from isolators.gpu.model import Gpu
 from isolators.gpu.quarantine import Quarantine
 
 _LAST_LOOK = signal.SIGUSR1
 _LAST_LOOK_SECONDS = 2.0
 # Loading NVML costs as much as starting the command, so that goes first. CUDA takes longer to start.
-_HEAD_START_SECONDS = 0.1
+_HEAD_START_SECONDS = 0.05
+
+# Only the monitor runs these, and by then gpuexec may be in the middle of an upgrade.
+read_ahead(
+    "pynvml",
+    "isolators.base.userns",
+    *(f"isolators.gpu.{name}" for name in ("confinement", "monitor", "nvml", "survey")),
+)
+
+
+def _watch(library: str, gpus: Sequence[Gpu], interval: float, is_new: bool, send: Send) -> None:
+    from isolators.gpu.monitor import watch
+
+    watch(library, gpus, interval, _LAST_LOOK, is_new, send)
+
+
+def _find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -> None:
+    from isolators.gpu.monitor import find_hung
+
+    find_hung(library, gpus, patience, send)
 
 
 class GpuWatch(Monitor):
@@ -64,7 +84,7 @@ class GpuWatch(Monitor):
 
     def _watch(self, is_new: bool) -> None:
         container, interval = self._container, self._settings.health.sample_interval
-        self._start(partial(watch, container.nvml, container.gpus, interval, _LAST_LOOK, is_new))
+        self._start(partial(_watch, container.nvml, container.gpus, interval, is_new))
         self._is_seeking_hang = False
         self._expect_word(self._patience)
 
@@ -74,7 +94,7 @@ class GpuWatch(Monitor):
 
     def _seek_hang(self) -> None:
         self._start(
-            partial(find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
+            partial(_find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
         )
         self._is_seeking_hang = True
         # If none hangs, opening them all may just take that long.

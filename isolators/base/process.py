@@ -1,8 +1,10 @@
 """What each of gpuexec's programs does first and last."""
 
+import gc
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 
@@ -11,6 +13,25 @@ def begin() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """For the block in which a program imports most of its code, which makes no garbage to look for."""
+    gc.disable()
+    # Where this is installed msgspec imports it, for the sake of older Pythons, and takes twice as long.
+    if is_hidden := "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    try:
+        import msgspec  # noqa: F401
+    finally:
+        if is_hidden:
+            del sys.modules["typing_extensions"]
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def end(code: int) -> NoReturn:

@@ -13,8 +13,6 @@ from isolators.edits import Device
 from isolators.errors import Failure, Invalid
 from isolators.gpu import kernel
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
-from isolators.gpu.driver_files import Scanner
-from isolators.gpu.host_driver import driver_roots
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import GpuSettings
 
@@ -89,6 +87,9 @@ class Nodes:
         return next((self._majors[name] for name in modules if name in self._majors), None)
 
     def _modprobe(self) -> str | None:
+        from isolators.gpu.driver_files import Scanner
+        from isolators.gpu.host_driver import driver_roots
+
         for path in driver_roots(self._settings):
             with Root(path) as root:
                 folders = [os.path.join(path, name.lstrip("/")) for name in Scanner(root).binary_folders()]

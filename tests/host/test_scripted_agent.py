@@ -160,7 +160,11 @@ def test_it_leaves_only_after_the_last_acknowledgement(agent):
 
 
 def patched(change):
-    return "python", "-c", f"import sys, executor.mesos.main as m; {change}; sys.exit(m.main())"
+    return (
+        "python",
+        "-c",
+        f"import executor.mesos.main, executor.mesos.executor as m; {change}; executor.mesos.main.main()",
+    )
 
 
 def test_it_gives_up_on_an_acknowledgement_that_never_comes(agent):

@@ -1,12 +1,12 @@
 """Drives crun or runc. Neither stays resident: the container's init becomes the supervisor's child."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec.structs import replace
 
-from executor.backends.container import Container
 from executor.backends.launched import Launched, Process
 from executor.backends.oci import binds, device_rules, host, overlay
 from executor.backends.oci.installed import find_init, find_runtime
@@ -26,6 +26,7 @@ from isolators.edits import Edits
 from isolators.errors import ASK_DOCTOR, Failure, step
 
 if TYPE_CHECKING:
+    from executor.backends.container import Container
     from executor.images.request import ImageRequest
 
 
@@ -56,7 +57,9 @@ class OciBackend(WithCgroups):
         )
 
     @staticmethod
-    def attach(loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> Container:
+    def attach(loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> "Container":
+        from executor.backends.container import Container
+
         return Container(loop, launched, launcher_pid, record, launched.cgroups)
 
     def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
@@ -67,12 +70,12 @@ class OciBackend(WithCgroups):
             name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/{_LOG}")
             raise Failure(f"{name} cannot {verb} the container: {errors or result}", ASK_DOCTOR)
 
-    def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
+    def _spec(self, root: str, edits: Edits, groups: Sequence[int]) -> dict[str, Any]:
         cgroups = self._record.cgroups
         with step("make the task's cgroups"):
             visible = cgroups.expose()
         features = HostFeatures(self.init, cgroups.runtime_path, visible, cgroups.accounts_swap())
-        spec, devices = container_spec(root, edits, features), visible.get(f"{TOP}/devices")
+        spec, devices = container_spec(root, edits, groups, features), visible.get(f"{TOP}/devices")
         if devices and device_rules.runtime_is_refused(devices):
             self._devices_to_limit = devices
             self.command += device_rules.leave_to_us(spec, self.command[0])
@@ -100,10 +103,7 @@ class OciBackend(WithCgroups):
                 root, edits = host.prepare(edits, process.cwd, self._bundle, rootless=self.in_user_namespace)
             edits = replace(edits, mounts=binds.prepare(edits.mounts, self._bundle))
         with open(f"{self._bundle}/config.json", "wb") as file:
-            spec = self._spec(root, edits)
-            # crun 0.17 gives every process the first one's groups.
-            spec["process"]["user"]["additionalGids"] = process.user.groups
-            file.write(encoded(spec))
+            file.write(encoded(self._spec(root, edits, process.user.groups)))
         log.info("starting container %s with %s", self._record.id, self.command[0])
         self._seal_runtime()
         if edits.no_network:

@@ -1,6 +1,6 @@
 """Writes Edits as an OCI runtime spec."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from executor.backends.launched import Process
@@ -107,7 +107,8 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
     }
 
 
-def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any]:
+def container_spec(root: str, edits: Edits, groups: Sequence[int], host: HostFeatures) -> dict[str, Any]:
+    """`groups` are those of the task's user. The init has them, because crun 0.17 gives every process its."""
     privileges = edits.privileges
     assert privileges
     optional = ["ipc"] * (not edits.host_ipc) + ["network"] * edits.no_network
@@ -135,7 +136,7 @@ def container_spec(root: str, edits: Edits, host: HostFeatures) -> dict[str, Any
     keeper: dict[str, Any] = {
         "args": [INIT_PATH, "--", INIT_PATH, "--version"],
         "cwd": "/",
-        "user": {"uid": 0, "gid": 0},
+        "user": {"uid": 0, "gid": 0, "additionalGids": groups},
     }
     keeper |= {"env": ["PATH=/dev"], "capabilities": {"bounding": []}, "noNewPrivileges": True}
     return {

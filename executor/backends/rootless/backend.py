@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -111,12 +111,12 @@ class RootlessBackend(OciBackend):
         """There is one id, which is root's here and the task's user's there."""
         return User()
 
-    def _spec(self, root: str, edits: Edits) -> dict[str, Any]:
+    def _spec(self, root: str, edits: Edits, groups: Sequence[int]) -> dict[str, Any]:
         # Where cgroups are delegated, runc would otherwise make one that nothing removes.
         with suppress(OSError):
             linux.restrict_mount(TOP, ["ro"], recursive=True)
         host = HostFeatures(self.init, "", {}, False)
-        spec = container_spec(root, edits, host)
+        spec = container_spec(root, edits, groups, host)
         for key in ("cgroupsPath", "resources", "devices"):
             del spec["linux"][key]
         for mount in spec["mounts"]:
