@@ -51,7 +51,11 @@ def workspace():
     need(os.geteuid() == 0, "root")
     with tempfile.TemporaryDirectory(prefix="gpuexec-tests-", dir="/var/tmp") as name:
         os.chmod(name, 0o755)
-        yield Path(name)
+        (builds := Path(name, "builds")).mkdir()
+        shutil.copy(Path(__file__).parent / "support/remembering_cc", builds / "cc")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", str(builds), prepend=":")
+            yield Path(name)
 
 
 def _new_folder(workspace):
