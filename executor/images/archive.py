@@ -11,7 +11,7 @@ from msgspec import Struct
 from executor.images import manifest
 from executor.images.model import MAX_LAYERS, MAX_METADATA_BYTES, ImageError
 from executor.images.source import Blob, ImageSource, image_source
-from executor.images.streams import CHUNK, Hashed, decompressed
+from executor.images.streams import Hashed, buffered, decompressed
 from isolators.base.rootfs import Root
 
 _MAX_MEMBERS = 100_000
@@ -133,9 +133,7 @@ def _legacy(members: Members) -> ImageSource:
         chain.insert(0, layer.parent)
     manifest.check_layer_count(len(chain))
     blobs = [_member(members, f"{name}/layer.tar") for name in chain]
-    diff_ids = [
-        Hashed(decompressed(io.BufferedReader(Hashed(blob.open()), CHUNK))).digest() for blob in blobs
-    ]
+    diff_ids = [Hashed(decompressed(buffered(blob.open()))).digest() for blob in blobs]
     return image_source(_read(members, f"{tops[0]}/json"), blobs, diff_ids)
 
 

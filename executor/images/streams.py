@@ -18,13 +18,11 @@ _CHUNKS_AHEAD = 16
 _MAX_ZSTD_WINDOW = 1 << 31
 
 
-class Hashed(io.RawIOBase):
-    """A stream that works out the digest of what is read through it."""
+class _Raw(io.RawIOBase):
+    """Lets `io.BufferedReader` take a stream that has only `read`."""
 
-    def __init__(self, source: Readable, progress: Callable[[int], None] | None = None) -> None:
-        self._source, self._progress = source, progress
-        self._hash = hashlib.sha256()
-        self.position = 0
+    def __init__(self, source: Readable) -> None:
+        self._source = source
 
     def readable(self) -> bool:
         return True
@@ -32,11 +30,27 @@ class Hashed(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._source.read(len(buffer))
         buffer[: len(data)] = data
-        self._hash.update(data)
+        return len(data)
+
+
+def buffered(source: Readable) -> "io.BufferedReader[Any]":
+    return io.BufferedReader(_Raw(source), CHUNK)
+
+
+class Hashed:
+    """A stream that works out the digest of what is read through it."""
+
+    def __init__(self, source: Readable, progress: Callable[[int], None] | None = None) -> None:
+        self._source, self._progress = source, progress
+        self._hash = hashlib.sha256()
+        self.position = 0
+
+    def read(self, size: int, /) -> bytes:
+        self._hash.update(data := self._source.read(size))
         self.position += len(data)
         if self._progress:
             self._progress(self.position)
-        return len(data)
+        return data
 
     def digest(self) -> str:
         """Reads to the end first."""

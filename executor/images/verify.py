@@ -1,11 +1,13 @@
-"""Reads a layer once: decompresses it, unpacks it, and checks both of its digests on the way."""
+"""Reads a layer once: decompresses it, unpacks it, and checks both of its digests on the way.
 
-import io
+One thread reads and hashes the blob, another decompresses it, and a third hashes and unpacks the tar.
+"""
+
 from collections.abc import Callable
 
 from executor.images.model import ImageError, TooLarge
 from executor.images.source import LayerSource, Readable
-from executor.images.streams import CHUNK, Hashed, decompressed, relay
+from executor.images.streams import Hashed, buffered, decompressed, relay
 from executor.images.unpack import Unpacked, unpack
 
 
@@ -18,23 +20,23 @@ def read_layer(
         if position > max_bytes:
             raise TooLarge("it unpacks to more than images.max_size", "Raise that in the config.")
 
-    def unpacked(tar: Hashed, stream: "io.BufferedReader[Hashed]") -> Unpacked:
-        result = unpack(stream, target) if target else Unpacked(0, set())
-        if tar.digest() != source.diff_id:
-            raise ImageError("it does not match its digest")
-        return result
+    def unpacked(tar: Readable) -> Unpacked:
+        return unpack(buffered(tar), target) if target else Unpacked(0, set())
 
-    def from_decompressed(inner: Readable) -> Unpacked:
-        return unpacked(tar := Hashed(inner, check_size), io.BufferedReader(tar, CHUNK))
+    def from_decompressed(inner: Readable) -> tuple[Unpacked, str]:
+        return unpacked(tar := Hashed(inner, check_size)), tar.digest()
+
+    def from_blob(raw: Readable) -> tuple[Unpacked, str | None]:
+        """With the tar's digest, unless the blob is the tar."""
+        if (inner := decompressed(stream := buffered(raw))) is not stream:
+            return relay(inner, from_decompressed)
+        check_size(source.size)
+        return unpacked(stream), None
 
     try:
-        stream = io.BufferedReader(blob := Hashed(source.open(), progress), CHUNK)
-        if (inner := decompressed(stream)) is stream:
-            check_size(source.size)
-            result = unpacked(blob, stream)
-        else:
-            result = relay(inner, from_decompressed)
-        if source.blob_digest not in (None, blob.digest()):
+        result, tar_digest = relay(blob := Hashed(source.open(), progress), from_blob)
+        blob_digest = blob.digest()
+        if (tar_digest or blob_digest) != source.diff_id or source.blob_digest not in (None, blob_digest):
             raise ImageError("it does not match its digest")
     except ImageError as error:
         raise type(error)(

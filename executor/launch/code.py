@@ -31,7 +31,7 @@ def _copy(source: str, entries: Sequence[project.Entry], target: str, owner: Use
 
 
 def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None:
-    from executor.images.streams import CHUNK, Hashed, decompressed
+    from executor.images.streams import Hashed, buffered, decompressed
     from executor.images.unpack import unpack
 
     def check_size(size: int) -> None:
@@ -41,8 +41,8 @@ def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None
 
     packed = Hashed(archive)
     try:
-        plain = Hashed(decompressed(io.BufferedReader(packed, CHUNK)), check_size)
-        unpack(io.BufferedReader(plain, CHUNK), storage.make_folder(folder))
+        plain = Hashed(decompressed(buffered(packed)), check_size)
+        unpack(buffered(plain), storage.make_folder(folder))
         if digest not in (None, packed.digest()):
             raise Invalid("it does not have the digest that the job names", "")
     except Invalid as error:
