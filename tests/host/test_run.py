@@ -364,3 +364,12 @@ def test_a_closed_pipe_ends_the_task_quietly(host, rootfs):
     task = host.spawn("gpuexec", "run", "--image", rootfs, "--", "yes", stderr=subprocess.PIPE)
     task.stdout.close()
     assert (task.wait(), task.stderr.read()) == (128 + signal.SIGPIPE, "")
+
+
+def test_the_supervisor_of_a_gpu_task_loads_nothing_that_only_its_children_need(host, rootfs):
+    script = "import sys; from executor.cli.main import exit_code; print(exit_code(), *sys.modules)"
+    task = "run", "--image", rootfs, "--gpus=1", "--", "sleep", "0.3"
+    code, *loaded = host.output("python", "-c", script, *task).split()
+    assert code == "0" and "executor.supervisor.gpu_watch" in loaded
+    slow = {"pynvml", "subprocess", "typing_extensions", "tarfile", "urllib3", "isolators.gpu.driver_files"}
+    assert slow.isdisjoint(loaded)
