@@ -25,18 +25,18 @@ unpack_debian() { # FOLDER SUITE PACKAGE...
   mv "$download/tree" "$1" && rm -r "$download"
 }
 
-conda_runtime() { # NAME SERIES
-  [ -x ".lab/runtimes/conda-$1/bin/$1" ] && return
-  command -v micromamba >/dev/null || { say "the tests of $1 $2 need micromamba, to install it from conda-forge"; return; }
-  say "installing $1 $2 from conda-forge in .lab/runtimes"
-  micromamba create -qy -p "$PWD/.lab/runtimes/conda-$1" -c conda-forge "$1=$2"
+conda_runc() {
+  [ -x .lab/runtimes/conda-runc/bin/runc ] && return
+  command -v micromamba >/dev/null || { say "the tests of runc 1.4 need micromamba, to install it from conda-forge"; return; }
+  say "installing runc 1.4 from conda-forge in .lab/runtimes"
+  micromamba create -qy -p "$PWD/.lab/runtimes/conda-runc" -c conda-forge runc=1.4
 }
 
 runtime_versions() {
   unpack_debian .lab/runtimes/bullseye bullseye crun
   unpack_debian .lab/runtimes/bookworm bookworm crun runc
   unpack_debian .lab/runtimes/sid sid crun runc libblake3-0
-  conda_runtime runc 1.4
+  conda_runc
 }
 
 debian13_root() {

@@ -194,8 +194,11 @@ class Container:
         if stdio is None:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
             listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
-        owners = [(os.dup(fd), os.fstat(fd)) for fd in stdio or () if stat.S_ISCHR(os.fstat(fd).st_mode)]
-        _give_pipes(stdio or (), spec["user"]["uid"])
+        streams = {fd: os.fstat(fd) for fd in stdio or ()}
+        owners = [(os.dup(fd), found) for fd, found in streams.items() if stat.S_ISCHR(found.st_mode)]
+        _give_pipes(
+            [fd for fd, found in streams.items() if stat.S_ISFIFO(found.st_mode)], spec["user"]["uid"]
+        )
         command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
         runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd], nofile_of(base))
 
@@ -376,12 +379,11 @@ class Container:
         self._held.close()
 
 
-def _give_pipes(stdio: Sequence[int], uid: int) -> None:
+def _give_pipes(pipes: Sequence[int], uid: int) -> None:
     """So that the process can open /dev/stderr and the like. Later runtimes than crun 0.17 do this too."""
-    for fd in stdio if uid and os.geteuid() == 0 else ():
-        if stat.S_ISFIFO(os.fstat(fd).st_mode):
-            with suppress(OSError):
-                os.fchown(fd, uid, -1)
+    for fd in pipes if uid and os.geteuid() == 0 else ():
+        with suppress(OSError):
+            os.fchown(fd, uid, -1)
 
 
 def _kill_runtime(pid: int) -> None:
