@@ -13,6 +13,7 @@ from executor.images.source import Readable
 T = TypeVar("T")
 
 CHUNK = 1 << 18
+# Few, since each layer in flight has its own queues, and they all count towards a pull's memory.
 _CHUNKS_AHEAD = 4
 # What `zstd --long=31` asks for. Only as much of it is touched as the data unpacks to.
 _MAX_ZSTD_WINDOW = 1 << 31
