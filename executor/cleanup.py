@@ -1,4 +1,4 @@
-"""Ends what is left of a task, frees its GPUs and removes its files.
+"""Ends what is left of a task, frees its GPUs, keeps what it wrote and removes the rest.
 
 It is the same whoever does it: the task's own supervisor, its guard, or a later command that sweeps. Each
 step can be repeated, so they need not take turns.
@@ -51,12 +51,19 @@ def mark_unkillable(state_dir: str, task_id: str) -> None:
 
 
 def _close_history(state_dir: str, task_id: str, is_witness: bool) -> None:
+    """Raises if what the task wrote cannot be kept, and then nothing of it may be removed."""
+
     def note_loss(summary: Summary) -> None:
         from executor.state.accounts import record_loss
 
         record_loss(state_dir, summary, is_witness=is_witness)
 
-    History(state_dir).close(task_id, note_loss)
+    from executor.results.gathering import gather
+    from executor.results.holdings import Holdings
+
+    gather(state_dir, task_id)
+    if (summary := History(state_dir).close(task_id, note_loss)) and summary.is_forgotten:
+        Holdings(state_dir, summary).forget()
 
 
 def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True) -> None:

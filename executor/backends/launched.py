@@ -31,8 +31,8 @@ class Launched(Message, kw_only=True):
     """An OCI process, whose arguments are the job's single command."""
     keepers: tuple[str, ...]
     """The programs that hold the container up, and are not the task's."""
-    written: tuple[str, ...]
-    """The folders that take what the task writes to its root."""
+    written: dict[str, str]
+    """The folders that take what the task writes and that end with it, by their paths in the task."""
     has_own_network: bool
     cgroups: TaskCgroups
     stop_signal: int = signal.SIGTERM.value

@@ -1,13 +1,20 @@
-"""`gpuexec attach`: follows a submitted job, and takes it over if it has no client."""
+"""`gpuexec attach`: follows a job or a task to its end, and fetches any results that are missing.
+
+It takes a job over that has no client.
+"""
 
 import argparse
 
-from executor.cli.job_client import attend
-from executor.cli.jobs import find_job
 from executor.cli.submit import add_wait_flag
+from executor.config import state_folder
 from executor.framework import background
 from executor.framework.audience import Mode
-from isolators.errors import Failure
+from executor.framework.record import Jobs
+from executor.handles.client import attend
+from executor.handles.job import find_job
+from executor.handles.lookup import find_task
+from executor.job.parts import is_job_reference
+from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 
 def add_follow_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +29,17 @@ def mode_from(args: argparse.Namespace) -> Mode:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB", help="a submitted job's id or name")
+    parser.add_argument(
+        "job", metavar="JOB", help="a submitted job's id or name, or that of a task of this host"
+    )
     add_follow_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:
+    if not (is_job_reference(args.job) or Jobs(state_folder()).candidates(args.job)):
+        if args.detach:
+            raise Invalid("--detach is for a submitted job", "Leave it out.", EXIT_USAGE)
+        return find_task(args.job).attach()
     record = find_job(args.job, takes_over=True).record
     if not record.attach():
         if args.detach:

@@ -21,6 +21,8 @@ EXAMPLES = {
     "gpuexec stop": ["gpuexec stop -t 30 train"],
     "gpuexec wait": ["gpuexec wait train"],
     "gpuexec cp": ["gpuexec cp train:model.pt .", "gpuexec cp train:/var/log ./logs"],
+    "gpuexec rm": ["gpuexec rm train"],
+    "gpuexec prune": ["gpuexec prune --older-than 7d"],
     "gpuexec volume": ["gpuexec volume ls", "gpuexec volume rm models"],
     "gpuexec gpus": ["gpuexec gpus", "gpuexec gpus --master mesos:5050", "gpuexec gpus --mesos-attributes"],
     "gpuexec gpus check": ["gpuexec gpus check"],

@@ -5,9 +5,9 @@ import os
 import signal
 from contextlib import suppress
 
-from executor.cli.references import names_a_job
 from executor.config import load_config, state_folder
 from executor.documents import env_file
+from executor.handles.lookup import names_a_job
 from executor.job.flags import variables
 from executor.state import records
 from executor.state.history import History
@@ -69,9 +69,10 @@ def main(args: argparse.Namespace) -> int:
     if not names_a_job(args.task):
         task_id = History(state_folder()).find(args.task).id
     else:
-        from executor.cli import jobs, remote_shell
+        from executor.cli import remote_shell
+        from executor.handles.job import find_job
 
-        record, number, _ = jobs.find_job(args.task)
+        record, number, _ = find_job(args.task)
         instance = remote_shell.running_instance(record, number)
         if not (task_id := remote_shell.local_task(record, instance) or ""):
             return remote_shell.execute(record, instance, _flags(args), argv, load_config(args.config).submit)

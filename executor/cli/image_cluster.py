@@ -36,7 +36,7 @@ def pull(args: argparse.Namespace, config: Config) -> int:
     for job in [_job(reference, args) for reference in args.images]:
         agents = warming.fitting_agents(master := Master(destination), job, args.gpus or 0)
         wait = _WAIT_SECONDS if args.wait is None else args.wait
-        for hostname, problem in warming.Warming(master, job, deployment, agents).run(destination.role, wait):
+        for hostname, _, problem in warming.warm(master, job, deployment, agents, destination.role, wait):
             if problem:
                 log.error("%s", one_line(f"{hostname}: {problem}"))
                 code = EXIT_LAUNCH_FAILED

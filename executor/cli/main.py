@@ -16,7 +16,7 @@ from isolators.errors import as_failure
 _COMMANDS = {
     "run": "run a task on this host",
     "submit": "run a job on a Mesos cluster",
-    "attach": "follow a submitted job, or resume it",
+    "attach": "follow a job or a task, and fetch results that are missing",
     "retry": "run a submitted job's failed instances again",
     "ps": "list this host's tasks, or submitted jobs",
     "logs": "show what a task has printed",
@@ -25,6 +25,8 @@ _COMMANDS = {
     "stop": "the same, as Docker spells it",
     "wait": "wait for tasks or jobs to end, and print their exit codes",
     "cp": "copy files out of a task",
+    "rm": "remove ended tasks or jobs, with what they have kept",
+    "prune": "remove all ended tasks and jobs, or the old ones",
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "usage": "report the GPU-hours that were held and used",
     "observer": "serve a web page of this host's GPUs and tasks",

@@ -6,10 +6,13 @@ from typing import Any
 
 from executor import cleanup, documents
 from executor.cli.master_flags import add_master_flags
-from executor.cli.references import names_a_job
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
+from executor.handles.contract import End
+from executor.handles.lookup import names_a_job
+from executor.handles.task import TaskHandle
 from executor.observer.live import ask_usage
+from executor.results.holdings import Holdings
 from executor.state.history import History, Summary
 from executor.supervisor import control
 from isolators.base import log
@@ -21,13 +24,32 @@ _PORTS_SHOWN = 4
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", nargs="?", metavar="ID", help="only this task, or this job's instances")
-    parser.add_argument("-a", "--all", action="store_true", help="recent ones too")
+    parser.add_argument("-a", "--all", action="store_true", help="ended ones too, with their sizes")
     parser.add_argument("--jobs", action="store_true", help="list the jobs that were submitted from here")
     parser.add_argument(
         "--prometheus", action="store_true", help="print metrics for the node exporter's textfile collector"
     )
     add_json_flag(parser)
     add_master_flags(parser, "a cluster's tasks")
+
+
+def _results(state_dir: str, task: Summary) -> dict[str, Any]:
+    """The exit code is 0 only once the results are in place."""
+    if not task.ended:
+        return {"results": None, "missing": None, "size": None}
+    missing = (handle := TaskHandle(state_dir, task)).missing_results()
+    results = "missing" if missing else "coming" if handle.owes_results else None
+    is_open = task.exit_code is None or (task.exit_code == 0 and results == "coming")
+    return {
+        "exit_code": None if is_open else End(task.exit_code or 0, missing).exit_code,
+        "results": results,
+        "missing": missing and missing.problem,
+        "size": Holdings(state_dir, task).kept.size,
+    }
+
+
+def _is_listed_once_ended(state_dir: str, task: Summary) -> bool:
+    return not task.is_forgotten or Holdings(state_dir, task).kept.has_output
 
 
 def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
@@ -42,7 +64,12 @@ def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
 
 def _state(task: dict[str, Any]) -> str:
     why = "out of memory" if task["cause"] == Cause.OOM else task["signal"]
-    facts = (task["exit_code"], why) if task["ended"] else (task["health"], task["idle_since"] and "idle")
+    results = task["results"] and f"results {task['results']}"
+    facts = (
+        (task["exit_code"], why, results)
+        if task["ended"]
+        else (task["health"], task["idle_since"] and "idle")
+    )
     details = ", ".join(map(str, filter(None, facts)))
     return str(task["state"]) + (details and f" ({details})")
 
@@ -52,7 +79,7 @@ def _ports(task: dict[str, Any]) -> str | None:
     return ", ".join(shown[:_PORTS_SHOWN] + ["..."] * (len(shown) > _PORTS_SHOWN)) or None
 
 
-def _row(task: dict[str, Any]) -> tuple[object, ...]:
+def _row(task: dict[str, Any], with_size: bool) -> tuple[object, ...]:
     seconds = max(int((task["ended"] or time.time()) - task["created"]), 0)
     used = [f"{gpu['utilization'] or 0}% {Size(gpu['memory_used'] or 0)}" for gpu in task["gpu_usage"]]
     return (
@@ -65,6 +92,7 @@ def _row(task: dict[str, Any]) -> tuple[object, ...]:
         len(task["gpus"]),
         ", ".join(used) or None,
         _ports(task),
+        *([None if task["size"] is None else Size(task["size"])] if with_size else []),
     )
 
 
@@ -74,23 +102,23 @@ def main(args: argparse.Namespace) -> int:
 
         return list_tasks(args)
     if args.jobs or names_a_job(args.task or ""):
-        from executor.cli import jobs
+        from executor.cli import ps_jobs
 
         if args.prometheus:
             raise Invalid("--prometheus is for this host's tasks", "Use --json.", EXIT_USAGE)
-        (jobs.list_instances if args.task else jobs.list_jobs)(args)
+        (ps_jobs.list_instances if args.task else ps_jobs.list_jobs)(args)
         return 0
     cleanup.sweep(state_dir := state_folder())
     history, ended_too = History(state_dir), args.all and not args.prometheus
     wanted = (
         [history.find(args.task)]
         if args.task
-        else [t for t in history.all() if not t.ended or (ended_too and not t.is_forgotten)]
+        else [t for t in history.all() if not t.ended or (ended_too and _is_listed_once_ended(state_dir, t))]
     )
     usages, silent = ask_usage([task.id for task in wanted if not task.ended], state_dir)
     for task_id in silent:
         log.warning("%s", control.NoAnswer(task_id, ", so its usage is not shown").problem)
-    tasks = [_entry(task, usages.get(task.id)) for task in wanted]
+    tasks = [_entry(task, usages.get(task.id)) | _results(state_dir, task) for task in wanted]
     if args.prometheus:
         from executor.observer import inventory, metrics
 
@@ -101,7 +129,9 @@ def main(args: argparse.Namespace) -> int:
     elif args.json:
         print_json(tasks)
     else:
-        print_table(
-            ("ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE", "PORTS"), map(_row, tasks)
-        )
+        headings = ["ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE", "PORTS"]
+        with_size = bool(args.all or args.task)
+        print_table([*headings, "SIZE"] if with_size else headings, (_row(task, with_size) for task in tasks))
+    if args.task and tasks[0]["missing"] and (missing := TaskHandle(state_dir, wanted[0]).missing_results()):
+        raise missing
     return 0

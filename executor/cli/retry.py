@@ -4,13 +4,13 @@ import argparse
 import time
 
 from executor.cli.attach import add_follow_flags, mode_from
-from executor.cli.job_client import attend
-from executor.cli.jobs import find_job
 from executor.framework import background, wording
 from executor.framework.audience import Mode, announce
 from executor.framework.instance import FINAL, State
 from executor.framework.orders import job_to_launch
 from executor.framework.record import JobRecord, Request
+from executor.handles.client import attend
+from executor.handles.job import find_job
 from isolators.errors import Failure
 
 _CLIENT_SECONDS = 60.0

@@ -12,7 +12,7 @@ from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
 from executor.job.model import Job
 from executor.job.parts import DockerCheck
-from executor.job.request import Outcome, TaskRequest
+from executor.job.request import Outcome
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
 from isolators.base.cgroups import is_v2
@@ -26,7 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_project_flags(parser)
     add = parser.add_argument
     add("-d", "--detach", action="store_true", help="print the task's id once it has started, and leave")
-    add("--rm", action="store_true", help="when it ends, drop its logs and its line in `ps --all`")
+    add(
+        "--rm",
+        action="store_true",
+        help="when it ends, remove its files, its logs and its line in `ps --all`",
+    )
     add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
     add(
         "--backend",
@@ -41,13 +45,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("-t", "--tty", action="store_true", help="give the command a terminal")
     add("--dry-run", action="store_true", help="show what would be mounted, allowed and set")
-
-
-def _fetch_results(request: TaskRequest, target: str | None) -> None:
-    if target:
-        from executor.cli.results import copy_from_task
-
-        copy_from_task(request.state_dir, request.id, target)
 
 
 def _is_news(outcome: Outcome, job: Job, *, is_detached: bool) -> bool:
@@ -84,14 +81,15 @@ def main(args: argparse.Namespace) -> int:
         dry_run=args.dry_run,
         docker_check=DockerCheck(),
         is_forgotten=args.rm,
+        is_detached=detach is not None,
+        output=None if args.dry_run else args.output,
     )
     if args.has_docker_flags:
         request = docker_flags.completed(args, request)
     if os.geteuid() == 0:
         check_stays_inside(os.environ, job.resources(config.resources).controllers, is_v2=is_v2())
-    output = None if args.dry_run else args.output
-    make_output_folder(output)
-    outcome = LocalRun(request, config, detach).run(lambda: _fetch_results(request, output))
+    make_output_folder(request.output)
+    outcome = LocalRun(request, config, detach).run()
     for note in outcome.notes:
         log.warning("the driver reported %s", note)
     for usage in outcome.gpu_usage:

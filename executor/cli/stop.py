@@ -2,14 +2,9 @@
 
 import argparse
 
-from executor import cleanup
-from executor.cli import kill
-from executor.cli.references import names_a_job
-from executor.config import state_folder
+from executor.cli.each import Each
 from executor.job.flags import argument_type
-from executor.state.history import History
 from isolators.base.units import LONGEST_SECONDS, Duration
-from isolators.errors import one_line
 
 
 def _grace(text: str) -> Duration:
@@ -25,14 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="until SIGKILL; by default the task's own grace, and -1 for no limit",
     )
-    parser.set_defaults(signal=None)
 
 
 def main(args: argparse.Namespace) -> int:
-    cleanup.sweep(state_dir := state_folder())
-    names = args.tasks
-    args.tasks = [name for name in names if names_a_job(name) or not History(state_dir).find(name).ended]
-    if code := kill.main(args):
-        return code
-    print(*map(one_line, names), sep="\n")
-    return 0
+    (each := Each(args.tasks)).stop(None if args.grace is None else float(args.grace))
+    each.print_names()
+    return each.exit_code

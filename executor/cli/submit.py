@@ -7,8 +7,6 @@ from msgspec.structs import replace
 
 from executor.cli import remote_shell
 from executor.cli.cluster import destination_from
-from executor.cli.job_client import attend
-from executor.cli.jobs import await_end, await_stop
 from executor.cli.master_flags import add_master_flags
 from executor.cli.project_flags import add_project_flags, make_output_folder, with_project
 from executor.config import load_config, state_folder
@@ -17,8 +15,10 @@ from executor.framework import wording
 from executor.framework.access import Access
 from executor.framework.audience import Mode
 from executor.framework.orders import new_order, submitters_ids
-from executor.framework.record import JobRecord, Jobs
+from executor.framework.record import JobRecord, Jobs, Target
 from executor.framework.task_builder import Deployment, check_submittable, demand_of
+from executor.handles.client import attend
+from executor.handles.job import JobHandle, forget_old_jobs
 from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
 from executor.job.model import Job
@@ -83,10 +83,8 @@ def _session(
         )
     finally:
         # The background client sees to it even if the terminal has gone.
-        record.ask_to_stop()
-        await_stop(record)
-        if record.order.output and record.lock is None:
-            await_end(record, None)
+        (handle := JobHandle(Target(record, None, None))).ask_to_stop(None)
+        handle.await_stop()
 
 
 def main(args: argparse.Namespace) -> int:
@@ -113,8 +111,8 @@ def main(args: argparse.Namespace) -> int:
     if args.dry_run:
         print(wording.describe(job, demand_of(job), destination, principal, deployment))
         return 0
-    (jobs := Jobs(state_folder())).prune(config.history)
-    record = jobs.create(
+    forget_old_jobs(state_folder(), config.history)
+    record = Jobs(state_folder()).create(
         new_order(job, args.job[0] if args.job else None, destination, deployment, args.output)
     )
     if argv:

@@ -14,10 +14,12 @@ from executor.doctor import restrictions
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
+from executor.results.retention import ended_tasks
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import cgroup_place, cgroups, programs
 from isolators.base.paths import is_within
 from isolators.base.task_cgroups import TaskCgroups
+from isolators.base.units import Size
 from isolators.errors import ASK_DOCTOR, Failure
 from isolators.filesystem import INFINIBAND
 from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
@@ -55,7 +57,7 @@ class Doctor:
             )
         if starts_a_container and all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
-        return findings + containers + attempt("infiniband", self._infiniband)
+        return findings + containers + attempt("kept", self._kept) + attempt("infiniband", self._infiniband)
 
     def _module(self) -> Iterator[Finding]:
         self._version = locate.loaded_version(self._config.gpu)
@@ -203,6 +205,11 @@ class Doctor:
         yield Finding(
             "runtime", "ok", f"{program} {version}, with the init {find_init(self._config.runtime)}"
         )
+
+    def _kept(self) -> Iterator[Finding]:
+        sizes = [each.kept.size for each in ended_tasks(self._state_dir)]
+        detail = f"{len(sizes)} ended tasks keep {Size(sum(sizes))}, until `gpuexec rm` or `gpuexec prune`"
+        yield Finding("kept", "ok", detail)
 
     def _launch(self) -> Iterator[Finding]:
         job = Job(command=("/bin/sh", "-c", ":"), workdir="/")

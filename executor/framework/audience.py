@@ -132,7 +132,8 @@ class Audience:
             self._whereabouts[instance.number] = where
             if where and self.mode is not Mode.STOP:
                 announce("%s", where)
-        files = AgentFiles(self._record, instance, self._access)
+        has_ended_there = ending is not None and ending.fate is not Fate.LOST
+        files = AgentFiles(self._record, instance, self._access, may_search=has_ended_there)
         # A short task's first and last updates may come in one step.
         if self.mode.shows_output and instance.offsets is not None:
             self._output.follow(files, instance.offsets, instance.number)

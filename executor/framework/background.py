@@ -18,7 +18,9 @@ from executor.framework.instance import FINAL
 from executor.framework.record import JobRecord
 from executor.job.model import Job
 from isolators.base import storage
-from isolators.errors import step
+from isolators.errors import Failure, step
+
+_READY = b"ready"
 
 
 def log_of(record: JobRecord) -> str:
@@ -27,7 +29,8 @@ def log_of(record: JobRecord) -> str:
 
 def start(record: JobRecord, job: Job, module: str, arguments: Sequence[str]) -> None:
     """The module gets the lock's descriptor as a last argument, and on standard input the job with its
-    secrets, which so touch no disk."""
+    secrets, which so touch no disk. This returns once it has imported all of its code and closed its standard
+    output, so that no later upgrade can reach it."""
     assert record.lock is not None
     with (
         step(f"start a background client for {record.id}"),
@@ -39,19 +42,31 @@ def start(record: JobRecord, job: Job, module: str, arguments: Sequence[str]) ->
         client = subprocess.Popen(
             [sys.executable, "-Pm", module, *arguments, str(record.lock)],
             stdin=given,
-            stdout=log,
+            stdout=subprocess.PIPE,
             stderr=log,
             pass_fds=[record.lock],
             cwd="/",
             start_new_session=True,
         )
         storage.write_atomically(f"{record.folder}/background", str(client.pid).encode())
+        assert client.stdout
+        with client.stdout as said:
+            is_ready = said.read() == _READY
+    if not is_ready:
+        raise Failure(
+            f"cannot start a background client for {record.id}: {last_words(record)}",
+            f"The job is left with no client. `gpuexec attach -d {record.id}` resumes it.",
+        )
     record.detach()
 
 
 def job_given(record: JobRecord) -> Job:
-    """In the background client: what `start` has sent."""
-    return documents.convert(record.order.job | msgspec.json.decode(sys.stdin.buffer.read()), Job, record.id)
+    """In the background client: what `start` has sent. That is then told that the client is ready."""
+    job = documents.convert(record.order.job | msgspec.json.decode(sys.stdin.buffer.read()), Job, record.id)
+    with suppress(BrokenPipeError):
+        os.write(1, _READY)
+    os.dup2(2, 1)
+    return job
 
 
 def pid_of(record: JobRecord) -> int | None:
@@ -72,6 +87,10 @@ def mark_unwatched(record: JobRecord, start: int) -> None:
 
 def mark_watched(record: JobRecord) -> None:
     storage.remove_file(f"{record.folder}/unwatched")
+
+
+def is_unwatched(record: JobRecord) -> bool:
+    return os.path.exists(f"{record.folder}/unwatched")
 
 
 def ended_unwatched(record: JobRecord) -> set[int]:

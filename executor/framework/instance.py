@@ -2,11 +2,14 @@
 
 import re
 import signal
+from contextlib import suppress
 from enum import StrEnum
 
+import msgspec
 from msgspec import Struct
 
 from executor.framework.limitations import limitation_of
+from executor.job.request import Kept
 from executor.mesos.statuses import SHUTDOWN_MESSAGE
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
@@ -68,6 +71,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """The executor's word for it, or ours for a limit that the agent enforced."""
     signal: str | None = None
     """The name of the one that ended the command."""
+    kept: Kept | None = None
+    """What it has left on its agent, if its executor has said."""
 
     @property
     def known_code(self) -> int | None:
@@ -146,6 +151,12 @@ def _mesos_fate(status: TaskStatus, instance: Instance) -> Fate:
     return Fate.MISFIRE if is_passing and not has_begun else Fate.HOST
 
 
+def _kept(status: TaskStatus) -> Kept | None:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(status.label("kept") or "", type=Kept)
+    return None
+
+
 def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     message, code = status.message or status.state, status.label("exit_code") or ""
     if limit := limitation_of(status):
@@ -162,6 +173,5 @@ def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     is_plain = cause == Cause.TASK and not status.reason and status.healthy is not False
     ended_by = re.search(r"was ended by (SIG\w+|signal \d+)", own_words(message))
     is_plain = is_plain and not ended_by and "the driver reported" not in message
-    return Ending(
-        fate, exit_code, message, now, is_plain, cause=cause, signal=ended_by[1] if ended_by else None
-    )
+    name = ended_by[1] if ended_by else None
+    return Ending(fate, exit_code, message, now, is_plain, cause=cause, signal=name, kept=_kept(status))

@@ -127,7 +127,7 @@ class JobRecord:
         for entry, self.length in self.steps():  # noqa: B020
             instances |= {instance.number: instance for instance in entry.instances}
             self._note(entry)
-        if self.lock is not None:
+        if self.lock is not None and os.fstat(self.lock).st_size > self.length:
             # A torn last line is a step that was never acted on.
             os.ftruncate(self.lock, self.length)
         return Progress(self.id, self.job, instances, self.round)
@@ -247,6 +247,11 @@ class JobRecord:
     def is_asked_to_stop(self) -> bool:
         return os.path.exists(f"{self.folder}/stop")
 
+    @property
+    def last_step(self) -> float:
+        """For a job that is over, the time of its end."""
+        return os.path.getmtime(f"{self.folder}/journal")
+
     def remove(self) -> None:
         storage.remove_file(f"{self.folder}/job.json")
         storage.remove_tree(self.folder)
@@ -324,10 +329,5 @@ class Jobs:
             raise Invalid(f"{record.id} has no instance {number}", remedy, EXIT_USAGE)
         return chosen
 
-    def prune(self, keep: int) -> None:
-        """Only jobs that are over are ever forgotten."""
-        if len(storage.list_folder(self._folder)) > keep:
-            with suppress(OSError, Failure):
-                for record in self.all()[keep:]:
-                    if record.progress().is_over and not record.has_client:
-                        record.remove()
+    def count(self) -> int:
+        return len(storage.list_folder(self._folder))

@@ -59,14 +59,22 @@ def _connect(address: str, access: Access) -> http.client.HTTPConnection:
     return http.client.HTTPConnection(address, timeout=_ANSWER_SECONDS)
 
 
-def send(address: str, access: Access, path: str, body: object, extra: Mapping[str, str] = {}) -> Reply:
-    """A POST, or with no body a GET. It follows a master's redirects to the leader."""
+def send(
+    address: str,
+    access: Access,
+    path: str,
+    body: object,
+    extra: Mapping[str, str] = {},
+    connection: http.client.HTTPConnection | None = None,
+) -> Reply:
+    """A POST, or with no body a GET. It follows a master's redirects to the leader.
+
+    `connection` is one whose last answer has been read to its end."""
     headers = {"Content-Type": "application/json", "Accept": "application/json", **access.headers, **extra}
     method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
     for redirects in range(_MAX_REDIRECTS):
-        connection = None
         try:
-            (connection := _connect(address, access)).request(method, path, content, headers)
+            (connection := connection or _connect(address, access)).request(method, path, content, headers)
             if (response := connection.getresponse()).status in (200, 202):
                 answer, connection = Reply(address, connection, response), None
                 return answer
@@ -81,6 +89,7 @@ def send(address: str, access: Access, path: str, body: object, extra: Mapping[s
         finally:
             if connection:
                 connection.close()
+                connection = None
         if response.status >= 500:
             raise Unreachable(address, text or "it is not ready", is_electing=response.status == 503)
         if response.status != 307:

@@ -90,6 +90,14 @@ class AgentInfo(Wire):
     attributes: tuple[dict[str, Any], ...] = ()
 
 
+class OwnAgent(Wire):
+    agent_info: AgentInfo
+
+
+class AgentAnswer(Wire):
+    get_agent: OwnAgent
+
+
 class DrainInfo(Wire):
     state: str = "DRAINING"
 

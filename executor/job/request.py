@@ -19,6 +19,8 @@ from isolators.errors import Cause, Failure
 from isolators.gpu.health import Usage
 
 PRIVATE_FOLDER = ".gpuexec"
+KEPT_FOLDER = f"{PRIVATE_FOLDER}/kept"
+"""In a workspace. It holds what an ended task wrote in its root, and the list of all its files."""
 
 _DOCKERS_GRACE = 10.0
 
@@ -120,7 +122,11 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     docker_check: DockerCheck | None = None
     """Goes over the image's HEALTHCHECK, whose result `ps` then shows. With None that is not run."""
     is_forgotten: bool = False
-    """Whether its logs, and its line in `ps --all`, go when it ends."""
+    """Whether its files, its logs and its line in `ps --all` go when it ends."""
+    is_detached: bool = False
+    """Nobody sees its output as it comes, so its logs are the only copy."""
+    output: str | None = None
+    """The folder of this host's that its $GPUEXEC_OUTPUT is copied to."""
     log_destination: Destination = "both"
     """For processes whose job and config name none."""
     dry_run: bool = False
@@ -129,6 +135,12 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     @property
     def kill_grace(self) -> float:
         return _DOCKERS_GRACE if self.job.kill_grace is None else self.job.kill_grace
+
+    @property
+    def keeps_files(self) -> bool:
+        """Whether what it writes in its root outlasts it. One that was written for another executor expects
+        that to go."""
+        return self.has_output and not self.is_forgotten
 
     def masked(self, said: str, shown: slice = slice(None)) -> str:
         """That part of what the task has said, fit to repeat in a status or a log."""
@@ -142,6 +154,16 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     @property
     def has_image(self) -> bool:
         return bool(self.job.image or self.rootfs)
+
+
+class Kept(Struct, frozen=True):
+    """What an ended task has left. The defaults are for one whose files could not be looked at."""
+
+    size: int = 0
+    has_output: bool = True
+    """There are files in its $GPUEXEC_OUTPUT."""
+    has_more: bool = True
+    """It has made or changed files elsewhere."""
 
 
 class Outcome(Struct, frozen=True):
@@ -160,6 +182,7 @@ class Outcome(Struct, frozen=True):
     """GPU errors that were not the hardware's fault."""
     signal: str | None = None
     """The one that ended it, where no stop of ours sent that."""
+    kept: Kept | None = None
 
     @classmethod
     def of(cls, failure: Failure) -> "Outcome":

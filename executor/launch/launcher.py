@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from executor.backends.choice import backend_of
 from executor.backends.command import check_command
 from executor.backends.contract import Backend
-from executor.backends.launched import Process
+from executor.backends.launched import Launched, Process
 from executor.config import CONFIG_FOLDER, Config
 from executor.images.model import Image
 from executor.job import packing
@@ -25,9 +25,11 @@ from executor.job.parts import CODE_FOLDER, DockerCheck, signal_named
 from executor.job.request import TaskRequest
 from executor.launch import gpu_allocation, own_folders, policy
 from executor.launch.plugins import load_isolators
+from executor.results import written
 from executor.state import records
 from isolators.base import linux, log, programs
 from isolators.base.child import Send
+from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
 from isolators.base.users import resolve_group
 from isolators.contract import ContainerConfig, Isolator
@@ -92,12 +94,12 @@ def launch(
 
         router_pid = router.start(launched.pid, edits.forwards, record.scratch, lifeline)
         launched = replace(launched, router=router_pid, forwards=edits.forwards)
+    launched = _with_writes_noted(launched, edits, request, config, record)
     stop_signal = signal_named(job.stop_signal).value if job.stop_signal else None
     send(
         replace(
             launched,
             stop_signal=stop_signal or (image and image.config.stop_signal_number) or launched.stop_signal,
-            written=(*launched.written, f"{record.scratch}/{records.VOLUMES_FOLDER}"),
             docker_check=_docker_check(request, image),
             unenforced_limits=tuple(resources.unenforced(record.cgroups.controllers, rootless=rootless)),
         )
@@ -105,6 +107,23 @@ def launch(
     # The supervisor takes hold of this process's namespaces, and then kills it.
     while True:
         signal.pause()
+
+
+def _with_writes_noted(
+    launched: Launched, edits: Edits, request: TaskRequest, config: Config, record: records.TaskRecord
+) -> Launched:
+    """Adds the volumes that end with the task to the folders that take its writes."""
+    own = f"{record.scratch}/{records.VOLUMES_FOLDER}"
+    volumes = {
+        m.container_path: m.host_path for m in edits.mounts if m.host_path and is_within(m.host_path, own)
+    }
+    launched, job = replace(launched, written=launched.written | volumes), request.job
+    if request.keeps_files:
+        settings = job.logs or config.logs, *(process.logs for process in job.processes)
+        is_shown = not request.is_detached and all(each.destination != "file" for each in settings if each)
+        with step("note what the task starts with"):
+            written.note(request, record, launched.written, shows_logs=is_shown)
+    return launched
 
 
 def _host_path(path: str, writable: bool, request: TaskRequest, config: Config, scratch: str) -> str:

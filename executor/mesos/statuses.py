@@ -89,6 +89,8 @@ def terminal(task_id: Id, outcome: Outcome, *, had_started: bool, succeeded: boo
     labels: dict[str, object] = {"cause": outcome.cause, "exit_code": outcome.exit_code}
     if outcome.signal:
         labels["signal"] = outcome.signal
+    if outcome.kept:
+        labels["kept"] = msgspec.json.encode(outcome.kept).decode()
     if outcome.gpu_usage:
         labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
     notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""

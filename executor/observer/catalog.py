@@ -8,6 +8,7 @@ from itertools import islice
 
 from msgspec import Struct
 
+from executor.handles.task_files import Absent
 from executor.observer.live import live_tasks
 from executor.state import accounts, records, tenants, traces
 from executor.state.history import LOST, History, Summary
@@ -15,13 +16,12 @@ from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.base import storage
 from isolators.base.leases import Leases
-from isolators.errors import Failure
 
 MOST_ENDED = 20_000
 _FILES_READ = 4
 
 
-class NotFound(Failure):
+class NotFound(Absent):
     """The address names a task, log or file that is not here."""
 
 

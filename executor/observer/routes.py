@@ -15,7 +15,9 @@ import msgspec
 from aiohttp import web
 
 from executor import __version__
-from executor.observer import log_window, metrics, sandbox_view, usage, views
+from executor.handles.logs import window
+from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of
+from executor.observer import metrics, sandbox_view, usage, views
 from executor.observer.catalog import Catalog, NotFound
 from executor.observer.inventory import HostGpus
 from executor.observer.kept import Kept
@@ -38,6 +40,17 @@ def as_json(value: Mapping[str, Any], status: int = 200) -> web.Response:
     """The page measures ages by this host's clock, which may not be the browser's."""
     body = msgspec.json.encode({**value, "now": time.time()})
     return web.Response(status=status, body=body, content_type="application/json")
+
+
+def _log_named(task: Summary, query: Mapping[str, str]) -> Log:
+    stream, process, run = query.get("stream", "stdout"), query.get("process"), query.get("run", "0")
+    if stream == "executor":
+        return EXECUTORS_LOG
+    if stream not in STREAMS or (
+        process and not (process in task.processes and re.fullmatch("[0-9]{1,9}", run))
+    ):
+        raise NotFound("the task has no such log", "Choose one from its page.")
+    return log_of(stream, process, int(run) if process else 0)
 
 
 def _number(request: web.Request, key: str, default: int, least: int, most: int) -> int:
@@ -159,8 +172,10 @@ class Routes:
         name = request.match_info["task"]
         return await to_thread(lambda: stack.enter_context(opened(self.catalog.summary(name))))
 
-    async def _open_log(self, request: web.Request, stack: ExitStack) -> log_window.Log:
-        return await self._open(request, stack, partial(log_window.opened, query=request.query))
+    async def _open_log(self, request: web.Request, stack: ExitStack) -> window.Window:
+        return await self._open(
+            request, stack, lambda task: window.opened(task, _log_named(task, request.query))
+        )
 
     async def log(self, request: web.Request) -> web.Response:
         with ExitStack() as stack:

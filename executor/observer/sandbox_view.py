@@ -1,21 +1,18 @@
-"""Lists and opens the files in a task's sandbox. Links mean what they would if the sandbox were the root.
-
-Only `sandbox/` is shown. The Mesos sandbox around it holds the executor's files, and may hold credentials.
-"""
+"""Describes the files in a task's sandbox for the page, as `gpuexec cp` would find them."""
 
 import os
 import re
-import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 from urllib.parse import quote, unquote
 
+from executor.handles.task_files import sandbox_of
 from executor.observer.catalog import NotFound
-from executor.observer.log_window import task_folder
+from executor.results.folder import FolderTree
+from executor.results.tree import Node, resolve
 from executor.state.history import Summary
-from isolators.base.rootfs import Root
 from isolators.errors import one_line
 
 MOST_NAMES, PREVIEW_BYTES = 2000, 128 << 10
@@ -38,76 +35,56 @@ def _absent() -> NotFound:
     )
 
 
-@contextmanager
-def _root(task: Summary) -> Iterator[Root]:
-    with ExitStack() as stack:
-        try:
-            folder = stack.enter_context(task_folder(task, ("sandbox",)))
-        except (FileNotFoundError, NotADirectoryError):
-            raise NotFound("the task has no sandbox", "It has not started, or never did.") from None
-        yield stack.enter_context(Root(f"/proc/self/fd/{folder}"))
+def _found(tree: FolderTree, path: str) -> Node:
+    try:
+        node = resolve(tree, tree.top, os.fsencode(path))
+    except OSError:
+        node = None
+    if node is None:
+        raise _absent()
+    return node
 
 
-def _kind(file: os.stat_result | None) -> str:
-    mode = file.st_mode if file else 0
-    return "folder" if stat.S_ISDIR(mode) else "file" if stat.S_ISREG(mode) else "other"
-
-
-def _entry(root: Root, folder: str, entry: os.DirEntry[str]) -> dict[str, Any]:
-    path, link, file = os.path.join(folder, entry.name), None, None
-    with suppress(OSError):
-        if entry.is_symlink():
-            with root.locate(path, follow=False) as at:
-                link = one_line(os.readlink(at.name, dir_fd=at.folder_fd))
-            file = found[1] if (found := root.find(path)) else None
-        else:
-            file = entry.stat(follow_symlinks=False)
+def _facts(node: Node | None, path: str) -> dict[str, Any]:
     return {
-        "name": one_line(entry.name),
+        "kind": "folder" if node and node.is_folder else "file" if node and node.is_file else "other",
         "path": _in_an_address(path),
-        "kind": _kind(file),
-        "link": link,
-        "size": file and file.st_size,
-        "modified": file and file.st_mtime,
+        "size": node and node.entry.size,
+        "modified": node and node.entry.modified / 1e9,
     }
 
 
-def _listing(root: Root, path: str) -> dict[str, Any]:
-    with root.locate(path) as at:
-        fd = os.open(at.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=at.folder_fd)
-    try:
-        with os.scandir(fd) as names:
-            entries = [_entry(root, path, entry) for entry in islice(names, MOST_NAMES)]
-            is_cut = next(names, None) is not None
-    finally:
-        os.close(fd)
-    return {"entries": sorted(entries, key=lambda e: (e["kind"] != "folder", e["name"])), "is_cut": is_cut}
+def _entry(tree: FolderTree, folder: Node, path: str, node: Node) -> dict[str, Any]:
+    name, target = os.fsdecode(node.name), None
+    with suppress(OSError):
+        target = resolve(tree, folder, node.name) if node.is_link else node
+    link = one_line(os.fsdecode(node.entry.link)) or None
+    return {"name": one_line(name), "link": link} | _facts(target, os.path.join(path, name))
+
+
+def _listing(tree: FolderTree, folder: Node, path: str) -> dict[str, Any]:
+    children = tree.children(folder)
+    entries = [_entry(tree, folder, path, node) for node in islice(children, MOST_NAMES)]
+    entries.sort(key=lambda entry: (entry["kind"] != "folder", entry["name"]))
+    return {"entries": entries, "is_cut": next(children, None) is not None}
 
 
 def describe(task: Summary, path: str) -> dict[str, Any]:
     """A folder's entries, or the start of a file."""
-    with _root(task) as root:
-        if (found := root.find(path)) is None:
-            raise _absent()
-        file = found[1]
-        facts = {
-            "kind": _kind(file),
-            "path": _in_an_address(path),
-            "size": file.st_size,
-            "modified": file.st_mtime,
-        }
-        if facts["kind"] != "file":
-            return facts | (_listing(root, path) if facts["kind"] == "folder" else {})
-        with root.open(path) as fd:
+    with sandbox_of(task) as tree:
+        facts = _facts(node := _found(tree, path), path)
+        if not node.is_file:
+            return facts | (_listing(tree, node, path) if node.is_folder else {})
+        with tree.opened(node) as fd:
             data = os.pread(fd, PREVIEW_BYTES, 0)
     text = None if b"\0" in data else data.decode(errors="replace")
-    return facts | {"text": text, "is_cut": file.st_size > len(data)}
+    return facts | {"text": text, "is_cut": node.entry.size > len(data)}
 
 
 @contextmanager
 def opened(task: Summary, path: str) -> Iterator[int]:
-    with _root(task) as root:
-        if not root.is_file(path):
+    with sandbox_of(task) as tree:
+        if not (node := _found(tree, path)).is_file:
             raise _absent()
-        with root.open(path) as fd:
+        with tree.opened(node) as fd:
             yield fd

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from executor.framework.access import Destination
-from executor.observer.catalog import NotFound
+from executor.handles.task_files import Absent
 from executor.observer.gate import Gate
 from executor.observer.routes import STATIC, Routes, as_json
 from executor.observer.watch import Watch
@@ -49,7 +49,7 @@ async def _as_messages(request: web.Request, handler: Handler) -> web.StreamResp
         raise
     except Exception as error:
         failure = as_failure(error, "read it")
-        status = 404 if isinstance(failure, NotFound) else 400 if isinstance(failure, Invalid) else 500
+        status = 404 if isinstance(failure, Absent) else 400 if isinstance(failure, Invalid) else 500
         if status == 500:
             log.trace(f"serve {request.path!r}", error)
             log.warning("%r: %s", request.path, failure)

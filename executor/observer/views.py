@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec import structs
 
-from executor.observer import log_window, series, usage
+from executor.handles.logs.files import runs_with_logs
+from executor.observer import series, usage
 from executor.observer.catalog import FILTERS, Catalog, Row
 from executor.observer.inventory import HostGpus, quarantine_of, state_of
 from executor.observer.series import Span
@@ -110,7 +111,7 @@ def _processes(summary: Summary, folder: str) -> list[dict[str, Any]]:
         )
     for name, known in runs.items():
         # An earlier release noted no runs, but kept their logs.
-        known |= {} if known else {run: {"run": run} for run in log_window.runs_with_logs(summary, name)}
+        known |= {} if known else {run: {"run": run} for run in runs_with_logs(summary, name)}
     return [{"name": name, "runs": list(known.values())[-_MOST_RUNS:]} for name, known in runs.items()]
 
 

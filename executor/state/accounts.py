@@ -63,7 +63,7 @@ def record_loss(state_dir: str, summary: Summary, *, is_witness: bool) -> None:
     """For a task whose supervisor did not record its end. A witness has seen it end just now."""
     history = History(state_dir)
     ended, usage = use_so_far(history.folder_of(summary.id), summary, time.time(), lived_until_now=is_witness)
-    summary.state, summary.message = LOST, "its supervisor was killed"
+    summary.state, summary.message = LOST, summary.message or "its supervisor was killed"
     summary.ended, summary.usage, summary.idle_since = ended, usage, None
     Ledger(state_dir).add_once(entry_of(summary, ended, usage))
     history.save(summary)

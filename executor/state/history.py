@@ -1,12 +1,13 @@
-"""What `ps` and `logs` know of running and recent tasks: history/ID/summary.json, and the logs of those
-that have no Mesos sandbox."""
+"""What `ps` and `logs` know of running and ended tasks: history/ID/summary.json.
+
+The same folder holds the logs and the files of a task that has no Mesos sandbox; executor.results owns those.
+"""
 
 import os
 from collections.abc import Callable
 from contextlib import suppress
 
 from executor.job.owner import Owner
-from executor.job.parts import OUTPUT_FOLDER
 from executor.state.usage import Use
 from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Invalid
@@ -16,6 +17,8 @@ LOG_FILE = "gpuexec.log"
 UNKILLABLE = "unkillable"
 LOST = "lost"
 """The state of a task whose supervisor was killed, and in the ledger its cause too."""
+
+_DAMAGED = "its record is damaged, as after a power cut"
 
 
 class Summary(storage.Record):
@@ -53,11 +56,11 @@ class Summary(storage.Record):
     published: list[str] = []  # noqa: RUF012
     labels: dict[str, str] = {}  # noqa: RUF012
     is_forgotten: bool = False
-    """Once it has ended it has no logs and is not listed. The summary stays, for whoever awaits its code."""
+    """Once it has ended it has no logs, and is listed only while it has results that were not fetched."""
 
 
 class History:
-    """Saves, finds and prunes the summaries in one state folder."""
+    """Saves and finds the summaries in one state folder."""
 
     def __init__(self, state_dir: str) -> None:
         self._state_dir = state_dir
@@ -66,8 +69,8 @@ class History:
     def folder_of(self, task_id: str) -> str:
         return f"{self._folder}/{task_id}"
 
-    def output_of(self, task_id: str) -> str:
-        return f"{self.folder_of(task_id)}/sandbox/{OUTPUT_FOLDER}"
+    def ids(self) -> list[str]:
+        return storage.list_folder(self._folder)
 
     def save(self, summary: Summary) -> None:
         # A full disk must not cost the task its clean-up or its last update.
@@ -86,19 +89,31 @@ class History:
             summary.state, summary.ended = UNKILLABLE, None
         return summary
 
+    def _stored(self, task_id: str) -> Summary | None:
+        """A task whose summary is torn or absent is still listed if it has files, so that they can be had."""
+        folder = self.folder_of(task_id)
+        with suppress(OSError):
+            if summary := storage.read_record(f"{folder}/summary.json", Summary):
+                return summary
+        for name in ("summary.json", "sandbox"):
+            with suppress(OSError):
+                created = os.lstat(f"{folder}/{name}").st_mtime
+                return Summary(task_id, None, None, None, folder, [], {}, created, message=_DAMAGED)
+        return None
+
     def _read(self, task_id: str) -> Summary | None:
         # Looked for before and after, because the task may end or begin in between.
         is_live = os.path.exists(f"{self._live}/{task_id}")
-        summary = storage.read_record(f"{self.folder_of(task_id)}/summary.json", Summary)
+        summary = self._stored(task_id)
         if summary and summary.ended is None and not (is_live or os.path.exists(f"{self._live}/{task_id}")):
             summary.state, summary.ended = LOST, summary.created
-            summary.message = "its end could not be recorded, as when the disk is full"
+            summary.message = summary.message or "its end could not be recorded, as when the disk is full"
         return summary
 
     def all(self) -> list[Summary]:
         """Newest first."""
         return sorted(
-            filter(None, map(self.get, storage.list_folder(self._folder))),
+            filter(None, map(self.get, self.ids())),
             key=lambda s: -(s.stamp or s.created),
         )
 
@@ -113,36 +128,15 @@ class History:
             raise Invalid(problem, "`gpuexec ps --all` lists their ids.", EXIT_USAGE)
         return (rivals or matches)[0]
 
-    def close(self, task_id: str, note_loss: Callable[[Summary], None]) -> None:
-        """Keeps only the logs and the $GPUEXEC_OUTPUT of a task that is gone.
-
-        `note_loss` is for one whose end is not recorded."""
+    def close(self, task_id: str, note_loss: Callable[[Summary], None]) -> Summary | None:
+        """For a task that is gone. `note_loss` is for one whose end is not recorded."""
         if (summary := self._read(task_id)) is None:
             storage.remove_tree(self.folder_of(task_id))
-            return
+            return None
         storage.remove_unfinished(f"{self.folder_of(task_id)}/summary.json")
         if summary.ended is None:
             note_loss(summary)
-        with suppress(OSError):
-            os.rmdir(self.output_of(task_id))
-        with suppress(FileNotFoundError, PermissionError):
-            for entry in os.scandir(f"{self.folder_of(task_id)}/sandbox"):
-                if not entry.is_dir(follow_symlinks=False):
-                    storage.remove_file(entry.path)
-                elif entry.name not in (LOGS_FOLDER, OUTPUT_FOLDER):
-                    storage.remove_tree(entry.path)
-        if summary.is_forgotten:
-            for name in storage.list_folder(folder := self.folder_of(task_id)):
-                if name.startswith(("stdout", "stderr")):
-                    storage.remove_file(f"{folder}/{name}")
-            storage.remove_tree(f"{folder}/sandbox/{LOGS_FOLDER}")
-        # `prune` goes by this, and so need read no summary.
+        # The folder's time puts ended tasks in order, with no need to read their summaries.
         with suppress(OSError):
             os.utime(self.folder_of(task_id), (storage.next_stamp(self._state_dir),) * 2)
-
-    def prune(self, keep: int, live: list[str]) -> None:
-        names = set(storage.list_folder(self._folder)) - set(live)
-        with suppress(FileNotFoundError):
-            if len(names) > keep:
-                for folder in sorted(map(self.folder_of, names), key=os.path.getmtime)[: len(names) - keep]:
-                    storage.remove_tree(folder)
+        return summary

@@ -56,7 +56,7 @@ class LocalRun:
     ) -> None:
         """`detach` is for a task that nobody will watch. It is given the task's id once that runs."""
         self._loop, self._request, self._detach = Loop(), request, detach
-        self._streams = Streams(self._loop, is_detached=detach is not None)
+        self._streams = Streams(self._loop, is_detached=request.is_detached)
         self._task = Task(self._loop, request, config, self._streams, self)
         self._interrupts, self._was_signalled = 0, False
         self._outcome: Outcome | None = None
@@ -98,8 +98,7 @@ class LocalRun:
         elif not self._task.send_signal(number) and number in ENDING_SIGNALS:
             self._task.stop(0, stopped)
 
-    def run(self, before_removal: Callable[[], None] = lambda: None) -> Outcome:
-        """`before_removal` is called when the task has ended, and its files are still there."""
+    def run(self) -> Outcome:
         signals = *ENDING_SIGNALS, *OTHER_SIGNALS
         with self._loop.handling_signals(signals, self._on_signal), log.shown_by(self._streams.show):
             try:
@@ -107,8 +106,8 @@ class LocalRun:
                 self._loop.run()
             except Exception as error:
                 self._task.abort(error)
-            try:
-                before_removal()
+                if self._outcome is None:
+                    self._loop.run()
             finally:
                 self._task.discard()
         self._streams.drain()

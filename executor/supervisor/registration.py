@@ -11,12 +11,13 @@ from executor.backends import choice
 from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
+from executor.results.room import check_room
 from executor.state import records
 from executor.state.history import LOG_FILE, History, Summary
 from executor.state.usage import Use
 from executor.supervisor.guard import Guard
 from isolators.base import log, storage
-from isolators.errors import Cause
+from isolators.errors import Cause, Failure
 
 
 class Registration:
@@ -28,6 +29,8 @@ class Registration:
         self._is_released = False
         state_dir, workspace, job = request.state_dir, request.workspace, request.job
         cleanup.sweep(state_dir, sees_host=not (workspace and workspace.is_in_own_rootfs))
+        if not request.dry_run:
+            check_room(storage.make_folder(state_dir))
         name = choice.name_for(request, config)
         self.backend = choice.backend_named(name, rootless=os.geteuid() != 0)
         limited = job.resources(config.resources).controllers
@@ -67,6 +70,7 @@ class Registration:
 
     def note_start(self) -> None:
         # Imported while the launcher works, since at the task's end gpuexec may have been upgraded.
+        import executor.results.retention
         import executor.state.accounts  # noqa: F401
 
         self._save(self._summary)
@@ -127,12 +131,15 @@ class Registration:
             log.at(log.INFO if has_waited else log.WARNING, "%s", obstacle)
 
     def _discard(self) -> None:
-        state_dir = self._request.state_dir
-        if self._is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
-            cleanup.remove_files(state_dir, self.record)
-        self._history.prune(self._config.history, live := records.live_ids(state_dir))
-        if os.path.isdir(self._history.output_of(self.record.id)):
-            # The launch has imported it by now.
-            from executor.supervisor.unkept import limit_outputs
+        from executor.results import retention
 
-            limit_outputs(self._history, self.record.id, live, self._config.history_output)
+        state_dir, config = self._request.state_dir, self._config
+        if self._is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
+            try:
+                cleanup.remove_files(state_dir, self.record)
+            except Failure as failure:
+                # The task's outcome has told of it, and a later sweep tries again.
+                log.info("%s", failure)
+        retention.forget_old_tasks(state_dir, config.history)
+        if config.history_output is not None:
+            retention.keep_within(state_dir, config.history_output, self.record.id)

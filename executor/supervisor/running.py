@@ -22,7 +22,6 @@ from executor.supervisor.monitor import Monitor, Supervision
 from executor.supervisor.processes import Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
-from executor.supervisor.unkept import UnkeptFiles
 from isolators.base.loop import Loop
 from isolators.base.units import Size
 from isolators.errors import (
@@ -69,7 +68,6 @@ class RunningTask:
         self._request, self.record, self.container, self._folders = request, record, container, ExitStack()
         # Opened before any of the task's code runs, which could put a link in its place.
         self.sandbox_fd = self._open_folder(record.sandbox)
-        self.unkept = UnkeptFiles(request, container.launched, record.sandbox)
         logs = request.job.logs or config.logs
         keeps_copy = request.workspace is None and logs.destination not in ("console", "none")
         history = History(request.state_dir).folder_of(record.id)
@@ -121,7 +119,7 @@ class RunningTask:
         is_console_kept = request.workspace and stat.S_ISREG(os.fstat(1).st_mode)
         counted = filter(None, ("/" * request.has_image, request.sandbox_path))
         return (
-            disk_use.in_folders((*launched.written, own))
+            disk_use.in_folders((*launched.written.values(), own))
             + disk_use.unlinked(
                 self.container.processes.members(), [f"/proc/{launched.pid}/root{path}" for path in counted]
             )

@@ -1,4 +1,4 @@
-"""One task's life, from top to bottom: register, launch, supervise, release, report.
+"""One task's life, from top to bottom: register, launch, supervise, release, hand over, report.
 
 `Task._live` tells it as one function. That is a generator: each `yield` gives the loop back, and waits for
 the next thing that happens to the task. The stages of its processes are the table in stages.py.
@@ -27,6 +27,7 @@ from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, step
 
 if TYPE_CHECKING:
+    from executor.supervisor.handover import Handover
     from executor.supervisor.running import RunningTask
 
 # Two pipes, two logs and their folders, and what the runtime needs while it starts the process.
@@ -47,7 +48,9 @@ class Listener(Protocol):
         """Asked if a process outlasts SIGKILL. False ends the task now, and leaves its GPUs to a sweep."""
 
     def task_ended(self, outcome: Outcome) -> None:
-        """Called once, when every process of the task is gone and its GPUs are free, or after that False."""
+        """Called once, when every process of the task is gone and its GPUs are free, or after that False.
+
+        Its files are where its user will look for them by then."""
 
 
 class _Stop(NamedTuple):
@@ -61,6 +64,7 @@ class _Progress(Enum):
     STOPPING = auto()
     OUTLASTED_KILL = auto()
     CONTAINER_ENDED = auto()
+    HANDOVER_MOVED_ON = auto()
 
 
 # An Outcome ends the task on the spot.
@@ -77,6 +81,7 @@ class Task:
         self._loop, self._request, self._config = loop, replace(request, job=job), config
         self._streams, self._listener = streams, listener
         self._running: RunningTask | None = None
+        self._handover: Handover | None = None
         self._after_report = ExitStack()
         self._events = deque[_Event]()
         self._life = self._live()
@@ -95,21 +100,24 @@ class Task:
             outcome = yield from self._launch_and_supervise(registration, processes, connections)
         except Exception as error:
             outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
-        self.ended = True
-        usage = Use()
-        if self._running:
-            outcome = self._running.monitor.annotated(outcome)
+        task, self._running, usage = self._running, None, Use()
+        if task:
+            outcome = task.monitor.annotated(outcome)
             with _cleaning_up():
-                usage = self._running.use()
+                usage = task.use()
         with _cleaning_up():
             processes.close()
+        if task and self._handover:
+            outcome = yield from self._handover.keep_root(outcome)
         if registration:
             with _cleaning_up():
                 registration.release()
-                if self._running:
-                    self._running.execution.drain_output()
-                    self._running.unkept.warn()
+                if task:
+                    task.execution.drain_output()
                 registration.note_end(outcome, usage)
+        if self._handover:
+            outcome = yield from self._handover.hand_over(outcome, has_run=task is not None)
+        self.ended = True
         with _cleaning_up():
             connections.close()
         self._listener.task_ended(outcome)
@@ -124,7 +132,7 @@ class Task:
         connections.callback(launcher.lifeline.close)
         processes.callback(launcher.close)
         record.cgroups.expect_moves(registration.guard.pid)
-        from executor.supervisor import control, running, watchers
+        from executor.supervisor import control, handover, running, watchers
 
         make_monitor, make_announcer = running.monitor_for(request), watchers.prepare(request, config)
         server = control.ControlServer(
@@ -132,6 +140,9 @@ class Task:
         )
         connections.callback(server.close)
         registration.note_start()
+        self._handover = handover.Handover(
+            loop, request, record, lambda: self._tell(_Progress.HANDOVER_MOVED_ON)
+        )
         launched = yield
         if not isinstance(launched, Launched):
             assert isinstance(launched, _Stop | Outcome)
@@ -238,6 +249,8 @@ class Task:
 
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:
         """A later call can shorten the grace. `within` bounds the whole stop, final processes and all."""
+        if within is not None and self._handover:
+            self._handover.hurry(within)
         self._tell(_Stop(grace, verdict, within))
 
     def _stop_on_request(self, grace: float | None) -> None:
@@ -249,7 +262,7 @@ class Task:
         self._tell(_outcome_of(error, "supervise the task"))
 
     def discard(self) -> None:
-        """Removes the task's files. They can be large, so this comes after the report."""
+        """Removes what is not kept of the task. That can be large, so this comes after the report."""
         self._after_report.close()
 
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import pytest
 
 from executor import cleanup
-from executor.cli.log_reader import Log, LogReader
+from executor.handles.logs.files import Log
+from executor.handles.logs.reader import LogReader
 from executor.job.parts import LogSettings
 from executor.mesos import statuses
 from executor.mesos.outbox import Outbox
 from executor.mesos.wire import Id
+from executor.results.retention import forget_old_tasks
 from executor.state import records
 from executor.state.history import History, Summary
 from executor.supervisor.logs import LogFile
@@ -71,7 +73,7 @@ def test_history_keeps_its_order_when_the_clock_goes_back(tmp_path, falling_cloc
     assert history.find("train").id == "a"
     for name in "cab":
         history.close(name, note_loss=lambda _: None)
-    history.prune(2, [])
+    forget_old_tasks(state, 2)
     assert [task.id for task in history.all()] == ["a", "b"]
 
 

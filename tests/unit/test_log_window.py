@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-from executor.observer import log_window, series
+from executor.handles.logs import window as log_window
+from executor.handles.logs.files import log_of
+from executor.observer import series
 from executor.state.history import Summary
 from executor.state.traces import GpuPoint, Point
 
@@ -12,7 +14,9 @@ from executor.state.traces import GpuPoint, Point
 @pytest.fixture
 def opened(tmp_path):
     keys = {"name": None, "mesos_task_id": None, "image": None, "processes": [], "ports": {}, "created": 0}
-    return lambda **more: log_window.opened(Summary(id="a", folder=str(tmp_path), **keys | more), {})
+    return lambda **more: log_window.opened(
+        Summary(id="a", folder=str(tmp_path), **keys | more), log_of("stdout")
+    )
 
 
 def test_windows_in_either_direction_make_up_the_whole(tmp_path, opened):

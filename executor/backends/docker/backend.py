@@ -128,17 +128,20 @@ class DockerBackend(WithCgroups):
                 f"on this host Docker would take the task out of its {request.scheduler} job's cgroup",
                 _USE_OCI,
             )
-        left = leftovers.Leftovers(
+        self._left = leftovers.Leftovers(
             socket=engine.socket,
             timeout=float(engine.timeout),
             cgroup_folders=leftovers.folders_made_for(self._parent),
         )
-        storage.write_record(leftovers.path_of(request.state_dir, record.id), left)
+        self._note(self._left)
         self._lifeline = lifeline_of(record)
         os.mkfifo(self._lifeline, 0o400)
         # Held until this process ends, which is after the supervisor has opened it too.
         os.open(self._lifeline, os.O_RDWR)
         self._scout: str | None = None
+
+    def _note(self, left: leftovers.Leftovers) -> None:
+        storage.write_record(leftovers.path_of(self._request.state_dir, self._record.id), left)
 
     def find_image(self, request: ImageRequest) -> Image:
         return (
@@ -182,7 +185,8 @@ class DockerBackend(WithCgroups):
                 "Mounts": [*own_mounts, *asked["Mounts"]],
                 "CapDrop": ["ALL"],
                 "CgroupParent": self._parent,
-                "AutoRemove": True,
+                # What the task wrote is taken out of the container before that is removed.
+                "AutoRemove": bool(suffix) or not self._request.keeps_files,
                 # Whatever the daemon's defaults are. Its default runtime may be one that hands out GPUs.
                 "Runtime": "runc",
                 "Init": False,
@@ -282,14 +286,17 @@ class DockerBackend(WithCgroups):
                 _restrict(pid, edits.mounts)
         if (upper := _upper_folder(pid, details)) is None and self._has_disk_limit:
             raise Failure(f"a disk limit cannot be kept on Docker's {self._info['Driver']} storage", _USE_OCI)
-        anonymous = [mount["Source"] for mount in details["Mounts"] if mount["Type"] == "volume"]
+        if upper is None and self._request.keeps_files:
+            upper = f"{self._record.scratch}/changes"
+            self._note(replace(self._left, changes_folder=upper))
+        anonymous = {m["Destination"]: m["Source"] for m in details["Mounts"] if m["Type"] == "volume"}
         return Launched(
             pid=pid,
             name=details["Id"],
             runtime=shim.runtime_of(pid),
             process=process_spec(process, edits),
             keepers=self._keepers,
-            written=(*filter(None, [upper]), *anonymous),
+            written=({"/": upper} if upper else {}) | anonymous,
             has_own_network=edits.no_network,
             cgroups=self._record.cgroups.as_made_for(pid),
         )

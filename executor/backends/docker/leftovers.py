@@ -4,7 +4,9 @@ import os
 from contextlib import suppress
 from functools import partial
 
+from executor.backends.docker.changes import save_changes
 from executor.backends.docker.engine import STATE_LABEL, TASK_LABEL, Engine
+from executor.results.gathering import gather
 from executor.state import records
 from isolators.base import cgroups, storage
 from isolators.base.child import Child, Message, Send
@@ -27,10 +29,16 @@ class Leftovers(storage.Record):
     timeout: float
     cgroup_folders: list[str]
     """Those that Docker makes on the way to the container's, and never removes. The deepest come first."""
+    changes_folder: str | None = None
+    """Where to put what the task wrote, under a storage driver that has no folder of just that."""
 
 
 class _Removed(Message):
     pass
+
+
+class _Busy(Message):
+    """The work goes on, and is not to be taken for stalled."""
 
 
 def state_label(state_dir: str) -> str:
@@ -61,6 +69,8 @@ def _remove_containers(left: Leftovers, state_dir: str, task_id: str, patience: 
         task = container["Labels"].get(TASK_LABEL)
         # `docker commit` passes the labels on to other people's containers, but not the name.
         is_ours = {f"/gpuexec-{task}", f"/gpuexec-{task}-image"} & set(container["Names"] or ())
+        if left.changes_folder and f"/gpuexec-{task_id}" in is_ours:
+            save_changes(engine, container["Id"], left.changes_folder, lambda: send(_Busy()))
         if is_ours and task not in others:
             engine.remove(container["Id"])
     send(_Removed())
@@ -71,7 +81,8 @@ def path_of(state_dir: str, task_id: str) -> str:
 
 
 def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
-    """None once Docker is known to have no container of the task. With no patience it is not asked."""
+    """None once Docker is known to have no container of the task, and what that held has been kept. With no
+    patience it is not asked."""
     if (left := storage.read_record(path := path_of(state_dir, task_id), Leftovers)) is None:
         return None
     kept = f"task {task_id} keeps its GPUs until Docker has removed its container"
@@ -79,9 +90,10 @@ def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
         return Failure(kept, "")
     patience = min(left.timeout, max(patience, _LEAST_PATIENCE))
     try:
+        gather(state_dir, task_id)
         work = partial(_remove_containers, left, state_dir, task_id, patience)
-        with Child(work, "remove the task's container", _Removed) as child:
-            if next(child.messages(_MOST_CALLS * patience), None) is None:
+        with Child(work, "remove the task's container", _Removed | _Busy) as child:
+            if _Removed() not in child.messages(_MOST_CALLS * patience):
                 return Failure(kept, LOOK_IN_DMESG)
     except TimeoutError:
         return Failure(kept, "")

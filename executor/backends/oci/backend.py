@@ -127,7 +127,7 @@ class OciBackend(WithCgroups):
             runtime=self.command,
             process=process_spec(process, edits),
             keepers=(self.init,),
-            written=(f"{self._bundle}/upper",),
+            written={"/": f"{self._bundle}/upper"},
             has_own_network=edits.no_network,
             cgroups=self._record.cgroups,
         )

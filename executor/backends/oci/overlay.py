@@ -25,7 +25,9 @@ def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False) -> str
     here, *fds = [os.open(path, os.O_PATH) for path in (".", upper, work, *reversed(layers))]
     options = f"upperdir={fds[0]},workdir={fds[1]},lowerdir={':'.join(map(str, fds[2:]))}"
     options += ",userxattr" * rootless
-    # Unmounting would otherwise flush the whole filesystem, for the sake of files that are about to go.
+    # What the task wrote is read from the upper folder later, so each file there must have its own data.
+    options += ",metacopy=off"
+    # Unmounting would otherwise flush the whole filesystem, and hold up the task's end.
     options += ",volatile" * linux.kernel_at_least(5, 10)
     try:
         os.chdir("/proc/self/fd")

@@ -7,15 +7,14 @@ true when rotation renames the files.
 import codecs
 import os
 import re
-import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from executor.observer.catalog import NotFound
-from executor.state.history import LOG_FILE, LOGS_FOLDER, Summary
-from executor.supervisor.logs import open_beneath
+from executor.handles.logs.files import Log, open_part, part_numbers
+from executor.handles.task_files import folder_beneath
+from executor.state.history import Summary
 
 WINDOW = 64 << 10
 _BLOCK, _CONTEXT = 1 << 20, 300
@@ -34,7 +33,7 @@ def _text(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
-class Log:
+class Window:
     """A log's files, oldest first, as they were when they were opened."""
 
     def __init__(self, parts: list[_Part]) -> None:
@@ -104,61 +103,19 @@ class Log:
         return {"hits": hits, "resume": self.cursor(end) if end else None, "left": end, "size": self.size}
 
 
-def _place(task: Summary, query: Mapping[str, str]) -> tuple[tuple[str, ...], str]:
-    stream, process, run = query.get("stream", "stdout"), query.get("process"), query.get("run", "0")
-    if stream == "executor":
-        return (), LOG_FILE
-    if stream not in ("stdout", "stderr") or (
-        process and not (process in task.processes and run.isdecimal())
-    ):
-        raise NotFound("the task has no such log", "Choose one from its page.")
-    return ("sandbox", LOGS_FOLDER, process, run) if process else (), stream
-
-
 @contextmanager
-def task_folder(task: Summary, names: tuple[str, ...]) -> Iterator[int]:
-    """A folder beneath the task's own, reached through no link."""
-    with ExitStack() as stack:
-        try:
-            stack.callback(os.close, top := os.open(task.folder, os.O_RDONLY | os.O_DIRECTORY))
-        except FileNotFoundError:
-            raise NotFound(
-                "the task's sandbox is gone", "The agent's --gc_delay says how long it keeps one."
-            ) from None
-        stack.callback(os.close, folder := open_beneath(top, names))
-        yield folder
-
-
-def runs_with_logs(task: Summary, process: str) -> list[int]:
-    with suppress(OSError, NotFound), task_folder(task, ("sandbox", LOGS_FOLDER, process)) as folder:
-        return sorted(int(name) for name in os.listdir(folder) if re.fullmatch(r"[0-9]{1,9}", name))
-    return []
-
-
-def _names(folder: int, name: str) -> list[str]:
-    """Newest first, which is the way that a rotation moves them, so that none slips past."""
-    with os.scandir(folder) as entries:
-        found = (re.fullmatch(rf"{re.escape(name)}\.([0-9]{{1,9}})", entry.name) for entry in entries)
-        last = max((int(match[1]) for match in found if match), default=0)
-    return [name, *(f"{name}.{number}" for number in range(1, min(last + 2, _MOST_FILES)))]
-
-
-@contextmanager
-def opened(task: Summary, query: Mapping[str, str]) -> Iterator[Log]:
-    """The task can write these folders, so no link is followed and only regular files are read."""
-    folders, name = _place(task, query)
+def opened(task: Summary, log: Log) -> Iterator[Window]:
     parts: dict[int, _Part] = {}
     with ExitStack() as stack:
-        with suppress(FileNotFoundError, NotADirectoryError), task_folder(task, folders) as folder:
-            for each in _names(folder, name):
-                with suppress(FileNotFoundError):
-                    stack.callback(
-                        os.close, handle := os.open(each, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-                    )
-                    if stat.S_ISREG((file := os.fstat(handle)).st_mode) and file.st_ino not in parts:
-                        stack.callback(os.close, fd := os.open(f"/proc/self/fd/{handle}", os.O_RDONLY))
-                        # What the agent wrote before the task began is not the task's.
-                        first = 0 if folders else task.output_offsets.get(each, 0)
-                        first = first if first <= file.st_size else 0
-                        parts[file.st_ino] = _Part(fd, file.st_ino, first, file.st_size - first)
-        yield Log(list(reversed(parts.values())))
+        with suppress(FileNotFoundError, NotADirectoryError), folder_beneath(task, log.folders) as folder:
+            for number in part_numbers(folder, log.name)[:_MOST_FILES]:
+                if (handle := open_part(folder, log.name, number)) is None:
+                    continue
+                stack.callback(os.close, handle)
+                if (file := os.fstat(handle)).st_ino not in parts:
+                    stack.callback(os.close, fd := os.open(f"/proc/self/fd/{handle}", os.O_RDONLY))
+                    # What the agent wrote before the task began is not the task's.
+                    first = 0 if log.folders or number else task.output_offsets.get(log.name, 0)
+                    first = first if first <= file.st_size else 0
+                    parts[file.st_ino] = _Part(fd, file.st_ino, first, file.st_size - first)
+        yield Window(list(reversed(parts.values())))

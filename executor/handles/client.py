@@ -6,20 +6,20 @@ Run as a module, this is the background client.
 import sys
 from typing import NoReturn
 
-from executor.cli.results import copy_from_agent
 from executor.config import state_folder
-from executor.framework import background, results, wording
+from executor.framework import background, wording
 from executor.framework.attachment import Attachment
 from executor.framework.audience import Audience, Mode
 from executor.framework.orders import job_to_launch
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs
 from executor.framework.watching import watch
+from executor.handles.fetching import Fetched, Fetcher
 from executor.job.model import Job
 from isolators.base import log, process
 from isolators.errors import as_failure
 
-_MODULE = "executor.cli.job_client"
+_MODULE = "executor.handles.client"
 
 
 def _say_it_goes_on(record: JobRecord, progress: Progress) -> None:
@@ -33,7 +33,7 @@ def _job_for(record: JobRecord, mode: Mode) -> Job:
 
 
 def _be_its_client(record: JobRecord, job: Job, audience: Audience, wait: float | None) -> int:
-    mode, fetcher = audience.mode, results.Results(record, copy_from_agent)
+    mode, fetcher = audience.mode, Fetcher(record, tells=audience.mode is not Mode.STOP)
     leaves_soon = mode in (Mode.DETACH, Mode.START)
     attachment = Attachment(record, job, audience, wait, (lambda _: None) if leaves_soon else fetcher.add)
     progress = attachment.progress
@@ -59,7 +59,7 @@ def _be_its_client(record: JobRecord, job: Job, audience: Audience, wait: float 
         audience.wait_for_output()
     if progress.is_over or mode is Mode.STOP:
         audience.wait_for(fetcher.wait)
-    is_owing = bool(results.owed(record, progress.instances))
+    is_owing = bool(Fetched(record).owed(progress.instances))
     has_more = not progress.is_over or (is_owing and (leaves_soon or not fetcher.wait(0)))
     if has_more and mode not in (Mode.BACKGROUND, Mode.STOP):
         background.mark_unwatched(record, record.length)

@@ -6,13 +6,13 @@ and what is new is the rest of that file and every file with a lower suffix.
 """
 
 import os
-import stat
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
+from executor.handles.logs.files import Log, open_part, part_numbers
 from executor.supervisor.logs import open_beneath
 from isolators.base import linux
 from isolators.errors import one_line
@@ -23,46 +23,13 @@ _MOST_KEPT_OPEN, _MOST_OPENED_AT_ONCE = 512, 256
 _MOST_TRIES = 100
 
 
-class Log(NamedTuple):
-    """One stream of one run, with its rotated files."""
-
-    folders: tuple[str, ...]
-    name: str
-
-
 class _Place(NamedTuple):
     file: os.stat_result
     offset: int
 
 
-def names_in(top: int, folders: tuple[str, ...]) -> list[str]:
-    with suppress(OSError):
-        fd = open_beneath(top, folders)
-        try:
-            return os.listdir(fd)
-        finally:
-            os.close(fd)
-    return []
-
-
-def _open(folder: int, name: str, number: int) -> int | None:
-    with suppress(FileNotFoundError):
-        handle = os.open(f"{name}.{number}" if number else name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        if stat.S_ISREG(os.fstat(handle).st_mode):
-            return handle
-        os.close(handle)
-    return None
-
-
-def _suffixes(folder: int, name: str) -> list[int]:
-    """With the neighbours of each, to which a rotation may be moving it."""
-    found = (entry.removeprefix(f"{name}.") for entry in os.listdir(folder) if entry.startswith(f"{name}."))
-    numbers = {int(suffix) + step for suffix in found if suffix.isdecimal() for step in (-1, 0, 1)}
-    return sorted({0, 1, *numbers} - {-1})
-
-
 def _is_at(folder: int, name: str, number: int, file: os.stat_result) -> bool:
-    if (handle := _open(folder, name, number)) is None:
+    if (handle := open_part(folder, name, number)) is None:
         return False
     try:
         return os.path.samestat(os.fstat(handle), file)
@@ -80,8 +47,8 @@ def _unread(folder: int, name: str, last: os.stat_result | None) -> tuple[list[i
         for stale in handles.values():
             os.close(stale)
         handles, has_more, newest = {}, False, None
-        for number in _suffixes(folder, name):
-            if (handle := _open(folder, name, number)) is None:
+        for number in part_numbers(folder, name):
+            if (handle := open_part(folder, name, number)) is None:
                 continue
             file = os.fstat(handle)
             newest = newest or (number, file)
@@ -127,8 +94,8 @@ class LogReader:
         with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
             stack.callback(os.close, folder := open_beneath(self._top, log.folders))
             is_at_end = True
-            for number in _suffixes(folder, log.name):
-                if (handle := _open(folder, log.name, number)) is None:
+            for number in part_numbers(folder, log.name):
+                if (handle := open_part(folder, log.name, number)) is None:
                     continue
                 self._keep(log, handle)
                 with open(f"/proc/self/fd/{handle}", "rb") as source:

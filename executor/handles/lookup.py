@@ -1,9 +1,13 @@
-"""Tells a submitted job from a task of this host, since commands take either by its id or its name."""
+"""Finds the task of this host, or the submitted job, that an id or a name stands for."""
 
 import os
 import re
+from collections.abc import Iterator
 
+from executor import cleanup
 from executor.config import state_folder
+from executor.handles.contract import Handle
+from executor.handles.task import TaskHandle
 from executor.job.parts import is_job_reference
 from executor.state.history import History
 
@@ -27,3 +31,27 @@ def names_a_job(text: str) -> bool:
         return not rivals
     is_newer = (jobs[0].order.stamp or jobs[0].order.created) > (rivals[0].stamp or rivals[0].created)
     return is_newer or not all(job.progress().is_over for job in jobs)
+
+
+def find(text: str) -> Handle:
+    """The code for jobs is imported only when one is named."""
+    if names_a_job(text):
+        from executor.handles.job import JobHandle, find_job
+
+        return JobHandle(find_job(text, any_attempt=True))
+    return find_task(text)
+
+
+def find_task(text: str) -> TaskHandle:
+    cleanup.sweep(state_dir := state_folder())
+    return TaskHandle(state_dir, History(state_dir).find(text))
+
+
+def every_ended() -> Iterator[tuple[Handle, float]]:
+    """This host's ended tasks and the submitted jobs that are over, each with the time of its end."""
+    cleanup.sweep(state_dir := state_folder())
+    yield from ((TaskHandle(state_dir, task), task.ended) for task in History(state_dir).all() if task.ended)
+    if os.path.isdir(f"{state_dir}/jobs"):
+        from executor.handles.job import ended_jobs
+
+        yield from ended_jobs(state_dir)

@@ -1,0 +1,52 @@
+"""For commands that take several tasks or jobs. One that fails is reported, and spares none of the others."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from executor.handles.contract import Handle
+from executor.handles.lookup import find
+from executor.results.delivery import ResultsMissing
+from isolators.base import log
+from isolators.errors import Failure, one_line
+
+
+class Each:
+    """The tasks and jobs that a command was given, less those that a step has failed for."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.exit_code, self._handles = 0, dict[str, Handle]()
+        for name in names:
+            try:
+                self._handles[name] = find(name)
+            except Failure as failure:
+                self._report(failure)
+
+    def _report(self, failure: Failure) -> None:
+        log.error("%s", failure)
+        self.exit_code = self.exit_code or failure.exit_code
+
+    def do(self, action: Callable[[Handle], object]) -> None:
+        for name, handle in list(self._handles.items()):
+            try:
+                action(handle)
+            except Failure as failure:
+                self._report(failure)
+                del self._handles[name]
+
+    def stop(self, grace: float | None, *, needs_results: bool = True) -> None:
+        """One that has ended already is no error."""
+
+        def ask(handle: Handle) -> None:
+            if not handle.has_ended:
+                handle.ask_to_stop(grace)
+
+        def wait(handle: Handle) -> None:
+            with suppress(*(() if needs_results else (ResultsMissing,))):
+                handle.await_stop()
+
+        self.do(ask)
+        self.do(wait)
+
+    def print_names(self) -> None:
+        for name in self._handles:
+            print(one_line(name))

@@ -1,0 +1,30 @@
+"""`gpuexec prune`: removes every ended task and job, with all that this host keeps of them."""
+
+import argparse
+import time
+
+from executor.handles.lookup import every_ended
+from executor.job.flags import duration
+from isolators.base import log
+from isolators.base.units import Size
+from isolators.errors import Failure
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--older-than", type=duration, metavar="DURATION", help="only those that ended this long ago"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    count = size = code = 0
+    for handle, ended in every_ended():
+        if args.older_than is None or time.time() - ended >= args.older_than:
+            try:
+                size += handle.remove()
+                count += 1
+            except Failure as failure:
+                log.error("%s", failure)
+                code = failure.exit_code
+    print(f"removed {count}, and freed {Size(size)}")
+    return code

@@ -1,0 +1,154 @@
+"""Opens the files of a submitted task, through its agent."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from executor.framework.agent_files import AgentFiles, NoSuchFile
+from executor.framework.transport import Refused, Unreachable
+from executor.job.request import KEPT_FOLDER, PRIVATE_FOLDER
+from executor.results.listed import FileList, ListedTree
+from executor.results.tree import Entry, Interrupted, Node, Tree, TreeLost
+from executor.results.written import ROOT_FOLDER
+from executor.state.history import LOG_FILE
+from isolators.errors import Failure
+
+T = TypeVar("T")
+
+_PAUSE = 1.0
+_TRIES = 3
+_DEEPEST_LINK = 64
+
+
+class _PatientFiles:
+    """Waits out an agent's restart, and tells an agent that is away from one file that it cannot serve."""
+
+    def __init__(self, files: AgentFiles, patience: float) -> None:
+        self._files, self._patience = files, patience
+
+    def _await_agent(self) -> None:
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                self._files.size(LOG_FILE)
+                return
+            except Failure as failure:
+                # An agent that has just started refuses calls, or has not yet found its sandboxes.
+                if time.monotonic() >= deadline:
+                    raise TreeLost(failure.problem, failure.remedy) from failure
+            time.sleep(_PAUSE)
+
+    def ask(self, call: Callable[[], T]) -> T:
+        for _ in range(_TRIES - 1):
+            with suppress(Unreachable):
+                return call()
+            self._await_agent()
+        return call()
+
+    def size(self, path: str) -> int:
+        return self.ask(partial(self._files.size, path))
+
+    def read(self, path: str, offset: int) -> bytes:
+        return self.ask(partial(self._files.read, path, offset))
+
+    def download(self, path: str) -> Iterator[bytes]:
+        try:
+            yield from self._files.download(path)
+        except Unreachable as error:
+            self._await_agent()
+            raise Interrupted(error.problem, error.remedy) from error
+
+
+class _Folder(Node):
+    """A folder as an agent shows it, which may be a link to one."""
+
+    __slots__ = "is_behind_a_link", "real_depth"
+    is_behind_a_link: bool
+    real_depth: int
+
+
+class UnlistedTree:
+    """The files of a task that has no list, as while it runs. They are what the agent shows: it follows a
+    link within the sandbox, and hides any other. So that a loop ends, a path may pass one link to a folder.
+    """
+
+    seen_at: Sequence[str] = ()
+
+    def __init__(self, files: AgentFiles, patient: _PatientFiles, path: str) -> None:
+        self._files, self._patient, self._path = files, patient, path
+        self.top: Node = (top := _Folder(None, Entry(b"", stat.S_IFDIR | 0o755)))
+        top.is_behind_a_link, top.real_depth = False, path.count("/") + 1
+
+    def _is_at_depth(self, path: str, depth: int) -> bool:
+        """The agent resolves `..` as the kernel does, so the way up shows how deep a folder really lies."""
+        with suppress(NoSuchFile, Refused):
+            return self._patient.size(f"{path}{'/..' * depth}/{LOG_FILE}") >= 0
+        return False
+
+    def _locate(self, folder: _Folder, parent: _Folder, path: str) -> None:
+        folder.is_behind_a_link, folder.real_depth = parent.is_behind_a_link, parent.real_depth + 1
+        if not self._is_at_depth(path, folder.real_depth):
+            depths = (depth for depth in range(1, _DEEPEST_LINK) if self._is_at_depth(path, depth))
+            if parent.is_behind_a_link or (depth := next(depths, None)) is None:
+                raise Failure("it is a further link, and the agent does not tell where it leads", "")
+            folder.is_behind_a_link, folder.real_depth = True, depth
+
+    def children(self, folder: Node) -> Iterator[Node]:
+        path = f"{self._path}/{folder.path}"
+        if isinstance(folder, _Folder) and isinstance(folder.parent, _Folder):
+            self._locate(folder, folder.parent, path)
+        for each in self._patient.ask(partial(self._files.entries, path)):
+            modified = each.mtime.nanoseconds if each.mtime else 0
+            entry = Entry(os.fsencode(os.path.basename(each.path)), each.mode, each.size, modified)
+            yield (_Folder if stat.S_ISDIR(each.mode) else Node)(folder, entry)
+
+    def child(self, folder: Node, name: bytes) -> Node | None:
+        return next((node for node in self.children(folder) if node.name == name), None)
+
+    def read(self, file: Node) -> Iterator[tuple[int, bytes]]:
+        path, position = f"{self._path}/{file.path}", 0
+        # For a download the agent puts the name in a header as it is.
+        is_plain = os.fsdecode(file.name).isprintable()
+        by_offsets = iter(lambda: self._patient.read(path, position), b"")
+        for data in self._patient.download(path) if is_plain else by_offsets:
+            yield position, data
+            position += len(data)
+
+
+def _unlisted_root(files: AgentFiles) -> str:
+    """Until a task has been cleaned up after, what it writes is in its overlay's upper folder."""
+    with suppress(NoSuchFile):
+        for each in files.entries(PRIVATE_FOLDER):
+            folder = f"{PRIVATE_FOLDER}/{os.path.basename(each.path)}"
+            for inner in (os.path.basename(entry.path) for entry in files.entries(folder)):
+                if inner == (ROOT_FOLDER if folder == KEPT_FOLDER else "upper"):
+                    return f"{folder}/{inner}"
+    raise _no_root()
+
+
+def _no_root() -> Failure:
+    return Failure(
+        "the agent has nothing of the task's root",
+        "While the task runs, use `gpuexec exec`. One with no image writes to the agent's own files.",
+    )
+
+
+@contextmanager
+def opened(files: AgentFiles, *, is_sandbox: bool = True, patience: float = 0) -> Iterator[Tree]:
+    """The task's sandbox, or what it wrote in its root. An agent that is away gets `patience` seconds."""
+    patient, listed = _PatientFiles(files, patience), None
+    with files.on_one_connection():
+        with suppress(NoSuchFile):
+            listed = FileList(patient, KEPT_FOLDER)
+        if listed is None:
+            yield UnlistedTree(files, patient, "sandbox" if is_sandbox else _unlisted_root(files))
+        elif is_sandbox:
+            yield ListedTree(listed, listed.head.sandbox, "sandbox", [listed.head.sandbox_seen_at])
+        elif listed.head.root:
+            yield ListedTree(listed, listed.head.root, f"{KEPT_FOLDER}/{ROOT_FOLDER}", ["/"])
+        else:
+            raise _no_root()

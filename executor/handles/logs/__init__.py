@@ -1,0 +1,1 @@
+"""Reads what tasks have printed."""

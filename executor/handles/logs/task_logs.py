@@ -1,0 +1,60 @@
+"""Prints the logs of a task of this host."""
+
+import os
+from collections.abc import Iterator
+
+from executor import cleanup
+from executor.handles.contract import LogChoice
+from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of, runs_with_logs
+from executor.handles.logs.reader import LogReader
+from executor.handles.task_files import folder_beneath
+from executor.state import records
+from executor.state.history import History, Summary
+from isolators.base.child import wait_readable
+from isolators.errors import EXIT_USAGE, Failure, Invalid
+
+_CHUNK = 1 << 16
+# Writes wake a follower at once. This is for the task's end, and for files in new folders.
+_LOOK_SECONDS = 0.25
+
+
+def _logs(task: Summary, choice: LogChoice) -> Iterator[Log]:
+    if choice.is_executors:
+        yield EXECUTORS_LOG
+    elif not task.processes:
+        yield from map(log_of, STREAMS)
+    else:
+        for process in [choice.process] if choice.process else task.processes:
+            yield from (
+                log_of(name, process, run) for run in runs_with_logs(task, process) for name in STREAMS
+            )
+
+
+def _has_ended(task_id: str, state_dir: str) -> bool:
+    """Nobody collects the output of a task that cannot be killed once its supervisor has left."""
+    if History(state_dir).is_unkillable(task_id):
+        return records.supervisor_is_gone(state_dir, task_id)
+    return task_id not in records.live_ids(state_dir)
+
+
+def show(state_dir: str, task: Summary, choice: LogChoice) -> None:
+    if choice.process and choice.process not in task.processes:
+        remedy = f"It has: {', '.join(task.processes) or 'none'}."
+        raise Invalid(f"the task has no process {choice.process!r}", remedy, EXIT_USAGE)
+    if task.is_forgotten and task.ended and not choice.is_executors:
+        raise Failure("the task's logs went when it ended, because of --rm", "Leave that out to keep them.")
+    with folder_beneath(task, ()) as top:
+        reader = LogReader(top, task.output_offsets)
+        if choice.tail is not None:
+            for log in _logs(task, choice):
+                reader.skip_to_last(log, choice.tail)
+        while True:
+            is_over = not choice.follows or _has_ended(task.id, state_dir)
+            for log in _logs(task, choice):
+                reader.show(log)
+            if is_over:
+                return
+            if wait_readable(reader.changes, _LOOK_SECONDS):
+                os.read(reader.changes, _CHUNK)
+            else:
+                cleanup.sweep(state_dir)

@@ -1,0 +1,171 @@
+"""A task of this host, whoever started it."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from executor import cleanup
+from executor.handles import task_files
+from executor.handles.contract import End, LogChoice, Place, Source
+from executor.handles.logs import task_logs
+from executor.results.delivery import TaskOutput, become_owner_of_own_files
+from executor.results.holdings import Holdings
+from executor.state import records
+from executor.state.history import UNKILLABLE, History, Summary
+from executor.supervisor import control
+from isolators.base import log
+from isolators.base.child import wait_readable
+from isolators.errors import Failure
+
+# A supervisor closes its socket at the task's end. This is for one that is killed, or cannot be reached.
+_LOOK_SECONDS = 0.2
+_ASK_SECONDS = 1.0
+_QUIET_SECONDS = 5.0
+# A supervisor does not answer while it waits for the kernel, or for Docker, to let go of the task.
+_CLEAN_UP_SECONDS = 45.0
+
+
+class TaskHandle:
+    def __init__(self, state_dir: str, task: Summary) -> None:
+        self._state_dir, self._task, self.id = state_dir, task, task.id
+        self._history, self._folder = History(state_dir), records.folder_of(state_dir, task.id)
+        self._output = TaskOutput(state_dir, task.id)
+        self._stopping: socket.socket | None = None
+        self._asked_at = 0.0
+
+    @property
+    def has_ended(self) -> bool:
+        return self._task.ended is not None
+
+    @property
+    def is_supervised(self) -> bool:
+        return os.path.exists(self._folder) and not records.supervisor_is_gone(self._state_dir, self.id)
+
+    @property
+    def owes_results(self) -> bool:
+        return (delivery := self._output.delivery()) is not None and not delivery.is_complete
+
+    def missing_results(self) -> Failure | None:
+        """None while they may yet come."""
+        # The supervisor is looked for first, because one that has left has recorded all that it will.
+        is_supervised, delivery = self.is_supervised, self._output.delivery()
+        if delivery is None or delivery.is_complete or (is_supervised and not delivery.missing):
+            return None
+        return self._output.failure(delivery)
+
+    def _await_supervisor(self, seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while self.is_supervised and time.monotonic() < deadline:
+            records.supervisor_is_gone(self._state_dir, self.id, _LOOK_SECONDS)
+
+    def wait(self) -> End:
+        with suppress(Failure), control.connect(self._folder) as connection:
+            wait_readable(connection.fileno(), None)
+        while (latest := self._history.get(self.id)) and latest.ended is None:
+            if latest.state == UNKILLABLE:
+                raise cleanup.unkillable()
+            records.supervisor_is_gone(self._state_dir, self.id, _LOOK_SECONDS)
+            cleanup.sweep(self._state_dir)
+        if latest is None:
+            raise Failure(f"task {self.id} has ended, and is forgotten", "Raise `history` in the config.")
+        if self._output.delivery():
+            self._await_supervisor()
+        if latest.exit_code is None:
+            log.warning("task %s: %s", self.id, latest.message)
+        return End(
+            128 + signal.SIGKILL if latest.exit_code is None else latest.exit_code, self.missing_results()
+        )
+
+    def attach(self) -> int:
+        """Follows it to its end, copies again any results that are missing, and returns its exit code."""
+        if not self.has_ended:
+            self.show_logs(LogChoice(follows=True))
+        end = self.wait()
+        if end.missing and (delivery := self._output.delivery()):
+            self._output.deliver(delivery.path)
+            if self._task.is_forgotten:
+                Holdings(self._state_dir, self._task).forget()
+        return end.own_code
+
+    def _connect(self) -> socket.socket:
+        try:
+            return control.connect(self._folder)
+        except control.NoAnswer:
+            raise
+        except Failure as failure:
+            if self._history.is_unkillable(self.id):
+                raise cleanup.unkillable() from failure
+            raise Failure(f"task {self.id} is not running", failure.remedy) from failure
+
+    def ask_to_stop(self, grace: float | None) -> None:
+        self._stopping, self._asked_at = self._connect(), time.monotonic()
+        with suppress(ConnectionError):
+            control.send(self._stopping, control.AskUsage())
+            control.send(self._stopping, control.Stop(grace))
+
+    def _await_close(self, connection: socket.socket) -> None:
+        """The supervisor bounds the stop itself, and closes the connection at its end. So this only asks it
+        now and then whether it is still at work."""
+        deadline, has_said = self._asked_at + control.ANSWER_SECONDS, False
+        while not self._history.is_unkillable(self.id):
+            if not wait_readable(connection.fileno(), deadline - time.monotonic()):
+                raise control.NoAnswer(self.id, "; it will stop the task if it resumes")
+            if control.receive(connection, control.TaskUsage)[0] is None:
+                break
+            if wait_readable(connection.fileno(), _ASK_SECONDS):
+                continue
+            if not has_said and time.monotonic() - self._asked_at > _QUIET_SECONDS:
+                has_said = True
+                log.warning("waiting for task %s to end; what outlasts its grace gets SIGKILL", self.id)
+            with suppress(ConnectionError):
+                control.send(connection, control.AskUsage())
+            deadline = time.monotonic() + _CLEAN_UP_SECONDS
+        if self._history.is_unkillable(self.id):
+            stuck = cleanup.unkillable()
+            raise Failure(f"{self.id}: {stuck.problem}", stuck.remedy)
+
+    def await_stop(self) -> None:
+        if self._stopping:
+            with self._stopping:
+                self._await_close(self._stopping)
+        if self._output.delivery():
+            self._await_supervisor()
+            if missing := self.missing_results():
+                raise missing
+
+    def send_signal(self, number: int) -> None:
+        with self._connect() as connection:
+            with suppress(ConnectionError):
+                control.send(connection, control.Signal(number))
+            if not wait_readable(connection.fileno(), control.ANSWER_SECONDS):
+                raise control.NoAnswer(self.id, "; it will send the signal if it resumes")
+            if (done := control.receive(connection, control.Done)[0]) and done.error:
+                raise Failure(done.error, "Try again in a moment.")
+
+    def show_logs(self, choice: LogChoice) -> int:
+        task_logs.show(self._state_dir, self._task, choice)
+        return 0
+
+    def sources(self, place: Place) -> Iterator[Source]:
+        become_owner_of_own_files()
+        opened = (
+            task_files.sandbox_of if place.is_in_sandbox else partial(task_files.root_of, self._state_dir)
+        )
+        yield Source(None, partial(opened, self._task))
+
+    def remove(self) -> int:
+        if (latest := self._history.get(self.id)) and latest.ended is None:
+            raise Failure(f"task {self.id} has not ended", "Stop it first, or give --force.")
+        self._await_supervisor(_QUIET_SECONDS)
+        if os.path.exists(self._folder):
+            raise Failure(
+                f"the files of task {self.id} are still being copied", "`gpuexec wait` waits for that."
+            )
+        holdings = Holdings(self._state_dir, self._task)
+        size = holdings.kept.size
+        holdings.remove()
+        return size

@@ -1,0 +1,67 @@
+"""Opens the files of a task of this host, for `cp` and the observer."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from executor.job.request import KEPT_FOLDER
+from executor.results.delivery import SEEN_AT
+from executor.results.folder import FolderTree
+from executor.results.written import ROOT_FOLDER
+from executor.state import records
+from executor.state.history import History, Summary
+from executor.supervisor import control
+from executor.supervisor.logs import open_beneath
+from isolators.errors import Failure
+
+
+class Absent(Failure):
+    """The task has no such folder, or has it no more."""
+
+
+@contextmanager
+def folder_beneath(task: Summary, names: tuple[str, ...]) -> Iterator[int]:
+    """A folder beneath the task's own, reached through no link."""
+    try:
+        top = os.open(task.folder, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        remedy = "The agent's --gc_delay says how long it keeps one."
+        raise Absent(f"the task's sandbox {task.folder} is gone", remedy) from None
+    try:
+        folder = open_beneath(top, names)
+    finally:
+        os.close(top)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def sandbox_of(task: Summary) -> FolderTree:
+    """Only `sandbox/`. A Mesos sandbox around it holds the executor's files, and may hold credentials."""
+    try:
+        with folder_beneath(task, ("sandbox",)) as folder:
+            return FolderTree(f"/proc/self/fd/{folder}", (*SEEN_AT, task.folder))
+    except (FileNotFoundError, NotADirectoryError):
+        why = (
+            "It went with the task, because of --rm."
+            if task.is_forgotten
+            else "It has not started, or never did."
+        )
+        raise Absent("the task has no sandbox", why) from None
+
+
+def root_of(state_dir: str, task: Summary) -> FolderTree:
+    """All the files of a running task, or what an ended one wrote."""
+    if task.ended is None:
+        root, _ = control.open_files(records.folder_of(state_dir, task.id))
+        with root, root.locate("/") as at:
+            (tree := FolderTree(f"/proc/self/fd/{at.folder_fd}", ["/"])).keep_out_of_the_kernel()
+        return tree
+    for folder in (History(state_dir).folder_of(task.id), f"{task.folder}/{KEPT_FOLDER}"):
+        with suppress(FileNotFoundError):
+            return FolderTree(f"{folder}/{ROOT_FOLDER}", ["/"], is_overlay=True)
+    raise Absent(
+        "nothing is kept of the task's root",
+        "That is so after --rm, and for a task with no image, which writes to the host's own files.",
+    )

@@ -1,0 +1,109 @@
+"""Puts a task's $GPUEXEC_OUTPUT in the folder that `--output` names, for `run` and `submit` alike."""
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from executor.job.parts import OUTPUT_FOLDER
+from executor.results.copying import Links, Missing, copy
+from executor.results.destination import OnPlacing
+from executor.results.folder import FolderTree
+from executor.results.tree import Node, Tree, resolve
+from executor.state.history import History
+from isolators.base import linux, storage, userns
+from isolators.errors import Failure, one_line, step
+from isolators.filesystem import SANDBOX_PATH
+
+SEEN_AT = SANDBOX_PATH, "/dev/gpuexec"
+"""Where a task of `gpuexec run` finds its $GPUEXEC_OUTPUT, with an image and without."""
+
+_OUTPUT = OUTPUT_FOLDER.encode()
+
+
+class ResultsMissing(Failure):
+    """A task has ended, and not all that `--output` promised is in place."""
+
+
+class Delivery(storage.Record):
+    """How far one task's results have come. It is complete only once they are all on the user's disk."""
+
+    folder: bytes
+    is_complete: bool = False
+    missing: Missing = msgspec.field(default_factory=Missing)
+    """What the last try could not bring."""
+
+    @property
+    def path(self) -> str:
+        return os.fsdecode(self.folder)
+
+    def fail(self, path: str, error: Exception) -> None:
+        self.missing.add(path, error)
+        self.is_complete = False
+
+    @property
+    def problem(self) -> str:
+        return str(self.missing) or "the copy has not been finished"
+
+
+def _output_of(tree: Tree) -> Node | None:
+    found = resolve(tree, tree.top, _OUTPUT)
+    if found is None and (link := tree.child(tree.top, _OUTPUT)):
+        raise Failure(f"it is a link to {os.fsdecode(link.entry.link)}, which is not in the sandbox", "")
+    return found
+
+
+def deliver(tree: Tree, folder: str, on_placing: OnPlacing = lambda *_: None) -> Delivery:
+    """`tree` is the task's sandbox. It raises nothing for a file's sake."""
+    missing = Missing()
+    try:
+        if (output := _output_of(tree)) and not (output.is_folder and not any(tree.children(output))):
+            os.makedirs(folder, exist_ok=True)
+            name = None if output.is_folder else OUTPUT_FOLDER
+            missing = copy(tree, output, folder, name, links=Links.FILLED, on_placing=on_placing)
+            # The task's own copy may be removed on the strength of this one.
+            linux.sync_filesystem(folder)
+    except (OSError, Failure) as error:
+        missing.add(OUTPUT_FOLDER, error)
+    return Delivery(os.fsencode(folder), not missing, missing)
+
+
+def become_owner_of_own_files() -> None:
+    """A task may close a file even to its owner. In a user namespace the owner can read it all the same."""
+    if os.geteuid() != 0:
+        with suppress(Failure):
+            userns.enter()
+
+
+class TaskOutput:
+    """The delivery of a task of this host, which is recorded in history/ID/delivery.json."""
+
+    def __init__(self, state_dir: str, task_id: str) -> None:
+        self._folder = History(state_dir).folder_of(task_id)
+        self._path = f"{self._folder}/delivery.json"
+        self.remedy = f"They are kept in {self._folder}/sandbox, and `gpuexec attach {task_id}` tries again."
+
+    def promise(self, folder: str) -> None:
+        with step(f"use the state folder {self._folder}"):
+            storage.write_record(self._path, Delivery(os.fsencode(folder)))
+
+    def delivery(self) -> Delivery | None:
+        """None if the task was given no `--output`."""
+        return storage.read_record(self._path, Delivery)
+
+    def failure(self, delivery: Delivery) -> Failure:
+        return ResultsMissing(
+            f"results are missing from {one_line(delivery.path)}: {delivery.problem}", self.remedy
+        )
+
+    def deliver(self, folder: str) -> None:
+        """Only for an ended task, and in a process that has nothing else to do. Raises if any is missing."""
+        done = Delivery(os.fsencode(folder), is_complete=True)
+        if os.path.isdir(sandbox := f"{self._folder}/sandbox"):
+            become_owner_of_own_files()
+            with FolderTree(sandbox, SEEN_AT) as tree:
+                done = deliver(tree, folder)
+        with suppress(OSError):
+            storage.write_record(self._path, done)
+        if not done.is_complete:
+            raise self.failure(done)

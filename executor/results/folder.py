@@ -1,0 +1,155 @@
+"""A folder on this host, read as a tree: a sandbox, a kept root, or the root of a running task."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from executor.results.tree import CHUNK, Entry, Node, top_folder
+from isolators.errors import Invalid
+
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_MOST_EXTENTS = 100_000
+
+
+class Cursor:
+    """Holds one folder of a tree open at a time, so that no depth runs out of descriptors. It follows no
+    link, and so never leaves the tree."""
+
+    def __init__(self, path: str) -> None:
+        self._top = os.open(path, os.O_PATH | os.O_DIRECTORY)
+        self._fd = os.dup(self._top)
+        self._trail: list[tuple[Node, os.stat_result]] = []
+
+    def _move(self, fd: int) -> None:
+        os.close(self._fd)
+        self._fd = fd
+
+    def _climb(self) -> None:
+        """If the folder has been moved or closed meanwhile, the way starts again at the top."""
+        self._trail.pop()
+        with suppress(OSError):
+            if self._trail:
+                self._move(os.open("..", _FOLDER, dir_fd=self._fd))
+                if os.path.samestat(os.fstat(self._fd), self._trail[-1][1]):
+                    return
+        self._trail.clear()
+        self._move(os.dup(self._top))
+
+    def at(self, folder: Node) -> int:
+        """A descriptor of that folder, which lasts until the next call."""
+        way_down = []
+        while True:
+            while len(self._trail) > folder.depth:
+                self._climb()
+            if folder.parent is None or (len(self._trail) == folder.depth and self._trail[-1][0] is folder):
+                break
+            way_down.append(folder)
+            folder = folder.parent
+        for each in reversed(way_down):
+            self._move(os.open(each.name, _FOLDER, dir_fd=self._fd))
+            self._trail.append((each, os.fstat(self._fd)))
+        return self._fd
+
+    def beside(self, node: Node) -> int:
+        """A descriptor of the folder that holds it."""
+        assert node.parent
+        return self.at(node.parent)
+
+    def close(self) -> None:
+        os.close(self._fd)
+        os.close(self._top)
+
+
+def extents_of(fd: int) -> list[tuple[int, int]] | None:
+    """Where a file has data; None if it has no holes. Past the limit, the holes count as data."""
+    size = os.fstat(fd).st_size
+    if not size or os.lseek(fd, 0, os.SEEK_HOLE) >= size:
+        return None
+    extents, end = list[tuple[int, int]](), 0
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            break
+        end = os.lseek(fd, start, os.SEEK_HOLE) if len(extents) < _MOST_EXTENTS else size
+        extents.append((start, end - start))
+    return extents
+
+
+class FolderTree:
+    """`is_overlay` is for what a task wrote in its root, where a device stands for a deleted file."""
+
+    def __init__(self, path: str, seen_at: Sequence[str] = (), *, is_overlay: bool = False) -> None:
+        self.top, self.seen_at, self.cursor = top_folder(), seen_at, Cursor(path)
+        self._is_overlay = is_overlay
+        self._kernels = set[int]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cursor.close()
+
+    def keep_out_of_the_kernel(self) -> None:
+        """For a running task's root. Reading /proc or /sys as root can block, or take what is the host's."""
+        top = self.cursor.at(self.top)
+        mounted = {os.lstat(name, dir_fd=top).st_dev for name in ("proc", "sys")}
+        self._kernels = mounted - {os.fstat(top).st_dev}
+
+    def _check(self, fd: int) -> int:
+        if self._kernels and os.fstat(fd).st_dev in self._kernels:
+            raise Invalid("it is the kernel's", "Read it with `gpuexec exec`.")
+        return fd
+
+    def child(self, folder: Node, name: bytes) -> Node | None:
+        at = self._check(self.cursor.at(folder))
+        try:
+            found = os.lstat(name, dir_fd=at)
+            link = os.readlink(name, dir_fd=at) if stat.S_ISLNK(found.st_mode) else b""
+        except FileNotFoundError:
+            return None
+        if self._is_overlay and stat.S_ISCHR(found.st_mode) and not found.st_rdev:
+            return None
+        inode = (found.st_dev, found.st_ino) if found.st_nlink > 1 and stat.S_ISREG(found.st_mode) else None
+        return Node(folder, Entry(name, found.st_mode, found.st_size, found.st_mtime_ns, inode, link))
+
+    def children(self, folder: Node) -> Iterator[Node]:
+        for name in os.listdir(b"/proc/self/fd/%d" % self._check(self.cursor.at(folder))):
+            if node := self.child(folder, name):
+                yield node
+
+    @contextmanager
+    def opened(self, file: Node) -> Iterator[int]:
+        """Only a regular file is opened, because opening a FIFO or a device could block or act."""
+        handle = os.open(file.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self.cursor.beside(file))
+        try:
+            if not stat.S_ISREG(os.fstat(self._check(handle)).st_mode):
+                raise OSError(errno.EINVAL, "Not a regular file")
+            fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
+        finally:
+            os.close(handle)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def read(self, file: Node) -> Iterator[tuple[int, bytes]]:
+        with self.opened(file) as fd:
+            yield from pieces_of(fd, extents_of(fd))
+
+
+def pieces_of(fd: int, extents: Sequence[tuple[int, int]] | None) -> Iterator[tuple[int, bytes]]:
+    """A file that still grows is read as far as it went at the start."""
+    size = os.fstat(fd).st_size
+    for offset, length in [(0, size)] if extents is None else extents:
+        end = offset + length
+        while offset < end and (data := os.pread(fd, min(CHUNK, end - offset), offset)):
+            yield offset, data
+            offset += len(data)
+    if extents is not None:
+        yield size, b""

@@ -1,0 +1,72 @@
+"""Moves what an ended task wrote outside its sandbox to where that is kept, before its container's files go.
+
+It can be repeated, by any process. Nothing is removed that has not arrived.
+"""
+
+import errno
+import os
+
+from executor.results import written
+from executor.results.copying import Links, copy
+from executor.results.folder import FolderTree
+from executor.results.written import ROOT_FOLDER, Written
+from executor.state import records
+from executor.state.history import History
+from isolators.base import linux, storage
+from isolators.base.rootfs import Root
+from isolators.errors import Failure, step
+
+
+def _written(state_dir: str, task_id: str) -> Written | None:
+    """If a power cut has torn the record, the folders are looked for where they are by default."""
+    if not os.path.exists(path := written.path_of(state_dir, task_id)):
+        return None
+    if noted := storage.read_record(path, Written):
+        return noted
+    scratch = records.folder_of(state_dir, task_id)
+    return Written({"/": f"{scratch}/upper", "/volumes": f"{scratch}/{records.VOLUMES_FOLDER}"})
+
+
+def _plan(state_dir: str, task_id: str) -> tuple[list[tuple[str, str]], str]:
+    """The folders that are yet to move, the outermost first, and the folder that is to hold the root."""
+    history = History(state_dir).folder_of(task_id)
+    if (noted := _written(state_dir, task_id)) is None:
+        return [], history
+    keeper = next((path for path in noted.keepers if os.path.isdir(f"{path}/{task_id}")), history)
+    return sorted(item for item in noted.folders.items() if os.path.isdir(item[1])), keeper
+
+
+def needs_copying(state_dir: str, task_id: str) -> bool:
+    """Whether it will take longer than a few renames."""
+    folders, keeper = _plan(state_dir, task_id)
+    return any(storage.mount_of(folder) != storage.mount_of(keeper) for _, folder in folders)
+
+
+def _move(folder: str, parent: int, name: str) -> None:
+    try:
+        os.rename(folder, name, dst_dir_fd=parent)
+        return
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.ENOTEMPTY, errno.EEXIST, errno.EACCES):
+            raise
+    with FolderTree(folder, is_overlay=True) as tree:
+        if missing := copy(tree, tree.top, f"/proc/self/fd/{parent}", name, links=Links.KEPT):
+            raise Failure(
+                f"cannot keep what the task wrote in {folder}: {missing}",
+                "It stays there. Make room, and `gpuexec ps` tries again.",
+            )
+    linux.sync_filesystem(f"/proc/self/fd/{parent}")
+    storage.remove_tree(folder)
+
+
+def gather(state_dir: str, task_id: str) -> None:
+    """Only for a task whose processes have ended, or have been sent SIGKILL."""
+    if not _plan(state_dir, task_id)[0]:
+        return
+    with step("keep what the task wrote"), storage.locked(History(state_dir).folder_of(task_id)):
+        folders, keeper = _plan(state_dir, task_id)
+        for path, folder in folders:
+            is_root = path == "/"
+            top = keeper if is_root else storage.make_folder(f"{keeper}/{ROOT_FOLDER}")
+            with Root(top) as root, root.locate(ROOT_FOLDER if is_root else path, create=True) as at:
+                _move(folder, at.folder_fd, at.name)

@@ -1,0 +1,57 @@
+"""Measures a folder of any depth: the disk that it takes, and enough to tell whether a file has changed."""
+
+import os
+import stat
+from collections.abc import Collection
+from contextlib import closing
+
+from executor.results.folder import Cursor
+from executor.results.tree import Entry, Node, top_folder
+
+_BLOCK = 512
+_WORD = 1 << 63
+
+
+class Tally:
+    """`stamp` is of the files and links, and stays the same when they are moved or copied with their times.
+    It is zero if there are none, and None if any could not be read."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.stamp: int | None = 0
+        self._linked = set[tuple[int, int]]()
+
+    def _count(self, found: os.stat_result) -> None:
+        if (inode := (found.st_dev, found.st_ino)) not in self._linked:
+            self.size += found.st_blocks * _BLOCK
+        if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
+            self._linked.add(inode)
+        if self.stamp is not None and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
+            self.stamp = (self.stamp + found.st_mtime_ns + found.st_size + 1) % _WORD
+
+    def add(self, path: str, passed_over: Collection[str] = ()) -> "Tally":
+        """Adds what is at that path, if anything, less those names at its top."""
+        try:
+            if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
+                self._count(found)
+                return self
+            with closing(Cursor(path)) as cursor:
+                self._add_folders(cursor, passed_over)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError:
+            self.stamp = None
+        return self
+
+    def _add_folders(self, cursor: Cursor, passed_over: Collection[str]) -> None:
+        pending = [top_folder()]
+        while pending:
+            try:
+                with os.scandir(f"/proc/self/fd/{cursor.at(folder := pending.pop())}") as entries:
+                    for entry in entries:
+                        if folder.parent or entry.name not in passed_over:
+                            self._count(found := entry.stat(follow_symlinks=False))
+                            if stat.S_ISDIR(found.st_mode):
+                                pending.append(Node(folder, Entry(os.fsencode(entry.name), found.st_mode)))
+            except OSError:
+                self.stamp = None

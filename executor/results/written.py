@@ -1,0 +1,51 @@
+"""Where a task's writes go, and what was there before it began: history/ID/written.json.
+
+The launcher notes this before the task starts, so that whichever process cleans up can keep its files.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from executor.job.parts import OUTPUT_FOLDER
+from executor.job.request import KEPT_FOLDER, TaskRequest
+from executor.results.tally import Tally
+from executor.state.history import LOGS_FOLDER, History
+from executor.state.records import TaskRecord
+from isolators.base import storage
+
+ROOT_FOLDER = "root"
+"""What an ended task wrote outside its sandbox, each file at the path where the task had it."""
+
+
+class Written(storage.Record):
+    folders: dict[str, str]
+    """By their paths in the task. The one for / takes what is written anywhere else."""
+    stamp: int | None = None
+    """Of those and the sandbox, as the task found them."""
+    keepers: list[str] = []  # noqa: RUF012
+    """The paths, in each mount namespace that may clean up, of the Mesos sandbox's folder for its root."""
+    has_unseen_logs: bool = False
+
+
+def path_of(state_dir: str, task_id: str) -> str:
+    return f"{History(state_dir).folder_of(task_id)}/written.json"
+
+
+def beside_the_output(sandbox: str, others: Iterable[str]) -> Tally:
+    """All of a task's files but its $GPUEXEC_OUTPUT and its logs."""
+    tally = Tally().add(sandbox, (OUTPUT_FOLDER, LOGS_FOLDER))
+    for folder in others:
+        tally.add(folder)
+    return tally
+
+
+def note(request: TaskRequest, record: TaskRecord, folders: Mapping[str, str], *, shows_logs: bool) -> None:
+    keepers = []
+    if workspace := request.workspace:
+        keepers = [f"{path}/{KEPT_FOLDER}" for path in (workspace.path, workspace.on_host)]
+        # Another executor has its own sandbox at the same path, so the folder bears the task's id.
+        storage.make_folder(os.path.dirname(keepers[0]))
+        storage.make_folder(f"{storage.make_folder(keepers[0])}/{record.id}")
+    stamp = beside_the_output(record.sandbox, folders.values()).stamp
+    written = Written(dict(folders), stamp, keepers, has_unseen_logs=not (shows_logs or workspace))
+    storage.write_record(path_of(request.state_dir, record.id), written)

@@ -1,0 +1,121 @@
+"""The work that follows a task's end, by which its files reach its user. Each piece runs in a child."""
+
+import math
+import time
+from collections.abc import Callable, Generator
+from functools import partial
+
+from msgspec.structs import replace
+
+from executor.job.request import KEPT_FOLDER, Kept, Outcome, TaskRequest
+from executor.results import gathering, holdings, written
+from executor.results.delivery import TaskOutput, become_owner_of_own_files
+from executor.results.written import ROOT_FOLDER, Written
+from executor.state.records import TaskRecord
+from isolators.base import log, storage
+from isolators.base.child import Child, Message, Send, wait_readable
+from isolators.base.loop import Loop
+from isolators.errors import LOOK_IN_DMESG, Cause, Failure, step
+
+# Small results are copied into their list, up to this much, unless that could pass a disk limit.
+_ROOM_IN_A_LIST = 256 << 20
+# A stop that has used up all of its time still leaves this for the files of a small task.
+_LEAST_SECONDS = 0.5
+
+
+class _Done(Message):
+    kept: Kept | None = None
+
+
+def _spoiled(outcome: Outcome, failure: Failure) -> Outcome:
+    """A task has not succeeded while its files are not where its user was promised them."""
+    if outcome.exit_code:
+        log.error("%s", failure)
+        return outcome
+    cause = Cause.KILLED if outcome.cause is Cause.KILLED else Cause.HOST
+    return replace(
+        outcome, cause=cause, exit_code=failure.exit_code, summary=failure.problem, remedy=failure.remedy
+    )
+
+
+class Handover:
+    """Made before the task starts, so that all that it needs has been imported by then.
+
+    Its generators give the loop back with each `yield`, and `wake` asks for them to be resumed."""
+
+    def __init__(
+        self, loop: Loop, request: TaskRequest, record: TaskRecord, wake: Callable[[], None]
+    ) -> None:
+        self._loop, self._request, self._record, self._wake = loop, request, record, wake
+        self._deadline = math.inf
+        self._output = TaskOutput(request.state_dir, record.id)
+        if request.output:
+            self._output.promise(request.output)
+        self._write_list = None
+        if request.workspace and request.keeps_files:
+            from executor.results.listing import write_list
+
+            self._write_list = write_list
+
+    def hurry(self, seconds: float) -> None:
+        """For a stop that has a time limit. Nothing else cuts the work short."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def _in_a_child(
+        self, work: Callable[[], Kept | None], doing: str
+    ) -> Generator[None, object, Kept | None]:
+        def serve(send: Send) -> None:
+            send(_Done(work()))
+
+        least = time.monotonic() + _LEAST_SECONDS
+        with step(doing), Child(serve, doing, _Done) as child:
+            while (seconds := max(self._deadline, least) - time.monotonic()) > 0:
+                self._loop.watch(child.fd, self._wake)
+                timer = self._loop.after(seconds, self._wake)
+                yield
+                timer.cancel()
+                self._loop.unwatch(child.fd)
+                try:
+                    if wait_readable(child.fd, 0) and (done := next(child.read(), None)):
+                        return done.kept if isinstance(done, _Done) else None
+                except EOFError:
+                    raise Failure(f"cannot {doing}: that ended with no word", LOOK_IN_DMESG) from None
+        raise Failure(f"the task was stopped with no time to {doing}", "")
+
+    def keep_root(self, outcome: Outcome) -> Generator[None, object, Outcome]:
+        """Puts what the task wrote in its root out of the way of the clean-up. On one filesystem that takes a
+        rename, and no child."""
+        task = self._request.state_dir, self._record.id
+        try:
+            with step(doing := "keep what the task wrote"):
+                if gathering.needs_copying(*task):
+                    yield from self._in_a_child(partial(gathering.gather, *task), doing)
+                gathering.gather(*task)
+        except Failure as failure:
+            return _spoiled(outcome, failure)
+        return outcome
+
+    def hand_over(self, outcome: Outcome, *, has_run: bool) -> Generator[None, object, Outcome]:
+        """Copies the results to the folder that was named for them, or lists all files for a client."""
+        if folder := self._request.output:
+            try:
+                yield from self._in_a_child(partial(self._output.deliver, folder), "copy its results")
+            except Failure as failure:
+                return _spoiled(outcome, Failure(failure.problem, self._output.remedy))
+        elif self._write_list and has_run:
+            try:
+                return replace(outcome, kept=(yield from self._in_a_child(self._list, "list its files")))
+            except Failure as failure:
+                log.warning("%s", failure)
+                return replace(outcome, kept=Kept())
+        return outcome
+
+    def _list(self) -> Kept:
+        request, sandbox = self._request, self._record.sandbox
+        assert request.workspace and request.sandbox_path and self._write_list
+        become_owner_of_own_files()
+        folder = f"{request.workspace.path}/{KEPT_FOLDER}"
+        root, room = f"{folder}/{ROOT_FOLDER}", 0 if request.job.disk else _ROOM_IN_A_LIST
+        self._write_list(folder, sandbox, request.sandbox_path, root, room)
+        noted = storage.read_record(written.path_of(request.state_dir, request.id), Written)
+        return holdings.measure(sandbox, root, noted.stamp if noted else None)
