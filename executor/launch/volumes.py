@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 
 from executor.config import Config
 from executor.images.model import Image
@@ -79,6 +80,7 @@ class TaskVolumes:
         self._request, self._config, self._record = request, config, record
         self._rootfs, self._owner, self._host_path = rootfs, owner, host_path
         self._scratch = f"{record.scratch}/{records.VOLUMES_FOLDER}"
+        self._is_shared: dict[str, bool] = {}
 
     def mounts(self, image: Image | None) -> list[Mount]:
         volumes = *self._request.job.volumes, *self._declared(image)
@@ -124,8 +126,10 @@ class TaskVolumes:
                 log.warning("%s does not exist, and would be made as a folder", path)
                 return self._new_folder()
             log.warning("%s did not exist, and is now an empty folder", path)
-            os.makedirs(path, exist_ok=True)
-            os.chown(path, self._owner.uid, self._owner.gid, follow_symlinks=False)
+            # A folder that someone else has made meanwhile keeps its owner.
+            with suppress(FileExistsError):
+                os.makedirs(path)
+                os.chown(path, self._owner.uid, self._owner.gid, follow_symlinks=False)
         return self._host_path(path, not volume.read_only)
 
     def _named(self, volume: Volume) -> str:
@@ -137,21 +141,35 @@ class TaskVolumes:
             )
         if request.dry_run:
             return store.files_of(name) if os.path.isdir(store.files_of(name)) else self._new_folder()
-        with records.using(request.state_dir, self._record.id) as in_use:
-            store.create(name)
-            in_use.append(store.folder_of(name))
-        with storage.locked(store.folder_of(name)):
-            if not os.listdir(store.files_of(name)):
-                self._fill(store.files_of(name), volume)
-        return store.files_of(name)
+        folder, files = store.folder_of(name), store.files_of(name)
+        with ExitStack() as volume_lock:
+            # The use is recorded under the volume's lock, so of two launches exactly one is the first.
+            with records.using(request.state_dir, self._record.id) as in_use:
+                store.create(name)
+                volume_lock.enter_context(storage.locked(folder))
+                is_shared = self._is_shared.setdefault(name, name in store.in_use())
+                in_use.append(folder)
+            if os.listdir(files):
+                return files
+            if not is_shared:
+                self._fill(files, volume)
+            elif not (volume.read_only or _may_write(os.stat(files), self._owner)):
+                log.warning(
+                    "the task cannot write to the volume %s, which stays user %d's while another task uses "
+                    "it. Run both as one user, or start the one that writes first.",
+                    name,
+                    os.stat(files).st_uid,
+                )
+        return files
 
     def _fill(self, files: str, volume: Volume) -> None:
         """As in Docker, an empty volume takes what the image has in its place, with the owner and mode. Where
-        the image has nothing, it becomes the task's user's."""
+        the image has nothing, it becomes the task's user's, unless the task only reads it."""
         wants_copy = self._request.has_image and "nocopy" not in volume.options
         found = self._rootfs.find(volume.container_path) if wants_copy else None
         if not found or any(is_within(found[0], folder) for folder in ("/proc", "/sys", "/dev")):
-            os.chown(files, self._owner.uid, self._owner.gid)
+            if not volume.read_only:
+                os.chown(files, self._owner.uid, self._owner.gid)
             return
         if not stat.S_ISDIR(found[1].st_mode):
             raise Invalid(f"the image has a file at {volume.container_path}", "Mount the volume elsewhere.")

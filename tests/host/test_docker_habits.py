@@ -110,6 +110,27 @@ def test_a_named_volume_outlives_its_tasks_and_stays_while_one_uses_it(host, ima
     assert_refused(host.gpuexec("run", "--mount", "type=bind,src=/absent,dst=/a", image, "true"), "not exist")
 
 
+@pytest.mark.parametrize("other", ["/in:ro", "/in", "/seed:ro", "/seed"])
+def test_an_empty_volume_that_a_task_uses_keeps_its_owner_and_mode(host, image, folder, other):
+    name = folder.name
+    writer = host.start(image, "-u", "1234", "-v", f"{name}:/out", after="read _; echo model > /out/m")
+    path = other.partition(":")[0]
+    result = host.run(image, f"stat -c '%u %a' {path}; ls {path}", "-u", "2000", "-v", f"{name}:{other}")
+    assert result.stdout == "1234 755\n"
+    assert ("stays user 1234's" in result.stderr) == (other == path)
+    writer.communicate("\n")
+    assert writer.returncode == 0
+
+
+def test_an_unused_empty_volume_goes_to_a_task_that_writes_and_not_to_one_that_reads(host, image, folder):
+    host.output("gpuexec", "volume", "create", folder.name)
+    owners = [
+        host.says(image, "stat -c %u /v", "-u", user, "-v", f"{folder.name}:/v:{mode}")
+        for user, mode in (("1234", "rw"), ("2000", "ro"))
+    ]
+    assert owners == [["1234"], ["1234"]]
+
+
 def test_gpus_with_capabilities(host, image):
     script = (
         "echo $NVIDIA_DRIVER_CAPABILITIES; nvidia-smi -L | wc -l; ls /usr/local/nvidia/lib64/libnvcuvid.so.1"
