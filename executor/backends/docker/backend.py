@@ -28,7 +28,7 @@ from executor.images.resolve import resolve_image
 from executor.job.model import is_local_image
 from executor.job.request import TaskRequest
 from executor.state import records
-from isolators.base import cgroup_limits, cgroup_place, cgroups, elf, linux, log, storage
+from isolators.base import cgroup_limits, cgroup_place, cgroups, elf, linux, log, mount_table, storage
 from isolators.base.loop import Loop
 from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
@@ -41,6 +41,8 @@ from isolators.errors import Failure, step
 _LOADER_PATH = "/dev/keeper"
 _DOCKERS_OWN_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
 _USE_OCI = "Use the oci backend."
+_HOSTS_INIT = 1
+_RESTRICTIONS = {"nosuid": os.ST_NOSUID, "nodev": os.ST_NODEV, "noexec": os.ST_NOEXEC}
 
 
 def _loader() -> str:
@@ -81,6 +83,29 @@ def _restrict(pid: int, mounts: list[Mount]) -> None:
             linux.make_writable(path)
     finally:
         linux.setns(ours)
+
+
+def _sources(mounts: list[Mount]) -> dict[str, str]:
+    """Where the daemon finds each bind mount, by its path in the container.
+
+    Pins and Mesos's volumes are mounts in namespaces that the daemon cannot see. So a source is looked up by
+    its filesystem among the host's mounts, and `_complete` checks that Docker has mounted the same file."""
+    ours, hosts = mount_table.read(), mount_table.read(_HOSTS_INIT)
+    return {
+        mount.container_path: mount_table.translated(os.path.realpath(mount.host_path), ours, hosts)
+        for mount in mounts
+        if mount.host_path
+    }
+
+
+def _as_restricted_here(mount: Mount, source: str | None) -> Mount:
+    """Carries over the restrictions of our own mount, where the daemon reaches `source` through another."""
+    if not mount.host_path or source == os.path.realpath(mount.host_path):
+        return mount
+    flags = os.statvfs(mount.host_path).f_flag
+    added = [name for name, flag in _RESTRICTIONS.items() if flags & flag and name not in mount.options]
+    read_only = mount.read_only or bool(flags & os.ST_RDONLY)
+    return replace(mount, read_only=read_only, options=(*mount.options, *added))
 
 
 def _upper_folder(pid: int, details: dict[str, Any]) -> str | None:
@@ -234,16 +259,6 @@ class DockerBackend(WithCgroups):
             os.chmod(nodes[device.path], 0o666)
         return nodes
 
-    def _sources(self, binds: list[Mount]) -> dict[str, str]:
-        sources = {mount.container_path: mount.host_path or "" for mount in binds}
-        if workspace := self._request.workspace:
-            # The policy pins these in a namespace that the daemon cannot see.
-            volumes = (volume for volume in self._request.job.volumes if not volume.is_managed)
-            sources |= {
-                v.container_path: os.path.realpath(os.path.join(workspace.path, v.host_path)) for v in volumes
-            }
-        return sources
-
     def _complete(self, pid: int, files: dict[str, bytes], links: dict[str, str], binds: list[Mount]) -> None:
         with Root(f"/proc/{pid}/root") as root:
             for mount in binds:
@@ -268,14 +283,15 @@ class DockerBackend(WithCgroups):
             scratch, read_only = self._record.scratch, edits.read_only_root
             added = [file_mount(path, edits.files[path], scratch, read_only) for path in mounted]
             added += edits.mounts_in_place_of(edits.links) if read_only else []
-            mounts = with_automounts(edits.mounts) + added
+            sources = _sources(mounts := with_automounts(edits.mounts) + added)
+            mounts = [_as_restricted_here(mount, sources.get(mount.container_path)) for mount in mounts]
             edits = replace(edits, mounts=mounts, links={} if read_only else edits.links)
             binds, nodes = [mount for mount in edits.mounts if mount.host_path], self._nodes(edits)
         if self._scout:
             self._engine.remove(self._scout)
         log.info("starting container gpuexec-%s with Docker", self._record.id)
         resources = resources_spec(edits, self._info["SwapLimit"])
-        asked = host_config(edits, resources, self._sources(binds), nodes)
+        asked = host_config(edits, resources, sources, nodes)
         details = self._run("", process.cwd, asked, edits.hostname)
         pid = details["State"]["Pid"]
         if cgroups.is_v2() and not is_within(cgroups.own_cgroups(pid)[cgroups.UNIFIED], cgroup_place.home()):

@@ -6,9 +6,8 @@ So the runtime is given a copy of the mounts that is read-only already.
 
 import errno
 import os
-import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,36 +16,28 @@ from isolators.base import linux, log
 from isolators.base.paths import is_within
 from isolators.edits import Mount
 
+if TYPE_CHECKING:
+    from isolators.base.mount_table import Mounted
+
 FOLLOW_HOST = "rslave"
 
 # statvfs and mount give these the same bits. A remount clears those that it does not repeat.
 _KEPT_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 
 
-class _Mounted(NamedTuple):
-    path: str
-    kind: str
-    options: list[str]
+def _mounted() -> list["Mounted"]:
+    from isolators.base import mount_table
+
+    return mount_table.read()
 
 
-def _mounted() -> list[_Mounted]:
-    def parse(line: bytes) -> _Mounted:
-        fields = line.split(b" ")
-        path = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), fields[4])
-        kind, _, options = map(os.fsdecode, fields[fields.index(b"-") + 1 :][:3])
-        return _Mounted(os.fsdecode(path), kind, options.strip().split(","))
-
-    with open("/proc/self/mountinfo", "rb") as file:
-        return list(map(parse, file))
-
-
-def _automounts() -> list[_Mounted]:
+def _automounts() -> list["Mounted"]:
     with open("/proc/self/mountinfo", "rb") as file:
         has_any = b" - autofs " in file.read()
     return [mounted for mounted in _mounted() if mounted.kind == "autofs"] if has_any else []
 
 
-def _mount_now(volume: Mount, automounts: list[_Mounted]) -> None:
+def _mount_now(volume: Mount, automounts: list["Mounted"]) -> None:
     for automount in automounts:
         if "indirect" in automount.options:
             log.warning(
