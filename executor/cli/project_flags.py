@@ -25,7 +25,7 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
         "--resume",
         type=_path,
         metavar="DIR",
-        help="shared storage, in which each instance gets $GPUEXEC_RESUME",
+        help="shared storage, with a $GPUEXEC_RESUME for each name and values",
     )
     add(
         "--param",

@@ -26,12 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_project_flags(parser)
     add = parser.add_argument
     add("-d", "--detach", action="store_true", help="print the task's id once it has started, and leave")
-    add(
-        "--rm",
-        action="store_true",
-        help="when it ends, remove its files, its logs and its line in `ps --all`",
-    )
-    add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for busy GPUs")
+    add("--rm", action="store_true", help="when it ends, remove its files, logs and line in `ps --all`")
+    add("--wait", type=duration, default=0.0, metavar="DURATION", help="queue this long for GPUs or --resume")
     add(
         "--backend",
         choices=("oci", "docker", "host"),
@@ -78,6 +74,7 @@ def main(args: argparse.Namespace) -> int:
         scheduler=scheduler_of(os.environ),
         backend=args.backend,
         wait=args.wait,
+        resume_wait=args.wait,
         dry_run=args.dry_run,
         docker_check=DockerCheck(),
         is_forgotten=args.rm,

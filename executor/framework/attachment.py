@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from msgspec.structs import replace
-
 from executor.framework import wording
 from executor.framework.audience import TICK_SECONDS, Audience, Mode
 from executor.framework.client import Master
@@ -47,8 +45,13 @@ class Attachment:
         self._mode, self._wait, self._also_tell = audience.mode, wait, on_change
         # Were the master to choose the id, a SUBSCRIBE whose answer is lost would leave a framework behind.
         self._master = Master(record.order.destination, record.current_framework)
-        job = replace(job, resume_key=job.resume_key or record.id) if job.resume else job
-        builder = TaskBuilder(job, record.order.deployment, labels=image_labels(job))
+        builder = TaskBuilder(
+            job,
+            record.order.deployment,
+            labels=image_labels(job),
+            job_id=record.id,
+            resumes_by_name=record.order.resumes_by_name,
+        )
         self._submission = Submission(record, self.progress, self._master, builder, self._on_change)
         self._submission.may_launch = self._mode is not Mode.STOP
         limit = math.inf if self._mode is Mode.BACKGROUND else wait

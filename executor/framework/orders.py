@@ -51,6 +51,7 @@ def new_order(
         deployment=deployment,
         submitter=submitter_name(),
         output=output,
+        resumes_by_name=True,
     )
 
 

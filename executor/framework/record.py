@@ -48,6 +48,8 @@ class Order(storage.Record):
     submitter: str | None = None
     output: str | None = None
     """Where its results are fetched to."""
+    resumes_by_name: bool = False
+    """False for a job that an older gpuexec submitted, whose checkpoints are in JOB-ID/N."""
 
 
 class Step(msgspec.Struct, omit_defaults=True):

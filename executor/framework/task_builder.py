@@ -16,8 +16,8 @@ from executor.framework.wire import Offer
 from executor.job import publishing, sweeps, templates
 from executor.job.model import Job, is_local_image, names_squashfs
 from executor.job.parts import LogSettings
-from executor.mesos.wire import Labels, TaskStatus
-from isolators.base import log
+from executor.mesos.wire import Label, Labels, TaskStatus
+from isolators.base import log, storage
 from isolators.base.host_view import HOST_ROOT
 from isolators.errors import EXIT_USAGE, Invalid
 
@@ -146,9 +146,24 @@ class TaskBuilder:
     """Makes the TaskInfos for a job's instances, once each has an offer."""
 
     def __init__(
-        self, job: Job, deployment: Deployment, *, can_relaunch: bool = True, labels: Labels | None = None
+        self,
+        job: Job,
+        deployment: Deployment,
+        *,
+        can_relaunch: bool = True,
+        labels: Labels | None = None,
+        job_id: str | None = None,
+        resumes_by_name: bool = True,
     ) -> None:
-        """`can_relaunch` says that the caller will use `learn_of_absent_folder`."""
+        """`can_relaunch` says that the caller will use `learn_of_absent_folder`. `job_id` is a submitted
+        job's, and `resumes_by_name` is from its order."""
+        self._job_id, self._checkpoints = job_id, None
+        if job.resume and resumes_by_name:
+            from executor.job.resuming import Checkpoints
+
+            self._checkpoints = Checkpoints(job, job_id or storage.random_name())
+        elif job.resume:
+            job = replace(job, resume_key=job.resume_key or job_id)
         self._deployment, self._needs = deployment, task_needs(job)
         # An executor finds these under the host's root. One of the first release needs them mounted.
         self._host_folders = (CONFIG_FOLDER, STATE_FOLDER) if can_relaunch else ()
@@ -201,6 +216,21 @@ class TaskBuilder:
         data = {key: value for key, value in documents.plain(job).items() if key not in _FOR_THE_CLIENT}
         return data | ({"instance": number} if number else {})
 
+    def _add_checkpoint(self, data: dict[str, Any], number: int, first: Member) -> Label:
+        """Returns the label that tells an executor the instance's checkpoint. An older executor goes by the
+        `resume_key` that this puts in `data`, which keeps it too from mixing two checkpoints up."""
+        from executor.job.checkpoint import LABEL
+
+        assert self._checkpoints
+        checkpoint = self._checkpoints.of(number)
+        data["resume_key"] = checkpoint.older_key or checkpoint.key
+        checkpoint = replace(
+            checkpoint,
+            job_id=None if checkpoint.key == self._job_id else self._job_id,
+            gang=first.task_id if self._job.gang else None,
+        )
+        return Label(LABEL, msgspec.json.encode(checkpoint).decode())
+
     def build(self, members: Sequence[Member]) -> list[dict[str, Any]]:
         """Takes their resources from their pools. A gang comes whole, in the order of its ranks."""
         job, tasks, meeting_point = self._job, [], None
@@ -208,6 +238,9 @@ class TaskBuilder:
             resources = member.pool.take(self._needs)
             ports = port_numbers(resources)
             data = self._data(member.number)
+            labels = list(self._labels.labels if self._labels else ())
+            if self._checkpoints:
+                labels.append(self._add_checkpoint(data, member.number, members[0]))
             if job.gang:
                 address = member.offer.url.address
                 meeting_point = meeting_point or (address.ip or address.hostname, ports[-1])
@@ -220,8 +253,8 @@ class TaskBuilder:
                 "executor": self._executor(member),
                 "data": msgspec.json.encode(data),
             }
-            if self._labels:
-                task["labels"] = self._labels
+            if labels:
+                task["labels"] = Labels(tuple(labels))
             if job.ports:
                 named = [{"name": name, "number": n} for name, n in zip(job.ports, ports, strict=False)]
                 task["discovery"] = {"visibility": "FRAMEWORK", "ports": {"ports": named}}

@@ -5,6 +5,7 @@ and never asks which of them it serves.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -17,6 +18,9 @@ from isolators.base.host_view import HostView
 from isolators.edits import User
 from isolators.errors import Cause, Failure
 from isolators.gpu.health import Usage
+
+if TYPE_CHECKING:
+    from executor.job.checkpoint import Checkpoint
 
 PRIVATE_FOLDER = ".gpuexec"
 KEPT_FOLDER = f"{PRIVATE_FOLDER}/kept"
@@ -99,6 +103,10 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Unless the job or the image has a working folder."""
     has_output: bool = False
     """It gets $GPUEXEC_OUTPUT. A task that was written for another executor may use that name itself."""
+    checkpoint: "Checkpoint | None" = None
+    """Its place in the job's `resume`, if the job has that."""
+    resume_wait: float = 0.0
+    """How long it may wait for another task to leave that place."""
     base_env: Mapping[str, str] = {}
     """Variables over the image's, and under the job's."""
     account: User | None = None

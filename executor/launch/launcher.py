@@ -23,7 +23,8 @@ from executor.job import packing
 from executor.job.model import argv_of, is_local_image
 from executor.job.parts import CODE_FOLDER, DockerCheck, signal_named
 from executor.job.request import TaskRequest
-from executor.launch import gpu_allocation, own_folders, policy
+from executor.launch import gpu_allocation, policy
+from executor.launch.own_folders import OwnFolders
 from executor.launch.plugins import load_isolators
 from executor.results import written
 from executor.state import records
@@ -41,7 +42,12 @@ from isolators.security import SecurityIsolator
 
 
 def launch(
-    request: TaskRequest, config: Config, record: records.TaskRecord, lifeline: int, send: Send
+    request: TaskRequest,
+    config: Config,
+    record: records.TaskRecord,
+    lifeline: int,
+    keepsake: int | None,
+    send: Send,
 ) -> None:
     job = request.job
     backend = backend_of(record)(request, config, record)
@@ -54,7 +60,10 @@ def launch(
     user = _user(request, config, backend, rootfs, image)
     _fill_sandbox(request, config, record, backend.owner(user))
     container = _container(request, config, record, image, rootfs, user, backend.owner(user))
-    container = _with_own_folders(container, request, config, record, backend.owner(user))
+    writable_path = partial(_host_path, writable=True, request=request, config=config, scratch=record.scratch)
+    own_folders = OwnFolders(request, record, backend.owner(user), writable_path)
+    # This comes before the lease, so that a task has no GPU while it waits for its resume folder.
+    container = own_folders.added_to(container)
     network = _network(request, config, image)
     allocation = gpu_allocation.allocate(request, config, container)
     container = allocation.shown_in(container)
@@ -86,6 +95,7 @@ def launch(
         os.write(1, describe(process, by_isolator, job.env).encode())
         return
     launched = allocation.reported_in(backend.start(container, edits, process, lifeline))
+    own_folders.hand_over(launched.pid, keepsake)
     if request.checks_command:
         with Root(f"/proc/{launched.pid}/root") as mounted:
             check_command(mounted, process._replace(user=backend.owner(user)))
@@ -279,20 +289,6 @@ def _fill_sandbox(request: TaskRequest, config: Config, record: records.TaskReco
                 pull=lambda reference: _code_image(reference, request, config, record),
             )
         packing.write_files(request.job.files, path, owner)
-
-
-def _with_own_folders(
-    container: ContainerConfig, request: TaskRequest, config: Config, record: records.TaskRecord, owner: User
-) -> ContainerConfig:
-    def host_path(path: str) -> str:
-        return _host_path(path, True, request, config, record.scratch)
-
-    env, volumes = dict(container.env), list(container.volumes)
-    with step("make the task's folders"):
-        for variable, path, mount in own_folders.prepare(request, record.sandbox, owner, host_path):
-            env[variable] = request.job.env.get(variable, path)
-            volumes += filter(None, [mount])
-    return replace(container, env=env, volumes=volumes)
 
 
 def _container(

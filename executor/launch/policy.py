@@ -149,6 +149,16 @@ def check_mountable(real: str, confinement: Confinement, config: Config) -> None
         )
 
 
+def pin(fd: int, scratch: str) -> str:
+    """Mounts the open file or folder where no task can reach, and returns that path. The caller is in a
+    private mount namespace."""
+    handle = f"/proc/self/fd/{fd}"
+    path = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
+    (os.mkdir if os.path.isdir(handle) else os.mknod)(path)
+    linux.bind(handle, path)
+    return path
+
+
 def pinned_host_path(
     path: str,
     writable: bool,
@@ -174,9 +184,6 @@ def pinned_host_path(
         )
         if only_listed:
             check_mountable(os.readlink(handle), confinement, config)
-        pin = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
-        (os.mkdir if os.path.isdir(handle) else os.mknod)(pin)
-        linux.bind(handle, pin)
-        return pin
+        return pin(fd, scratch)
     finally:
         os.close(fd)

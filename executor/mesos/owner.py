@@ -23,6 +23,9 @@ def owner_of(
     submitter = _pairs(framework.labels).get(_SUBMITTER)
     user = submitter or (executor.command and executor.command.user) or framework.user
     secrets = [source.partition(":")[2] for source in job.secrets.values()]
+    labels = _pairs(task.labels)
+    # This label is for the executor, and differs from task to task.
+    labels.pop("gpuexec.checkpoint", None)
     return Owner(
         user=user[:_LONGEST] or None,
         role=task.role,
@@ -32,6 +35,6 @@ def owner_of(
             key[:_LONGEST]: "***"
             if re.search(_SOUNDS_SECRET, key.lower())
             else masked(value, secrets, slice(_LONGEST))
-            for key, value in list(_pairs(task.labels).items())[:_MOST_LABELS]
+            for key, value in list(labels.items())[:_MOST_LABELS]
         },
     )

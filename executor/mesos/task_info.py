@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from executor.mesos.arguments import Arguments
 
 _KILL_GRACE = Duration(3)
+# An NFS server keeps the locks of a host that has died for 90 s.
+_RESUME_WAIT = 120.0
 _NO_DRIVER_IN_THE_IMAGE = (
     "Mesos mounted no usable driver in the executor's image",
     "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
@@ -278,7 +280,8 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
     job = payload.job
     if placement.words or payload.flags:
         job, config = _with_arguments(payload, placement, config)
-    job = with_plain_fields(job, task)
+    # Only the job's own name counts for its checkpoint: many tasks may share a TaskInfo's.
+    as_sent, job = job, with_plain_fields(job, task)
     if not payload.is_ours and not (job.command or job.image or job.entrypoint):
         raise Invalid(
             f"{SOURCE} is empty, and the executor's arguments hold no command",
@@ -288,6 +291,11 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
     if payload.is_ours:
         job = templates.bound(job, ports, task.task_id.value)
     request = replace(_request(job, task, placement, SANDBOX_PATH), ports=ports, has_output=payload.is_ours)
+    if job.resume:
+        from executor.mesos.checkpoints import checkpoint_of
+
+        checkpoint = checkpoint_of(as_sent, task, request.id)
+        request = replace(request, checkpoint=checkpoint, resume_wait=_RESUME_WAIT)
     return Reading(
         _inheriting(request, placement) if job.inherit else request, config, payload.successful_codes
     )

@@ -34,6 +34,21 @@ class Lifeline:
         self._ours.close()
 
 
+class Keepsake:
+    """Keeps open, until it is closed, any descriptor that the launcher sends to its far end.
+
+    It is a socket that is never read, so the descriptor stays in its queue.
+    """
+
+    def __init__(self) -> None:
+        self._ours, self._theirs = socket.socketpair()
+        self.far_end = self._theirs.fileno()
+
+    def close(self) -> None:
+        self._theirs.close()
+        self._ours.close()
+
+
 class Guard:
     """Cleans up after a task whose supervisor has been killed.
 

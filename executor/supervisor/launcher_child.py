@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
-from executor.supervisor.guard import Lifeline
+from executor.supervisor.guard import Keepsake, Lifeline
 from executor.supervisor.registration import Registration
 from isolators.base.child import Child, Send
 from isolators.base.loop import Loop
@@ -29,13 +29,15 @@ class LauncherChild:
     ) -> None:
         self._tell, self._is_dry_run, self._held = tell, request.dry_run, ExitStack()
         self.lifeline = Lifeline()
+        self._keepsake = Keepsake() if request.job.resume else None
+        keepsake = self._keepsake.far_end if self._keepsake else None
 
         def work(send: Send) -> None:
             from executor.launch.launcher import launch
 
-            launch(request, config, registration.record, self.lifeline.far_end, send)
+            launch(request, config, registration.record, self.lifeline.far_end, keepsake, send)
 
-        kept = self.lifeline.far_end, registration.lock
+        kept = [fd for fd in (self.lifeline.far_end, registration.lock, keepsake) if fd is not None]
         self._child = self._held.enter_context(Child(work, "launch the task", Launched, kept))
         self.pid = self._child.pid
         self.lifeline.handed_over()
@@ -53,6 +55,12 @@ class LauncherChild:
             news = Outcome(Cause.TASK, 0, "nothing was run") if self._is_dry_run else killed
         if news:
             self._tell(news)
+
+    def let_go(self) -> None:
+        """Closes what had to last as long as the task: its lifeline, and the lock on its resume folder."""
+        self.lifeline.close()
+        if self._keepsake:
+            self._keepsake.close()
 
     def close(self) -> None:
         self._held.close()

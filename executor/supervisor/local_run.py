@@ -1,11 +1,8 @@
 """Runs one task in the foreground, and passes this process's signals on to it."""
 
 import os
-import re
 import signal
 from collections.abc import Callable
-
-from msgspec.structs import replace
 
 from executor.backends.launched import Launched
 from executor.config import Config
@@ -28,8 +25,11 @@ OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
     """A task of the caller's own: it is trusted, and its logs are kept in the state folder."""
     task_id, ports = storage.random_name(), templates.free_ports(job.ports)
-    if job.resume and job.name and not job.resume_key:
-        job = replace(job, resume_key=re.sub(r"^\W|[^\w.-]", "_", job.name[:60]))
+    checkpoint = None
+    if job.resume:
+        from executor.job.resuming import Checkpoints
+
+        checkpoint = Checkpoints(job, task_id).of(job.instance)
     sandbox = SANDBOX_PATH if job.image or job.files or job.code else None
     # With no image, a command should mean what it means in the caller's shell.
     given = {"MESOS_SANDBOX": sandbox, "PATH": None if job.image else os.environ.get("PATH")}
@@ -42,6 +42,7 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
         ports=ports,
         sandbox_path=sandbox,
         has_output=True,
+        checkpoint=checkpoint,
         starts_in_sandbox=bool(job.processes),
         base_env={name: value for name, value in given.items() if value},
         checks_command=not job.processes,

@@ -129,7 +129,7 @@ class Task:
 
         # Launch. That takes longest, so it goes first, and the rest is imported and made ready meanwhile.
         launcher = LauncherChild(loop, request, config, registration, self._tell)
-        connections.callback(launcher.lifeline.close)
+        connections.callback(launcher.let_go)
         processes.callback(launcher.close)
         record.cgroups.expect_moves(registration.guard.pid)
         from executor.supervisor import control, handover, running, watchers

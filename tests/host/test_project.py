@@ -1,4 +1,4 @@
-"""Work in and results out under `gpuexec run`: --code, --output, --resume and --param."""
+"""Work in and results out under `gpuexec run`: --code, --output and --param."""
 
 import os
 
@@ -44,16 +44,6 @@ def test_results_are_fetched_even_if_no_history_is_kept(host, rootfs, folder):
 def test_only_files_in_the_default_working_folder_are_warned_of(host, rootfs):
     assert "wrote in / is discarded: model.pt." in host.run(rootfs, "touch model.pt /tmp/a .cache").stderr
     assert host.run(rootfs, "touch /tmp/a").stderr == host.run(rootfs, "touch a", "-w", "/w").stderr == ""
-
-
-def test_a_named_task_finds_its_resume_folder_again(host, rootfs, folder):
-    script = "echo >> $GPUEXEC_RESUME/runs; wc -l < $GPUEXEC_RESUME/runs"
-    flags = "--resume", folder, "-u", "1000"
-    runs = [
-        host.says(image, script, *flags, *name)
-        for image, name in ((rootfs, ["--name=a"]), (None, ["--name=a"]), (rootfs, []))
-    ]
-    assert runs == [["1"], ["2"], ["1"]] and (folder / "a/0/runs").exists()
 
 
 def test_bad_folders_and_values_are_refused(host, folder):

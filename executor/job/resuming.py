@@ -1,0 +1,69 @@
+"""Gives each instance a checkpoint of its own, by the job's name and the parameter values. No I/O."""
+
+import hashlib
+import re
+from collections import Counter
+
+import msgspec
+
+from executor.job.checkpoint import Checkpoint
+from executor.job.model import Job
+from executor.job.sweeps import size_of, values_of
+
+# Older versions cut a name to this length, so a folder whose name is as long could be any of several jobs'.
+_CUT = 60
+
+_Values = tuple[tuple[str, str], ...]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
+
+
+def _sanitised(name: str) -> str:
+    return re.sub(r"^\W|[^\w.-]", "_", name[:_CUT])
+
+
+def _key_of(name: str) -> str:
+    """A plain name is its own key. The key of any other name is longer than a plain name can be."""
+    if len(name) < _CUT and _sanitised(name) == name:
+        return name
+    return f"{_sanitised(name)[:40]}-{_digest(name)}"
+
+
+def _leaf_of(values: _Values, copy: int) -> str:
+    """The words are for people to read. The digest alone keeps two leaves apart."""
+    words = ",".join(f"{name}={value}" for name, value in values) or str(copy)
+    return re.sub(r"[^A-Za-z0-9=,.-]", "_", words[:80]) + "-" + _digest([values, copy])[:24]
+
+
+class Checkpoints:
+    """The checkpoints of one job's instances. `own_id` stands in for the name of a job that has none."""
+
+    def __init__(self, job: Job, own_id: str) -> None:
+        self._job = job
+        self._name = None if job.resume_key else job.name
+        self._key = _key_of(self._name) if self._name else job.resume_key or own_id
+        self._times = Counter[_Values]()
+        self._sweep: list[tuple[_Values, int]] = []
+        for number in range(size_of(job.params)):
+            values = tuple(sorted(values_of(job.params, number).items()))
+            self._sweep.append((values, self._times[values]))
+            self._times[values] += 1
+
+    def of(self, instance: int) -> Checkpoint:
+        """Instances with equal values are told apart by their order among themselves."""
+        number = 0 if self._job.gang else instance
+        rounds, index = divmod(number, len(self._sweep))
+        values, earlier = self._sweep[index]
+        leaf = _leaf_of(values, rounds * self._times[values] + earlier)
+        # A name comes back with other values, so the numbered folders below it cannot be a sweep's.
+        is_named_sweep = self._name and values
+        return Checkpoint(
+            key=self._key,
+            number=number,
+            leaf=leaf,
+            older_key=f"{self._key[:40]}-{_digest([self._key, leaf])}" if is_named_sweep else None,
+            is_unverified=bool(self._job.resume_key and values),
+            doubtful=f"{_sanitised(self._name) if self._name else self._key}/{instance}",
+        )
