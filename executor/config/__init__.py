@@ -144,9 +144,18 @@ def _files_in(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if documents.syntax_of(name) and name[0] != "."]
 
 
+def _main_file(folder: str) -> list[str]:
+    """The folder's config.toml, or the same in another format. Two are refused, since either may be stale."""
+    paths = [os.path.join(folder, f"config.{ending}") for ending in ("toml", "yaml", "yml", "json")]
+    if len(found := list(filter(os.path.lexists, paths))) > 1:
+        remedy = f"Keep one, and remove the rest or move them into {os.path.join(folder, 'config.d')}."
+        raise Invalid(f"there is more than one main config file: {', '.join(found)}", remedy, EXIT_USAGE)
+    return found or list(filter(_is_there, paths[:1]))
+
+
 def _files_of_host(folder: str) -> list[str]:
-    first, rest = os.path.join(folder, "config.toml"), os.path.join(folder, "config.d")
-    return [first] * _is_there(first) + (_files_in(rest) if _is_there(rest) else [])
+    rest = os.path.join(folder, "config.d")
+    return _main_file(folder) + (_files_in(rest) if _is_there(rest) else [])
 
 
 def config_files(flags: ConfigFlags = None) -> list[str]:

@@ -99,6 +99,16 @@ def test_the_shipped_profiles_pass_doctor_together(boot):
     assert re.search(r"fault +config +/etc/gpuexec/config.d/9.toml, role ml", host.gpuexec("doctor").stdout)
 
 
+def test_a_config_yaml_is_in_force_and_is_a_fault_beside_a_config_toml(boot, rootfs):
+    host = boot()
+    put(host.path("/etc/gpuexec"), "config.yaml", "resources: {rlimits: {nofile: 321}}")
+    assert host.says(rootfs, "ulimit -n") == ["321"]
+    assert host.output("gpuexec", "config", "check") == "/etc/gpuexec/config.yaml: valid\n"
+    host.configure("")
+    assert_refused(host.gpuexec("config", "check"), "more than one main config file", code=2)
+    assert re.search("fault +config +there is more than one", host.gpuexec("doctor").stdout)
+
+
 def test_an_rlimit_of_the_configs_that_cannot_be_set_is_a_warning(host, rootfs):
     host.configure('resources.rlimits.nofile = "unlimited"')
     result = host.run(rootfs, "echo ran")

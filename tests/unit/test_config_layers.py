@@ -63,6 +63,23 @@ def test_a_hosts_folder_is_read_in_order_less_what_editors_leave(tmp_path, monke
         load_config()
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "config.yml", "config.json"])
+def test_the_main_file_may_have_any_format_but_only_one(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(config_module, "CONFIG_FOLDER", str(tmp_path))
+    monkeypatch.delenv("GPUEXEC_CONFIG", raising=False)
+    put(tmp_path, name, '{"history": 7, "logs": {"backups": 1}}')
+    assert load_config().history == load_config(str(tmp_path)).history == 7
+    put(tmp_path, "config.d/a.toml", "logs.backups = 2")
+    for config in load_config(), load_config(str(tmp_path)), load_every_role()[None]:
+        assert (config.history, config.logs.backups) == (7, 2)
+    put(tmp_path, "config.toml", "history = 1")
+    for flags in None, str(tmp_path):
+        with pytest.raises(
+            Invalid, match=rf"more than one main config file: .*config.toml, .*{name}. Keep one"
+        ):
+            load_config(flags)
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
