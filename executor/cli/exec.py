@@ -25,6 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-t", "--tty", action="store_true", help="give it a terminal")
     parser.add_argument("-e", "--env", action="append", default=[], metavar="K=V")
     parser.add_argument("--env-file", action="append", default=[], metavar="FILE")
+    parser.add_argument(
+        "--env-json", metavar="FILE", help="variables as a JSON object, for values of any text"
+    )
     parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="by default the task's")
     parser.add_argument("-w", "--workdir", metavar="FOLDER", help="by default the task's")
     parser.add_argument("task", metavar="TASK", help="a task of this host, or JOB.INSTANCE through your ssh")
@@ -32,14 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _variables(args: argparse.Namespace) -> dict[str, str]:
-    return variables([*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env])
+    entries = [*(entry for path in args.env_file for entry in env_file.entries(path)), *args.env]
+    return (env_file.from_json(args.env_json) if args.env_json else {}) | variables(entries)
 
 
 def _flags(args: argparse.Namespace) -> list[str]:
     """For the same command on an agent."""
     flags = ["--interactive"] * args.interactive + ["--tty"] * args.tty
     flags += (f"--{name}={value}" for name in ("user", "workdir") if (value := getattr(args, name)))
-    return flags + [f"--env={name}={value}" for name, value in _variables(args).items()]
+    return flags
 
 
 def _order(argv: list[str], args: argparse.Namespace, folder: str) -> control.Execute:
@@ -75,7 +79,8 @@ def main(args: argparse.Namespace) -> int:
         record, number, _ = find_job(args.task)
         instance = remote_shell.running_instance(record, number)
         if not (task_id := remote_shell.local_task(record, instance) or ""):
-            return remote_shell.execute(record, instance, _flags(args), argv, load_config(args.config).submit)
+            settings = load_config(args.config).submit
+            return remote_shell.execute(record, instance, _flags(args), argv, settings, _variables(args))
     order = _order(argv, args, folder := records.folder_of(state_folder(), task_id))
     connection = control.connect(folder)
     # Asked first, because a command left in a suspended supervisor's queue would run at some later time.

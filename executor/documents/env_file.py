@@ -2,6 +2,8 @@
 
 import re
 
+import msgspec
+
 from executor.documents.errors import DocumentError
 from executor.documents.limits import MAX_BYTES
 from executor.documents.reading import decode_text, read_bytes
@@ -10,12 +12,26 @@ from isolators.base import log
 _LINE = r"(?:export\s+)?([^\s=]+)(?:\s*=(.*))?"
 
 
-def entries(path: str) -> list[str]:
-    """Each is NAME=VALUE, or a NAME whose value is the caller's. No value is ever shown."""
+def _content(path: str) -> bytes:
     if len(data := read_bytes(path)) > MAX_BYTES:
         raise DocumentError(path, "it is larger than the limit of 1 MiB", "Shorten it.")
+    return data
+
+
+def from_json(path: str) -> dict[str, str]:
+    """Reads variables from a JSON object, in which a value can hold line ends too. No value is ever shown."""
     try:
-        lines = decode_text(data).split("\n")
+        return msgspec.json.decode(_content(path), type=dict[str, str])
+    except (msgspec.DecodeError, UnicodeError):
+        raise DocumentError(
+            path, "it is not a JSON object of strings", 'Write it as {"NAME": "VALUE"}.'
+        ) from None
+
+
+def entries(path: str) -> list[str]:
+    """Each is NAME=VALUE, or a NAME whose value is the caller's. No value is ever shown."""
+    try:
+        lines = decode_text(_content(path)).split("\n")
     except UnicodeError:
         raise DocumentError(path, "it is not UTF-8 text", "Save it as UTF-8.") from None
     found = []

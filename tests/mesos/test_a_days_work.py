@@ -310,6 +310,7 @@ def test_exec_and_a_shell_go_through_ssh(fleet, folder):
             while data := terminal.read(4096):
                 screen += data
         assert shell.wait() == 5 and tree(folder / "results") == {"seen": "error=0 devices=1\n"}, screen
-        assert (folder / "sshd.log").read_text().count("Accepted publickey") == 2
+        # The variable of the first command has a connection of its own.
+        assert (folder / "sshd.log").read_text().count("Accepted publickey") == 3
     finally:
         server.kill(), server.wait()
