@@ -212,7 +212,7 @@ class TaskBuilder:
 
     def _data(self, number: int) -> dict[str, Any]:
         """A sweep can be long, so each instance is sent only its own values."""
-        job = templates.with_values(self._job, sweeps.values_of(self._params, number))
+        job = templates.for_executor(self._job, sweeps.values_of(self._params, number))
         data = {key: value for key, value in documents.plain(job).items() if key not in _FOR_THE_CLIENT}
         return data | ({"instance": number} if number else {})
 

@@ -10,13 +10,22 @@ from executor.job.parts import MAX_INSTANCES
 Params = dict[str, tuple[str, ...]] | tuple[dict[str, str], ...]
 """A grid, which gives each name its values, or a list of sets of values."""
 
+PARAM_TEMPLATE = r"\{\{\s*params\.([\w.\[\]-]{1,193})\s*\}\}"
+VARIABLE_PREFIX = "GPUEXEC_PARAM_"
+_SHELL_KEYWORDS = r"case|coproc|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
+
 
 def size_of(params: Params) -> int:
     return prod(map(len, params.values())) if isinstance(params, dict) else len(params) or 1
 
 
 def variable_of(name: str) -> str:
-    return "GPUEXEC_PARAM_" + name.upper().replace("-", "_").replace(".", "_")
+    return VARIABLE_PREFIX + name.upper().replace("-", "_").replace(".", "_")
+
+
+def is_plain(value: str) -> bool:
+    """Whether a shell takes the value as one word of text, with or without quotes."""
+    return bool(re.fullmatch(r"[A-Za-z0-9_./:+@%-]+", value)) and not re.fullmatch(_SHELL_KEYWORDS, value)
 
 
 def check_params(params: Params) -> None:
@@ -43,6 +52,13 @@ def values_of(params: Params, instance: int) -> dict[str, str]:
         instance, index = divmod(instance, len(values))
         chosen[name] = values[index]
     return dict(reversed(chosen.items()))
+
+
+def hardest_values(params: Params) -> dict[str, str]:
+    """For each name, the value that is most likely to be refused: the longest of those that are not plain."""
+    names = values_of(params, 0)
+    grid = params if isinstance(params, dict) else {name: [each[name] for each in params] for name in names}
+    return {name: max(grid[name], key=lambda value: (not is_plain(value), len(value))) for name in names}
 
 
 def grid_of(flags: Sequence[str]) -> dict[str, tuple[str, ...]]:

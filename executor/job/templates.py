@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TypeVar
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,8 +12,6 @@ from executor.job.model import Job
 from executor.job.parts import Command
 from executor.job.sweeps import values_of, variable_of
 from isolators.errors import EXIT_USAGE, Invalid
-
-C = TypeVar("C", bound=Command | None)
 
 _TEMPLATE = r"\{\{\s*([\w.\[\]-]{1,200})\s*\}\}"
 
@@ -56,42 +54,81 @@ def inner_ports(job: Job, ports: Mapping[str, int]) -> Mapping[str, int]:
     return publishing.inner_numbers(job.publish, ports)
 
 
-def _filled(job: Job, value_of: Callable[[str], object | None], variables: Mapping[str, str]) -> Job:
-    """Other braces are left alone, since commands often hold another program's templates."""
-
-    def fill(command: C) -> C:
-        if isinstance(command, tuple):
-            return tuple(substitute(word, value_of) for word in command)  # type: ignore[return-value]
-        return substitute(command, value_of) if isinstance(command, str) else command  # type: ignore[return-value]
-
-    def fill_env(env: Mapping[str, str]) -> dict[str, str]:
-        return {name: fill(value) for name, value in env.items()}
-
-    check = job.health_check
+def _with_commands(job: Job, change: Callable[[Command, Sequence[str]], Command]) -> Job:
+    """`change` is given each of the job's commands, and the words that the job puts before that command."""
+    entrypoint = [job.entrypoint] if isinstance(job.entrypoint, str) else job.entrypoint or ()
+    if (check := job.health_check) and check.command:
+        check = replace(check, command=change(check.command, ()))
     return replace(
         job,
-        params=(),
-        command=fill(job.command),
-        env={**variables, **fill_env(job.env)},
-        processes=tuple(replace(p, command=fill(p.command), env=fill_env(p.env)) for p in job.processes),
-        health_check=check and replace(check, command=fill(check.command)),
+        command=job.command and change(job.command, [word for word in entrypoint if word]),
+        processes=tuple(replace(p, command=change(p.command, ())) for p in job.processes),
+        health_check=check,
     )
+
+
+def _param(values: Mapping[str, str], name: str) -> str:
+    if name not in values:
+        remedy = f"It has: {', '.join(values)}."
+        raise Invalid(f"the job uses the parameter {name!r}, which it does not have", remedy, EXIT_USAGE)
+    return values[name]
+
+
+def _with_scripts_filled(job: Job, values: Mapping[str, str]) -> Job:
+    if not values:
+        return job
+    from executor.job.shell_commands import with_scripts_filled
+
+    return _with_commands(job, partial(with_scripts_filled, value_of=partial(_param, values)))
+
+
+def _filled(
+    job: Job, values: Mapping[str, str], other: Callable[[str], object | None], variables: Mapping[str, str]
+) -> Job:
+    """Fills the parameters' `values` and the `other` templates in one pass, so that no value is taken for a
+    template. Other braces are left alone, since commands often hold another program's templates."""
+
+    def value_of(name: str) -> object | None:
+        if values and name.startswith("params."):
+            return _param(values, name.removeprefix("params."))
+        return other(name)
+
+    def fill(command: Command, _: Sequence[str]) -> Command:
+        if isinstance(command, str):
+            return substitute(command, value_of)
+        return tuple(substitute(word, value_of) for word in command)
+
+    def fill_env(env: Mapping[str, str]) -> dict[str, str]:
+        return {name: substitute(value, value_of) for name, value in env.items()}
+
+    of_params = {variable_of(name): value for name, value in values.items()}
+    try:
+        job = _with_commands(_with_scripts_filled(job, values), fill)
+        return replace(
+            job,
+            params=(),
+            env={**variables, **of_params, **fill_env(job.env)},
+            processes=tuple(replace(p, env=fill_env(p.env)) for p in job.processes),
+        )
+    except ValueError as error:
+        raise Invalid(f"with its templates filled in, {error}", "Correct the values.", EXIT_USAGE) from error
 
 
 def with_values(job: Job, values: Mapping[str, str]) -> Job:
     """The job for one set of values of its `params`."""
-
-    def value_of(name: str) -> str | None:
-        if (key := name.removeprefix("params.")) != name and key not in values:
-            remedy = f"It has: {', '.join(values)}."
-            raise Invalid(f"the job uses the parameter {key!r}, which it does not have", remedy, EXIT_USAGE)
-        return None if key == name else values[key]
-
-    return _filled(job, value_of, {variable_of(k): value for k, value in values.items()}) if values else job
+    return _filled(job, values, lambda _: None, {}) if values else job
 
 
 def with_params(job: Job) -> Job:
     return with_values(job, values_of(job.params, job.instance))
+
+
+def for_executor(job: Job, values: Mapping[str, str]) -> Job:
+    """The job that an executor is sent for one set of values. The executor fills the remaining templates, so
+    values that look like templates travel as `params`, and are filled in the same pass."""
+    if any(re.search(_TEMPLATE, value) for value in values.values()):
+        return replace(_with_scripts_filled(job, values), params=(dict(values),))
+    return with_values(job, values)
 
 
 def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
@@ -105,4 +142,4 @@ def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
     ours = {"PORT_" + re.sub(r"\W", "_", name).upper(): str(ports[name]) for name in job.ports}
     if job.instances > 1:
         ours |= {"GPUEXEC_INSTANCE": str(job.instance), "GPUEXEC_INSTANCES": str(job.instances)}
-    return _filled(with_params(job), value_of, ours)
+    return _filled(job, values_of(job.params, job.instance), value_of, ours)

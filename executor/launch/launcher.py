@@ -23,6 +23,7 @@ from executor.job import packing
 from executor.job.model import argv_of, is_local_image
 from executor.job.parts import CODE_FOLDER, DockerCheck, signal_named
 from executor.job.request import TaskRequest
+from executor.job.sweeps import VARIABLE_PREFIX
 from executor.launch import gpu_allocation, policy
 from executor.launch.own_folders import OwnFolders
 from executor.launch.plugins import load_isolators
@@ -208,6 +209,10 @@ def _argv(request: TaskRequest, image: Image | None) -> list[str]:
     if job.entrypoint is not None:
         words = [job.entrypoint] if isinstance(job.entrypoint, str) else job.entrypoint
         entrypoint, default = [word for word in words if word], None
+    elif entrypoint and job.command and any(name.startswith(VARIABLE_PREFIX) for name in job.env):
+        from executor.job.shell_commands import check_image_entrypoint
+
+        check_image_entrypoint(entrypoint, argv_of(job.command), job.env)
     argv = [*(entrypoint or ()), *(argv_of(job.command) if job.command else default or ())]
     if not argv or not argv[0]:
         raise Invalid(
