@@ -11,6 +11,7 @@ from executor.config.images import ImageSettings
 from executor.job import project
 from executor.job.model import Job
 from executor.job.parts import Code
+from executor.job.project_choice import chosen_entries
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Failure, Invalid, step
@@ -47,7 +48,7 @@ def with_code_sent(job: Job, store: str | None, settings: ImageSettings, *, is_d
     """`store` is a folder that the agents share, or a repository in a registry."""
     if (code := job.project) is None or code.source is None:
         return job
-    entries, buffer = project.chosen_entries(code.source, code.without), io.BytesIO()
+    entries, buffer = chosen_entries(code.source, code.left_out), io.BytesIO()
     with step(f"read the code in {code.source}"):
         project.write_archive(code.source, entries, buffer)
     size = Size(len(archive := buffer.getvalue()))
@@ -59,7 +60,7 @@ def with_code_sent(job: Job, store: str | None, settings: ImageSettings, *, is_d
             f"the code in {code.source} packs to {size}, and a job can carry {MAX_CARRIED}; "
             f"most is in {project.largest(entries)}",
             "Set submit.code_store in the config to a shared folder or a registry's repository, "
-            "or list more in .gitignore.",
+            "or leave more out with .gitignore or `code.without`.",
             EXIT_USAGE,
         )
     if store.startswith("/"):

@@ -24,16 +24,17 @@ def anchored(job: Job, folder: str) -> Job:
         """A bare name is a volume's, unless something of that name is here."""
         if volume.is_managed:
             return volume
-        path, may_be_name = anchor(volume.host_path), is_volume_name(volume.host_path)
-        is_name = may_be_name and "bind" not in volume.options and not os.path.lexists(path)
-        return volume.managed() if is_name else volume.at(path)
+        on_host = volume.at(anchor(volume.host_path))
+        if is_volume_name(volume.host_path) and "bind" not in volume.options:
+            if not os.path.lexists(on_host.host_path):
+                return volume.managed()
+            on_host.bare_name = volume.host_path
+        return on_host
 
     image = anchor(job.image) if job.image and is_local_image(job.image) else job.image
     if code := job.project:
-        paths = {
-            key: anchor(path) for key in ("source", "without", "archive") if (path := getattr(code, key))
-        }
-        job = replace(job, code=replace(code, **paths))
+        paths = {key: anchor(path) for key in ("source", "archive") if (path := getattr(code, key))}
+        job = replace(job, code=replace(code, **paths, without=tuple(map(anchor, code.left_out)) or None))
     return replace(
         job,
         resume=job.resume and anchor(job.resume),

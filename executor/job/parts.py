@@ -175,8 +175,8 @@ class Code(Settings, frozen=True, omit_defaults=True):
     """A project folder for the task to start in. A client turns `source` into one of the other three."""
 
     source: str | None = None
-    without: str | None = None
-    """A folder in `source` that is left out."""
+    without: str | tuple[str, ...] | None = None
+    """The folders in `source` that are left out."""
     base64: bytes | None = None
     archive: str | None = None
     """The path of a tar.gz on shared storage."""
@@ -188,6 +188,11 @@ class Code(Settings, frozen=True, omit_defaults=True):
         forms = [form for form in (self.source, self.base64, self.archive, self.image) if form is not None]
         if len(forms) != 1 or not forms[0]:
             raise ValueError("`code` needs a folder, or one of `source`, `base64`, `archive` and `image`")
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        paths = (self.without,) if isinstance(self.without, str) else self.without or ()
+        return tuple(path for path in paths if path)
 
 
 def is_job_reference(text: str) -> bool:

@@ -14,20 +14,34 @@ from isolators.edits import User
 from isolators.errors import Invalid
 
 
-def _copy(source: str, entries: Sequence[project.Entry], target: str, owner: User) -> None:
-    """Only contents and the executable bit come along, so no archive can plant a setuid file or a device."""
-    os.mkdir(target)
-    for path, mode, _ in entries:
-        if stat.S_ISDIR(mode):
-            os.mkdir(f"{target}/{path}")
-        else:
-            shutil.copyfile(f"{source}/{path}", f"{target}/{path}", follow_symlinks=False)
-        if not stat.S_ISLNK(mode):
-            os.chmod(f"{target}/{path}", stat.S_IMODE(mode))
-    os.chmod(target, 0o755)
-    # The user gets the folders last, when nothing more is written through them.
-    for path in (*(entry.path for entry in reversed(entries)), "."):
-        os.chown(f"{target}/{path}", owner.uid, owner.gid, follow_symlinks=False)
+def _copy(
+    source: str,
+    entries: Sequence[project.Entry],
+    target: str,
+    owner: User,
+    path_in_source: Callable[[str], str],
+) -> None:
+    """Only contents and permissions come along, so no archive can plant a setuid file or a device."""
+    os.mkdir(target, 0o700)
+    with project.Folder(source) as old, project.Folder(target) as new:
+        for path, mode, _ in entries:
+            if stat.S_ISLNK(mode):
+                os.symlink(os.readlink(path_in_source(path), dir_fd=old.fd), path, dir_fd=new.fd)
+                continue
+            if stat.S_ISDIR(mode):
+                os.mkdir(path, dir_fd=new.fd)
+            else:
+                with old.open(path_in_source(path)) as original, new.open(path, "xb") as copy:
+                    shutil.copyfileobj(original, copy)
+            os.chmod(path, stat.S_IMODE(mode), dir_fd=new.fd)
+        # The user gets the folders last, when nothing more is written through them.
+        for path in (*(entry.path for entry in reversed(entries)), "."):
+            os.chown(path, owner.uid, owner.gid, dir_fd=new.fd, follow_symlinks=False)
+        os.chmod(new.fd, 0o755)
+
+
+def _copy_unpacked(source: str, target: str, owner: User) -> None:
+    _copy(source, project.unpacked_entries(source), target, owner, project.packed_path)
 
 
 def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None:
@@ -65,15 +79,16 @@ def deliver(
         if not is_trusted:
             remedy = "Send its content, as `gpuexec submit` and executor.api do."
             raise Invalid("`code` names a folder, and an executor reads none of its host's", remedy)
-        _copy(code.source, project.chosen_entries(code.source, code.without), target, owner)
+        from executor.job.project_choice import chosen_entries
+
+        _copy(code.source, chosen_entries(code.source, code.left_out), target, owner, lambda path: path)
     elif code.image is not None:
-        layer = pull(code.image).layers[0]
-        _copy(layer, project.all_entries(layer), target, owner)
+        _copy_unpacked(pull(code.image).layers[0], target, owner)
     else:
         path = code.archive and host_path(code.archive)
         if path and not os.path.isfile(path):
             raise Invalid(f"the job's code, {code.archive}, is not a file", "Submit the job again.")
         with open(path, "rb") if path else io.BytesIO(code.base64 or b"") as archive:
             _unpack(archive, code.digest, unpacked := f"{scratch}/code")
-        _copy(unpacked, project.all_entries(unpacked), target, owner)
+        _copy_unpacked(unpacked, target, owner)
         storage.remove_tree(unpacked)

@@ -38,6 +38,8 @@ class Volume:
         self.read_only = read_only
         self.options = options
         """Any of `volume`, `nocopy`, and `bind` for a path that must exist already."""
+        self.bare_name: str | None = None
+        """What was written for `host_path`, if that could as well have been a volume's name."""
 
     @classmethod
     def parse(cls, value: object) -> "Volume":
@@ -73,6 +75,13 @@ class Volume:
 
     def at(self, host_path: str) -> "Volume":
         return Volume(host_path, self.container_path, self.read_only, self.options & {"bind"})
+
+    @property
+    def both_spellings(self) -> str:
+        """Tells the user how to say which of its two meanings `bare_name` has."""
+        path = self.at(f"./{self.bare_name}")
+        volume = Volume(self.bare_name or "", self.container_path, self.read_only).managed()
+        return f"Write {path} for the path, or {volume} for the volume."
 
     def mount(self) -> Mount:
         return Mount(self.container_path, self.host_path, self.read_only)

@@ -1,13 +1,6 @@
-"""What `--param` expands to, which files `--code` takes, and what a retry or a kill does to a queue."""
-
-import io
-import os
-import shutil
-import subprocess
+"""What `--param` expands to, and what a retry or a kill does to a queue."""
 
 import pytest
-from support import need
-from support.images import put
 
 from executor import documents
 from executor.framework.access import Destination
@@ -15,7 +8,7 @@ from executor.framework.instance import Agent, Ending, Fate
 from executor.framework.orders import new_order
 from executor.framework.record import Jobs, Request, Step
 from executor.framework.task_builder import Deployment
-from executor.job import project, sweeps, templates
+from executor.job import sweeps, templates
 from executor.job.model import Job
 from isolators.errors import Invalid
 
@@ -66,49 +59,6 @@ def test_values_reach_the_command_and_the_variables():
 def test_bad_keys_are_refused(keys, phrase):
     with pytest.raises(Invalid, match=phrase):
         job_of(**keys)
-
-
-FILES = """train.py a.log keep.log data/x lib/data/x lib/a.log lib/b.tmp lib/deep/b.tmp lib/deep/c.py build/keep.py
-    lib/build out/a out/keep docs/a/b/c.md docs/x.md #hash é.py secret lib/secret lib/only lib/deep/only""".split()  # noqa: SIM905
-
-
-@pytest.mark.parametrize("inside", ["", "lib"])
-def test_the_files_are_those_that_git_would_add(tmp_path, inside):
-    need(shutil.which("git"), "git")
-    for name in FILES:
-        put(tmp_path, name, name)
-    rules = "\ufeff*.log\r\n!keep.log\r\n/data\nbuild/\n!build/keep.py\nout/*\n!out/keep\ndocs/**/c.md\n\\#hash\n# a note\n!\n*.tmp  \n"
-    (tmp_path / ".gitignore").write_bytes(rules.encode())
-    put(tmp_path, "lib/.gitignore", "!a.log\n/only\n!deep/b.tmp")
-    os.symlink("lib", tmp_path / "link")
-    env = {"PATH": os.environ["PATH"], "HOME": "/nonexistent", "GIT_CONFIG_NOSYSTEM": "1"}
-    subprocess.run(["git", "init", "-q", tmp_path], check=True, env=env)
-    put(tmp_path, ".git/info/exclude", "secret")
-    listed = subprocess.check_output(
-        ["git", "ls-files", "-zo", "--exclude-standard"], cwd=tmp_path / inside, env=env
-    )
-    chosen = {entry.path for entry in project.chosen_entries(f"{tmp_path}/{inside}") if entry.mode >> 12 != 4}
-    assert chosen == set(listed.decode().split("\0")[:-1]) and len(chosen) > 4
-
-
-def test_the_archive_changes_with_the_files_and_not_with_their_times(tmp_path):
-    def archive():
-        project.write_archive(str(tmp_path), project.chosen_entries(str(tmp_path)), buffer := io.BytesIO())
-        return buffer.getvalue()
-
-    put(tmp_path, "a/b", "1")
-    first = archive()
-    os.utime(tmp_path / "a/b", (1, 1))
-    assert archive() == first
-    (tmp_path / "a/b").chmod(0o644)
-    assert archive() != first
-
-
-def test_a_folder_past_the_limit_is_refused_before_it_is_read(tmp_path):
-    put(tmp_path, "data/big", "")
-    os.truncate(tmp_path / "data/big", 2 << 30)
-    with pytest.raises(Invalid, match=r"over the limit of 1 GiB, with data \(2 GiB\)"):
-        project.chosen_entries(str(tmp_path))
 
 
 def new_record(tmp_path, **keys):
