@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from executor import documents
-from executor.config import load_config
+from executor.config import load_config, state_folder
 from executor.framework import placement
 from executor.framework.code_store import with_code_sent
 from executor.framework.limitations import limitation_of
@@ -21,6 +21,7 @@ from executor.job import packing
 from executor.job.files import anchored, read_job
 from executor.job.model import Job
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
+from executor.state.volumes import Volumes
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 __all__ = ["Failure", "Job", "Result", "load_job", "result", "task_info", "why_not"]
@@ -45,6 +46,7 @@ def load_job(source: Json | str | os.PathLike[str]) -> Job:
         job = anchored(documents.convert(dict(source), Job, "the job"), ".")
     else:
         job = read_job(os.fspath(source))
+    Volumes(state_folder()).check_unambiguous(job.volumes)
     if job.code:
         config = load_config()
         job = with_code_sent(job, config.submit.code_store, config.images)

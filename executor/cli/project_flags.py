@@ -5,9 +5,11 @@ import os
 
 from msgspec.structs import replace
 
+from executor.config import state_folder
 from executor.job import sweeps, templates
 from executor.job.model import Job
 from executor.job.parts import Code
+from isolators.base import log
 from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
 
 
@@ -36,18 +38,42 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _code(job: Job, args: argparse.Namespace) -> Code | None:
+    """No flag brings back a folder that the job leaves out, and earlier results are left out too."""
+    code = job.project
+    if not (source := args.code or (code and code.source)):
+        return code
+    without = (*(code.left_out if code else ()), *([args.output] if args.output else ()))
+    return Code(source=source, without=without or None)
+
+
+def _check_bare_names(job: Job, *, is_submitted: bool) -> None:
+    """A client cannot see which volumes the agents have, so `submit` says which meaning it has taken."""
+    from executor.state.volumes import Volumes
+
+    Volumes(state_folder()).check_unambiguous(job.volumes)
+    for volume in job.volumes:
+        if is_submitted and volume.bare_name:
+            log.warning(
+                "%s is taken for %s, and not for a named volume. %s",
+                volume.bare_name,
+                volume.host_path,
+                volume.both_spellings,
+            )
+
+
 def with_project(job: Job, args: argparse.Namespace) -> Job:
     """The job as those flags change it, with an instance for each set of its `params`."""
     try:
         params = sweeps.crossed(job.params, sweeps.grid_of(args.param)) if args.param else job.params
-        job = replace(job, code=args.code or job.code, resume=args.resume or job.resume, params=params)
+        job = replace(job, code=_code(job, args), resume=args.resume or job.resume, params=params)
         job = replace(job, instances=job.instances * sweeps.size_of(params))
     except ValueError as error:
         raise Invalid(str(error), "Correct the flags or the job.", EXIT_USAGE) from error
-    # A mistyped name is refused before anything runs.
-    templates.with_params(job)
-    if args.output and (code := job.project) and code.source:
-        job = replace(job, code=Code(source=code.source, without=args.output))
+    # A mistyped name, or a value that cannot be kept as text, is refused before any instance runs.
+    templates.with_values(job, sweeps.hardest_values(job.params))
+    if any(volume.bare_name for volume in job.volumes):
+        _check_bare_names(job, is_submitted=args.subcommand == "submit")
     return job
 
 

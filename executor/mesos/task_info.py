@@ -220,6 +220,8 @@ def _command_in(given: "Arguments", placement: Placement) -> str | tuple[str, ..
 
 def _with_arguments(payload: Payload, placement: Placement, config: Config) -> tuple[Job, Config]:
     """Puts the executor's flags and command on the payload's job, and then the payload's own flags."""
+    from fnmatch import fnmatchcase
+
     from executor.aurora.flags import with_announcer_flags
     from executor.mesos import arguments
 
@@ -230,6 +232,12 @@ def _with_arguments(payload: Payload, placement: Placement, config: Config) -> t
         job = arguments.applied(
             flags, job, placement.env.sandbox, placement.variables, placement.fetched_files()
         )
+    if bare := [volume for volume in job.volumes if volume.bare_name]:
+        from executor.state.volumes import Volumes
+
+        # A volume that the policy keeps from the job cannot be what the job means.
+        allowed = (v for v in bare if any(fnmatchcase(v.bare_name or "", p) for p in config.policy.volumes))
+        Volumes(placement.site.state_dir).check_unambiguous(allowed)
     if given.command:
         job = replace(job, command=_command_in(given, placement), processes=(), order=())
     if given.flags.image and job.image and job.image.startswith("/") and not payload.flags:

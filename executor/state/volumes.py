@@ -1,10 +1,11 @@
 """The volumes that gpuexec keeps by name. volumes/NAME/data holds one's files, and outlives every task."""
 
 import os
+from collections.abc import Iterable
 
 from executor.state import records
 from isolators.base import storage
-from isolators.base.volumes import is_volume_name
+from isolators.base.volumes import Volume, is_volume_name
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 
@@ -29,6 +30,13 @@ class Volumes:
     def check_exists(self, name: str) -> None:
         if not os.path.isdir(self.folder_of(name)):
             raise Invalid(f"there is no volume {name!r}", "`gpuexec volume ls` lists them.", EXIT_USAGE)
+
+    def check_unambiguous(self, volumes: Iterable[Volume]) -> None:
+        """Refuses a bare name that was taken for a path, if it is also the name of one of these volumes."""
+        for volume in volumes:
+            if volume.bare_name and os.path.isdir(self.folder_of(volume.bare_name)):
+                problem = f"{volume.bare_name!r} is both a named volume and the path {volume.host_path}"
+                raise Invalid(problem, volume.both_spellings, EXIT_USAGE)
 
     def create(self, name: str) -> None:
         """One that exists is left as it is."""

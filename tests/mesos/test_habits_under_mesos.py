@@ -3,6 +3,7 @@
 import pytest
 from support import eventually
 from support.cluster import MASTER
+from support.host import BIN
 
 
 def test_cp_through_an_agent_stops_following_links_that_fan_out(cluster, folder):
@@ -67,3 +68,12 @@ def test_a_named_volume_needs_the_operators_leave_and_no_host_folder_is_made(clu
         assert task.read("stdout").count("run\n") == runs
     end = framework.launch(job | {"volumes": [f"{folder}/new:/v"]}, taskfs="driverless").until()
     assert end.reason == "REASON_TASK_INVALID" and not (folder / "new").exists()
+
+
+def test_an_executors_flag_may_not_name_both_a_sandboxs_file_and_an_allowed_volume(cluster, framework):
+    cluster.host.output("gpuexec", "volume", "create", "stderr")
+    command = f"{BIN}/gpuexec-executor -v stderr:/mnt/log:ro -- test -f /mnt/log"
+    end = framework.launch_as_sent(command).until()
+    assert end.state == "TASK_FINISHED", end.message
+    cluster.host.configure('policy.volumes = ["*"]')
+    assert "both a named volume and the path" in framework.launch_as_sent(command).until().message

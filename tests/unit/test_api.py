@@ -45,3 +45,12 @@ def test_the_python_example_builds_the_json_example():
 def test_bad_input_raises_a_failure(call, phrase):
     with pytest.raises(api.Failure, match=phrase):
         call()
+
+
+def test_a_name_of_both_a_volume_and_a_folder_raises_a_failure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("GPUEXEC_STATE_DIR", str(tmp_path / "state"))
+    (tmp_path / "models").mkdir()
+    assert str(api.load_job({"volumes": ["models:/m"]}).volumes[0]) == f"{tmp_path}/models:/m"
+    (tmp_path / "state/volumes/models/data").mkdir(parents=True)
+    with pytest.raises(api.Failure, match="both a named volume and the path"):
+        api.load_job({"volumes": ["models:/m"]})
