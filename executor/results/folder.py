@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from executor.results.tree import CHUNK, Entry, Node, top_folder
-from isolators.errors import Invalid
+from isolators.errors import EXIT_USAGE, Invalid
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _MOST_EXTENTS = 100_000
@@ -103,7 +103,7 @@ class FolderTree:
 
     def _check(self, fd: int) -> int:
         if self._kernels and os.fstat(fd).st_dev in self._kernels:
-            raise Invalid("it is the kernel's", "Read it with `gpuexec exec`.")
+            raise Invalid("it is the kernel's", "Read it with `gpuexec exec`.", EXIT_USAGE)
         return fd
 
     def child(self, folder: Node, name: bytes) -> Node | None:

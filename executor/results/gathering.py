@@ -23,7 +23,8 @@ def _written(state_dir: str, task_id: str) -> Written | None:
         return None
     if noted := storage.read_record(path, Written):
         return noted
-    scratch = records.folder_of(state_dir, task_id)
+    record = records.read(state_dir, task_id)
+    scratch = record.scratch_on_host if record else records.folder_of(state_dir, task_id)
     return Written({"/": f"{scratch}/upper", "/volumes": f"{scratch}/{records.VOLUMES_FOLDER}"})
 
 

@@ -12,6 +12,7 @@ from executor.results.tally import Tally
 from executor.state.history import LOGS_FOLDER, History
 from executor.state.records import TaskRecord
 from isolators.base import storage
+from isolators.base.host_view import HOST_ROOT
 
 ROOT_FOLDER = "root"
 """What an ended task wrote outside its sandbox, each file at the path where the task had it."""
@@ -42,7 +43,10 @@ def beside_the_output(sandbox: str, others: Iterable[str]) -> Tally:
 def note(request: TaskRequest, record: TaskRecord, folders: Mapping[str, str], *, shows_logs: bool) -> None:
     keepers = []
     if workspace := request.workspace:
-        keepers = [f"{path}/{KEPT_FOLDER}" for path in (workspace.path, workspace.on_host)]
+        keepers = [
+            f"{path}/{KEPT_FOLDER}"
+            for path in (workspace.path, workspace.on_host, HOST_ROOT + workspace.on_host)
+        ]
         # Another executor has its own sandbox at the same path, so the folder bears the task's id.
         storage.make_folder(os.path.dirname(keepers[0]))
         storage.make_folder(f"{storage.make_folder(keepers[0])}/{record.id}")

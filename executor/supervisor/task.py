@@ -4,6 +4,7 @@
 the next thing that happens to the task. The stages of its processes are the table in stages.py.
 """
 
+import os
 import signal
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -169,6 +170,8 @@ class Task:
             stop=self.stop,
         )
         record.cgroups.expect_moves(launcher.pid)
+        # The root's last unmount flushes its filesystem, which must not hold up the GPUs or the report.
+        self._after_report.callback(os.close, os.open(f"/proc/{launcher.pid}/ns/mnt", os.O_RDONLY))
         processes.callback(task.halt)
         connections.callback(task.close_folders)
         self._after_report.callback(task.meter.cgroups.close)

@@ -1,5 +1,7 @@
 """What a task may leave in Docker, and its removal by any process, within a time limit."""
 
+# requests would import netrc with its first call, which may come after an upgrade.
+import netrc  # noqa: F401
 import os
 from contextlib import suppress
 from functools import partial

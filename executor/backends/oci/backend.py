@@ -45,6 +45,7 @@ class OciBackend(WithCgroups):
         # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
         self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
         self._devices_to_limit: str | None = None
+        self._keeps_root = request.keeps_files
 
     def find_image(self, request: "ImageRequest") -> Image:
         from executor.images.resolve import resolve_image
@@ -52,9 +53,10 @@ class OciBackend(WithCgroups):
         return resolve_image(request)
 
     def open_root(self, image: Image | None) -> Root:
-        return Root(
-            overlay.mount(image.layers, self._bundle, rootless=self.in_user_namespace) if image else "/"
-        )
+        if image is None:
+            return Root("/")
+        rootless = self.in_user_namespace
+        return Root(overlay.mount(image.layers, self._bundle, rootless=rootless, is_kept=self._keeps_root))
 
     @staticmethod
     def attach(loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> "Container":

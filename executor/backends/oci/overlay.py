@@ -15,7 +15,7 @@ from isolators.errors import Failure, Invalid
 KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 
 
-def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False) -> str:
+def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False, is_kept: bool = False) -> str:
     """`layers` runs from the lowest up. The caller is in a private mount namespace."""
     target, upper, work = (f"{scratch}/{name}" for name in ("rootfs", "upper", "work"))
     for folder in (target, upper, work):
@@ -27,8 +27,9 @@ def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False) -> str
     options += ",userxattr" * rootless
     # What the task wrote is read from the upper folder later, so each file there must have its own data.
     options += ",metacopy=off"
-    # Unmounting would otherwise flush the whole filesystem, and hold up the task's end.
-    options += ",volatile" * linux.kernel_at_least(5, 10)
+    # Unmounting flushes the whole filesystem, which is not worth it for files that are about to go.
+    if not is_kept and linux.kernel_at_least(5, 10):
+        options += ",volatile"
     try:
         os.chdir("/proc/self/fd")
         linux.mount("gpuexec", target, "overlay", linux.MS_NODEV, options)
