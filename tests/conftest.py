@@ -12,6 +12,8 @@ from support.cluster import Cluster, Fleet, Framework
 from support.host import BIN, Host
 from support.services import Dockerd
 
+from isolators.base import storage
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
@@ -49,7 +51,9 @@ def pytest_collection_modifyitems(config, items):
 def workspace():
     """On a real disk and open to every user, which pytest's own folder need not be."""
     need(os.geteuid() == 0, "root")
-    with tempfile.TemporaryDirectory(prefix="gpuexec-tests-", dir="/var/tmp") as name:
+    with ExitStack() as stack:
+        # Tasks leave folders that are deeper than Python recurses.
+        stack.callback(storage.remove_tree, name := tempfile.mkdtemp(prefix="gpuexec-tests-", dir="/var/tmp"))
         os.chmod(name, 0o755)
         (builds := Path(name, "builds")).mkdir()
         shutil.copy(Path(__file__).parent / "support/remembering_cc", builds / "cc")

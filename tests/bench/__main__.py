@@ -7,7 +7,20 @@ from support import images
 
 from bench import chart
 
-PARTS = "launch", "opening", "mesos", "pull", "ranges", "squashfs", "scaling", "placement", "observer"
+PARTS = (
+    *(
+        "launch",
+        "opening",
+        "mesos",
+        "results",
+        "pull",
+        "ranges",
+        "squashfs",
+        "scaling",
+        "placement",
+        "observer",
+    ),
+)
 # It installs several GB first.
 ONLY_BY_NAME = ("pytorch",)
 

@@ -63,11 +63,13 @@ def test_cp_reads_a_running_tasks_sandbox_and_no_link_leads_out_of_it(host, root
     )
     task = host.start(rootfs, "--name", "copied", before=f"{script}; ln -s . d/again")
     result = host.gpuexec("cp", "copied:d", folder / "new")
-    assert result.returncode == 0 and "left out: d/again leads back" in result.stderr, result.stderr
-    assert {path.name: path.read_text() for path in (folder / "new").iterdir()} == {
-        "f": "one\n",
-        "in": "one\n",
-    }
+    assert (result.returncode, result.stderr, (folder / "new/f").read_text()) == (0, "", "one\n")
+    assert [os.readlink(folder / "new" / name) for name in ("out", "in", "again")] == [
+        "/etc/passwd",
+        "f",
+        ".",
+    ]
+    assert_refused(host.gpuexec("cp", "copied:d/out", folder), "is a link to /etc/passwd, which is not there")
     assert (folder / "new/f").stat().st_mode & 0o7000 == 0
     assert_refused(host.gpuexec("cp", "copied:d/f", "/absent/f"), "cannot copy to /absent/f")
     assert host.json("ps", "copied")[0]["state"] == "running"

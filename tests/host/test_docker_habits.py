@@ -60,7 +60,7 @@ def test_a_server_in_the_background(host, image, folder):
     for _ in range(2):
         assert host.output("gpuexec", "stop", "-t", "60", "server") == "server\n"
     assert (waiter.communicate()[0], waiter.returncode) == ("7\n", 0)
-    assert_refused(host.gpuexec("cp", "server:/work", folder), "went when the task ended")
+    assert host.output("gpuexec", "cp", "server:/work/f", "-") == "one\n"
 
 
 def test_a_detached_launch_that_fails_says_so_and_rm_forgets_a_task(host, image):

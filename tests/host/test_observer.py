@@ -71,7 +71,13 @@ def test_nothing_outside_the_sandbox_and_no_secret_is_shown(host, observer, root
         ln -s {outside} absolute; ln -s ../summary.json up; ln -s / top; ln -s loop loop; echo odd > "$(printf 'caf\351%%')" """
     task = host.start(rootfs, "--name=files", "--secret=S", before=script)
     entries = {entry["name"]: entry for entry in observer.api("/task/files/files")["entries"]}
-    assert [name for name, e in entries.items() if e["kind"] == "other"] == ["absolute", "loop", "pipe", "up"]
+    assert [name for name, e in entries.items() if e["kind"] == "other"] == [
+        "absolute",
+        "loop",
+        "pipe",
+        "top",
+        "up",
+    ]
     assert observer.api("/task/files/files", path="near")["text"] == "<script>\n"
     assert observer.get("/download/files/file", path=entries[r"caf\udce9%"]["path"]).body == b"odd\n"
     page = observer.get("/download/files/file", path="d/a.html").headers

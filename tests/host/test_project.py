@@ -4,10 +4,7 @@ import os
 
 from support import assert_refused
 from support.images import put
-
-
-def tree(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+from support.projects import tree
 
 
 def test_a_project_goes_in_and_its_results_come_out(host, runtime, rootfs, folder):
@@ -20,30 +17,13 @@ def test_a_project_goes_in_and_its_results_come_out(host, runtime, rootfs, folde
     result = host.run(rootfs, "./go {{params.lr}}; find . | sort | xargs; touch lib/new", *flags, cwd=folder)
     assert result.stdout == ". ./.gitignore ./go ./lib ./lib/train.sh\n", result.stderr
     assert tree(folder / "out") == {"old": "old", "sub/result": "0.5\n"}
-    assert "/mnt/mesos/sandbox/code is discarded: lib/new." in result.stderr
     assert not (folder / "lib/new").exists()
-
-
-def test_results_are_kept_within_the_limit_with_or_without_an_image(host, rootfs):
-    host.configure('history_output = "1m"')
-    script = "head -c 600000 /dev/zero > $GPUEXEC_OUTPUT/a"
-    assert host.run(None, script, "--name=first").stderr == ""
-    assert len(host.output("gpuexec", "cp", "first:output/a", "-")) == 600000
-    second = host.run(rootfs, f"{script}; cp $GPUEXEC_OUTPUT/a $GPUEXEC_OUTPUT/b; exit 3", "--name=second")
-    assert "over history_output (1 MiB)" in second.stderr and "is removed, to keep within" in second.stderr
-    assert len(host.output("gpuexec", "cp", "second:output/b", "-")) == 600000
-    assert_refused(host.gpuexec("cp", "first:output", "x"), "has no output")
 
 
 def test_results_are_fetched_even_if_no_history_is_kept(host, rootfs, folder):
     host.configure("history = 0")
     assert host.run(rootfs, "echo 1 > $GPUEXEC_OUTPUT/a; exit 3", "--output", folder).returncode == 3
     assert tree(folder) == {"a": "1\n"}
-
-
-def test_only_files_in_the_default_working_folder_are_warned_of(host, rootfs):
-    assert "wrote in / is discarded: model.pt." in host.run(rootfs, "touch model.pt /tmp/a .cache").stderr
-    assert host.run(rootfs, "touch /tmp/a").stderr == host.run(rootfs, "touch a", "-w", "/w").stderr == ""
 
 
 def test_bad_folders_and_values_are_refused(host, folder):

@@ -232,14 +232,6 @@ def test_ps_logs_and_kill(host, job, folder):
     assert_refused(host.gpuexec("logs", "nothing"), "has no task", code=2)
 
 
-def test_only_so_many_ended_tasks_are_kept(host, rootfs):
-    host.configure("history = 2")
-    for name in "abc":
-        host.says(rootfs, "touch $MESOS_SANDBOX/large", "--name", name)
-    assert [entry["name"] for entry in host.json("ps", "--all")] == ["c", "b"]
-    assert not list(host.path(f"{STATE}/history").rglob("large"))
-
-
 def test_exec(host, runtime, rootfs):
     task = host.start(rootfs, "--name", "target", "--gpus", "1", "-u", "alice")
     result = host.gpuexec(

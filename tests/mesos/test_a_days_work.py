@@ -1,6 +1,5 @@
 """A researcher's day on real Mesos: send a project, walk away, look in, and get the results."""
 
-import hashlib
 import json
 import os
 import pty
@@ -12,15 +11,12 @@ from contextlib import suppress
 import pytest
 from support import assert_refused, eventually
 from support.cluster import MASTER
-from support.images import docker_archive, put
+from support.images import put
+from support.projects import tree
 from support.services import Registry, password_auth
 from support.sshd import start_sshd
 
 IMAGE = "--taskfs", "driverless"
-
-
-def tree(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
 def detached(fleet, *argv, **options):
@@ -96,32 +92,6 @@ def test_a_project_goes_in_and_a_sweeps_results_are_copied_out(fleet, folder):
     assert re.search(
         r"\n1 +finished +agent-. .* 127\.0\.0\.. +lr=0\.2 ", fleet.host.output("gpuexec", "ps", "copied")
     )
-
-
-def test_results_come_whole_whatever_their_names_and_discarded_files_are_named(fleet, base_layer, folder):
-    image = docker_archive(folder / "image.tar", [base_layer], {"WorkingDir": "/workspace"})
-    names = "a b+c%20&d=é?#.txt", "lr=0.1;x/empty"
-    script = """touch model.pt; cd $GPUEXEC_OUTPUT; mkdir "${2%/*}"; : > "$2"; echo odd > "$1"
-        head -c 20000000 /dev/urandom > large; sha256sum < large"""
-    result = fleet.submit(
-        "--image", image, "--output", results := folder / "results", "--", "sh", "-c", script, "sh", *names
-    )
-    assert result.returncode == 0 and "wrote in /workspace is discarded: model.pt." in result.stderr, (
-        result.stderr
-    )
-    assert result.stdout.split()[0] == hashlib.sha256((results / "large").read_bytes()).hexdigest()
-    assert [(results / name).read_text() for name in names] == ["odd\n", ""]
-
-
-def test_results_that_could_not_be_stored_are_fetched_by_the_next_attach(fleet, folder):
-    (blocked := folder / "results/model").mkdir(parents=True)
-    flags = "--name=blocked", "--output", blocked.parent
-    result = fleet.submit(*flags, "--", "sh", "-c", "echo 1 > $GPUEXEC_OUTPUT/model")
-    assert result.returncode == 125 and "results of instance 0 have not come" in result.stderr
-    blocked.rmdir()
-    assert fleet.host.gpuexec("attach", "blocked").returncode == 0 and tree(blocked.parent) == {
-        "model": "1\n"
-    }
 
 
 def test_large_code_goes_once_through_a_folder_or_a_registry(fleet, folder):

@@ -154,7 +154,7 @@ def test_detach_ps_logs_attach_and_cp(fleet, folder):
 
     assert host.output("gpuexec", "cp", f"{job}.2:/mnt/mesos/sandbox/out/sub/n", "-") == "2\n"
     result = host.gpuexec("cp", f"{job}:out", folder / "all")
-    assert result.returncode == 0 and "left out: out/pipe" in result.stderr, result.stderr
+    assert result.returncode == 0 and (folder / "all/0/out/pipe").is_fifo(), result.stderr
     copied = {
         str(p.relative_to(folder / "all")): p.read_text() for p in (folder / "all").rglob("*") if p.is_file()
     }

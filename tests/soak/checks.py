@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from support import DRIVER
 from support.host import STATE
 
-from executor.job.request import PRIVATE_FOLDER
+from executor.job.request import KEPT_FOLDER, PRIVATE_FOLDER
 from executor.mesos.wire import TERMINAL_STATES
 from soak.site import DISK
 
@@ -85,6 +85,15 @@ def each_attempt_has_one_terminal_update(agent_logs, client_logs):
         yield "tasks finished, but no agent's log shows an update that can be read"
 
 
+def successes_have_their_files(found):
+    for name, texts in found:
+        yield from (
+            f"{name} succeeded, and {place} has {text!r}" for place, text in texts.items() if text != name
+        )
+    if not found:
+        yield "no task succeeded, so no result was looked at"
+
+
 def no_bug_is_reported(logs):
     for name, text in logs.items():
         if found := re.search(r".*(Traceback|This is a bug).*", text):
@@ -96,9 +105,9 @@ def _temporary_files(host):
     for folder, folders, files in os.walk(host.path(STATE)):
         yield from (f"{folder}/{name}" for name in folders + files if name[0] == "." and name != ".lock")
         # What is below these is a task's or an image's own.
-        folders[:] = [name for name in folders if name not in ("sandbox", "fs", "rootfs")]
+        folders[:] = [name for name in folders if name not in ("sandbox", "root", "fs", "rootfs")]
     for pattern in ("tmp/*", f"*/slaves/*/frameworks/*/executors/*/runs/*-*/{PRIVATE_FOLDER}/*"):
-        yield from map(str, host.path(DISK).glob(pattern))
+        yield from (str(path) for path in host.path(DISK).glob(pattern) if not path.match(KEPT_FOLDER))
 
 
 def nothing_is_left(host, before, rebooted_tasks):

@@ -69,9 +69,11 @@ async def _soak(site, plan, at_once, on_progress):
     await site.operate("gpuexec", "gpus", "clear")
     last_codes = {step: await work.perform(site, step) for step in LAST_ROUND}
     left = await _leftovers(site, before)
+    reports = list(work.reports(site, exit_codes))
+    files = await work.files_of_successes(site, exit_codes, reports)
     keeper.cancel()
     ledger = [line.split() for line in (site.witness / "ledger").read_text().splitlines()]
-    reports, logs = list(work.reports(site, exit_codes)), {w.name: work.log_of(site, w) for w in exit_codes}
+    logs = {w.name: work.log_of(site, w) for w in exit_codes}
     agent_logs = [path.read_text(errors="replace") for path in site.agent_logs()]
     operator_log = (site.folder / "logs/operator.log").read_text(errors="replace")
     found = {
@@ -82,6 +84,7 @@ async def _soak(site, plan, at_once, on_progress):
             *checks.each_task_ends_once(ledger, reports, work.history(site)),
             *checks.each_attempt_has_one_terminal_update(agent_logs, logs.values()),
         ],
+        "every reported success has its files": checks.successes_have_their_files(files),
         "no task starts with the wrong driver": checks.drivers_match(ledger),
         "no command is held up": site.held_up,
         "nothing is left": left,

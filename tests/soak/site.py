@@ -40,10 +40,10 @@ async def until(check, seconds, pause=_POLL_SECONDS):
 
 
 class Site:
-    """`tasks` sizes the disk, which keeps every task's logs. `filesystems` are those that the plan needs."""
+    """`tasks` sizes the disk, which keeps every task's logs and files. `filesystems` are those that the plan needs."""
 
     def __init__(self, folder, tasks, filesystems):
-        self._disk_kib, self._filesystems = (128 << 10) + 40 * tasks, filesystems
+        self._disk_kib, self._filesystems = (128 << 10) + 160 * tasks, filesystems
         self.registry = self.registry_image = None
         self.readers_to_stall = 0
         self.held_up = []

@@ -1,6 +1,7 @@
 /* The soak's task: witness NAME MILLISECONDS EXIT_CODE LEAVES_A_DAEMON.
    It writes what it can really open and load to the ledger, and locks a file for each GPU. The kernel keeps
-   that lock until the task's last process is gone, so a second holder is seen without trusting gpuexec. */
+   that lock until the task's last process is gone, so a second holder is seen without trusting gpuexec.
+   It leaves its name as a result, and in its root if it has an image. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +15,11 @@ static const char *version_of(const char *name) {
   void *library = dlopen(name, RTLD_NOW);
   const char *(*version)(void) = library ? dlsym(library, "simulated_version") : NULL;
   return version ? version() : "none";
+}
+
+static int leave(const char *folder, const char *name) {
+  int file = openat(open(folder, O_RDONLY), "result", O_WRONLY | O_CREAT, 0644);
+  return dprintf(file, "%s", name) == strlen(name) && !close(file);
 }
 
 int main(int argc, char **argv) {
@@ -34,6 +40,8 @@ int main(int argc, char **argv) {
   puts(argv[1]);
   fflush(stdout);
   usleep(atoi(argv[2]) * 1000);
+  if (!leave(getenv("GPUEXEC_OUTPUT"), argv[1]) || (!access("/.dockerenv", F_OK) && !leave("/etc", argv[1])))
+    return perror("witness"), 98;
   dprintf(ledger, "end %s\n", argv[1]);
   return atoi(argv[3]);
 }

@@ -36,6 +36,7 @@ class Report(NamedTuple):
 async def perform(site, work):
     """Returns the exit code of `run` or `submit`, or None if it hung."""
     flags = [f"--name={work.name}", f"--gpus={work.gpus}", f"--volume={site.witness}:/witness"]
+    flags.append(f"--output={site.folder}/results/{work.name}")
     flags += {
         "folder": [f"--image={site.folder}/rootfs"],
         "archive": [f"--image={site.folder}/image.tar"],
@@ -90,6 +91,24 @@ def reports(site, exit_codes):
                 name, ending = f"{work.name}/{task_id_of(jobs[work.name].id, instance)}", instance.ending
                 state = instance.state if code is not None else None
                 yield Report(work, name, state, ending and ending.exit_code, ending.message if ending else "")
+
+
+async def files_of_successes(site, exit_codes, reports):
+    """For each task whose command exited 0: its name, what `--output` has, and what `cp` finds in its root."""
+    found = []
+    for report in reports:
+        if exit_codes[work := report.work] != 0:
+            continue
+        number = report.name.split(".")[-2] if work.on_mesos else ""
+        result = site.folder / "results" / work.name / (number if work.instances > 1 else "") / "result"
+        texts = {"--output": result.read_text() if result.exists() else None}
+        if work.filesystem != "host":
+            env = {"GPUEXEC_STATE_DIR": f"{site.folder}/client"} if work.on_mesos else {}
+            source, copy = f"{work.name}{number and '.'}{number}:/etc/result", site.folder / "copied"
+            is_copied = await site.call("operator", "gpuexec", "cp", source, copy, env=env) == 0
+            texts["its root"] = copy.read_text() if is_copied else None
+        found.append((report.name, texts))
+    return found
 
 
 def history(site):

@@ -20,6 +20,10 @@ _FILES = {
 DESCRIBE = "{ find . -mindepth 1 -exec stat -c '%a %n' {} +; find . -type f -exec md5sum {} +; readlink link; } | LC_ALL=C sort | md5sum"
 
 
+def tree(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
 def git(folder, *words):
     settings = "-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "protocol.file.allow=always"
     done = subprocess.run(["git", *settings, *map(str, words)], cwd=folder, check=True, capture_output=True)
