@@ -27,11 +27,13 @@ class _Measured(storage.Record):
     has_lost_its_copy: bool = False
 
 
-def measure(sandbox: str, root: str, stamp_at_start: int | None) -> Kept:
+def measure(sandbox: str, root: str, stamp_at_start: int | None, *, is_brief: bool = False) -> Kept:
     """What cannot be read counts as the user's."""
-    output, rest = Tally().add(f"{sandbox}/{OUTPUT_FOLDER}"), written.beside_the_output(sandbox, [root])
+    output = Tally(is_brief=is_brief).add(f"{sandbox}/{OUTPUT_FOLDER}")
+    rest = written.beside_the_output(sandbox, [root], is_brief=is_brief)
+    logs = Tally(is_brief=is_brief).add(f"{sandbox}/{LOGS_FOLDER}")
     has_more = rest.stamp is None or rest.stamp not in (0, stamp_at_start)
-    return Kept(size=output.size + rest.size, has_output=output.stamp != 0, has_more=has_more)
+    return Kept(size=output.size + rest.size + logs.size, has_output=output.stamp != 0, has_more=has_more)
 
 
 def _is_copied(output: str, copy: str) -> bool:
@@ -72,7 +74,7 @@ class Holdings:
             kept = replace(kept, has_more=False)
         elif noted and noted.has_unseen_logs and self._has_logs():
             kept = replace(kept, has_more=True)
-        logs = Tally().add(self.folder, ("sandbox", ROOT_FOLDER)).add(f"{self._sandbox}/{LOGS_FOLDER}")
+        logs = Tally().add(self.folder, ("sandbox", ROOT_FOLDER))
         return self._noted(_Measured(replace(kept, size=kept.size + logs.size)))
 
     @contextmanager

@@ -10,20 +10,28 @@ from executor.results.tree import Entry, Node, top_folder
 
 _BLOCK = 512
 _WORD = 1 << 63
+_FEW_ENTRIES, _FEW_BYTES = 1000, 4 << 20
+
+
+class TooMuch(Exception):
+    """There is more than a brief look can take in."""
 
 
 class Tally:
     """`stamp` is of the files and links, and stays the same when they are moved or copied with their times.
-    It is zero if there are none, and None if any could not be read."""
+    It is zero if there are none, and None if any could not be read. A brief one raises TooMuch early."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, *, is_brief: bool = False) -> None:
+        self.size, self._entries, self._is_brief = 0, 0, is_brief
         self.stamp: int | None = 0
         self._linked = set[tuple[int, int]]()
 
     def _count(self, found: os.stat_result) -> None:
         if (inode := (found.st_dev, found.st_ino)) not in self._linked:
             self.size += found.st_blocks * _BLOCK
+        self._entries += 1
+        if self._is_brief and (self._entries > _FEW_ENTRIES or self.size > _FEW_BYTES):
+            raise TooMuch
         if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
             self._linked.add(inode)
         if self.stamp is not None and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):

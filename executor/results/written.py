@@ -32,9 +32,9 @@ def path_of(state_dir: str, task_id: str) -> str:
     return f"{History(state_dir).folder_of(task_id)}/written.json"
 
 
-def beside_the_output(sandbox: str, others: Iterable[str]) -> Tally:
+def beside_the_output(sandbox: str, others: Iterable[str], *, is_brief: bool = False) -> Tally:
     """All of a task's files but its $GPUEXEC_OUTPUT and its logs."""
-    tally = Tally().add(sandbox, (OUTPUT_FOLDER, LOGS_FOLDER))
+    tally = Tally(is_brief=is_brief).add(sandbox, (OUTPUT_FOLDER, LOGS_FOLDER))
     for folder in others:
         tally.add(folder)
     return tally

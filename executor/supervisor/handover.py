@@ -1,8 +1,10 @@
-"""The work that follows a task's end, by which its files reach its user. Each piece runs in a child."""
+"""The work that follows a task's end, by which its files reach its user. What takes long runs in a child."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 from executor.job.request import KEPT_FOLDER, Kept, Outcome, TaskRequest
 from executor.results import gathering, holdings, written
 from executor.results.delivery import TaskOutput, become_owner_of_own_files
+from executor.results.tally import TooMuch
 from executor.results.written import ROOT_FOLDER, Written
 from executor.state.records import TaskRecord
 from isolators.base import log, storage
@@ -104,18 +107,23 @@ class Handover:
                 return _spoiled(outcome, Failure(failure.problem, self._output.remedy))
         elif self._write_list and has_run:
             try:
-                return replace(outcome, kept=(yield from self._in_a_child(self._list, "list its files")))
+                # A few small files take less time than a fork. Without root, reading them takes a child.
+                with step(doing := "list its files"), suppress(TooMuch):
+                    if os.geteuid() == 0:
+                        return replace(outcome, kept=self._list(is_brief=True))
+                return replace(outcome, kept=(yield from self._in_a_child(self._list, doing)))
             except Failure as failure:
                 log.warning("%s", failure)
                 return replace(outcome, kept=Kept())
         return outcome
 
-    def _list(self) -> Kept:
+    def _list(self, *, is_brief: bool = False) -> Kept:
         request, sandbox = self._request, self._record.sandbox
         assert request.workspace and request.sandbox_path and self._write_list
         become_owner_of_own_files()
         folder = f"{request.workspace.path}/{KEPT_FOLDER}"
         root, room = f"{folder}/{ROOT_FOLDER}", 0 if request.job.disk else _ROOM_IN_A_LIST
-        self._write_list(folder, sandbox, request.sandbox_path, root, room)
         noted = storage.read_record(written.path_of(request.state_dir, request.id), Written)
-        return holdings.measure(sandbox, root, noted.stamp if noted else None)
+        kept = holdings.measure(sandbox, root, noted.stamp if noted else None, is_brief=is_brief)
+        self._write_list(folder, sandbox, request.sandbox_path, root, room)
+        return kept
