@@ -76,9 +76,8 @@ def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True)
         if os.path.basename(folder) == record.id:
             storage.remove_tree(folder)
     # An executor that is given no state folder has one in its sandbox, whose images no one will use again.
-    if state_dir == f"{os.path.dirname(record.sandbox)}/{PRIVATE_FOLDER}/state" and not records.live_ids(
-        state_dir
-    ):
+    own = (f"{folder}/{PRIVATE_FOLDER}/state" for folder in (os.path.dirname(record.sandbox), record.sandbox))
+    if state_dir in own and not records.live_ids(state_dir):
         storage.remove_tree(state_dir)
 
 

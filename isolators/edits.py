@@ -99,6 +99,8 @@ class Privileges(Struct, frozen=True):
     seccomp: Literal["default", "unconfined"]
     masked_paths: tuple[str, ...]
     read_only_paths: tuple[str, ...]
+    ambient: tuple[str, ...] = ()
+    """The capabilities that a user other than root holds too."""
 
 
 class Edits(Struct):

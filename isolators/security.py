@@ -70,9 +70,11 @@ class SecurityIsolator:
         dropped: Iterable[str] = (),
         *,
         host_ipc: bool = False,
+        ambient: Iterable[str] = (),
     ) -> None:
         """As in Docker, a capability that is added by name stays whatever is dropped."""
         self._settings, self._host_ipc = settings, host_ipc
+        self._ambient = _spelt_out(ambient)
         added, gone = list(map(plain_name, added_capabilities)), set(_spelt_out(dropped))
         kept = (name for name in _spelt_out((*settings.capabilities, *added)) if name not in gone)
         self._names = dict.fromkeys((*kept, *(name for name in added if name != "ALL")))
@@ -80,9 +82,10 @@ class SecurityIsolator:
     def prepare(self, container: ContainerConfig) -> Edits:
         settings = self._settings
         capabilities = tuple(f"CAP_{name}" for name in self._names)
+        ambient = tuple(f"CAP_{name}" for name in self._ambient if name in self._names)
         return Edits(
             host_ipc=self._host_ipc,
             privileges=Privileges(
-                capabilities, settings.no_new_privileges, settings.seccomp, _MASKED, _READ_ONLY
+                capabilities, settings.no_new_privileges, settings.seccomp, _MASKED, _READ_ONLY, ambient
             ),
         )

@@ -28,12 +28,13 @@ def encoded(spec: object) -> bytes:
         raise not_text(error.object) from error
 
 
-def identity_spec(user: User, granted: Sequence[str]) -> dict[str, Any]:
-    """Who a process runs as. Only root holds the capabilities that the task is granted."""
-    held = granted if user.uid == 0 else []
+def identity_spec(user: User, granted: Sequence[str], ambient: Sequence[str] = ()) -> dict[str, Any]:
+    """Who a process runs as. Root holds every capability that is granted, and another user `ambient`."""
+    held = granted if user.uid == 0 else ambient
+    passed_on = {"inheritable": ambient, "ambient": ambient} if ambient else {}
     return {
         "user": {"uid": user.uid, "gid": user.gid, "additionalGids": user.groups},
-        "capabilities": {"bounding": granted, "effective": held, "permitted": held},
+        "capabilities": {"bounding": granted, "effective": held, "permitted": held, **passed_on},
     }
 
 

@@ -3,13 +3,16 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 
 from executor.cli.main import add_verb
-from executor.config import load_config
+from executor.config import load_config, state_folder
 from executor.images.writer import write_image
+from executor.packaging import launcher_dir
 from executor.packaging.bundle import ENVIRONMENT, executor_tree
 from executor.packaging.single_file import write_executable
+from isolators.base import log
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, one_line, step
 
@@ -25,6 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     image.add_argument(
         "--name", metavar="NAME[:TAG]", help="by default the file's name, as a Mesos agent expects"
     )
+    folder = add_verb(verbs, "launcher-dir", "make an agent's --launcher_dir, with gpuexec as mesos-executor")
+    folder.add_argument(
+        "--from", dest="source", required=True, metavar="DIR", help="Mesos's own, such as /usr/libexec/mesos"
+    )
+    folder.add_argument("-o", "--output", required=True, metavar="DIR")
 
 
 def _image_name(args: argparse.Namespace) -> str:
@@ -35,7 +43,17 @@ def _image_name(args: argparse.Namespace) -> str:
     return str(name)
 
 
+def _write_launcher_dir(source: str, folder: str) -> None:
+    if not launcher_dir.write(source, folder, state_folder()):
+        log.warning("%s has no %s, so gpuexec will run tasks with no GPU too", source, launcher_dir.EXECUTOR)
+    flag = shlex.quote(f"--launcher_dir={os.path.abspath(folder)}")
+    print(one_line(f"gpuexec: wrote {folder}: start the agent with {flag}"), file=sys.stderr)
+
+
 def main(args: argparse.Namespace) -> int:
+    if args.verb == "launcher-dir":
+        _write_launcher_dir(args.source, args.output)
+        return 0
     path, name = args.output, _image_name(args) if args.verb == "image" else None
     if not os.path.isdir(os.path.dirname(path) or ".") or (os.path.exists(path) and not os.path.isfile(path)):
         raise Invalid(f"cannot write {path}", "Name a regular file in a folder that exists.", EXIT_USAGE)

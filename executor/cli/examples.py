@@ -55,6 +55,9 @@ EXAMPLES = {
     "gpuexec doctor": ["gpuexec doctor", "gpuexec doctor --image ./app.tar"],
     "gpuexec cdi": ["gpuexec cdi -o /etc/cdi/gpuexec.json"],
     "gpuexec bundle": ["gpuexec bundle image -o gpuexec.tar"],
+    "gpuexec bundle launcher-dir": [
+        "gpuexec bundle launcher-dir --from /usr/libexec/mesos -o /usr/libexec/gpuexec"
+    ],
     "gpuexec bundle image": ["gpuexec bundle image -o gpuexec.tar"],
     "gpuexec bundle executor": ["gpuexec bundle executor -o gpuexec-executor"],
     "gpuexec simulate": [

@@ -14,6 +14,7 @@ from executor.doctor import restrictions
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
+from executor.packaging import launcher_dir
 from executor.results.retention import ended_tasks
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import cgroup_place, cgroups, programs
@@ -57,7 +58,8 @@ class Doctor:
             )
         if starts_a_container and all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
-        return findings + containers + attempt("kept", self._kept) + attempt("infiniband", self._infiniband)
+        findings += containers + attempt("launcher", self._launchers) + attempt("kept", self._kept)
+        return findings + attempt("infiniband", self._infiniband)
 
     def _module(self) -> Iterator[Finding]:
         self._version = locate.loaded_version(self._config.gpu)
@@ -205,6 +207,13 @@ class Doctor:
         yield Finding(
             "runtime", "ok", f"{program} {version}, with the init {find_init(self._config.runtime)}"
         )
+
+    def _launchers(self) -> Iterator[Finding]:
+        for folder in launcher_dir.written(self._state_dir):
+            if stale := launcher_dir.staleness(folder):
+                yield Finding("launcher", "fault", f"{folder} is stale: {stale[0]}", f"Run `{stale[1]}`.")
+            else:
+                yield Finding("launcher", "ok", f"{folder} is current")
 
     def _kept(self) -> Iterator[Finding]:
         sizes = [each.kept.size for each in ended_tasks(self._state_dir)]

@@ -38,9 +38,9 @@ def folder_beneath(task: Summary, names: tuple[str, ...]) -> Iterator[int]:
 
 
 def sandbox_of(task: Summary) -> FolderTree:
-    """Only `sandbox/`. A Mesos sandbox around it holds the executor's files, and may hold credentials."""
+    """Only what the task itself could see. A Mesos sandbox around that may hold credentials."""
     try:
-        with folder_beneath(task, ("sandbox",)) as folder:
+        with folder_beneath(task, () if task.folder_is_the_sandbox else ("sandbox",)) as folder:
             return FolderTree(f"/proc/self/fd/{folder}", (*SEEN_AT, task.folder))
     except (FileNotFoundError, NotADirectoryError):
         why = (
@@ -58,10 +58,11 @@ def root_of(state_dir: str, task: Summary) -> FolderTree:
         with root, root.locate("/") as at:
             (tree := FolderTree(f"/proc/self/fd/{at.folder_fd}", ["/"])).keep_out_of_the_kernel()
         return tree
-    for folder in (History(state_dir).folder_of(task.id), f"{task.folder}/{KEPT_FOLDER}"):
+    in_workspace = [] if task.folder_is_the_sandbox else [f"{task.folder}/{KEPT_FOLDER}"]
+    for folder in (History(state_dir).folder_of(task.id), *in_workspace):
         with suppress(FileNotFoundError):
             return FolderTree(f"{folder}/{ROOT_FOLDER}", ["/"], is_overlay=True)
     raise Absent(
         "nothing is kept of the task's root",
-        "That is so after --rm, and for a task with no image, which writes to the host's own files.",
+        "That is so after --rm, for another framework's own task, and for one with no image.",
     )

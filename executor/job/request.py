@@ -35,6 +35,8 @@ class Workspace(Struct, frozen=True):
 
     path: str
     on_host: str
+    is_the_sandbox: bool = False
+    """The task gets all of it as its sandbox, so nothing that we rely on may be kept there."""
 
     @property
     def is_in_own_rootfs(self) -> bool:
@@ -111,6 +113,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Variables over the image's, and under the job's."""
     account: User | None = None
     """An account of the host's to run as, in place of looking the job's user up in the image."""
+    ambient_capabilities: Sequence[str] = ()
+    """Those that it holds even as a user other than root."""
     checks_command: bool = True
     """False where an earlier process may make a later one's program."""
 
@@ -191,6 +195,8 @@ class Outcome(Struct, frozen=True):
     signal: str | None = None
     """The one that ended it, where no stop of ours sent that."""
     kept: Kept | None = None
+    wait_status: int | None = None
+    """The command's own exit status, or the negated number of the signal that ended it."""
 
     @classmethod
     def of(cls, failure: Failure) -> "Outcome":

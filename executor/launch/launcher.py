@@ -76,7 +76,11 @@ def launch(
         *network,
         ResourcesIsolator(resources, record.cgroups.controllers, rootless=rootless),
         SecurityIsolator(
-            job.security(config.security), job.capabilities, job.drop_capabilities, host_ipc=job.ipc == "host"
+            job.security(config.security),
+            job.capabilities,
+            job.drop_capabilities,
+            host_ipc=job.ipc == "host",
+            ambient=request.ambient_capabilities,
         ),
     ]
     by_isolator = {isolator.name: isolator.prepare(container) for isolator in isolators}

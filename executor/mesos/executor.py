@@ -10,8 +10,8 @@ from executor.mesos import statuses, wire
 from executor.mesos.agent_link import AgentLink
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.mesos_task import MesosTask
-from executor.mesos.site import find_site
-from executor.mesos.task_info import Placement, config_flags, read_task
+from executor.mesos.site import Site, find_site
+from executor.mesos.task_info import Placement, Reading, config_flags, read_task
 from executor.state.history import LOG_FILE
 from executor.supervisor.streams import Streams
 from isolators.base import log
@@ -27,9 +27,11 @@ _SHUTDOWN_RESERVE = 1.0
 class Executor:
     """Acts on the agent's events, and decides when the executor may exit."""
 
+    _task_class = MesosTask
+
     def __init__(self, loop: Loop, link: AgentLink, env: AgentEnvironment, words: Sequence[str]) -> None:
-        log.add_file(f"{env.sandbox}/{LOG_FILE}")
         self._loop, self._link, self._env, self._words = loop, link, env, words
+        self._open_log()
         self._streams = Streams(self._loop)
         link.report_to(self._on_event, self._on_agent_lost)
         self._subscribed = wire.Subscribed()
@@ -39,11 +41,25 @@ class Executor:
         self._exit_code = 0
         self._idle = self._loop.after(_IDLE_SECONDS, lambda: self._shut_down("no task came"))
 
+    def _open_log(self) -> None:
+        log.add_file(f"{self._env.sandbox}/{LOG_FILE}")
+
+    def _find_site(self, first: wire.TaskInfo) -> Site:
+        executor = self._subscribed.executor_info
+        return find_site(self._env, executor, config_flags(self._words, first, executor), first.role)
+
+    def _read(self, info: wire.TaskInfo, placement: Placement) -> Reading:
+        return read_task(info, placement)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            self._streams.resize_terminal()
+        else:
+            self._shut_down("the executor got a signal")
+
     def run(self) -> int:
         with (
-            self._loop.handling_signals(
-                (signal.SIGTERM, signal.SIGINT), lambda _: self._shut_down("the executor got a signal")
-            ),
+            self._loop.handling_signals((signal.SIGTERM, signal.SIGINT, signal.SIGWINCH), self._on_signal),
             log.shown_by(self._streams.show),
         ):
             try:
@@ -102,8 +118,11 @@ class Executor:
         for info in infos:
             self._link.send(statuses.with_check(statuses.starting(info.task_id), info))
         executor, info, tasks = self._subscribed.executor_info, infos[0], []
+        says_killing = any(
+            c.type == "TASK_KILLING_STATE" for c in self._subscribed.framework_info.capabilities
+        )
         try:
-            site = find_site(self._env, executor, config_flags(self._words, info, executor), info.role)
+            site = self._find_site(info)
             if site.unenforced:
                 log.warning("%s", statuses.not_enforced(site.unenforced))
             placement, jobs = (
@@ -111,9 +130,9 @@ class Executor:
                 [],
             )
             for info in infos:
-                jobs.append((reading := read_task(info, placement)).request.job)
+                jobs.append((reading := self._read(info, placement)).request.job)
                 tasks.append(
-                    MesosTask(
+                    self._task_class(
                         self._loop,
                         self._streams,
                         info,
@@ -121,6 +140,7 @@ class Executor:
                         site.unenforced,
                         self._link.send,
                         self._on_task_end,
+                        says_killing=says_killing,
                     )
                 )
             if any(job.inherit for job in jobs):
@@ -135,16 +155,10 @@ class Executor:
         for task in tasks:
             task.task.start()
 
-    def _stop(
-        self, each: MesosTask, why: str, grace: float | None = None, within: float | None = None
-    ) -> None:
-        understood = any(c.type == "TASK_KILLING_STATE" for c in self._subscribed.framework_info.capabilities)
-        each.stop(why, says_killing=understood, grace=grace, within=within)
-
     def _on_task_end(self) -> None:
         if any(each.outcome and not each.succeeded for each in self._tasks):
             for each in self._tasks:
-                self._stop(each, "another task of its group failed or was killed")
+                each.stop("another task of its group failed or was killed")
         all_ended = all(each.outcome for each in self._tasks)
         # A terminal update makes Mesos revoke that many GPUs from the executor, whichever task has them.
         if all_ended or not any(wire.total(each.info.resources, "gpus") for each in self._tasks):
@@ -158,7 +172,7 @@ class Executor:
     def _on_kill(self, kill: wire.Kill) -> None:
         for each in self._tasks:
             if each.info.task_id == kill.task_id:
-                self._stop(each, "the framework killed the task", wire.grace_of(kill.kill_policy))
+                each.stop("the framework killed the task", wire.grace_of(kill.kill_policy))
         # With no task, the KILL has overtaken the LAUNCH, which will now never come.
         self._done |= not self._tasks
 
@@ -171,7 +185,7 @@ class Executor:
         # The agent destroys the container when its period ends; the last update must be out by then.
         allowed = max(self._env.shutdown_grace - _SHUTDOWN_RESERVE, self._env.shutdown_grace / 2)
         for each in self._tasks:
-            self._stop(each, f"{statuses.SHUTDOWN_MESSAGE} {why}", allowed, allowed)
+            each.stop(f"{statuses.SHUTDOWN_MESSAGE} {why}", allowed, allowed)
         self._exit_if_done()
 
     def _on_agent_lost(self, reason: str) -> None:

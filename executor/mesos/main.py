@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from isolators.base import log, process
@@ -10,6 +10,8 @@ from isolators.base.loop import Loop
 from isolators.errors import as_failure
 
 if TYPE_CHECKING:
+    from executor.mesos.agent_link import AgentLink
+    from executor.mesos.environment import AgentEnvironment
     from executor.mesos.executor import Executor
 
 
@@ -21,26 +23,31 @@ def _answer_help_and_version(words: Sequence[str]) -> None:
         parse(words)
 
 
-def _subscribed_executor(words: Sequence[str]) -> "Executor":
+def subscribe(variables: Mapping[str, str]) -> tuple[Loop, "AgentLink", "AgentEnvironment"]:
     """The agent is called first, so that it gets the task ready while the rest is imported."""
     from executor.mesos.agent_link import AgentLink
     from executor.mesos.environment import TOKEN, AgentEnvironment
 
-    _answer_help_and_version(words)
-    env = AgentEnvironment.read(os.environ)
+    env = AgentEnvironment.read(variables)
     os.environ.pop(TOKEN, None)
     link = AgentLink(loop := Loop(), env)
     link.subscribe()
+    return loop, link, env
+
+
+def _subscribed_executor() -> "Executor":
+    _answer_help_and_version(words := sys.argv[1:])
+    loop, link, env = subscribe(os.environ)
 
     from executor.mesos.executor import Executor
 
     return Executor(loop, link, env, words)
 
 
-def exit_code() -> int:
+def exit_code(start: Callable[[], "Executor"] = _subscribed_executor) -> int:
     try:
         with process.starting_up():
-            executor = _subscribed_executor(sys.argv[1:])
+            executor = start()
         return executor.run()
     except Exception as error:
         failure = as_failure(error, "run the executor")

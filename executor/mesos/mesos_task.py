@@ -27,7 +27,11 @@ class MesosTask:
         unenforced: Mapping[str, str],
         send: Callable[[wire.TaskStatus], None],
         on_end: Callable[[], None],
+        *,
+        says_killing: bool,
     ) -> None:
+        """`says_killing` is whether the framework knows TASK_KILLING."""
+        self._says_killing = says_killing
         self.info, self._reading, self._unenforced = info, reading, unenforced
         self._send, self._on_end = send, on_end
         self.task = Task(loop, reading.request, reading.config, streams, self)
@@ -64,15 +68,19 @@ class MesosTask:
         self._check_value = value
         self._report_running("REASON_TASK_CHECK_STATUS_UPDATED")
 
-    def stop(
-        self, why: str, *, says_killing: bool, grace: float | None = None, within: float | None = None
-    ) -> None:
-        if self.outcome:
-            return
+    def task_stopping(self, verdict: Outcome) -> None:
+        """Only a stop that comes from the framework or the agent is announced."""
+
+    def _say_killing(self) -> None:
         was_killing, self._is_killing = self._is_killing, True
-        if says_killing and not was_killing and self._container:
+        if self._says_killing and not was_killing and self._container:
             self._has_said_killing = True
             self._report(statuses.status(self.info.task_id, "TASK_KILLING"))
+
+    def stop(self, why: str, grace: float | None = None, within: float | None = None) -> None:
+        if self.outcome:
+            return
+        self._say_killing()
         self.task.stop(
             self._reading.request.kill_grace if grace is None else grace,
             Outcome(Cause.KILLED, 128 + signal.SIGTERM, why),
@@ -97,11 +105,13 @@ class MesosTask:
         is_own = end and end.cause is Cause.TASK and not end.remedy
         return bool(end and is_own and end.exit_code in self._reading.successful_codes)
 
+    def _last_update(self, outcome: Outcome) -> wire.TaskStatus:
+        had_started = self._container is not None
+        return statuses.terminal(
+            self.info.task_id, outcome, had_started=had_started, succeeded=self.succeeded
+        )
+
     def report_end(self) -> None:
         if self.outcome and not self._has_reported_end:
-            self._has_reported_end, had_started = True, self._container is not None
-            self._report(
-                statuses.terminal(
-                    self.info.task_id, self.outcome, had_started=had_started, succeeded=self.succeeded
-                )
-            )
+            self._has_reported_end = True
+            self._report(self._last_update(self.outcome))

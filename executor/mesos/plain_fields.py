@@ -13,7 +13,7 @@ from isolators.base.volumes import Volume
 from isolators.resources import UNLIMITED, RlimitValue
 
 
-def _command(command: wire.CommandInfo) -> Command | None:
+def command_of(command: wire.CommandInfo) -> Command | None:
     if command.shell:
         return command.value
     # The first argument is only the program's name for itself.
@@ -34,6 +34,15 @@ def _variables(command: wire.CommandInfo) -> Iterator[tuple[str, str]]:
         )
 
 
+def rlimits_of(container: wire.ContainerInfo | None) -> dict[str, RlimitValue]:
+    return {
+        limit.type.removeprefix("RLMT_").lower(): RlimitValue(
+            *(UNLIMITED if n is None else n for n in (limit.soft, limit.hard))
+        )
+        for limit in (container.rlimit_info.rlimits if container and container.rlimit_info else ())
+    }
+
+
 def _from_container(container: wire.ContainerInfo) -> dict[str, Any]:
     image = container.mesos.image if container.mesos else None
     if any(volume.host_path is None for volume in container.volumes) or (image and not image.docker):
@@ -51,12 +60,7 @@ def _from_container(container: wire.ContainerInfo) -> dict[str, Any]:
             Volume.parse(f"{v.host_path}:{v.container_path}:{v.mode}") for v in container.volumes
         ),
         "capabilities": linux.capabilities if linux else (),
-        "rlimits": {
-            limit.type.removeprefix("RLMT_").lower(): RlimitValue(
-                *(UNLIMITED if n is None else n for n in (limit.soft, limit.hard))
-            )
-            for limit in (container.rlimit_info.rlimits if container.rlimit_info else ())
-        },
+        "rlimits": rlimits_of(container),
     }
 
 
@@ -65,7 +69,7 @@ def with_plain_fields(job: Job, task: wire.TaskInfo) -> Job:
     fields = _from_container(task.container) if task.container else {}
     if (command := task.command) and not job.command and not job.processes:
         fields |= {
-            "command": _command(command),
+            "command": command_of(command),
             "user": command.user,
             "entrypoint": () if command.value else None,
         }
@@ -84,7 +88,7 @@ def check_from(check: wire.Check | None) -> HealthCheck | None:
         return None
     # A `check` wraps its command once more than a `health_check` does.
     command, target = check.command and (check.command.command or check.command), check.http or check.tcp
-    words = _command(command) if command else None
+    words = command_of(command) if command else None
     if command and words and (variables := [f"{name}={value}" for name, value in _variables(command)]):
         words = ("env", *variables, *(("/bin/sh", "-c", words) if isinstance(words, str) else words))
     return HealthCheck(

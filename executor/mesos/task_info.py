@@ -128,7 +128,7 @@ def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
     )
 
 
-def _request(job: Job, task: wire.TaskInfo, placement: Placement, path_in_image: str) -> TaskRequest:
+def request_for(job: Job, task: wire.TaskInfo, placement: Placement, path_in_image: str) -> TaskRequest:
     """What every task under Mesos has. `path_in_image` is where one with an image sees its sandbox."""
     env, site = placement.env, placement.site
     taskfs = path if os.path.isdir(path := f"{env.sandbox}/taskfs") else None
@@ -190,7 +190,7 @@ def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
     if job.announce and job.announce.path.startswith("/") and not announcer.allow_custom_path:
         job = replace(job, announce=replace(job.announce, path=job.name))
     job = with_plain_fields(replace(job, instance=assigned.instance), task)
-    request = _with_volumes(_request(job, task, placement, flags.sandbox_mount_point), placement)
+    request = _with_volumes(request_for(job, task, placement, flags.sandbox_mount_point), placement)
     request = replace(
         request,
         ports=ports,
@@ -298,7 +298,9 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
     ports = assigned_ports(job.ports, task)
     if payload.is_ours:
         job = templates.bound(job, ports, task.task_id.value)
-    request = replace(_request(job, task, placement, SANDBOX_PATH), ports=ports, has_output=payload.is_ours)
+    request = replace(
+        request_for(job, task, placement, SANDBOX_PATH), ports=ports, has_output=payload.is_ours
+    )
     if job.resume:
         from executor.mesos.checkpoints import checkpoint_of
 

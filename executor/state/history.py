@@ -55,6 +55,8 @@ class Summary(storage.Record):
     health: str | None = None
     published: list[str] = []  # noqa: RUF012
     labels: dict[str, str] = {}  # noqa: RUF012
+    folder_is_the_sandbox: bool = False
+    """As it is for a plain command under Mesos."""
     is_forgotten: bool = False
     """Once it has ended it has no logs, and is listed only while it has results that were not fetched."""
 

@@ -58,8 +58,10 @@ def _scratch(state_dir: str, task_id: str, workspace: Workspace | None) -> tuple
 
     But if an executor in its own root filesystem is destroyed, the next cannot see its workspace, and does
     share its state folder. One that is only a folder of the executor's image may not hold an overlay."""
-    if workspace is None or (
-        workspace.is_in_own_rootfs and storage.mount_of(state_dir) != storage.mount_of("/")
+    if (
+        workspace is None
+        or workspace.is_the_sandbox
+        or (workspace.is_in_own_rootfs and storage.mount_of(state_dir) != storage.mount_of("/"))
     ):
         return folder_of(state_dir, task_id), folder_of(state_dir, task_id)
     return f"{workspace.path}/{PRIVATE_FOLDER}/{task_id}", f"{workspace.on_host}/{PRIVATE_FOLDER}/{task_id}"
@@ -74,6 +76,7 @@ def new_record(
     backend: str | None = None,
 ) -> TaskRecord:
     scratch, scratch_on_host = _scratch(storage.make_folder(state_dir), task_id, workspace)
+    folder = workspace.path if workspace else History(state_dir).folder_of(task_id)
     return TaskRecord(
         id=task_id,
         holder=holder,
@@ -85,7 +88,7 @@ def new_record(
         cgroups=cgroups,
         scratch=scratch,
         scratch_on_host=scratch_on_host,
-        sandbox=f"{workspace.path if workspace else History(state_dir).folder_of(task_id)}/sandbox",
+        sandbox=folder if workspace and workspace.is_the_sandbox else f"{folder}/sandbox",
     )
 
 

@@ -73,6 +73,9 @@ class LocalRun:
     def task_checked(self, value: int | None) -> None:
         """Only a TaskInfo has such a check."""
 
+    def task_stopping(self, verdict: Outcome) -> None:
+        """`ps` shows it already."""
+
     def waits_for_unkillable(self, problem: str) -> bool:
         return False
 

@@ -55,6 +55,7 @@ class Registration:
             processes=[process.name for process in job.processes],
             ports=dict(request.ports),
             labels=dict(request.labels),
+            folder_is_the_sandbox=bool(workspace and workspace.is_the_sandbox),
             is_forgotten=request.is_forgotten,
             created=self.record.created,
             stamp=storage.next_stamp(state_dir),

@@ -129,6 +129,12 @@ class RunningTask:
     def use(self) -> Use:
         return replace(use := self.meter.use(), gpus=self.monitor.use(use.seconds))
 
+    def wait_status(self) -> int | None:
+        if ending := self.execution.deciding_ending():
+            return None if ending.error else ending.code
+        # A command that outlasts its grace goes with the container.
+        return -signal.SIGKILL if self.execution.stopped_by else None
+
     def verdict(self) -> Outcome:
         """Why it ended. A stop's reason stands; then come the hardware, memory, and the task's own exit."""
         execution = self.execution

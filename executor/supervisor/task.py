@@ -45,6 +45,9 @@ class Listener(Protocol):
     def task_checked(self, value: int | None) -> None:
         """Called when the result of the request's `reported_check` changes."""
 
+    def task_stopping(self, verdict: Outcome) -> None:
+        """Called when a stop begins, whoever has asked for it."""
+
     def waits_for_unkillable(self, problem: str) -> bool:
         """Asked if a process outlasts SIGKILL. False ends the task now, and leaves its GPUs to a sweep."""
 
@@ -103,7 +106,7 @@ class Task:
             outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
         task, self._running, usage = self._running, None, Use()
         if task:
-            outcome = task.monitor.annotated(outcome)
+            outcome = replace(task.monitor.annotated(outcome), wait_status=task.wait_status())
             with _cleaning_up():
                 usage = task.use()
         with _cleaning_up():
@@ -196,6 +199,8 @@ class Task:
                     )
             elif event is _Progress.STOPPING:
                 watching.close()
+                if task.execution.stopped_by:
+                    self._listener.task_stopping(task.execution.stopped_by)
                 if task.execution.stopped_by or request.job.processes:
                     registration.note_stopping()
             elif event is _Progress.PROCESS_STARTED and task.is_active and not is_watched:

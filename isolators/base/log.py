@@ -75,8 +75,9 @@ def never_block() -> None:
     _sinks.show = _Impatient()
 
 
-def add_file(path: str) -> None:
-    _sinks.files.append(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666))
+def add_file(path: str, *, must_be_new: bool = False) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | (os.O_EXCL if must_be_new else 0)
+    _sinks.files.append(os.open(path, flags, 0o666))
 
 
 def descriptors() -> Sequence[int]:

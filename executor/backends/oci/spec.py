@@ -98,7 +98,7 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
         "args": process.argv,
         "env": [f"{name}={value}" for name, value in process.env.items()],
         "cwd": process.cwd,
-        **identity_spec(process.user, edits.privileges.capabilities),
+        **identity_spec(process.user, edits.privileges.capabilities, edits.privileges.ambient),
         "rlimits": [
             {"type": f"RLIMIT_{r.name.upper()}", "soft": r.soft, "hard": r.hard}
             for r in (edits.limits or Limits()).rlimits

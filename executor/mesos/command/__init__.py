@@ -1,0 +1,1 @@
+"""gpuexec as the agent's `mesos-executor`, which runs every task that has a plain command and no executor."""

@@ -1,0 +1,151 @@
+"""A folder for an agent's --launcher_dir: links to Mesos's own programs, and gpuexec as `mesos-executor`."""
+
+import os
+import shlex
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+
+from isolators.base import programs, storage
+from isolators.errors import EXIT_USAGE, Invalid, step
+
+EXECUTOR = "mesos-executor"
+
+_NEEDED = "mesos-containerizer"
+_RECORD = ".gpuexec.json"
+_IMPORT_SECONDS = 60.0
+# It sets no variable but to put one aside, since Mesos's executor passes its environment on to the task.
+_SCRIPT = """#!/bin/sh
+# gpuexec runs a task that has a GPU, and Mesos's own executor any other.
+# `gpuexec bundle launcher-dir` wrote this file.
+
+# The agent's devices cgroup answers the test, and no GPU is opened for it.
+may_open_one() {{
+  while [ $# -gt 0 ]; do
+    [ -r "$1" ] && return
+    shift
+  done
+  return 1
+}}
+
+if [ -x {own} ] && ! {{ may_open_one /dev/nvidia[0-9]* && [ -x {python} ] && [ -r {package} ]; }}; then
+  exec {own} "$@"
+fi
+[ -z "${{LD_PRELOAD+set}}" ] || export GPUEXEC_ORIGINAL_LD_PRELOAD="$LD_PRELOAD"
+[ -z "${{LD_LIBRARY_PATH+set}}" ] || export GPUEXEC_ORIGINAL_LD_LIBRARY_PATH="$LD_LIBRARY_PATH"
+unset LD_PRELOAD LD_LIBRARY_PATH
+exec {python} -I -X utf8 -m executor.mesos.command {own} "$@"
+"""
+
+
+class _Made(storage.Record):
+    """What the folder was made from. It is kept in the folder."""
+
+    source: str
+    python: str
+    package: str
+    programs: dict[str, tuple[int, int]]
+    """The size and the time of each of Mesos's files."""
+
+
+class _Written(storage.Record):
+    path: str
+
+
+def _programs_in(source: str) -> dict[str, tuple[int, int]]:
+    paths = {name: f"{source}/{name}" for name in storage.list_folder(source)}
+    found = {name: os.stat(path) for name, path in paths.items() if os.path.exists(path)}
+    return {name: (each.st_size, each.st_mtime_ns) for name, each in found.items()}
+
+
+def _package() -> str:
+    """Where the code is that the script will run, whose Python ignores PYTHONPATH and the user's site."""
+    words = [sys.executable, "-I", "-c", "import executor.mesos.command as c; print(c.__file__)"]
+    if (found := programs.run(words, _IMPORT_SECONDS)).status != 0:
+        remedy = "Install it in a virtual environment, or from its package."
+        raise Invalid(f"gpuexec is not installed in {sys.executable}", remedy, EXIT_USAGE)
+    return found.output.strip()
+
+
+def _check(source: str, folder: str) -> _Made | None:
+    """Returns what an earlier one was made from."""
+    if os.path.exists(f"{source}/{_RECORD}") or not os.path.isfile(f"{source}/{_NEEDED}"):
+        remedy = f"Name the one that has Mesos's own {_NEEDED}, which is usually /usr/libexec/mesos."
+        raise Invalid(f"{source} is not the folder of Mesos's programs", remedy, EXIT_USAGE)
+    has_record = os.path.exists(f"{folder}/{_RECORD}")
+    if os.path.lexists(folder) and not (os.path.isdir(folder) and (has_record or not os.listdir(folder))):
+        raise Invalid(
+            f"{folder} exists, and gpuexec did not make it", "Name a new or empty folder.", EXIT_USAGE
+        )
+    return storage.read_record(f"{folder}/{_RECORD}", _Made)
+
+
+def _put(path: str, content: bytes, mode: int) -> None:
+    """An agent may start it at any moment, so it has its mode before its name."""
+    storage.write_atomically(new := f"{os.path.dirname(path)}/.new", content)
+    os.chmod(new, mode)
+    os.rename(new, path)
+
+
+def write(source: str, folder: str, state_dir: str) -> bool:
+    """Makes it, or renews it beneath a running agent. Returns whether Mesos has its own executor."""
+    source, folder = os.path.abspath(source), os.path.abspath(folder)
+    with step(f"write {folder}"):
+        earlier, made = (
+            _check(source, folder),
+            _Made(source, sys.executable, _package(), _programs_in(source)),
+        )
+        os.makedirs(folder, exist_ok=True)
+        os.chmod(folder, 0o755)
+        if earlier is None:
+            # A folder that has only this is known for ours, if the rest is cut short.
+            _put(f"{folder}/{_RECORD}", b"", 0o644)
+        for name in made.programs.keys() - {EXECUTOR}:
+            storage.remove_file(new := f"{folder}/.new")
+            os.symlink(f"{source}/{name}", new)
+            os.rename(new, f"{folder}/{name}")
+        paths = {"own": f"{source}/{EXECUTOR}", "python": made.python, "package": made.package}
+        script = _SCRIPT.format(**{key: shlex.quote(path) for key, path in paths.items()})
+        _put(f"{folder}/{EXECUTOR}", os.fsencode(script), 0o755)
+        for name in (earlier.programs.keys() if earlier else set()) - {EXECUTOR, *made.programs}:
+            storage.remove_file(f"{folder}/{name}")
+        storage.write_record(f"{folder}/{_RECORD}", made)
+        os.chmod(f"{folder}/{_RECORD}", 0o644)
+        notes = storage.make_folder(f"{state_dir}/launchers")
+        storage.write_record(f"{notes}/{zlib.crc32(os.fsencode(folder)):08x}.json", _Written(folder))
+    return EXECUTOR in made.programs
+
+
+def written(state_dir: str) -> Iterator[str]:
+    """The folders that were made on this host, and are still there."""
+    for name in storage.list_folder(notes := f"{state_dir}/launchers"):
+        if (note := storage.read_record(f"{notes}/{name}", _Written)) and os.path.isdir(note.path):
+            yield note.path
+
+
+def staleness(folder: str) -> tuple[str, str] | None:
+    """Why the folder must be made again, and the command that does it."""
+    made = storage.read_record(f"{folder}/{_RECORD}", _Made)
+    words = [
+        "gpuexec",
+        "bundle",
+        "launcher-dir",
+        "--from",
+        made.source if made else "MESOS_DIR",
+        "-o",
+        folder,
+    ]
+    command = shlex.join(words)
+    if made is None:
+        return "its record is damaged", command
+    if not (os.path.exists(made.python) and os.path.exists(made.package)):
+        return f"the gpuexec that it starts, in {made.python}, is gone", command
+    now = {}
+    with suppress(OSError):
+        now = _programs_in(made.source)
+    if changed := sorted(name for name in {*now, *made.programs} if now.get(name) != made.programs.get(name)):
+        return f"Mesos has changed beneath it, in {made.source}: {', '.join(changed[:5])}", command
+    if lacking := [name for name in sorted({EXECUTOR, *now}) if not os.path.exists(f"{folder}/{name}")]:
+        return f"it lacks {lacking[0]}", command
+    return None
