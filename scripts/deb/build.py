@@ -127,6 +127,7 @@ def add_control_files(root: Path, version: str, architecture: str) -> None:
     sums = (f"{hashlib.md5(path.read_bytes()).hexdigest()}  {path.relative_to(root)}\n" for path in files)
     put(root / "DEBIAN/md5sums", "".join(sums))
     put(root / "DEBIAN/control", control)
+    put(root / "DEBIAN/triggers", (HERE / "triggers").read_bytes())
     for name in "postinst", "prerm", "postrm":
         put(root / "DEBIAN" / name, (HERE / name).read_bytes(), 0o755)
 

@@ -36,6 +36,17 @@ def installed(new_debian13, package):
     return new_debian13
 
 
+def test_the_launcher_folder_follows_a_package_of_mesos(installed):
+    said = installed.sh("""mkdir -p m/DEBIAN m/usr/libexec/mesos; cd m/usr/libexec/mesos
+        printf '#!/bin/sh\\necho own' > mesos-executor; chmod +x mesos-executor; touch mesos-containerizer; cd "$OLDPWD"
+        for version in 1 2; do
+          printf 'Package: mesos\\nVersion: %s\\nArchitecture: all\\nMaintainer: -\\nDescription: -\\n' $version > m/DEBIAN/control
+          touch m/usr/libexec/mesos/helper-$version; dpkg-deb -b m m.deb >&2; dpkg -i m.deb >&2
+        done
+        ls /usr/libexec/gpuexec; apt-get remove -qqy gpuexec >&2; /usr/libexec/gpuexec/mesos-executor""")
+    assert said.split() == ["helper-1", "helper-2", "mesos-containerizer", "mesos-executor", "own"]
+
+
 def test_it_installs_all_its_parts_and_a_purge_leaves_none(installed):
     sh = installed.sh
     assert sh("dpkg --verify gpuexec") == ""
