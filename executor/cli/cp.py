@@ -18,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ID:PATH",
         help="a job, JOB.INSTANCE[.ATTEMPT] or a task; a path in its sandbox, or a full one",
     )
-    parser.add_argument("-L", "--follow-link", action="store_true", help="outside the sandbox too")
+    parser.add_argument(
+        "-L", "--follow-link", action="store_true", help="make every link lead to its file, where it can"
+    )
     parser.add_argument("target", metavar="DEST", help="a file or a folder, or - for standard output")
 
 
@@ -48,14 +50,13 @@ def _copy(tree: Tree, place: Place, target: str, links: Links, *, contents_only:
     with step(f"copy to {target}"):
         if target.endswith("/"):
             os.makedirs(target, exist_ok=True)
-        if os.path.isdir(target) and not (contents_only and node.is_folder):
-            target = os.path.join(target, os.path.basename(place.path))
         if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
             raise Invalid(f"{target} is not a file or a folder", "Use - for standard output.", EXIT_USAGE)
-        folder, name = os.path.split(os.path.realpath(target))
-        if node.is_folder and os.path.isdir(target):
-            missing = copy(tree, node, target, links=links)
+        if os.path.isdir(target):
+            name = None if contents_only and node.is_folder else os.path.basename(place.path)
+            missing = copy(tree, node, target, name, links=links)
         else:
+            folder, name = os.path.split(os.path.realpath(target))
             if node.is_folder:
                 os.makedirs(folder, exist_ok=True)
             missing = copy(tree, node, folder, name, links=links)
@@ -70,10 +71,12 @@ def main(args: argparse.Namespace) -> int:
     if not (name and colon):
         raise Invalid(f"{args.source!r} is not ID:PATH", "To send a file to a task, use --file.", EXIT_USAGE)
     place, code = Place.of(given), 0
-    links = Links.FILLED if place.is_in_sandbox else Links.FOLLOWED if args.follow_link else Links.KEPT
+    links = Links.FOLLOWED if args.follow_link else Links.FILLED if place.is_in_sandbox else Links.KEPT
     for number, opened in find(name).sources(place):
         target = args.target if number is None or args.target == "-" else f"{args.target}/{number}/"
         try:
+            if target != args.target and os.path.islink(target.rstrip("/")):
+                raise Failure(f"{target} is a link, which is never followed", "Remove it.")
             with opened() as tree:
                 _copy(
                     tree, place, target, links, contents_only=place.path in (".", "/") or given.endswith("/.")

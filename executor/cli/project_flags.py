@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from executor.config import state_folder
 from executor.job import sweeps, templates
 from executor.job.model import Job
-from executor.job.parts import Code
+from executor.job.parts import OUTPUT_FOLDER, Code
 from isolators.base import log
+from isolators.base.paths import is_within
 from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
+from isolators.filesystem import SANDBOX_PATH
 
 
 def _path(text: str) -> str:
@@ -62,8 +64,20 @@ def _check_bare_names(job: Job, *, is_submitted: bool) -> None:
             )
 
 
+def _check_output_is_its_own(job: Job) -> None:
+    """`--output` copies the sandbox's own folder, and would miss what the task wrote anywhere else."""
+    mounts = *(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)
+    if "GPUEXEC_OUTPUT" in job.env or any(
+        is_within(path, f"{SANDBOX_PATH}/{OUTPUT_FOLDER}") for path in mounts
+    ):
+        problem = "--output would miss the results, because the job sets GPUEXEC_OUTPUT or has a mount there"
+        raise Invalid(problem, "Leave out one of the two.", EXIT_USAGE)
+
+
 def with_project(job: Job, args: argparse.Namespace) -> Job:
     """The job as those flags change it, with an instance for each set of its `params`."""
+    if args.output:
+        _check_output_is_its_own(job)
     try:
         params = sweeps.crossed(job.params, sweeps.grid_of(args.param)) if args.param else job.params
         job = replace(job, code=_code(job, args), resume=args.resume or job.resume, params=params)

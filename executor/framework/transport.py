@@ -1,5 +1,7 @@
 """Blocking calls to a master or an agent. The client is no task's supervisor, so it may use http.client."""
 
+# Python would import this with the first connection, which may come after an upgrade.
+import encodings.idna  # noqa: F401
 import http.client
 import ssl
 from collections.abc import Mapping

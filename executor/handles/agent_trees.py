@@ -12,7 +12,7 @@ from executor.framework.agent_files import AgentFiles, NoSuchFile
 from executor.framework.transport import Refused, Unreachable
 from executor.job.request import KEPT_FOLDER, PRIVATE_FOLDER
 from executor.results.listed import FileList, ListedTree
-from executor.results.tree import Entry, Interrupted, Node, Tree, TreeLost
+from executor.results.tree import Entry, Interrupted, Node, Tree, TreeLost, WithRoot
 from executor.results.written import ROOT_FOLDER
 from executor.state.history import LOG_FILE
 from isolators.errors import Failure
@@ -146,9 +146,13 @@ def opened(files: AgentFiles, *, is_sandbox: bool = True, patience: float = 0) -
             listed = FileList(patient, KEPT_FOLDER)
         if listed is None:
             yield UnlistedTree(files, patient, "sandbox" if is_sandbox else _unlisted_root(files))
-        elif is_sandbox:
-            yield ListedTree(listed, listed.head.sandbox, "sandbox", [listed.head.sandbox_seen_at])
-        elif listed.head.root:
-            yield ListedTree(listed, listed.head.root, f"{KEPT_FOLDER}/{ROOT_FOLDER}", ["/"])
+            return
+        head = listed.head
+        sandbox = ListedTree(listed, head.sandbox, "sandbox", [head.sandbox_seen_at])
+        root = head.root and ListedTree(listed, head.root, f"{KEPT_FOLDER}/{ROOT_FOLDER}", ["/"])
+        if is_sandbox:
+            yield WithRoot(sandbox, root, head.began) if root else sandbox
+        elif root:
+            yield root
         else:
             raise _no_root()

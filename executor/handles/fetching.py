@@ -1,7 +1,8 @@
 """Fetches each instance's $GPUEXEC_OUTPUT as it ends, for a job that was given `--output`.
 
 The job's `fetched/` tells a later client what is left to do. For attempt A of instance N, `N.A` says that its
-results have come whole, and `N.A.missing` what the last try lacked.
+results have come whole, `N.A.missing` what the last try lacked, and `N.A.provisional` which files a later
+attempt must take back.
 """
 
 import os
@@ -35,6 +36,9 @@ class Fetched:
 
     def _mark(self, instance: Instance) -> str:
         return f"{self.folder}/{instance.number}.{instance.attempt}"
+
+    def provisional(self, number: int, attempt: int) -> str:
+        return f"{self.folder}/{number}.{attempt}.provisional"
 
     def has_come(self, instance: Instance) -> bool:
         return os.path.exists(self._mark(instance))
@@ -81,13 +85,35 @@ class Fetched:
         return ResultsMissing("; ".join(problems), f"`gpuexec attach {self._record.id}` tries again.")
 
 
-def _fetch(record: JobRecord, instance: Instance, files: AgentFiles, folder: str) -> Delivery:
+def _take_back_earlier(record: JobRecord, instance: Instance, access: Access, folder: str) -> None:
+    """Files that their agent no longer has are the only copy, and so are only moved aside."""
+    for attempt in range(1, instance.attempt):
+        if os.path.exists(path := Fetched(record).provisional(instance.number, attempt)):
+            aside = None
+            try:
+                AgentFiles(record, record.attempts()[instance.number][attempt], access).entries("sandbox")
+            except Failure:
+                aside = f"attempt-{attempt}.gpuexec"
+                log.warning(
+                    "the agent no longer has attempt %d's results, so they are now in %s/%s",
+                    attempt,
+                    folder,
+                    aside,
+                )
+            Provisional(path, folder).take_back(aside)
+
+
+def _fetch(record: JobRecord, instance: Instance, access: Access, folder: str) -> Delivery:
     assert instance.ending
-    provisional = Provisional(f"{Fetched(record).folder}/{instance.number}.provisional", folder)
+    if record.job.instances > 1 and os.path.islink(folder):
+        raise Failure(f"{folder} is a link, which is never followed", "")
+    provisional = Provisional(Fetched(record).provisional(instance.number, instance.attempt), folder)
     has_finished, kept = instance.ending.fate is Fate.FINISHED, instance.ending.kept
-    with agent_trees.opened(files, patience=_AGENT_SECONDS) as tree:
-        provisional.take_back()
-        with nullcontext(lambda *_: None) if has_finished else provisional.noting() as on_placing:
+    # A member of a gang runs again with the rest, even if it has finished.
+    is_final = has_finished and not record.job.gang
+    with agent_trees.opened(AgentFiles(record, instance, access), patience=_AGENT_SECONDS) as tree:
+        _take_back_earlier(record, instance, access, folder)
+        with nullcontext(lambda *_: None) if is_final else provisional.noting() as on_placing:
             delivery = deliver(tree, folder, on_placing)
     if isinstance(tree, agent_trees.UnlistedTree):
         unchecked = Failure(
@@ -145,7 +171,7 @@ class Fetcher:
             # An attempt whose turn has come after its successor's must not overwrite that one's files.
             if (instance.number, instance.attempt + 1) in self._taken:
                 return
-            delivery = _fetch(record, instance, AgentFiles(record, instance, self._access), folder)
+            delivery = _fetch(record, instance, self._access, folder)
         except Exception as error:
             delivery.fail(OUTPUT_FOLDER, as_failure(error, "fetch it"))
         try:

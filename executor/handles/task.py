@@ -12,12 +12,13 @@ from executor import cleanup
 from executor.handles import task_files
 from executor.handles.contract import End, LogChoice, Place, Source
 from executor.handles.logs import task_logs
+from executor.results import written
 from executor.results.delivery import TaskOutput, become_owner_of_own_files
 from executor.results.holdings import Holdings
 from executor.state import records
 from executor.state.history import UNKILLABLE, History, Summary
 from executor.supervisor import control
-from isolators.base import log
+from isolators.base import log, storage
 from isolators.base.child import wait_readable
 from isolators.errors import Failure
 
@@ -152,19 +153,21 @@ class TaskHandle:
 
     def sources(self, place: Place) -> Iterator[Source]:
         become_owner_of_own_files()
-        opened = (
-            task_files.sandbox_of if place.is_in_sandbox else partial(task_files.root_of, self._state_dir)
-        )
-        yield Source(None, partial(opened, self._task))
+        opened = task_files.sandbox_with_root if place.is_in_sandbox else task_files.root_of
+        yield Source(None, partial(opened, self._state_dir, self._task))
 
     def remove(self) -> int:
         if (latest := self._history.get(self.id)) and latest.ended is None:
             raise Failure(f"task {self.id} has not ended", "Stop it first, or give --force.")
         self._await_supervisor(_QUIET_SECONDS)
-        if os.path.exists(self._folder):
+        if self.is_supervised:
             raise Failure(
                 f"the files of task {self.id} are still being copied", "`gpuexec wait` waits for that."
             )
+        if os.path.exists(self._folder):
+            # Its clean-up waits for room for its root, which is no longer wanted.
+            storage.remove_file(written.path_of(self._state_dir, self.id))
+            cleanup.sweep(self._state_dir)
         holdings = Holdings(self._state_dir, self._task)
         size = holdings.kept.size
         holdings.remove()

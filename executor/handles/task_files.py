@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from executor.job.request import KEPT_FOLDER
+from executor.results import written
 from executor.results.delivery import SEEN_AT
 from executor.results.folder import FolderTree
+from executor.results.tree import Tree, WithRoot
 from executor.results.written import ROOT_FOLDER
 from executor.state import records
 from executor.state.history import History, Summary
@@ -58,11 +60,26 @@ def root_of(state_dir: str, task: Summary) -> FolderTree:
         with root, root.locate("/") as at:
             (tree := FolderTree(f"/proc/self/fd/{at.folder_fd}", ["/"])).keep_out_of_the_kernel()
         return tree
+    # A root that there was no room for is still where the task had it.
+    unmoved = (
+        [noted.folders["/"]] if (noted := written.read(state_dir, task.id)) and "/" in noted.folders else []
+    )
     in_workspace = [] if task.folder_is_the_sandbox else [f"{task.folder}/{KEPT_FOLDER}"]
-    for folder in (History(state_dir).folder_of(task.id), *in_workspace):
+    kept = (f"{folder}/{ROOT_FOLDER}" for folder in (History(state_dir).folder_of(task.id), *in_workspace))
+    for folder in (*unmoved, *kept):
         with suppress(FileNotFoundError):
-            return FolderTree(f"{folder}/{ROOT_FOLDER}", ["/"], is_overlay=True)
+            return FolderTree(folder, ["/"], is_overlay=True)
     raise Absent(
         "nothing is kept of the task's root",
         "That is so after --rm, for another framework's own task, and for one with no image.",
     )
+
+
+@contextmanager
+def sandbox_with_root(state_dir: str, task: Summary) -> Iterator[Tree]:
+    with ExitStack() as stack:
+        tree: Tree = stack.enter_context(sandbox_of(task))
+        if task.ended is not None and (noted := written.read(state_dir, task.id)):
+            with suppress(Absent):
+                tree = WithRoot(tree, stack.enter_context(root_of(state_dir, task)), noted.began)
+        yield tree

@@ -151,8 +151,9 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     @property
     def keeps_files(self) -> bool:
         """Whether what it writes in its root outlasts it. One that was written for another executor expects
-        that to go."""
-        return self.has_output and not self.is_forgotten
+        that to go. One that is to be forgotten keeps it until its results are copied, as they may link
+        there."""
+        return self.has_output and (not self.is_forgotten or self.output is not None)
 
     def masked(self, said: str, shown: slice = slice(None)) -> str:
         """That part of what the task has said, fit to repeat in a status or a log."""

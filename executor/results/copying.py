@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from executor.results.destination import Destination, OnPlacing
-from executor.results.tree import Interrupted, Node, Tree, TreeLost, resolve
+from executor.results.tree import Interrupted, Node, Tree, TreeLost, made_at
 from isolators.errors import Failure, brief
 
 _TRIES = 3
@@ -72,7 +72,7 @@ class _Copy:
         self.missing = Missing()
 
     def run(self, source: Node, copy: Node) -> None:
-        self._asked = source.names
+        self._asked = self._way_to(source)
         self._add(_Part(source, copy))
         try:
             while self._pending:
@@ -82,8 +82,12 @@ class _Copy:
         for node, failure in self._destination.finish():
             self.missing.add(node.path, failure)
 
+    def _way_to(self, node: Node) -> tuple[bytes, ...]:
+        """Its names, after one that tells a task's root from its sandbox."""
+        return (b"" if node.top is self._tree.top else b"/", *node.names)
+
     def _add(self, part: _Part) -> None:
-        self._parts[part.source.names] = part
+        self._parts[self._way_to(part.source)] = part
         self._pending.append(part)
 
     def _copy_part(self, part: _Part) -> None:
@@ -142,15 +146,15 @@ class _Copy:
         text, target = source.entry.link, None
         if self._links is not Links.KEPT and not _stays_within(source, part.source):
             assert source.parent
-            target = resolve(self._tree, source.parent, text)
+            target = made_at(self._tree, source.parent, text)
         # A link to a folder that holds the whole copy has nothing of its own to bring.
-        if target and (names := target.names) != self._asked[:-1][: len(names)]:
+        if target and (names := self._way_to(target)) != self._asked[:-1][: len(names)]:
             if (holder := self._part_with(names)) is None:
                 self._add(_Part(target, Node(copy.parent, target.entry, copy.name)))
                 return
-            is_as_it_was = holder is part and part.source.names == self._asked
+            is_as_it_was = holder is part and self._way_to(part.source) == self._asked
             if not is_as_it_was or self._links is Links.FOLLOWED:
-                there = b"/".join((b"", *holder.copy.names, *names[holder.source.depth :]))
+                there = b"/".join((b"", *holder.copy.names, *names[holder.source.depth + 1 :]))
                 text = os.path.relpath(there or b"/", b"/" + b"/".join(copy.names[:-1]))
         self._destination.link(copy, text)
 

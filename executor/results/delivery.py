@@ -1,15 +1,17 @@
 """Puts a task's $GPUEXEC_OUTPUT in the folder that `--output` names, for `run` and `submit` alike."""
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from executor.job.parts import OUTPUT_FOLDER
+from executor.results import written
 from executor.results.copying import Links, Missing, copy
 from executor.results.destination import OnPlacing
 from executor.results.folder import FolderTree
-from executor.results.tree import Node, Tree, resolve
+from executor.results.tree import Node, Tree, WithRoot, made_at
 from executor.state.history import History
 from isolators.base import linux, storage, userns
 from isolators.errors import Failure, one_line, step
@@ -32,6 +34,8 @@ class Delivery(storage.Record):
     is_complete: bool = False
     missing: Missing = msgspec.field(default_factory=Missing)
     """What the last try could not bring."""
+    is_given_up: bool = False
+    """The task's files were removed before they had all come."""
 
     @property
     def path(self) -> str:
@@ -47,9 +51,9 @@ class Delivery(storage.Record):
 
 
 def _output_of(tree: Tree) -> Node | None:
-    found = resolve(tree, tree.top, _OUTPUT)
+    found = made_at(tree, tree.top, _OUTPUT)
     if found is None and (link := tree.child(tree.top, _OUTPUT)):
-        raise Failure(f"it is a link to {os.fsdecode(link.entry.link)}, which is not in the sandbox", "")
+        raise Failure(f"it is a link to {os.fsdecode(link.entry.link)}, where the task has made nothing", "")
     return found
 
 
@@ -79,6 +83,7 @@ class TaskOutput:
     """The delivery of a task of this host, which is recorded in history/ID/delivery.json."""
 
     def __init__(self, state_dir: str, task_id: str) -> None:
+        self._state_dir, self._task_id = state_dir, task_id
         self._folder = History(state_dir).folder_of(task_id)
         self._path = f"{self._folder}/delivery.json"
         self.remedy = f"They are kept in {self._folder}/sandbox, and `gpuexec attach {task_id}` tries again."
@@ -91,17 +96,35 @@ class TaskOutput:
         """None if the task was given no `--output`."""
         return storage.read_record(self._path, Delivery)
 
+    def give_up(self) -> None:
+        if (delivery := self.delivery()) and not delivery.is_complete:
+            storage.write_record(self._path, replace(delivery, is_given_up=True))
+
     def failure(self, delivery: Delivery) -> Failure:
+        remedy = (
+            "They have since been removed, to keep within history_output."
+            if delivery.is_given_up
+            else self.remedy
+        )
         return ResultsMissing(
-            f"results are missing from {one_line(delivery.path)}: {delivery.problem}", self.remedy
+            f"results are missing from {one_line(delivery.path)}: {delivery.problem}", remedy
         )
 
     def deliver(self, folder: str) -> None:
         """Only for an ended task, and in a process that has nothing else to do. Raises if any is missing."""
+        if (earlier := self.delivery()) and earlier.is_given_up:
+            raise self.failure(earlier)
         done = Delivery(os.fsencode(folder), is_complete=True)
         if os.path.isdir(sandbox := f"{self._folder}/sandbox"):
             become_owner_of_own_files()
-            with FolderTree(sandbox, SEEN_AT) as tree:
+            with ExitStack() as stack:
+                tree: Tree = stack.enter_context(FolderTree(sandbox, SEEN_AT))
+                noted, root = (
+                    written.read(self._state_dir, self._task_id),
+                    f"{self._folder}/{written.ROOT_FOLDER}",
+                )
+                if noted and os.path.isdir(root):
+                    tree = WithRoot(tree, stack.enter_context(FolderTree(root, is_overlay=True)), noted.began)
                 done = deliver(tree, folder)
         with suppress(OSError):
             storage.write_record(self._path, done)

@@ -9,19 +9,21 @@ import os
 from executor.results import written
 from executor.results.copying import Links, copy
 from executor.results.folder import FolderTree
+from executor.results.tally import Tally
 from executor.results.written import ROOT_FOLDER, Written
 from executor.state import records
 from executor.state.history import History
 from isolators.base import linux, storage
 from isolators.base.rootfs import Root
+from isolators.base.units import Size
 from isolators.errors import Failure, step
 
 
 def _written(state_dir: str, task_id: str) -> Written | None:
     """If a power cut has torn the record, the folders are looked for where they are by default."""
-    if not os.path.exists(path := written.path_of(state_dir, task_id)):
+    if not os.path.exists(written.path_of(state_dir, task_id)):
         return None
-    if noted := storage.read_record(path, Written):
+    if noted := written.read(state_dir, task_id):
         return noted
     record = records.read(state_dir, task_id)
     scratch = record.scratch_on_host if record else records.folder_of(state_dir, task_id)
@@ -50,13 +52,18 @@ def _move(folder: str, parent: int, name: str) -> None:
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.ENOTEMPTY, errno.EEXIST, errno.EACCES):
             raise
-    with FolderTree(folder, is_overlay=True) as tree:
-        if missing := copy(tree, tree.top, f"/proc/self/fd/{parent}", name, links=Links.KEPT):
-            raise Failure(
-                f"cannot keep what the task wrote in {folder}: {missing}",
-                "It stays there. Make room, and `gpuexec ps` tries again.",
-            )
-    linux.sync_filesystem(f"/proc/self/fd/{parent}")
+    # Every later command tries again, and none of them may fill the disk in vain.
+    disk, size = os.statvfs(target := f"/proc/self/fd/{parent}"), Tally().add(folder).size
+    problem = f"it takes {Size(size)}, and {Size(free := disk.f_bavail * disk.f_frsize)} is free"
+    if size <= free:
+        with FolderTree(folder, is_overlay=True) as tree:
+            problem = str(copy(tree, tree.top, target, name, links=Links.KEPT))
+    if problem:
+        raise Failure(
+            f"cannot keep what the task wrote in {folder}: {problem}",
+            "It stays there, where `gpuexec cp` reads it, until there is room or you `gpuexec rm` the task.",
+        )
+    linux.sync_filesystem(target)
     storage.remove_tree(folder)
 
 

@@ -14,7 +14,7 @@ from executor.results.delivery import TaskOutput
 from executor.results.folder import FolderTree
 from executor.results.tally import Tally
 from executor.results.tree import Node, walk
-from executor.results.written import ROOT_FOLDER, Written
+from executor.results.written import ROOT_FOLDER
 from executor.state import records
 from executor.state.history import LOGS_FOLDER, History, Summary
 from isolators.base import storage
@@ -67,7 +67,7 @@ class Holdings:
         return True
 
     def _measure(self) -> _Measured:
-        noted = storage.read_record(written.path_of(self._state_dir, self.task.id), Written)
+        noted = written.read(self._state_dir, self.task.id)
         kept = measure(self._sandbox, self._root, noted.stamp if noted else 0)
         if noted is None and self.task.started is None and self.task.exit_code is not None:
             # A launch that failed has only what was sent to it.
@@ -136,6 +136,8 @@ class Holdings:
 
     def remove_files(self) -> None:
         """Its logs and its summary stay."""
+        with self._keeping_its_age():
+            TaskOutput(self._state_dir, self.task.id).give_up()
         self._remove(self._root, *self._in_the_sandbox(LOGS_FOLDER))
 
     def remove(self) -> None:
@@ -151,7 +153,7 @@ class Holdings:
             # Its results may be links to its other files.
             paths.append(f"{self._sandbox}/{LOGS_FOLDER}")
         elif delivery or Tally().add(self._output).stamp == 0:
-            paths.append(self._sandbox)
+            paths += self._sandbox, self._root
         else:
             paths += self._in_the_sandbox(OUTPUT_FOLDER)
         self._remove(*paths)

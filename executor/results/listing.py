@@ -39,6 +39,7 @@ class Head(storage.Record):
     sandbox: Entry
     root: Entry | None
     sandbox_seen_at: str
+    began: int = 0
 
 
 class _OpenFolder:
@@ -129,7 +130,7 @@ class _Writer:
         return tree.top.entry
 
 
-def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int) -> None:
+def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int, began: int = 0) -> None:
     """Writes it in `folder`. Up to `room` bytes of small results go in it, to spare a call for each."""
     unfinished = f"{storage.make_folder(folder)}/.{LIST_FILE}.{storage.random_name()}"
     with ExitStack() as stack:
@@ -139,7 +140,7 @@ def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int) ->
         own = writer.tree(tree, resolve(tree, tree.top, OUTPUT_FOLDER.encode()))
         has_root = os.path.isdir(root)
         written = writer.tree(stack.enter_context(FolderTree(root, is_overlay=True))) if has_root else None
-        _, length = writer.append(msgspec.msgpack.encode(Head(own, written, seen_at)))
+        _, length = writer.append(msgspec.msgpack.encode(Head(own, written, seen_at, began)))
         file.write(length.to_bytes(LENGTH_BYTES))
         file.flush()
         os.rename(unfinished, f"{folder}/{LIST_FILE}")

@@ -1,9 +1,10 @@
-"""Keeps a failed attempt's files from passing for the result of a later one.
+"""Keeps an earlier attempt's files from passing for the result of a later one.
 
-Its files are delivered, since they may be all that there will be. Each is noted as it is placed, so that it
-can be taken back when the instance has run again. The agent still has them.
+A failed attempt's files are delivered, since they may be all that there will be. Each is noted as it is
+placed, so that it can be taken back when the instance has run again.
 """
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def _facts(node: Node, found: os.stat_result) -> _Placed:
 
 
 class Provisional:
-    """The files that failed attempts have put in one folder. `path` has a line of JSON for each."""
+    """The files that one attempt has put in one folder. `path` has a line of JSON for each."""
 
     def __init__(self, path: str, folder: str) -> None:
         self._path, self._folder = path, folder
@@ -45,19 +46,34 @@ class Provisional:
 
             yield note
 
-    def _remove(self, cursor: Cursor, placed: _Placed) -> None:
+    def _find(self, cursor: Cursor, placed: _Placed) -> Node | None:
+        """None if the user has changed it."""
         node = top_folder()
         for name in placed.names:
             # Its mode may forbid the removal. The next delivery sets that anew.
             if node.parent and (mode := os.fstat(at := cursor.at(node)).st_mode) & 0o700 != 0o700:
                 os.chmod(f"/proc/self/fd/{at}", mode | 0o700)
             node = Node(node, Entry(name, 0))
-        found = os.lstat(node.name, dir_fd=(beside := cursor.beside(node)))
-        if _facts(node, found) == placed:
-            (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(node.name, dir_fd=beside)
+        node.entry.mode = (found := os.lstat(node.name, dir_fd=cursor.beside(node))).st_mode
+        return node if _facts(node, found) == placed else None
 
-    def take_back(self) -> None:
-        """What the user has changed or added since stays."""
+    def _take(self, cursor: Cursor, node: Node, aside: str | None) -> None:
+        beside = os.dup(cursor.beside(node))
+        try:
+            if node.is_folder or aside is None:
+                (os.rmdir if node.is_folder else os.unlink)(node.name, dir_fd=beside)
+                return
+            folder = top_folder()
+            for name in (os.fsencode(aside), *node.names[:-1]):
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=cursor.at(folder))
+                folder = Node(folder, Entry(name, 0))
+            os.rename(node.name, node.name, src_dir_fd=beside, dst_dir_fd=cursor.at(folder))
+        finally:
+            os.close(beside)
+
+    def take_back(self, aside: str | None) -> None:
+        """Removes them, or moves them to the folder of that name. What the user has changed stays."""
         with (
             suppress(FileNotFoundError),
             open(self._path, "rb") as file,
@@ -65,9 +81,11 @@ class Provisional:
         ):
             for line in reversed(file.readlines()):
                 try:
-                    self._remove(cursor, msgspec.json.decode(line, type=_Placed))
-                except PermissionError:
-                    raise
-                except (OSError, msgspec.DecodeError):
+                    if node := self._find(cursor, msgspec.json.decode(line, type=_Placed)):
+                        self._take(cursor, node, aside)
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY):
+                        raise
+                except msgspec.DecodeError:
                     continue
         storage.remove_file(self._path)

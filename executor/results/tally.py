@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Collection
 from contextlib import closing
+from zlib import crc32
 
 from executor.results.folder import Cursor
 from executor.results.tree import Entry, Node, top_folder
@@ -26,7 +27,7 @@ class Tally:
         self.stamp: int | None = 0
         self._linked = set[tuple[int, int]]()
 
-    def _count(self, found: os.stat_result) -> None:
+    def _count(self, found: os.stat_result, name: str) -> None:
         if (inode := (found.st_dev, found.st_ino)) not in self._linked:
             self.size += found.st_blocks * _BLOCK
         self._entries += 1
@@ -35,13 +36,15 @@ class Tally:
         if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
             self._linked.add(inode)
         if self.stamp is not None and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
-            self.stamp = (self.stamp + found.st_mtime_ns + found.st_size + 1) % _WORD
+            self.stamp = (
+                self.stamp + found.st_mtime_ns + found.st_size + 1 + crc32(os.fsencode(name))
+            ) % _WORD
 
     def add(self, path: str, passed_over: Collection[str] = ()) -> "Tally":
         """Adds what is at that path, if anything, less those names at its top."""
         try:
             if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
-                self._count(found)
+                self._count(found, "")
                 return self
             with closing(Cursor(path)) as cursor:
                 self._add_folders(cursor, passed_over)
@@ -58,7 +61,7 @@ class Tally:
                 with os.scandir(f"/proc/self/fd/{cursor.at(folder := pending.pop())}") as entries:
                     for entry in entries:
                         if folder.parent or entry.name not in passed_over:
-                            self._count(found := entry.stat(follow_symlinks=False))
+                            self._count(found := entry.stat(follow_symlinks=False), entry.name)
                             if stat.S_ISDIR(found.st_mode):
                                 pending.append(Node(folder, Entry(os.fsencode(entry.name), found.st_mode)))
             except OSError:

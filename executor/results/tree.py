@@ -42,11 +42,12 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 class Node:
     """An entry, and the way to it from the top of its tree."""
 
-    __slots__ = ("depth", "entry", "name", "parent")
+    __slots__ = ("depth", "entry", "name", "parent", "top")
 
     def __init__(self, parent: "Node | None", entry: Entry, name: bytes | None = None) -> None:
         self.parent, self.entry, self.name = parent, entry, entry.name if name is None else name
         self.depth: int = parent.depth + 1 if parent else 0
+        self.top: Node = parent.top if parent else self
 
     @property
     def is_folder(self) -> bool:
@@ -100,6 +101,31 @@ class Tree(Protocol):
         """Yields its data in order, each piece with its offset. An empty piece ends a last hole."""
 
 
+class WithRoot:
+    """An ended task's sandbox, whose links may also lead to what the task wrote in its root.
+
+    `began` is a time, in nanoseconds, by which gpuexec had put its own files in that root."""
+
+    def __init__(self, sandbox: Tree, root: Tree, began: int) -> None:
+        self._sandbox, self.root, self._began = sandbox, root, began
+        self.top, self.seen_at = sandbox.top, sandbox.seen_at
+
+    def _tree_of(self, node: Node) -> Tree:
+        return self._sandbox if node.top is self.top else self.root
+
+    def children(self, folder: Node) -> Iterator[Node]:
+        return self._tree_of(folder).children(folder)
+
+    def child(self, folder: Node, name: bytes) -> Node | None:
+        return self._tree_of(folder).child(folder, name)
+
+    def read(self, file: Node) -> Iterator[tuple[int, bytes]]:
+        return self._tree_of(file).read(file)
+
+    def has_made(self, node: Node) -> bool:
+        return node.top is self.top or (node.depth > 0 and node.entry.modified > self._began)
+
+
 def _below_top(tree: Tree, path: bytes) -> bytes | None:
     tops = (os.fsencode(top.rstrip("/")) for top in tree.seen_at)
     return next((path[len(top) :] for top in tops if (path + b"/").startswith(top + b"/")), None)
@@ -111,9 +137,12 @@ def resolve(tree: Tree, start: Node, path: bytes, *, follows_last: bool = True) 
     pending, links = list[bytes](), 0
     while node:
         if path.startswith(b"/"):
-            if (inside := _below_top(tree, path)) is None:
+            if (inside := _below_top(tree, path)) is not None:
+                node, path = tree.top, inside
+            elif isinstance(tree, WithRoot):
+                node = tree.root.top
+            else:
                 return None
-            node, path = tree.top, inside
         pending += (name for name in reversed(path.split(b"/")) if name not in (b"", b"."))
         if not pending:
             return node
@@ -127,6 +156,12 @@ def resolve(tree: Tree, start: Node, path: bytes, *, follows_last: bool = True) 
                 return None
             node, path = folder, node.entry.link
     return None
+
+
+def made_at(tree: Tree, start: Node, path: bytes) -> Node | None:
+    """As `resolve`, but None for a file of the image's or of gpuexec's."""
+    node = resolve(tree, start, path)
+    return None if node and isinstance(tree, WithRoot) and not tree.has_made(node) else node
 
 
 def walk(tree: Tree, top: Node) -> Iterator[Node]:

@@ -4,6 +4,7 @@ The launcher notes this before the task starts, so that whichever process cleans
 """
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 
 from executor.job.parts import OUTPUT_FOLDER
@@ -17,6 +18,9 @@ from isolators.base.host_view import HOST_ROOT
 ROOT_FOLDER = "root"
 """What an ended task wrote outside its sandbox, each file at the path where the task had it."""
 
+# Files get their times from CLOCK_REALTIME_COARSE, which Python has no name for.
+_FILES_CLOCK = 5
+
 
 class Written(storage.Record):
     folders: dict[str, str]
@@ -26,10 +30,16 @@ class Written(storage.Record):
     keepers: list[str] = []  # noqa: RUF012
     """The paths, in each mount namespace that may clean up, of the Mesos sandbox's folder for its root."""
     has_unseen_logs: bool = False
+    began: int = 0
+    """When this was noted, in nanoseconds."""
 
 
 def path_of(state_dir: str, task_id: str) -> str:
     return f"{History(state_dir).folder_of(task_id)}/written.json"
+
+
+def read(state_dir: str, task_id: str) -> Written | None:
+    return storage.read_record(path_of(state_dir, task_id), Written)
 
 
 def beside_the_output(sandbox: str, others: Iterable[str], *, is_brief: bool = False) -> Tally:
@@ -51,5 +61,7 @@ def note(request: TaskRequest, record: TaskRecord, folders: Mapping[str, str], *
         storage.make_folder(os.path.dirname(keepers[0]))
         storage.make_folder(f"{storage.make_folder(keepers[0])}/{record.id}")
     stamp = beside_the_output(record.sandbox, folders.values()).stamp
-    written = Written(dict(folders), stamp, keepers, has_unseen_logs=not (shows_logs or workspace))
+    written = Written(
+        dict(folders), stamp, keepers, not (shows_logs or workspace), time.clock_gettime_ns(_FILES_CLOCK)
+    )
     storage.write_record(path_of(request.state_dir, record.id), written)

@@ -13,9 +13,9 @@ from executor.job.request import KEPT_FOLDER, Kept, Outcome, TaskRequest
 from executor.results import gathering, holdings, written
 from executor.results.delivery import TaskOutput, become_owner_of_own_files
 from executor.results.tally import TooMuch
-from executor.results.written import ROOT_FOLDER, Written
+from executor.results.written import ROOT_FOLDER
 from executor.state.records import TaskRecord
-from isolators.base import log, storage
+from isolators.base import log
 from isolators.base.child import Child, Message, Send, wait_readable
 from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure, step
@@ -123,7 +123,7 @@ class Handover:
         become_owner_of_own_files()
         folder = f"{request.workspace.path}/{KEPT_FOLDER}"
         root, room = f"{folder}/{ROOT_FOLDER}", 0 if request.job.disk else _ROOM_IN_A_LIST
-        noted = storage.read_record(written.path_of(request.state_dir, request.id), Written)
+        noted = written.read(request.state_dir, request.id)
         kept = holdings.measure(sandbox, root, noted.stamp if noted else None, is_brief=is_brief)
-        self._write_list(folder, sandbox, request.sandbox_path, root, room)
+        self._write_list(folder, sandbox, request.sandbox_path, root, room, noted.began if noted else 0)
         return kept

@@ -152,7 +152,41 @@ def test_a_link_to_the_working_folder_brings_its_file(host, rootfs, folder):
     assert {(out / path).read_text() for path in ("relative", "absolute/model", "absolute/best")} == {"w\n"}
     assert os.readlink(out / "other") == "/etc/passwd"
     result = host.run(rootfs, "cd $MESOS_SANDBOX; rmdir output; ln -s /tmp output", "--output", out)
-    assert_refused(result, "it is a link to /tmp, which is not in the sandbox")
+    assert_refused(result, "it is a link to /tmp, where the task has made nothing")
+
+
+def test_a_link_to_what_the_task_made_in_its_root_brings_that_too(host, runtime, rootfs, folder):
+    script = """mkdir /w; echo w | tee /w/m /model; cd $GPUEXEC_OUTPUT
+        ln -s /model file; ln -s /w folder; ln -s /etc/hosts ours; ln -s $GPUEXEC_OUTPUT/file best"""
+    host.says(rootfs, script, "--rm", "--output", out := folder / "out")
+    assert [(out / path).read_text() for path in ("file", "folder/m")] == ["w\n"] * 2
+    assert os.readlink(out / "ours") == "/etc/hosts" and not stored(host, "model")
+    host.says(rootfs, script, "--name=linked")
+    assert host.output("gpuexec", "cp", "linked:output/file", "-") == "w\n"
+
+
+def test_results_that_history_output_has_removed_stay_missing(host, rootfs, folder):
+    host.configure('history_output = "1m"'), (folder / "m").mkdir()
+    assert host.run(rootfs, MODEL, "--name=removed", "--output", folder).returncode == 125
+    host.says(rootfs, MODEL), (folder / "m").rmdir()
+    assert_refused(host.gpuexec("attach", "removed"), "removed, to keep within history_output")
+    assert host.gpuexec("wait", "removed").stdout == "125\n"
+
+
+@pytest.mark.parametrize("flags", [["-e", "GPUEXEC_OUTPUT=/tmp"], ["--tmpfs", "/mnt/mesos/sandbox/output/a"]])
+def test_output_is_refused_where_it_would_miss_the_results(host, rootfs, folder, flags):
+    assert_refused(host.run(rootfs, "true", "--output", folder, *flags), "would miss the results", code=2)
+
+
+def test_a_docker_root_with_no_room_frees_its_gpus_and_stays_until_rm(boot, rootfs):
+    (host := boot()).sh(f"mkdir -p {STATE}; mount -t tmpfs -o size=30m small {STATE}")
+    Dockerd(host)
+    result = host.run(rootfs, "yes | head -c 40000000 > /big", "--backend=docker", "--gpus=2", "--name=big")
+    assert_refused(result, "cannot keep what the task wrote", "it takes 38.")
+    host.says(None, "true", "--gpus=2")
+    assert len(host.output("gpuexec", "cp", "big:/big", "-")) == 40000000
+    host.output("gpuexec", "rm", "big")
+    assert not host.snapshot()["files"] and not list(host.folder.glob("docker/overlay2/*/diff/big"))
 
 
 def test_a_supervisor_imports_nothing_once_its_task_runs(host, runtime, rootfs, folder):

@@ -33,11 +33,13 @@ def test_a_job_keeps_what_it_wrote_in_its_images_workdir_and_no_secret(
     host.output("mkdir", "-p", STATE)
     put(folder, "job.toml", 'secrets = {TOKEN = "env:TOKEN"}')
     flags = folder / "job.toml", "--image", image, "--name=kept", *DEPLOYMENTS[deployment]
-    script = "mkdir ckpt; echo w > ckpt/model; ln -s model ckpt/best; rm /bin/ls"
+    script = "mkdir ckpt; echo w > ckpt/model; ln -s model ckpt/best; rm /bin/ls; ln -s $PWD/ckpt/model $GPUEXEC_OUTPUT/m"
     assert submit(cluster, script, *flags, env={"TOKEN": "hunter2"}).returncode == 0
     host.output("gpuexec", "cp", "kept:/workspace", folder)
     assert tree(folder / "workspace") == {"ckpt/model": "w\n", "ckpt/best": "w\n"}
     assert os.readlink(folder / "workspace/ckpt/best") == "model"
+    host.output("gpuexec", "cp", "kept:output", folder)
+    assert tree(folder / "output") == {"m": "w\n"}
     assert_refused(host.gpuexec("cp", "kept:/bin/ls", folder), "keeps only what it wrote")
     assert host.call("grep", "-rlD", "skip", "hunter2", sandbox_of(cluster, "kept"), STATE).stdout == ""
     job = (entry := host.json("ps", "--jobs", "--all")[0])["id"]
@@ -90,6 +92,28 @@ def test_a_failed_attempts_files_go_when_a_retry_has_results(cluster, folder):
     host.output("gpuexec", "retry", "again")
     assert tree(out) == {"model": "2\n", "edited": "mine", "notes": "mine"} and not (out / "bad").exists()
     assert host.output("gpuexec", "cp", "again.0.1:output/bad/nan", "-") == "1\n"
+
+
+def test_a_gangs_earlier_files_go_too_and_an_only_copy_is_moved_aside(cluster, folder):
+    script = f"""cd $GPUEXEC_OUTPUT; mkdir d; if [ -e {folder}/fixed ]; then touch second
+        else touch d/first; [ $RANK = 0 ] || {{ sleep 1; exit 1; }}; fi"""
+    flags = "--name=gang", "--gang", "--instances=2", "-m", "64m", "--output", (out := folder / "out")
+    assert submit(cluster, script, *flags).returncode == 1
+    cluster.wait_until_idle(), (folder / "fixed").touch()
+    shutil.rmtree(sandbox_of(cluster, "gang"))
+    assert "are now in" in cluster.host.gpuexec("retry", "gang").stderr
+    assert set(tree(out)) == {"0/second", "0/attempt-1.gpuexec/d/first", "1/second"}
+
+
+def test_no_link_in_the_place_of_an_instances_folder_is_followed(cluster, folder):
+    (out := folder / "out").mkdir(), (folder / "outside").mkdir(), (out / "1").symlink_to("../outside")
+    flags = "--name=two", "--instances=2", "-m", "64m", "--output", out
+    assert submit(cluster, "echo 1 > $GPUEXEC_OUTPUT/m", *flags).returncode == 125
+    (out / "0/output").symlink_to("../../outside")
+    result = cluster.host.gpuexec("cp", "two:output", out)
+    assert result.returncode == 125 and result.stderr.count("which is never followed") == 2
+    assert not os.listdir(folder / "outside")
+    cluster.host.output("gpuexec", "rm", "two")
 
 
 def test_a_running_job_is_copied_as_its_agent_shows_it_and_no_loop_of_links_is_endless(cluster, folder):

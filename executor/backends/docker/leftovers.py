@@ -83,8 +83,8 @@ def path_of(state_dir: str, task_id: str) -> str:
 
 
 def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
-    """None once Docker is known to have no container of the task, and what that held has been kept. With no
-    patience it is not asked."""
+    """None once Docker is known to have no container of the task that could start. With no patience it is
+    not asked."""
     if (left := storage.read_record(path := path_of(state_dir, task_id), Leftovers)) is None:
         return None
     kept = f"task {task_id} keeps its GPUs until Docker has removed its container"
@@ -93,6 +93,10 @@ def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
     patience = min(left.timeout, max(patience, _LEAST_PATIENCE))
     try:
         gather(state_dir, task_id)
+    except Failure:
+        # The container has run and ended, so it needs no GPU. It stays while it has the task's files.
+        return None
+    try:
         work = partial(_remove_containers, left, state_dir, task_id, patience)
         with Child(work, "remove the task's container", _Removed | _Busy) as child:
             if _Removed() not in child.messages(_MOST_CALLS * patience):

@@ -9,7 +9,7 @@ from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of, run
 from executor.handles.logs.reader import LogReader
 from executor.handles.task_files import folder_beneath
 from executor.state import records
-from executor.state.history import History, Summary
+from executor.state.history import Summary
 from isolators.base.child import wait_readable
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
@@ -31,10 +31,8 @@ def _logs(task: Summary, choice: LogChoice) -> Iterator[Log]:
 
 
 def _has_ended(task_id: str, state_dir: str) -> bool:
-    """Nobody collects the output of a task that cannot be killed once its supervisor has left."""
-    if History(state_dir).is_unkillable(task_id):
-        return records.supervisor_is_gone(state_dir, task_id)
-    return task_id not in records.live_ids(state_dir)
+    """Nobody collects a task's output once its supervisor has left, even if its clean-up must wait."""
+    return task_id not in records.live_ids(state_dir) or records.supervisor_is_gone(state_dir, task_id)
 
 
 def show(state_dir: str, task: Summary, choice: LogChoice) -> None:
