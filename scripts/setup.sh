@@ -71,12 +71,13 @@ other_python() { # VERSION
   fi
 }
 
+# The installer builds the lab again if its sources have changed. Any other Mesos on PATH is used as it is.
 mesos() {
-  [ ! -d .lab/mesos/bin ] || cp -u executor/simulator/mesos/fetcher.py .lab/mesos/bin/mesos-fetcher
-  command -v mesos-agent >/dev/null && command -v mesos-master >/dev/null && return
+  local agent
+  agent=$(command -v mesos-master >/dev/null && command -v mesos-agent || :)
+  [ -z "$agent" ] || [ "$agent" -ef .lab/mesos/bin/mesos-agent ] || return 0
   [ "$(uname -m)" = x86_64 ] || { say "no Mesos is on PATH, and the one that we can install is for x86-64"; return; }
   system_packages g++ libsasl2-2 libsasl2-modules
-  say "installing Apache Mesos 1.11 in .lab/mesos"
   .venv/bin/python scripts/mesos-lab/install .lab/mesos >/dev/null
 }
 

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -164,27 +165,40 @@ def agent_images(workspace, base_layer):
     return registry
 
 
-def _start_cluster(boot, agent_images, **scenario):
+def _wants_default_allocation(request):
+    return request.node.get_closest_marker("default_allocation") is not None
+
+
+def _start_cluster(boot, agent_images, default_allocation, **scenario):
     need(shutil.which("mesos-agent"), "Mesos")
-    return Cluster(boot("--cgroup-v1", **scenario), agent_images)
+    return Cluster(boot("--cgroup-v1", **scenario), agent_images, default_allocation=default_allocation)
 
 
 @pytest.fixture
-def new_cluster(boot, agent_images):
-    return lambda **scenario: _start_cluster(boot, agent_images, **scenario)
+def new_cluster(request, boot, agent_images):
+    return partial(_start_cluster, boot, agent_images, _wants_default_allocation(request))
+
+
+# Indices and minors differ, as they do on real hosts.
+_CLUSTER_GPUS = [{"minor": 2}, {"minor": 0}, {"minor": 1}]
 
 
 @pytest.fixture(scope="module")
 def _shared_cluster(boot_for_module, agent_images):
-    # Indices and minors differ, as they do on real hosts.
-    return _start_cluster(boot_for_module, agent_images, gpus=[{"minor": 2}, {"minor": 0}, {"minor": 1}])
+    return _start_cluster(boot_for_module, agent_images, False, gpus=_CLUSTER_GPUS)
+
+
+@pytest.fixture(scope="module")
+def _default_allocation_cluster(boot_for_module, agent_images):
+    return _start_cluster(boot_for_module, agent_images, True, gpus=_CLUSTER_GPUS)
 
 
 @pytest.fixture
-def cluster(_shared_cluster):
-    yield _shared_cluster
-    _shared_cluster.host.configure("")
-    _shared_cluster.wait_until_idle()
+def cluster(request):
+    name = "_default_allocation_cluster" if _wants_default_allocation(request) else "_shared_cluster"
+    yield (cluster := request.getfixturevalue(name))
+    cluster.host.configure("")
+    cluster.wait_until_idle()
 
 
 @pytest.fixture
@@ -199,21 +213,31 @@ def _start_fleet(boot, agent_images, **options):
 
 
 @pytest.fixture
-def new_fleet(boot, agent_images):
+def new_fleet(request, boot, agent_images):
     """With nothing started yet."""
-    return lambda **options: _start_fleet(boot, agent_images, **options)
+    return partial(_start_fleet, boot, agent_images, default_allocation=_wants_default_allocation(request))
 
 
-@pytest.fixture(scope="module")
-def _shared_fleet(boot_for_module, agent_images):
-    (fleet := _start_fleet(boot_for_module, agent_images)).spawn_master("master")
+def _running_fleet(boot, agent_images, **options):
+    (fleet := _start_fleet(boot, agent_images, **options)).spawn_master("master")
     attributes = fleet.host.output("gpuexec", "gpus", "--mesos-attributes").strip()
     fleet.start_agent("a", attributes=f"{attributes};rack:r1")
     fleet.start_agent("b", attributes="rack:r2")
     return fleet
 
 
+@pytest.fixture(scope="module")
+def _shared_fleet(boot_for_module, agent_images):
+    return _running_fleet(boot_for_module, agent_images)
+
+
+@pytest.fixture(scope="module")
+def _default_allocation_fleet(boot_for_module, agent_images):
+    return _running_fleet(boot_for_module, agent_images, default_allocation=True)
+
+
 @pytest.fixture
-def fleet(_shared_fleet):
-    yield _shared_fleet
-    assert not _shared_fleet.listed("frameworks")
+def fleet(request):
+    name = "_default_allocation_fleet" if _wants_default_allocation(request) else "_shared_fleet"
+    yield (fleet := request.getfixturevalue(name))
+    assert not fleet.listed("frameworks")

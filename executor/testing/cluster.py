@@ -19,8 +19,12 @@ from isolators.errors import Failure
 class MesosDaemons:
     """Starts masters and agents. Each has a name, which is that of its work folder and its log."""
 
-    def __init__(self, host: GpuHost, images: Path | None = None) -> None:
-        """Agents take images from the folder `images`, or else those of `host.image`."""
+    def __init__(
+        self, host: GpuHost, images: Path | None = None, *, default_allocation: bool = False
+    ) -> None:
+        """Agents take images from the folder `images`, or else those of `host.image`. With
+        `default_allocation`, masters make offers once a second, as Mesos does by default."""
+        self._interval = daemons.DEFAULT_ALLOCATION if default_allocation else daemons.QUICK_ALLOCATION
         self.host, self.folder, self._images = host, host.folder, images or host.folder / "images"
         self.has_memory_cgroup = host.path("/sys/fs/cgroup/memory").exists()
         self.access = Access(Destination(master=MASTER))
@@ -39,6 +43,7 @@ class MesosDaemons:
             return self.host.spawn(*command, env=env, stdout=log, stderr=subprocess.STDOUT)
 
     def spawn_master(self, name: str, **flags: object) -> "subprocess.Popen[str]":
+        flags = {"allocation_interval": self._interval, **flags}
         return self._spawn(daemons.master_command(self.folder, name, flags), name)
 
     def spawn_agent(self, name: str, **flags: object) -> "subprocess.Popen[str]":
@@ -66,8 +71,10 @@ class MesosCluster(MesosDaemons):
     address = MASTER
     """The master's, on the simulated host's loopback."""
 
-    def __init__(self, host: GpuHost, images: Path | None = None) -> None:
-        super().__init__(host, images)
+    def __init__(
+        self, host: GpuHost, images: Path | None = None, *, default_allocation: bool = False
+    ) -> None:
+        super().__init__(host, images, default_allocation=default_allocation)
         if not host.path("/sys/fs/cgroup/devices").exists():
             raise ValueError(
                 "Mesos needs cgroup v1: name mesos_cluster in the test's arguments, or set for_mesos"

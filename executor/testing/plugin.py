@@ -25,6 +25,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu_scenario(**keys): the simulated host that gpu_host boots")
+    config.addinivalue_line(
+        "markers", "default_allocation: the master makes offers at Mesos's default interval"
+    )
 
 
 def _give_up(request: pytest.FixtureRequest, why: object) -> NoReturn:
@@ -70,7 +73,8 @@ def mesos_cluster(request: pytest.FixtureRequest, gpu_host: "GpuHost") -> "Mesos
     from executor.testing.cluster import MesosCluster
     from executor.testing.host import Unavailable
 
+    is_marked = request.node.get_closest_marker("default_allocation") is not None
     try:
-        return MesosCluster(gpu_host)
+        return MesosCluster(gpu_host, default_allocation=is_marked)
     except Unavailable as error:
         _give_up(request, error)

@@ -201,6 +201,7 @@ def test_attach_watches_the_background_client_and_takes_its_place(fleet, folder)
     assert (watcher.stdout.read(), watcher.wait()) == ("[1] end\n", 1)
 
 
+@pytest.mark.default_allocation
 def test_a_job_outlives_its_terminal_and_can_be_queued_on_a_full_cluster(fleet, folder):
     client = fleet.start(
         "--instances=3", "--gpus=2", "--", "sh", "-c", f"echo up; {until_exists(folder / 'go')}"

@@ -35,6 +35,7 @@ def until_exists(path):
     return f"until [ -e {path} ]; do sleep 0.05; done"
 
 
+@pytest.mark.default_allocation
 def test_a_queue_longer_than_the_cluster(fleet):
     script = "printf {{instance}}/$GPUEXEC_INSTANCES; echo e$GPUEXEC_INSTANCE >&2; exit $(({{instance}} == 4 ? 7 : 0))"
     result = fleet.submit(*IMAGE, "--instances", "6", "--gpus", "1", "--", "sh", "-c", script)
@@ -44,6 +45,7 @@ def test_a_queue_longer_than_the_cluster(fleet):
     assert result.stderr.endswith(": 5 finished, 1 failed\n")
 
 
+@pytest.mark.default_allocation
 def test_packing_spreading_and_constraints(fleet, folder):
     job = "--instances", "2", "--gpus", "1"
     assert len(set(lines(fleet.submit(*job, "--", "true")) + hostnames(fleet))) == 1
@@ -107,6 +109,7 @@ def test_one_failure_stops_a_gang_and_a_retry_restarts_it_all(fleet, folder):
     assert result.stderr.endswith(": 1 failed, 1 killed\n")
 
 
+@pytest.mark.default_allocation
 def test_a_gang_starts_none_until_all_fit_and_hoards_nothing(fleet, folder):
     holder = fleet.submit("-d", "--gpus=1", "--", "sleep", "1000").stdout.strip()
     gang = fleet.start("--instances=2", "--gang", "--gpus=2", "--", "touch", folder / "started")
@@ -117,6 +120,7 @@ def test_a_gang_starts_none_until_all_fit_and_hoards_nothing(fleet, folder):
     assert gang.wait() == 0 and fleet.states(holder) == ["killed"]
 
 
+@pytest.mark.default_allocation
 def test_a_running_job_holds_no_offer_and_ctrl_c_stops_its_queue_too(fleet):
     client = fleet.start("--gpus=1", "--", "sh", "-c", "echo up; exec sleep 1000")
     assert client.stdout.readline() == "up\n"
@@ -252,6 +256,7 @@ def test_a_reader_that_leaves_does_not_take_the_job_with_it(fleet):
 
 
 @pytest.mark.slow
+@pytest.mark.default_allocation
 def test_a_wait_that_runs_out_keeps_the_rest_of_a_queue(fleet):
     job = fleet.submit(
         "-d", "--instances=99", "--gpus=2", "--constraint=rack=r1", "--", "true"

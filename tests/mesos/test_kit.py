@@ -29,6 +29,14 @@ def test_the_manuals_tests_pass(folder):
     assert "2 passed" in said and len(examples[0].splitlines()) <= 20, said
 
 
+def test_a_marker_gives_the_master_mesoss_default_allocation_interval(folder):
+    text = """import pytest
+@pytest.mark.default_allocation
+def test(mesos_cluster):
+    assert {"name": "allocation_interval", "value": "1secs"} in mesos_cluster.ask("GET_FLAGS")["flags"]"""
+    assert "1 passed" in (said := pytest_in(folder, text, "--strict-markers")), said
+
+
 def test_a_run_that_does_not_use_it_imports_only_the_plugin(folder):
     text = "import sys\ndef test(): print(sorted(m for m in sys.modules if m.startswith(('executor', 'isolators'))))"
     assert "['executor', 'executor.testing', 'executor.testing.plugin']" in pytest_in(folder, text, "-s")

@@ -118,8 +118,7 @@ def test_an_image_that_gets_no_driver_is_told_both_cures(cluster, launch, job_im
     message = launch(image, {"command": ["nvidia-smi"]}).until("TASK_FAILED").message
     assert "ENV NVIDIA_VISIBLE_DEVICES=all" in message and "gpuexec driver build" in message
     cluster.host.output("gpuexec", "driver", "build")
-    # A real driver shows its version in every /proc, and the simulated one only in the host's.
-    task = launch(image, {"command": ["nvidia-smi"]}, volume(STATE, mode="RW"), volume("/proc/driver"))
+    task = launch(image, {"command": ["nvidia-smi"]}, volume(STATE, mode="RW"))
     task.until("TASK_FINISHED")
     assert SMI in task.read("stdout") and f"{STATE}/executors/" in task.read("gpuexec.log")
 
@@ -184,7 +183,7 @@ def test_marathons_app_runs_in_the_image_that_it_put_on_the_executor(
         variables={"BOTH": "app"},
         container={
             "mesos": {"image": docker_image("app")},
-            "volumes": [volume("/", "/host", "RW"), volume("/proc/driver")],
+            "volumes": [volume("/", "/host", "RW")],
         },
         uris=[{"value": str(bundles)}, {"value": str(images.put(folder, "fetched"))}],
         gpus=1,

@@ -62,6 +62,7 @@ def test_ctrl_c_stops_the_task(cluster):
     assert not cluster.listed("frameworks")
 
 
+@pytest.mark.default_allocation
 def test_it_waits_for_busy_gpus_and_says_why(cluster):
     framework = Framework(cluster)
     holder = framework.launch({"command": "sleep 1000"}, gpus=2)

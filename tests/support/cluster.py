@@ -38,8 +38,8 @@ class Cluster(Daemons, MesosCluster):
 class Fleet(Daemons):
     """Two agents with two GPUs each, `a` at 127.0.0.2 and `b` at 127.0.0.3, on a host that has four."""
 
-    def __init__(self, host, images, address=MASTER):
-        super().__init__(host, images)
+    def __init__(self, host, images, address=MASTER, **options):
+        super().__init__(host, images, **options)
         self.address, self.agents = address, {}
 
     def start_agent(self, name, **flags):

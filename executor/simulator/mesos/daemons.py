@@ -16,6 +16,9 @@ from isolators.errors import Failure
 
 MASTER = "127.0.0.1:5050"
 AGENT = "127.0.0.1:5051"
+QUICK_ALLOCATION = "50ms"
+DEFAULT_ALLOCATION = "1secs"
+"""Mesos's own `--allocation_interval`. A quicker one hides faults of order and waiting."""
 
 _ON_PATH = "/usr/local/bin"
 _START_SECONDS = 60.0
@@ -27,7 +30,7 @@ def _command(role: str, folder: Path, name: str, flags: Mapping[str, object]) ->
 
 
 def master_command(folder: Path, name: str, flags: Mapping[str, object]) -> list[str]:
-    return _command("master", folder, name, {"allocation_interval": "50ms", **flags})
+    return _command("master", folder, name, {"allocation_interval": QUICK_ALLOCATION, **flags})
 
 
 def agent_command(folder: Path, name: str, flags: Mapping[str, object], has_memory_cgroup: bool) -> list[str]:

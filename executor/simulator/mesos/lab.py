@@ -22,10 +22,12 @@ from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 
+from isolators.base.storage import read_text
 from isolators.errors import Failure, step
 
 _HERE = Path(__file__).parent
 _BUILD_SECONDS = 600
+_STAMP = "complete"
 _OR_YOUR_OWN = "Or put mesos-master and mesos-agent on PATH."
 _PACKAGES = f"Run `apt-get install g++ libsasl2-2 libsasl2-modules`. {_OR_YOUR_OWN}"
 ARCHIVE = "mesos.scheduler-1.11.0.linux-x86_64.tar.gz"
@@ -102,8 +104,7 @@ def _build_placeholders(library: Path) -> None:
         script.unlink()
 
 
-def install(prefix: Path) -> Path:
-    """Returns the folder of its programs, which know that path and cannot be moved."""
+def _build(prefix: Path) -> None:
     if os.uname().machine != "x86_64":
         raise Failure(
             "the Mesos that gpuexec can install is for x86-64", _OR_YOUR_OWN.replace("Or put", "Put")
@@ -126,7 +127,6 @@ def install(prefix: Path) -> Path:
         (programs / name).unlink(missing_ok=True)
         os.link(launcher, programs / name)
     Path(shutil.copy(_HERE / "fetcher.py", programs / "mesos-fetcher")).chmod(0o755)
-    return programs
 
 
 def _take_turn(lock: io.TextIOWrapper) -> None:
@@ -138,22 +138,34 @@ def _take_turn(lock: io.TextIOWrapper) -> None:
     raise Failure("another process is still installing Mesos", f"`lslocks` shows which has {lock.name}.")
 
 
-def find_or_install() -> Path:
-    """The folder of the Mesos on PATH. If there is none, one is installed in the user's cache, once."""
-    if shutil.which("mesos-master") and (agent := shutil.which("mesos-agent")):
-        return Path(agent).absolute().parent
+def _digest_of_sources() -> str:
     sources = b"".join((_HERE / name).read_bytes() for name in ("lab.py", "launcher.cpp", "fetcher.py"))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
-    prefix = cache / f"gpuexec/mesos-1.11.0-{hashlib.sha256(sources).hexdigest()[:12]}"
-    if not (complete := prefix / "complete").exists():
-        print(
-            f"gpuexec: no Mesos is on PATH; installing Apache Mesos 1.11 in {prefix}, once", file=sys.stderr
-        )
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+def _is_current(prefix: Path) -> bool:
+    return read_text(str(prefix / _STAMP)) == _digest_of_sources()
+
+
+def install(prefix: Path) -> Path:
+    """Installs Mesos, unless the prefix holds one that was built from these same sources. Returns the folder
+    of its programs, which know that path and cannot be moved."""
+    if not _is_current(prefix):
+        print(f"gpuexec: installing Apache Mesos 1.11 in {prefix}, once", file=sys.stderr)
         with step(f"install Mesos in {prefix}"):
             prefix.mkdir(parents=True, exist_ok=True)
             with (prefix / "lock").open("w") as lock:
                 _take_turn(lock)
-                if not complete.exists():
-                    install(prefix)
-                    complete.touch()
+                if not _is_current(prefix):
+                    (prefix / _STAMP).unlink(missing_ok=True)
+                    _build(prefix)
+                    (prefix / _STAMP).write_text(_digest_of_sources())
     return prefix / "bin"
+
+
+def find_or_install() -> Path:
+    """The folder of the Mesos on PATH. If there is none, one is installed in the user's cache, once."""
+    if shutil.which("mesos-master") and (agent := shutil.which("mesos-agent")):
+        return Path(agent).absolute().parent
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
+    return install(cache / f"gpuexec/mesos-1.11.0-{_digest_of_sources()}")
