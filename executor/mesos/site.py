@@ -19,9 +19,6 @@ from isolators.base.host_view import HOST_ROOT, HostView
 from isolators.base.paths import is_within
 from isolators.base.storage import read_text
 from isolators.errors import Invalid, blamed_on_the_host
-from isolators.gpu.locate import MOUNT_POINT
-
-_DRIVER_CONTAINER = "/run/nvidia/driver"
 
 
 class Site(NamedTuple):
@@ -51,14 +48,23 @@ def _share(folder: str, view: HostView) -> bool:
     return False
 
 
+def _host_lacks(path: str, view: HostView) -> bool:
+    """Whether the host is seen to have nothing at this path. It is False where the executor cannot tell."""
+    if (here := view.elsewhere(path)) is None:
+        return False
+    try:
+        os.lstat(here)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def _driver_root(configured: str | None, view: HostView) -> str | None:
     if configured:
         # Where that root is out of reach, the volume that Mesos has mounted is all that there is.
         return root if view.has_mounted(root := view.reach(configured)) else None
-    if os.path.isdir(f"{MOUNT_POINT}/lib64") or view.reach("/") == "/":
-        return None
-    # Mesos mounts no driver into an image that does not ask for one.
-    return view.reach(_DRIVER_CONTAINER if os.path.isdir(view.reach(f"{_DRIVER_CONTAINER}/usr")) else "/")
+    # Mesos's own copy of the driver is incomplete, and is stale after an upgrade, so the host's is preferred.
+    return view.elsewhere("/")
 
 
 def _translated(config: Config, view: HostView) -> Config:
@@ -105,11 +111,9 @@ def find_site(
     mounted = {v.container_path: v.path_on_host for v in executor.volumes if v.container_path.startswith("/")}
     view = HostView(mounted | {env.sandbox: None} if env.has_own_rootfs else {})
     state_dir, unenforced = state_folder(), {}
-    has_config_folder = not env.has_own_rootfs or _share(CONFIG_FOLDER, view)
+    knows_policy = not env.has_own_rootfs or _share(CONFIG_FOLDER, view) or _host_lacks(CONFIG_FOLDER, view)
     paths = [path if os.path.exists(path) else view.reach(path) for path in chosen_configs(config_flags)]
-    if not has_config_folder and not any(
-        view.has_mounted(p) and not is_within(p, env.sandbox) for p in paths
-    ):
+    if not knows_policy and not any(view.has_mounted(p) and not is_within(p, env.sandbox) for p in paths):
         unenforced["policy"] = f"the host's {CONFIG_FOLDER} is not shared with the executor"
     with blamed_on_the_host():
         config = load_config(paths, role)
@@ -122,6 +126,8 @@ def find_site(
     private = [state_dir, CONFIG_FOLDER]
     if env.has_own_rootfs:
         _check_rootless_can_mount_proc(view)
+        # A volume in which the driver is found unasked is still the task's, if it is not at HOST_ROOT.
+        named_root = config.gpu.driver_root and _driver_root(config.gpu.driver_root, view)
+        private += [root for root in (HOST_ROOT, named_root) if root and root != "/"]
         config = _translated(config, view)
-        private += [root for root in (HOST_ROOT, config.gpu.driver_root) if root and root != "/"]
     return Site(config, list(map(os.path.abspath, paths)), state_dir, view, private, unenforced)

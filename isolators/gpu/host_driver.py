@@ -1,6 +1,7 @@
 """The host's driver files, scanned again only when a folder that they could be in has changed."""
 
 import os
+import stat
 import time
 import zlib
 from contextlib import suppress
@@ -12,8 +13,8 @@ from isolators.errors import Failure
 from isolators.gpu.driver_files import DriverFile, Scanner
 from isolators.gpu.settings import GpuSettings
 
-# The second is where NVIDIA's GPU operator mounts its driver container.
-_USUAL_ROOTS = ("/", "/run/nvidia/driver")
+# NVIDIA's GPU operator mounts its driver container here.
+_DRIVER_CONTAINER = "/run/nvidia/driver"
 # A folder can change twice within one tick of the filesystem's clock.
 _SETTLE_NS = 50_000_000
 # Goes up whenever the scanner learns of more files, so that an earlier scan is not taken for whole.
@@ -26,15 +27,21 @@ class _Scan(storage.Record):
 
 
 def driver_roots(settings: GpuSettings) -> list[str]:
+    """The configured root or `/`, and then the driver container below it, if there is one."""
+    top = settings.driver_root or "/"
     # HOST_ROOT is the host's own `/`, so on the host it names nothing else.
-    if settings.driver_root is None or (settings.driver_root == HOST_ROOT and not os.path.isdir(HOST_ROOT)):
-        return [root for root in _USUAL_ROOTS if os.path.isdir(root)]
-    if not os.path.isdir(settings.driver_root):
+    if top == HOST_ROOT and not os.path.isdir(top):
+        top = "/"
+    if not os.path.isdir(top):
         raise Failure(
-            f"gpu.driver_root is {settings.driver_root}, which is not a folder",
+            f"gpu.driver_root is {top}, which is not a folder",
             "Correct the config, or start the driver's container first.",
         )
-    return [settings.driver_root]
+    with Root(top) as root:
+        found = root.find(_DRIVER_CONTAINER)
+    if found and found[0] != "/" and stat.S_ISDIR(found[1].st_mode):
+        return [top, os.path.join(top, found[0].lstrip("/"))]
+    return [top]
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

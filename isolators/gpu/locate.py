@@ -184,8 +184,8 @@ def locate(
     log.info("driver %s: %s (%s), the first %s volume", version, driver.path, driver.origin, quality)
     if driver.missing:
         log.warning(
-            "the driver volume %s lacks %s, so some CUDA programs will fail. Run `gpuexec driver build` on "
-            "the host, with the state folder shared, or set gpu.driver_root.",
+            "the driver volume %s lacks %s, so some CUDA programs will fail. Give an executor in an image "
+            "the host's / at /host, or run `gpuexec driver build` on the host and share the state folder.",
             driver.path,
             ", ".join(map(os.path.basename, driver.missing)),
         )

@@ -1,7 +1,7 @@
 """The executor in its own root filesystem: one config with the host, and no rule skipped in silence."""
 
 import pytest
-from support import LIB64
+from support import DRIVER, LIB64
 from support.cluster import Framework
 from support.host import STATE
 from support.images import link, put
@@ -10,6 +10,7 @@ from executor import api
 from executor.simulator.scenario import uuid_of
 
 HOST_ROOT = {"host_path": "/", "container_path": "/host", "mode": "RW"}
+DRIVER_CONTAINER = "/run/nvidia/driver"
 
 
 def through_the_api(framework, **keys):
@@ -44,6 +45,46 @@ def test_one_config_serves_the_host_and_both_deployments(cluster, framework, fol
         assert task.until("TASK_RUNNING").label("not_enforced") is None
 
 
+def driver_seen(framework, **options):
+    """Returns the version of a library that Mesos's own volume lacks, as a task in an image loads it."""
+    job = {"command": "probe cuda && probe load libnvidia-nvvm.so.4"}
+    task = framework.launch(job, gpus=1, own_rootfs=True, taskfs="driverless", **options)
+    task.until("TASK_FINISHED")
+    assert "error=0 devices=1" in task.read("stdout") and "lacks" not in task.read("stderr")
+    return task.read("stdout").split(f"{LIB64}/libnvidia-nvvm.so.4 ")[1].split()[0]
+
+
+@pytest.mark.parametrize("place", ["host", "container"])
+def test_the_task_gets_the_hosts_whole_driver_before_and_after_an_upgrade(new_cluster, place):
+    cluster = new_cluster(gpus=1)
+    host, framework = cluster.host, Framework(cluster)
+    host.sh(f"mkdir -p {DRIVER_CONTAINER}")
+
+    def driver():
+        # The agent needs the driver on the host when it starts, so the files are moved afterwards.
+        if place == "container":
+            found = "find /usr/lib -name '*.so.5[57]0.*' -type f"
+            host.sh(f"{found} -exec cp --parents {{}} {DRIVER_CONTAINER} ';' -delete")
+        return driver_seen(framework, volumes=[HOST_ROOT])
+
+    assert driver() == DRIVER
+    host.output("gpuexec-sim", "upgrade", "570.86.10")
+    assert driver_seen(framework, volumes=[HOST_ROOT]) == DRIVER
+    host.output("gpuexec-sim", "reload")
+    assert driver() == "570.86.10"
+    stale = framework.launch({"command": "true"}, gpus=1, own_rootfs=True).until("TASK_FAILED")
+    assert "Mesos mounted no usable driver" in stale.message and "/host" in stale.message
+
+
+def test_with_no_state_folder_on_the_host_the_driver_is_copied_for_the_one_task(new_cluster):
+    cluster = new_cluster(gpus=1)
+    cluster.host.sh(f"umount {STATE} && rmdir {STATE}")
+    assert driver_seen(Framework(cluster), volumes=[HOST_ROOT]) == DRIVER
+    cluster.wait_until_idle()
+    assert not cluster.host.path(STATE).exists()
+    assert not list(cluster.folder.glob("agent/slaves/*/frameworks/*/executors/*/runs/*/.gpuexec/state"))
+
+
 def test_the_hosts_root_is_for_the_executor_alone(cluster, framework, folder):
     cluster.host.configure('policy.host_paths = ["/var/lib", "/etc"]')
     options = {"own_rootfs": True, "volumes": [HOST_ROOT]}
@@ -74,7 +115,8 @@ def test_the_apis_task_works_on_a_bare_agent_and_obeys_one_that_has_rules(new_cl
     host.sh("rm -rf /etc/gpuexec")
     task = through_the_api(framework, command="probe cuda", gpus=1)
     task.until("TASK_FINISHED")
-    assert task.until("TASK_RUNNING").label("not_enforced") == "policy"
+    assert task.until("TASK_RUNNING").label("not_enforced") is None
+    assert "warning" not in task.read("stderr")
     host.configure('policy.users = ["1000-2000"]')
     assert "policy.users" in through_the_api(framework, command="true").until("TASK_FAILED").message
     host.configure("")

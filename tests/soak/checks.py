@@ -50,6 +50,13 @@ def drivers_match(ledger):
         held_at |= dict.fromkeys(gpus_of.get(name, ()), now)
 
 
+def executors_reach_the_hosts_driver(logs):
+    """`submit` gives an executor in its own image the host's `/`, so Mesos's stale volume cannot stop it."""
+    for name, text in logs.items():
+        if found := re.search(r".*Mesos mounted no usable driver.*", text):
+            yield f"{name}: {found[0]}"
+
+
 def each_task_ends_once(ledger, reports, history):
     starts = Counter(name for kind, name, *_ in ledger if kind == "start")
     ends = {name for kind, name, *_ in ledger if kind == "end"}
