@@ -36,18 +36,35 @@ class _ExecutorData(msgspec.Struct, rename="camel"):
 
 # gpuexec neither cleans the sandbox nor rotates stdout, which is all that these two can ask for.
 _TRUE_ANYWAY = ("preserveTaskSandboxAfterFinish", "skipLogrotateAndCompress")
-# The scheduler adds these to every task. They matter only to uploads, and a bucket for those is refused.
-_ABOUT_UPLOADS = ("s3UploaderKeyPattern", "serviceFinishedTailLog", "requestGroup")
-_SERVICE_LOG = "serviceLog"
+# The scheduler adds the fields below from its own config, so no deploy can leave them out.
+_ABOUT_UPLOADS = (
+    "s3UploaderKeyPattern",
+    "s3UploaderAdditionalFiles",
+    "s3StorageClass",
+    "applyS3StorageClassAfterBytes",
+    "serviceFinishedTailLog",
+    "requestGroup",
+)
+# Each of these has the level at which the log says what happens instead.
+_PASSED_OVER = {
+    "serviceLog": (log.INFO, "the task's output is in stdout and stderr"),
+    "defaultS3Bucket": (log.WARNING, "gpuexec uploads nothing"),
+    "cpuHardLimit": (log.WARNING, "the agent alone decides how CPU is shared"),
+}
+# The scheduler makes an HTTP check itself, and leaves only the check of a file to the executor.
+_HEALTH_CHECK, _HEALTH_FILE = "healthcheckOptions", "healthcheckResultFilePath"
 
 
 def _refuse_the_rest(document: dict[str, Any]) -> None:
     honoured = _ExecutorData.__struct_encode_fields__
-    known = {*honoured, *_TRUE_ANYWAY, *_ABOUT_UPLOADS, _SERVICE_LOG}
-    if asked := [key for key, value in document.items() if value and key not in known]:
+    known = {*honoured, *_TRUE_ANYWAY, *_ABOUT_UPLOADS, *_PASSED_OVER, _HEALTH_CHECK}
+    asked = [key for key, value in document.items() if value and key not in known]
+    if isinstance(check := document.get(_HEALTH_CHECK), dict) and check.get(_HEALTH_FILE):
+        asked.append(f"{_HEALTH_CHECK}.{_HEALTH_FILE}")
+    if asked:
         raise Invalid(
             f"Singularity's executorData has {brief(', '.join(asked))}, which gpuexec cannot honour",
-            "Take it out of the deploy; `uris` fetches files. docs/frameworks/singularity.md has the rest.",
+            "Take it out of the deploy. docs/frameworks/singularity.md says what to use instead.",
         )
 
 
@@ -61,8 +78,9 @@ def _file(artifact: _Embedded) -> CarriedFile:
 
 def read(document: dict[str, Any]) -> Payload:
     _refuse_the_rest(document)
-    if name := document.get(_SERVICE_LOG):
-        log.info("%s names %s, but the task's output is in stdout and stderr", _SERVICE_LOG, name)
+    for key, (level, instead) in _PASSED_OVER.items():
+        if value := document.get(key):
+            log.at(level, "%s is %s, but %s", key, brief(str(value)), instead)
     given = {key: value for key, value in document.items() if value is not None}
     data = msgspec.convert(given, _ExecutorData, strict=False)
     grace = data.sig_kill_processes_after_millis
