@@ -115,6 +115,9 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """An account of the host's to run as, in place of looking the job's user up in the image."""
     ambient_capabilities: Sequence[str] = ()
     """Those that it holds even as a user other than root."""
+    caller_name: str | None = None
+    """If this is set, a task without root has the caller's ids in an image too, unless the job names a user.
+    An image that has no entry for those ids gets one with this name."""
     checks_command: bool = True
     """False where an earlier process may make a later one's program."""
 

@@ -30,6 +30,7 @@ from isolators.gpu.request import GpuRequest
 
 if TYPE_CHECKING:
     from executor.mesos.arguments import Arguments
+    from executor.mesos.shell_line import Call
 
 _KILL_GRACE = Duration(3)
 # An NFS server keeps the locks of a host that has died for 90 s.
@@ -135,6 +136,8 @@ def request_for(job: Job, task: wire.TaskInfo, placement: Placement, path_in_ima
     # With no image, the task's sandbox covers the Mesos sandbox itself, and so hides the executor's files.
     sandbox = path_in_image if job.image or taskfs else os.path.realpath(env.sandbox)
     mounted = (os.path.join(env.sandbox, volume.container_path) for volume in placement.volumes)
+    user = (placement.executor.command and placement.executor.command.user) or placement.framework.user
+    depends_on_mesoss_driver = env.has_own_rootfs and not site.config.gpu.driver_root
     return TaskRequest(
         id=storage.random_name(),
         job=_with_resources(job, task),
@@ -150,12 +153,13 @@ def request_for(job: Job, task: wire.TaskInfo, placement: Placement, path_in_ima
             open_paths=[env.sandbox, *mounted], view=site.view, checks_user=os.geteuid() == 0
         ),
         private_paths=site.private,
+        caller_name=None if user in ("", "root") else user,
         sandbox_path=sandbox,
         starts_in_sandbox=True,
         base_env={"MESOS_SANDBOX": sandbox},
         checks_command=not job.processes,
         granted_gpus=int(wire.total(placement.resources, "gpus")),
-        no_driver=_NO_DRIVER_IN_THE_IMAGE if env.has_own_rootfs else None,
+        no_driver=_NO_DRIVER_IN_THE_IMAGE if depends_on_mesoss_driver else None,
         killing_check=check_from(task.health_check),
         reported_check=check_from(task.check),
         log_destination="file",
@@ -208,12 +212,25 @@ def _warn_of(ignored: Sequence[str]) -> None:
         log.warning("these flags are not known, and are ignored: %s", " ".join(ignored))
 
 
+def _shell_line(executor: wire.ExecutorInfo) -> str:
+    """The line that the agent's shell ran to start the executor. It is empty if there was no shell."""
+    command = executor.command
+    return command.value if command and command.shell and command.value else ""
+
+
+def _marathons_call(line: str) -> "Call | None":
+    if "chmod ug+rx" not in line:
+        return None
+    from executor.mesos.payloads.marathon import call_in
+
+    return call_in(line)
+
+
 def _command_in(given: "Arguments", placement: Placement) -> str | tuple[str, ...]:
-    line = placement.executor.command and placement.executor.command.value
-    if line and "chmod ug+rx" in line:
+    if call := _marathons_call(_shell_line(placement.executor)):
         from executor.mesos.payloads.marathon import whole_command
 
-        if text := whole_command(line, len(placement.words) - len(given.command), given.command[0]):
+        if text := whole_command(call, len(placement.words) - len(given.command), given.command):
             return text
     return tuple(given.command)
 
@@ -238,8 +255,8 @@ def _with_arguments(payload: Payload, placement: Placement, config: Config) -> t
         # A volume that the policy keeps from the job cannot be what the job means.
         allowed = (v for v in bare if any(fnmatchcase(v.bare_name or "", p) for p in config.policy.volumes))
         Volumes(placement.site.state_dir).check_unambiguous(allowed)
-    if given.command:
-        job = replace(job, command=_command_in(given, placement), processes=(), order=())
+    if command := _command_in(given, placement):
+        job = replace(job, command=command, processes=(), order=())
     if given.flags.image and job.image and job.image.startswith("/") and not payload.flags:
         # Whoever writes the executor's command line could as well have given it that path as a volume.
         paths = *config.policy.host_paths, f"{placement.site.view.reach(job.image)}:ro"
@@ -269,8 +286,39 @@ def _payload_of(task: wire.TaskInfo, executor: wire.ExecutorInfo) -> Payload:
     return read_payload(task.data, {variable.name for variable in executor.variables})
 
 
+@contextmanager
+def _halting_shell_on_refusal(line: str) -> Iterator[None]:
+    try:
+        yield
+    except Invalid:
+        from executor.mesos import agent_shell
+
+        agent_shell.halt(line)
+        raise
+
+
+def _check_marathons_cmd(line: str, words: Sequence[str]) -> None:
+    if call := _marathons_call(line):
+        from executor.mesos.shell_line import check_stays_inside
+
+        with _halting_shell_on_refusal(line):
+            check_stays_inside(call, words)
+
+
+def _check_command_in_line(line: str, words: Sequence[str], command: Sequence[str]) -> None:
+    """A line that holds no command of the task's is the operator's own, and may do anything."""
+    if line and command and not _marathons_call(line):
+        from executor.mesos.shell_line import check_line
+
+        with _halting_shell_on_refusal(line):
+            check_line(line, sys.argv[0], words, command)
+
+
 def config_flags(words: Sequence[str], task: wire.TaskInfo, executor: wire.ExecutorInfo) -> list[str]:
-    """The executor's --config flags. Only the payload tells whether a later one is a command's own."""
+    """The executor's --config flags. Only the payload tells whether a later one is a command's own.
+
+    This is the first reading of the command line, so it also refuses one that the agent's shell acts on."""
+    _check_marathons_cmd(line := _shell_line(executor), words)
     if not words:
         return []
     from executor.mesos import arguments
@@ -280,6 +328,7 @@ def config_flags(words: Sequence[str], task: wire.TaskInfo, executor: wire.Execu
     else:
         with _as_invalid():
             given = arguments.parse_beside(words, _payload_of(task, executor))
+    _check_command_in_line(line, words, given.command)
     return given.flags.config or []
 
 

@@ -7,7 +7,7 @@ import shutil
 import tarfile
 
 import pytest
-from support import images
+from support import DRIVER, LIB64, images
 from support.cluster import docker_image
 from support.host import BIN
 from support.images import put
@@ -107,6 +107,50 @@ def test_marathons_whole_cmd_runs_in_the_task(send):
     task = send(marathon('A=1 true && cat "$MESOS_SANDBOX/data/file"; echo " $NVIDIA_VISIBLE_DEVICES"'))
     task.until("TASK_FINISHED")
     assert task.read("stdout").endswith("w void\n")
+
+
+def test_marathons_later_commands_see_the_tasks_files(send):
+    task = send(
+        marathon("true && echo unpacked/* /usr/bin/gpuexec-si? && echo `echo a` | cat > made; cat made")
+    )
+    task.until("TASK_FINISHED")
+    assert task.read("stdout").endswith("unpacked/in /usr/bin/gpuexec-si?\na\n")
+
+
+@pytest.mark.parametrize("start", ["chmod ug+rx '{x}' && exec '{x}'", "{x} --"], ids=["marathon", "other"])
+@pytest.mark.parametrize(
+    ("command", "phrase"),
+    [
+        ("echo a > made", "has applied the command's >"),
+        ("echo $(echo a)", "has run $(echo a)"),
+        ("true | cat; touch {folder}/outside", "follows the command's |"),
+        ("echo /etc/pass*", "has matched /etc/pass*"),
+        ("true | sleep 1000", "follows the command's |"),
+        ("true & sleep 1000; touch {folder}/outside", "follows the command's &"),
+    ],
+)
+def test_a_command_that_the_agents_shell_acts_on_fails_and_that_shell_ends(
+    cluster, framework, folder, start, command, phrase
+):
+    x = shutil.copy(BIN / "gpuexec-executor", folder)
+    task = framework.launch_as_sent(f"{start} {command}".format(x=x, folder=folder))
+    last = task.until("TASK_FAILED")
+    assert phrase in last.message and "sh -c '...'" in last.message and last.label("cause") == "invalid"
+    cluster.wait_until_idle()
+    assert "TASK_RUNNING" not in task.states and not (folder / "outside").exists()
+
+
+def test_the_agents_shell_never_runs_the_second_of_two_commands(cluster, framework, folder):
+    task = framework.launch_as_sent(f"{BIN}/gpuexec-executor -- true; touch {folder}/outside")
+    assert "has ended the task's command at ';'" in task.until("TASK_FAILED").message
+    cluster.wait_until_idle()
+    assert not (folder / "outside").exists()
+
+
+def test_a_line_that_holds_no_command_is_the_operators_own(cluster, framework, folder):
+    task = framework.launch_as_sent(f"{BIN}/gpuexec-executor -e A=$(echo b) | cat > {folder}/log", "echo $A")
+    task.until("TASK_FINISHED"), cluster.wait_until_idle()
+    assert (folder / "log").read_text() == "b\n"
 
 
 def test_singularitys_exit_codes_user_and_grace(send):
@@ -218,7 +262,7 @@ def test_an_ordinary_users_executor_runs_its_task_inside_the_agents_devices_cgro
     image = images.docker_archive(folder / "app.tar", [base_layer])
     task = framework.launch_as_sent(
         f"{'' if own_rootfs else f'{BIN}/'}gpuexec-executor --image app.tar",
-        "probe cuda; grep devices /proc/self/cgroup; touch made",
+        "probe cuda; probe load libnvidia-nvvm.so.4; echo is $(id -u) $(id -un) $(id -g); touch made",
         container=OWN_IMAGE | {"volumes": [HOST_ROOT]} if own_rootfs else None,
         uris=[{"value": str(image), "extract": False}],
         user="nobody",
@@ -226,8 +270,25 @@ def test_an_ordinary_users_executor_runs_its_task_inside_the_agents_devices_cgro
     )
     task.until("TASK_FINISHED")
     assert "error=0 devices=1\n" in task.read("stdout")
+    assert f"{LIB64}/libnvidia-nvvm.so.4 {DRIVER}" in task.read("stdout")
+    assert f"is {user.pw_uid} nobody {user.pw_gid}\n" in task.read("stdout")
     assert os.stat(task.sandbox / "sandbox/made").st_uid == user.pw_uid
     assert "leases and quarantine" in task.until("TASK_RUNNING").message
+
+
+@pytest.mark.parametrize(("flags", "uid"), [("", 65534), ("--user 7", 7)])
+def test_the_frameworks_user_overrides_the_images_and_the_jobs_overrides_both(
+    cluster, framework, folder, base_layer, flags, uid
+):
+    cluster.host.as_user(65534)
+    image = images.docker_archive(folder / "app.tar", [base_layer], {"User": "alice"})
+    task = framework.launch_as_sent(
+        f"{BIN}/gpuexec-executor --image app.tar {flags} id -u",
+        uris=[{"value": str(image), "extract": False}],
+        user="nobody",
+    )
+    task.until("TASK_FINISHED")
+    assert task.read("stdout").split()[-1] == str(uid)
 
 
 def test_an_ordinary_user_in_an_image_is_told_of_the_volume_that_it_needs(framework):

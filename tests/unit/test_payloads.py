@@ -7,7 +7,6 @@ import pytest
 
 from executor.mesos import arguments
 from executor.mesos.payloads import read_payload
-from executor.mesos.payloads.marathon import whole_command
 from isolators.errors import Failure
 
 
@@ -134,6 +133,28 @@ def test_a_singularity_field_that_cannot_be_honoured_is_refused_by_name(key):
         read({"cmd": "a", key: ["x"]})
 
 
+def test_all_that_singularitys_scheduler_adds_is_accepted():
+    """The fields are those of SingularityTaskExecutorData, on a site that has S3 and a CPU limit."""
+    added = {
+        "s3UploaderAdditionalFiles": [{"filename": "service.log", "checkSubdirectories": False}],
+        "defaultS3Bucket": "logs",
+        "s3UploaderKeyPattern": "%requestId/%Y/%m/%taskId_%index-%s-%filename",
+        "serviceLog": "service.log",
+        "serviceFinishedTailLog": "tail_of_finished_service.log",
+        "requestGroup": "ml",
+        "s3StorageClass": "STANDARD_IA",
+        "applyS3StorageClassAfterBytes": 75000,
+        "cpuHardLimit": 4,
+        "healthcheckOptions": {"uri": "/health", "portIndex": 0, "healthcheckResultFilePath": None},
+    }
+    assert read({"cmd": "train"} | added) == read({"cmd": "train"})
+
+
+def test_singularitys_check_of_a_file_is_refused_because_running_would_mean_healthy():
+    with pytest.raises(Failure, match=r"has healthcheckOptions\.healthcheckResultFilePath, which"):
+        read({"cmd": "a", "healthcheckOptions": {"healthcheckResultFilePath": "up"}})
+
+
 def test_cmd_beside_keys_of_ours_is_a_misspelt_job():
     with pytest.raises(Failure, match="`cmd` is not a known key"):
         read({"cmd": "a", "image": "b"})
@@ -156,22 +177,3 @@ def test_the_commands_own_flags_are_never_ours(words, command):
 def test_after_an_unknown_flag_nothing_is_taken_for_a_command_or_for_our_flag():
     given = arguments.parse(["--imgae", "x", "a", "--version"])
     assert (given.command, given.unknown[0]) == ([], "--imgae")
-
-
-@pytest.mark.parametrize(
-    ("cmd", "before", "whole"),
-    [
-        ("a -L", 0, None),
-        ("sh -c 'a && $B'", 0, None),
-        ("a && b", 0, "a && b"),
-        ("--image 'x y' -- a > log; b", 3, "a > log; b"),
-        ("a\nb", 0, "a\nb"),
-        ("A=b a", 0, "A=b a"),
-        ('a "$MESOS_SANDBOX/x"', 0, 'a "$MESOS_SANDBOX/x"'),
-        ("a $X | b", 0, None),
-        ("a & b", 0, None),
-    ],
-)
-def test_marathons_cmd_is_run_whole_where_the_agents_shell_would_cut_it(cmd, before, whole):
-    first = cmd[:3] if cmd.startswith("A=") else "sh" if cmd.startswith("sh") else "a"
-    assert whole_command(f"chmod ug+rx 'x' && exec 'x' {cmd}", before, first) == whole

@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from executor.backends.container import Container
 from executor.backends.launched import Launched, Process
 from executor.backends.oci.backend import OciBackend
@@ -74,6 +76,7 @@ class RootlessBackend(OciBackend):
         super().__init__(request, config, record)
         job = request.job
         self._caller = User(os.geteuid(), os.getegid(), home=os.path.expanduser("~"))
+        self._caller_name = None if job.user else request.caller_name
         self._job_user, self._user, self._name_when_created = job.user, User(), ""
         self._is_crun = is_crun(self.command[0])
         self.command += ["--cgroup-manager=disabled"] if self._is_crun else ["--rootless=true"]
@@ -93,7 +96,11 @@ class RootlessBackend(OciBackend):
         return super().open_root(image)
 
     def user(self, rootfs: Root, image: Image | None, name: str | None) -> User:
-        user = resolve_user(rootfs, name or "0") if name or image else self._caller
+        if image and self._caller_name:
+            ids = f"{self._caller.uid}:{self._caller.gid}"
+            user, name = replace(resolve_user(rootfs, ids), name=self._caller_name), self._caller_name
+        else:
+            user = resolve_user(rootfs, name or "0") if name or image else self._caller
         if not self._is_crun and (user.uid or user.gid):
             if self._job_user:
                 raise Invalid(
@@ -104,7 +111,7 @@ class RootlessBackend(OciBackend):
                 log.warning("the task runs as root, not as %s: without root, only crun can do that", name)
             user = User(home=user.home)
         # The kernel forbids a change of groups here, so the task keeps the caller's.
-        self._user = User(user.uid, user.gid, home=user.home)
+        self._user = User(user.uid, user.gid, home=user.home, name=user.name)
         return self._user
 
     def owner(self, user: User) -> User:

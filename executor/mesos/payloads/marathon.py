@@ -3,35 +3,36 @@
 Marathon sends no payload. It starts the executor with `chmod ug+rx 'X' && exec 'X' CMD`.
 
 So the agent's shell has read CMD before we do. It has cut `a && b` down to `a`, and filled in variables such
-as $MESOS_SANDBOX with the executor's values. The whole text is still in the ExecutorInfo.
+as $MESOS_SANDBOX with the executor's values. That has no lasting effect, and the whole text is still in the
+ExecutorInfo, so the task's own shell can read it afresh.
 """
 
 import re
+from collections.abc import Sequence
 
-from executor.mesos.payloads.text import WORD
+from executor.mesos.shell_line import Call, refuse
+from executor.mesos.shell_tokens import Expansion
 
-_LINE = r"chmod ug\+rx ('[^']*') && exec \1 (.*)"
-_QUOTED = r"""'[^']*'|\\."""
-# Words and redirections, up to the first operator that ends a command.
-_FIRST_COMMAND = rf"(?:{WORD}|[ \t]|[<>]&?)*+"
+_START = r"chmod ug\+rx ('[^']*') && exec \1"
 
 
-def whole_command(line: str, words_before: int, first_word: str) -> str | None:
-    """The app's `cmd` less our flags, if only a shell inside the task can do what it says. None if the
-    words that we were given will do, or if the agent's shell has already acted on the rest."""
-    if not (found := re.search(_LINE, line, re.DOTALL)):
+def call_in(line: str) -> Call | None:
+    """Returns the app's `cmd`, or None if the line is not Marathon's."""
+    found = re.search(_START, line)
+    return Call.after(line, found.end()) if found else None
+
+
+def whole_command(call: Call, flag_count: int, command: Sequence[str]) -> str | None:
+    """Returns the app's `cmd` less our flags, if only a shell inside the task can do what it says. Returns
+    None if `command`, which holds the words that the executor got after its flags, will do."""
+    first = call.command_start(flag_count, command) if command else None
+    if first is None:
+        if call.has_more_commands or (
+            command and any(Expansion.PATTERN in t.expansions for t in call.arguments)
+        ):
+            refuse("has changed `cmd` so that its command cannot be told from the executor's flags")
         return None
-    if not (ours := re.match(rf"\s*(?:{WORD}\s+){{{words_before}}}", found[2], re.DOTALL)):
-        return None
-    text = found[2][ours.end() :].strip()
-    # A variable among our flags may have stood for several words.
-    if not text.startswith((first_word, "$", "'", '"')):
-        return None
-    first = re.match(_FIRST_COMMAND, text, re.DOTALL)
-    assert first
-    rest = text[first.end() :]
-    # The other end of a pipe, or what follows a lone &, is running outside the task by now.
-    if re.match(r"\|(?!\|)|&(?!&)", rest):
-        return None
-    needs_shell = rest or re.match(r"\w+=", text) or "$" in re.sub(_QUOTED, "", text)
+    words = call.arguments[first:]
+    text = call.line[words[0].start :].strip()
+    needs_shell = call.has_more_commands or re.match(r"\w+=", text) or any(word.expansions for word in words)
     return text if needs_shell else None

@@ -5,9 +5,6 @@ import re
 from executor import documents
 from executor.job.model import Job
 
-WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s;&|<>()'"\\])++"""
-"""One word of a shell line, with its quotes."""
-
 _KEY = f"(?:{'|'.join(Job.__struct_fields__)})"
 # These two start as JSON does: `{ a; b; }` and `[ -f x ] && a`.
 _BRACE_GROUP = r"""\{\s++(?!["']|//|/\*|[\w-]+\s*:|[\w-]+\s+=).*[;&\n][ \t]*\}"""
