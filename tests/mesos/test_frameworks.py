@@ -147,6 +147,14 @@ def test_the_agents_shell_never_runs_the_second_of_two_commands(cluster, framewo
     assert not (folder / "outside").exists()
 
 
+def test_a_loop_fails_before_the_executor_starts_and_runs_once_it_is_quoted(send):
+    loop = "for n in 1 2; do echo $n; done"
+    assert "Executor terminated" in (task := send(marathon(loop))).until("TASK_FAILED").message
+    assert "syntax error" in task.read("stderr").lower()
+    (task := send(marathon(f"sh -c '{loop}'"))).until("TASK_FINISHED")
+    assert task.read("stdout").endswith("1\n2\n")
+
+
 def test_a_line_that_holds_no_command_is_the_operators_own(cluster, framework, folder):
     task = framework.launch_as_sent(f"{BIN}/gpuexec-executor -e A=$(echo b) | cat > {folder}/log", "echo $A")
     task.until("TASK_FINISHED"), cluster.wait_until_idle()

@@ -88,7 +88,7 @@ def test_a_plain_cmd_needs_no_shell_in_the_task(marathon, cmd, words):
 @pytest.mark.parametrize(
     ("cmd", "phrase"),
     [
-        ("a < b", "command's <"),
+        ("a < one.txt", "command's <"),
         ("a>b", "command's >"),
         ("a 2>>b && c", "command's 2>>"),
         ("a &> b", "command's &>"),
@@ -99,7 +99,7 @@ def test_a_plain_cmd_needs_no_shell_in_the_task(marathon, cmd, words):
         ('a "it\'s $(b ")")"', 'run "it\'s $(b ")")"'),
         ("a ${A:-$(b)}", "run ${A:-$(b)}"),
         ("a \"${A:-'$(b)'}\"", "has run"),
-        ("a $((1 + $(b)))", "has run"),
+        ("a $((1 + $(echo 2)))", "has run"),
         ("-e A=$(b) a", "run A=$(b)"),
         ("a *.txt", "matched *.txt"),
         ("a [o]ne.txt && b", "matched [o]ne.txt"),
