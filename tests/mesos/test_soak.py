@@ -33,6 +33,6 @@ def test_every_rule_holds_through_stalls_and_a_reboot(folder):
 @pytest.mark.timeout(600)
 def test_executors_in_their_own_image_follow_each_change_of_driver(folder):
     need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
-    result = soak(folder, make_plan(1, 30, 8, ["driver"], 10, mesos_share=0.9, own_rootfs=True), 8)
+    result = soak(folder, make_plan(1, 20, 8, ["driver"], 10, mesos_share=0.9, own_rootfs=True), 8)
     assert not {rule: breaches for rule, breaches in result.breaches.items() if breaches}
     assert result.struck["driver"] and any(r.work.filesystem == "own-rootfs" for r in result.reports)

@@ -50,8 +50,11 @@ def drivers_match(ledger):
         held_at |= dict.fromkeys(gpus_of.get(name, ()), now)
 
 
-def executors_reach_the_hosts_driver(logs):
-    """`submit` gives an executor in its own image the host's `/`, so Mesos's stale volume cannot stop it."""
+def executors_reach_the_hosts_driver(logs, log_after_upgrade):
+    """`submit` gives an executor in its own image the host's `/`, so Mesos's stale volume cannot stop it. That
+    volume may stand in while an upgrade is under way, but not once it is over."""
+    if found := re.search(r".*(Mesos mounted no usable driver|CUDA programs will fail).*", log_after_upgrade):
+        yield f"after the last upgrade: {found[0]}"
     for name, text in logs.items():
         if found := re.search(r".*Mesos mounted no usable driver.*", text):
             yield f"{name}: {found[0]}"

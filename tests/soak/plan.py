@@ -30,8 +30,8 @@ LAST_ROUND = [
     Work("last-run", False, 1, 6, "archive", "crun", 0, 0, False),
     Work("last-job", True, 2, 4, "archive", "crun", 0, 0, False),
 ]
-# This joins them if the plan has such executors. By then the driver may be newer than the agents' volumes.
-LAST_IN_OWN_ROOTFS = Work("last-own-rootfs", True, 2, 4, "own-rootfs", "crun", 0, 0, False)
+# This is the first launch after a last change of driver, so no other task has built a volume for it.
+AFTER_UPGRADE = Work("after-upgrade", True, 1, 1, "own-rootfs", "crun", 0, 0, False)
 
 
 def _work(dice, name, on_mesos, instances, extras):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from soak import checks, work
 from soak.faults import FAULTS, NEED_A_TASK, TAKES_TURNS_WITH
-from soak.plan import LAST_IN_OWN_ROOTFS, LAST_ROUND, Fault
+from soak.plan import AFTER_UPGRADE, LAST_ROUND, Fault
 from soak.site import Site
 
 _SETTLE_TRIES = 90
@@ -67,10 +67,12 @@ async def _soak(site, plan, at_once, on_progress):
     exit_codes, struck = await _play(site, plan, at_once, on_progress)
     # A task's monitor may have quarantined a GPU just after it was healed and cleared.
     await site.operate("gpuexec", "gpus", "clear")
-    last_round = list(LAST_ROUND)
-    if any(step.filesystem == LAST_IN_OWN_ROOTFS.filesystem for step in exit_codes):
-        last_round.append(LAST_IN_OWN_ROOTFS)
-    last_codes = {step: await work.perform(site, step) for step in last_round}
+    last_codes, log_after_upgrade = {}, ""
+    if struck["driver"] and any(step.filesystem == AFTER_UPGRADE.filesystem for step in exit_codes):
+        await FAULTS["driver"](site, random.Random(0))
+        last_codes[AFTER_UPGRADE] = await work.perform(site, AFTER_UPGRADE)
+        log_after_upgrade = work.log_of(site, AFTER_UPGRADE)
+    last_codes |= {step: await work.perform(site, step) for step in LAST_ROUND}
     left = await _leftovers(site, before)
     reports = list(work.reports(site, exit_codes))
     files = await work.files_of_successes(site, exit_codes, reports)
@@ -89,7 +91,9 @@ async def _soak(site, plan, at_once, on_progress):
         ],
         "every reported success has its files": checks.successes_have_their_files(files),
         "no task starts with the wrong driver": checks.drivers_match(ledger),
-        "no task depends on Mesos's copy of the driver": checks.executors_reach_the_hosts_driver(logs),
+        "no task depends on Mesos's copy of the driver": checks.executors_reach_the_hosts_driver(
+            logs, log_after_upgrade
+        ),
         "no command is held up": site.held_up,
         "nothing is left": left,
         "every error is an expected one": checks.no_bug_is_reported(logs | {"operator": operator_log}),
