@@ -12,9 +12,10 @@ from executor.images.writer import write_image
 from executor.packaging import launcher_dir
 from executor.packaging.bundle import ENVIRONMENT, executor_tree
 from executor.packaging.single_file import write_executable
-from isolators.base import log
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, one_line, step
+
+_EVERY_TASK = "every task, since this Mesos has no executor of its own"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +45,11 @@ def _image_name(args: argparse.Namespace) -> str:
 
 
 def _write_launcher_dir(source: str, folder: str) -> None:
-    if not launcher_dir.write(source, folder, state_folder()):
-        log.warning("%s has no %s, so gpuexec will run tasks with no GPU too", source, launcher_dir.EXECUTOR)
+    whose = "tasks with GPUs" if launcher_dir.write(source, folder, state_folder()) else _EVERY_TASK
     flag = shlex.quote(f"--launcher_dir={os.path.abspath(folder)}")
-    print(one_line(f"gpuexec: wrote {folder}: start the agent with {flag}"), file=sys.stderr)
+    print(
+        one_line(f"gpuexec: wrote {folder}: with {flag}, an agent has gpuexec run {whose}"), file=sys.stderr
+    )
 
 
 def main(args: argparse.Namespace) -> int:

@@ -21,14 +21,17 @@ with open(f"{os.environ['GPUEXEC_OUTPUT']}/model", "wb") as file:
     file.writelines(block for _ in range(1000))"""
 
 
+# A process inherits its parent's peak, and the benchmark's own is the larger, so a small one stands between.
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
 def timed(host, *argv):
     """Its seconds, and the peak of its largest process in MiB. Each starts with nothing left to flush."""
     os.sync()
-    began, process = time.monotonic(), host.spawn(*argv, stdout=None, stderr=None)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = status
-    assert status == 0, argv
-    return time.monotonic() - began, usage.ru_maxrss / 1024
+    began, peak = time.monotonic(), host.output(sys.executable, "-c", PEAK, *argv, timeout=1800)
+    return time.monotonic() - began, int(peak) / 1024
 
 
 def fetching(cluster, name, script):
