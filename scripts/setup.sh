@@ -105,6 +105,15 @@ pymesos() {
   .lab/pymesos/bin/pip -qq install pymesos==0.3.15
 }
 
+# Yelp's framework, which sends plain commands through pymesos.
+task_processing() {
+  .lab/task-processing/bin/python -c 'import task_processing.plugins.mesos' 2>/dev/null && return
+  other_python 3.10
+  say "installing task-processing in .lab/task-processing"
+  .lab/python3.10/bin/python -m venv --clear .lab/task-processing
+  .lab/task-processing/bin/pip -qq install task-processing==1.4.0 pymesos==0.3.15 addict requests
+}
+
 # The files of a real GPU image, for the benchmark of the unpacker.
 pytorch() {
   [ -d .lab/torch ] && return
