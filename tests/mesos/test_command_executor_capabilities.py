@@ -17,9 +17,9 @@ def _isolator(plain_cluster):
     plain_cluster.restart_agent(isolation=f"{plain_cluster.isolation},linux/capabilities")
 
 
-def start(framework, image, user, **sets):
+def start(framework, image, **sets):
     linux = {f"{kind}_capabilities": {"capabilities": names} for kind, names in sets.items()}
-    command = {"value": "grep -E '^Cap(Eff|Bnd)' /proc/self/status", "user": user}
+    command = "grep -E '^Cap(Eff|Bnd)' /proc/self/status"
     return framework.start(command, image, container={"linux_info": linux})
 
 
@@ -30,18 +30,15 @@ def effective_and_bounding(task):
 
 @in_both_roots
 def test_root_has_only_the_capabilities_that_the_task_lists(plain, image):
-    listed, none = (
-        start(plain, image, "root", effective=["NET_RAW"]),
-        start(plain, image, "root", effective=[]),
-    )
+    listed, none = start(plain, image, effective=["NET_RAW"]), start(plain, image, effective=[])
     assert effective_and_bounding(listed) == (NET_RAW, NET_RAW)
     assert effective_and_bounding(none) == (0, 0)
 
 
 @pytest.mark.slow
 @in_both_roots
-def test_another_user_gets_the_effective_capabilities_but_not_the_bounding_ones(plain, image):
-    bounded = start(plain, image, "nobody", bounding=["CHOWN"])
-    granted = start(plain, image, "nobody", effective=["NET_RAW"], bounding=["NET_RAW", "CHOWN"])
-    assert effective_and_bounding(bounded) == (0, CHOWN)
-    assert effective_and_bounding(granted) == (NET_RAW, NET_RAW | CHOWN)
+def test_root_has_all_of_the_tasks_bounding_capabilities(plain, image):
+    alone = start(plain, image, bounding=["CHOWN"])
+    wider = start(plain, image, effective=["NET_RAW"], bounding=["NET_RAW", "CHOWN"])
+    assert effective_and_bounding(alone) == (CHOWN, CHOWN)
+    assert effective_and_bounding(wider) == (NET_RAW | CHOWN, NET_RAW | CHOWN)

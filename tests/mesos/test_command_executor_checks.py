@@ -124,7 +124,7 @@ def test_a_command_check_has_the_tasks_files_and_variables_and_its_own(plain, im
         return argv | {"environment": environment(BOTH="check")}
 
     command = {"value": IDLE, "environment": environment(TASKS="task", BOTH="task")}
-    once = {"interval_seconds": 600, "delay_seconds": 1}
+    once = {"interval_seconds": 600}
     task = plain.start(
         command, image, health_check=health(probe("a"), **once), check=check(probe("b"), **once)
     )

@@ -96,7 +96,7 @@ def test_a_framework_without_the_capability_hears_no_task_killing(new_plain):
     assert task.states == ["TASK_STARTING", "TASK_RUNNING", "TASK_KILLED"]
 
 
-@pytest.mark.parametrize("image", [pytest.param(None, marks=pytest.mark.slow), "plain"])
+@pytest.mark.parametrize("image", [pytest.param(None, marks=pytest.mark.slow, id="host"), "plain"])
 def test_the_grace_period_is_the_kills_or_the_tasks_or_three_seconds(plain, image):
     fields = {}, {"kill_policy": policy(0.5)}, {"kill_policy": policy(60)}, {"kill_policy": policy(0.1)}
     usual, own, shortened, lengthened = ready(*(plain.start(STUBBORN, image, **each) for each in fields))
@@ -110,11 +110,11 @@ def test_the_grace_period_is_the_kills_or_the_tasks_or_three_seconds(plain, imag
 @pytest.mark.slow
 def test_a_second_kill_can_shorten_the_grace_period_but_not_lengthen_it(plain):
     shortened, kept = ready(plain.start(STUBBORN), plain.start(STUBBORN))
-    shortened.kill(grace=60), kept.kill(grace=2)
+    shortened.kill(grace=60), kept.kill(grace=4)
     shortened.wait_for_output("term"), kept.wait_for_output("term")
     shortened.kill(grace=1), kept.kill(grace=60)
-    assert 0.9 < grace_given(shortened) < 6
-    assert 1.9 < grace_given(kept) < 6
+    assert 0.9 < grace_given(shortened) < 2.9
+    assert 3.9 < grace_given(kept) < 8
     assert shortened.read("stdout") == kept.read("stdout") == "ready\nterm\n"
 
 
@@ -137,7 +137,7 @@ def test_a_kill_cancels_max_completion_time(plain):
     assert task.updates[-1].reason is None
 
 
-@pytest.mark.parametrize("image", [pytest.param(None, marks=pytest.mark.slow), "plain"])
+@pytest.mark.parametrize("image", [pytest.param(None, marks=pytest.mark.slow, id="host"), "plain"])
 def test_a_shutdown_kills_the_task_within_its_kill_policy(plain, image):
     polite, stubborn = ready(plain.start(POLITE, image), plain.start(STUBBORN, image, kill_policy=policy(1)))
     for task in polite, stubborn:

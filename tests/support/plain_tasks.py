@@ -71,6 +71,8 @@ class PlainCluster(Cluster):
         own = {
             "launcher_dir": self.launcher_dir,
             "isolation": self.isolation,
+            # On its default, older protocol, Mesos's own executor never hears the kill policy of a KILL.
+            "http_command_executor": json.dumps(self.executor == "mesos"),
             "resources": f"cpus:16;mem:8192;disk:10000;disk({ROLE}):1000",
             "executor_environment_variables": json.dumps(
                 dict.fromkeys(("AGENT", "IMAGE_AGENT", "AGENT_TASK"), "agent")
@@ -104,6 +106,10 @@ class PlainFramework(RecordingFramework):
             "command": {"value": command} if isinstance(command, str) else command,
             **fields,
         }
+        if image and self.cluster.executor == "mesos":
+            # Mesos's own executor starts checks before the task is in its image, and they then see the host.
+            for name in {"check", "health_check"} & set(info):
+                info[name] = info[name] | {"delay_seconds": info[name]["delay_seconds"] + 2}
         if image or container:
             root = {"mesos": {"image": docker_image(image)}} if image else {}
             info["container"] = {"type": "MESOS", **root, **(container or {})}
