@@ -38,7 +38,7 @@ def check_capabilities(names: Iterable[str]) -> None:
             raise ValueError(f"{name!r} is not a Linux capability; capabilities(7) lists them")
 
 
-def _spelt_out(names: Iterable[str]) -> list[str]:
+def spelt_out(names: Iterable[str]) -> list[str]:
     """ALL is every capability that this process could hand on."""
     if "ALL" not in (plain := list(map(plain_name, names))):
         return plain
@@ -74,9 +74,9 @@ class SecurityIsolator:
     ) -> None:
         """As in Docker, a capability that is added by name stays whatever is dropped."""
         self._settings, self._host_ipc = settings, host_ipc
-        self._ambient = _spelt_out(ambient)
-        added, gone = list(map(plain_name, added_capabilities)), set(_spelt_out(dropped))
-        kept = (name for name in _spelt_out((*settings.capabilities, *added)) if name not in gone)
+        self._ambient = spelt_out(ambient)
+        added, gone = list(map(plain_name, added_capabilities)), set(spelt_out(dropped))
+        kept = (name for name in spelt_out((*settings.capabilities, *added)) if name not in gone)
         self._names = dict.fromkeys((*kept, *(name for name in added if name != "ALL")))
 
     def prepare(self, container: ContainerConfig) -> Edits:

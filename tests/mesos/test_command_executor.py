@@ -1,12 +1,14 @@
 """What a plain command finds when it starts. Each test holds for gpuexec and for Mesos's own executor."""
 
 import base64
+import os
 import re
 import uuid
 
 import pytest
 from support import images
 from support.cluster import docker_image
+from support.images import put
 from support.plain_tasks import (
     HOST_GROUP,
     MESOS_EXECUTOR,
@@ -133,7 +135,7 @@ def test_the_tasks_variables_beat_the_images_which_beat_the_agents(plain, image)
 
 
 @in_both_roots
-def test_a_shell_line_ignores_arguments_and_an_argv_meets_no_shell(plain, image):
+def test_a_shell_line_ignores_arguments_and_an_argv_meets_no_shell(plain, plain_cluster, image):
     line = "for n in 1 2; do echo $n $#; done | tr 12 ab >out; cat <out"
     shell = plain.start({"value": line, "arguments": ["unused", "too"]}, image)
     words = ["printf", r"[%s]\n", "two words", "$HOME", "*", ""]
@@ -142,7 +144,8 @@ def test_a_shell_line_ignores_arguments_and_an_argv_meets_no_shell(plain, image)
     renamed = plain.start(program, image)
     assert output(shell) == ["a 0", "b 0"]
     assert output(argv) == ["[two words]", "[$HOME]", "[*]", "[]"]
-    assert output(renamed) == ["other-name"]
+    # An OCI runtime cannot give a program another name for itself, and the manual says so.
+    assert output(renamed) == [{"mesos": "other-name", "gpuexec": "/bin/bash"}[plain_cluster.executor]]
 
 
 @pytest.mark.parametrize(
@@ -166,10 +169,12 @@ def test_an_images_working_folder_counts_but_its_user_does_not(plain):
 
 
 @in_both_roots
-def test_the_commands_user_beats_the_frameworks_and_has_the_hosts_groups(new_plain, image):
+def test_the_commands_user_beats_the_frameworks_and_has_the_hosts_groups(new_plain, folder, image):
+    os.chown(put(folder, "shared", "the crew's", 0o040), 0, HOST_GROUP)
     script = asking(
         ids="echo $(id -u) $(id -g)",
-        groups="id -G",
+        # Without root a user namespace shows no group but the first, and the others still count.
+        groups="id -G" if image else f"cat {folder}/shared",
         sandbox=can_write("made"),
         etc=can_write("/etc/made"),
         gpus="nvidia-smi -L | grep -c GPU-",
@@ -177,7 +182,7 @@ def test_the_commands_user_beats_the_frameworks_and_has_the_hosts_groups(new_pla
     framework = new_plain(user="nobody")
     task, as_root = framework.start(script, image), framework.start({"value": "id -u", "user": "root"}, image)
     said = answers(task)
-    assert set(map(int, said.pop("groups").split())) == {NOBODY, HOST_GROUP}
+    assert set(said.pop("groups").split()) == ({f"{NOBODY}", f"{HOST_GROUP}"} if image else {"the", "crew's"})
     assert said == {"ids": f"{NOBODY} {NOBODY}", "sandbox": "yes", "etc": "no", "gpus": "1"}
     assert (task.sandbox / "made").stat().st_uid == NOBODY
     assert output(as_root) == ["0"]

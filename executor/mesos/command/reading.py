@@ -28,7 +28,7 @@ from isolators.errors import Invalid
 from isolators.gpu.kernel import character_majors
 from isolators.gpu.locate import MOUNT_POINT
 from isolators.resources import SHM
-from isolators.security import SecuritySettings
+from isolators.security import SecuritySettings, spelt_out
 
 # Every container has these of its own.
 _KERNEL_MOUNTS = rf"/proc(/.*)?|/sys(/fs/cgroup(/.*)?)?|/dev(/pts|/mqueue)?|{MOUNT_POINT}(/.*)?"
@@ -122,7 +122,7 @@ def _config(config: Config, flags: Flags, devices: tuple[str, ...]) -> Config:
     return replace(
         config,
         security=SecuritySettings(
-            capabilities=bounding.capabilities if bounding else ("ALL",),
+            capabilities=bounding.capabilities if bounding else tuple(spelt_out(["ALL"])),
             no_new_privileges=False,
             seccomp="unconfined",
         ),
