@@ -14,9 +14,9 @@ from executor.state import records
 from executor.state.history import UNKILLABLE, History, Summary
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, storage
-from isolators.base.leases import Leases
-from isolators.base.task_cgroups import TaskCgroups
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.errors import Failure
+from isolators.leasing.leases import Leases
 
 OWN_PATIENCE = 10.0
 _SWEEP_PATIENCE = 1.0
@@ -128,7 +128,7 @@ def clean_up_after(state_dir: str, task_id: str) -> None:
         _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True, is_witness=True)
 
 
-def sweep(state_dir: str, *, sees_host: bool = True) -> None:
+def recover(state_dir: str, *, sees_host: bool = True) -> None:
     """Cleans up after every crashed task. An executor in its own root filesystem does not see the host."""
     leases = Leases(state_dir)
     # A task's folder comes before its lease and goes after it, so the leases are listed first.

@@ -5,14 +5,14 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from isolators.base.cgroups import is_forbidden
+from isolators.base.cgroups.host_cgroups import is_forbidden
 from isolators.base.paths import is_within
 from isolators.base.users import passwd_with
 from isolators.base.volumes import Tmpfs, Volume, split_device
 from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Device, Edits, Mount, merge
 from isolators.errors import Failure, Invalid, blamed_on_the_host
-from isolators.gpu.kernel import character_majors
+from isolators.gpu.inventory.kernel import character_majors
 
 SANDBOX_PATH = "/mnt/mesos/sandbox"
 INFINIBAND = "/dev/infiniband"

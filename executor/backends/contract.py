@@ -7,9 +7,9 @@ from executor.backends.launched import Launched, Process
 from executor.config import Config
 from executor.job.request import TaskRequest
 from executor.state.records import TaskRecord
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
-from isolators.base.task_cgroups import TaskCgroups
 from isolators.contract import ContainerConfig
 from isolators.edits import Edits, User
 from isolators.errors import Failure

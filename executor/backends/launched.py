@@ -4,8 +4,8 @@ import signal
 from typing import Any, NamedTuple
 
 from executor.job.parts import DockerCheck
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.child import Message
-from isolators.base.task_cgroups import TaskCgroups
 from isolators.edits import Device, Forward, User
 from isolators.gpu.model import Gpu
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 from executor.config import Config
 from executor.state.records import TaskRecord
 from isolators.base import linux
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.rootfs import Root
-from isolators.base.task_cgroups import TaskCgroups
 from isolators.base.users import resolve_user
 from isolators.edits import User
 from isolators.errors import Failure

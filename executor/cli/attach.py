@@ -10,8 +10,8 @@ from executor.config import state_folder
 from executor.framework import background
 from executor.framework.audience import Mode
 from executor.framework.record import Jobs
-from executor.handles.client import attend
 from executor.handles.job import find_job
+from executor.handles.job_client import attend
 from executor.handles.lookup import find_task
 from executor.job.parts import is_job_reference
 from isolators.errors import EXIT_USAGE, Failure, Invalid

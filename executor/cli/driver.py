@@ -14,9 +14,10 @@ from executor.state import records
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import Failure
-from isolators.gpu import capabilities, host_driver, locate
+from isolators.gpu import capabilities
+from isolators.gpu.driver import host_driver, locate
+from isolators.gpu.driver.volume import VolumeStore
 from isolators.gpu.settings import GpuSettings
-from isolators.gpu.volume import VolumeStore
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +106,7 @@ def _gc(args: argparse.Namespace, settings: GpuSettings, state_dir: str) -> int:
 
 def main(args: argparse.Namespace) -> int:
     settings, state_dir = load_config(args.config).gpu, state_folder()
-    cleanup.sweep(state_dir)
+    cleanup.recover(state_dir)
     return {"show": _show, "build": _build, "verify": _verify, "gc": _gc}[args.verb](
         args, settings, state_dir
     )

@@ -7,23 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from executor import cleanup
+from executor.cli.flags.master_flags import add_master_flags
 from executor.cli.main import add_verb
-from executor.cli.master_flags import add_master_flags
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
 from executor.integrations import docker_hook
 from executor.integrations.docker_config import daemon_config, runtime_config
 from executor.integrations.installation import Installation
-from isolators.base import cgroups, shared_leases
-from isolators.base.leases import SHARED_FOLDER, Leases
+from isolators.base.cgroups import host_cgroups
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, require_root, step
-from isolators.gpu import allocator, grant, topology
-from isolators.gpu.facts import FactStore
-from isolators.gpu.locate import locate
+from isolators.gpu import allocator, grant
+from isolators.gpu.driver.locate import locate
+from isolators.gpu.inventory import topology
+from isolators.gpu.inventory.facts import FactStore
 from isolators.gpu.model import Gpu, Link
-from isolators.gpu.quarantine import Quarantine
+from isolators.leasing import shared_leases
+from isolators.leasing.leases import SHARED_FOLDER, Leases
+from isolators.leasing.quarantine import Quarantine
 
 _REPORT = "gpuexec-report.json"
 
@@ -114,7 +116,7 @@ def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
 
 def _install_docker_hook(installation: Installation) -> None:
     require_root("install a hook for Docker")
-    wrapper = runtime_config(installation) if cgroups.is_v2() else None
+    wrapper = runtime_config(installation) if host_cgroups.is_v2() else None
     docker_hook.install(installation)
     print(f"Installed {docker_hook.PATH}.")
     if wrapper:
@@ -160,7 +162,7 @@ def main(args: argparse.Namespace) -> int:
     if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
         _clear(args.gpus, state_dir, [])
         return 0
-    cleanup.sweep(state_dir)
+    cleanup.recover(state_dir)
     if os.geteuid() != 0:
         hidden = "quarantines" if Leases(state_dir).is_shared else "holders and quarantines"
         print(f"gpuexec: only root sees the {hidden} of root's tasks", file=sys.stderr)

@@ -10,9 +10,9 @@ from executor import cleanup
 from executor.cli.main import add_verb
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import Config, load_config, state_folder
-from executor.images.collect import Collector, collecting
 from executor.images.request import ImageRequest
 from executor.images.resolve import resolve_image, stored_name
+from executor.images.store.collect import Collector, collecting
 from executor.job.flags import argument_type, duration
 from executor.state import records
 from isolators.base import storage, userns
@@ -156,6 +156,6 @@ def main(args: argparse.Namespace) -> int:
         from executor.cli import image_cluster
 
         return image_cluster.pull(args, config)
-    cleanup.sweep(state_dir := state_folder())
+    cleanup.recover(state_dir := state_folder())
     {"pull": _pull, "export": _export, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

@@ -6,7 +6,7 @@ from executor import documents
 from executor.cli.cluster import destination_from
 from executor.config import Config
 from executor.framework import warming
-from executor.framework.client import Master
+from executor.framework.master_api import Master
 from executor.framework.task_builder import Deployment
 from executor.images.resolve import stored_name
 from executor.job.files import anchored

@@ -107,7 +107,7 @@ def _verbs_of(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentPar
 
 def every_parser() -> list[argparse.ArgumentParser]:
     """gpuexec's own, and then those of all its commands and verbs, for completion and the man pages."""
-    from executor.cli.docker_flags import add_docker_flags
+    from executor.cli.flags.docker_flags import add_docker_flags
 
     parsers = [_parser(_COMMANDS, _COMMANDS)]
     add_docker_flags(_verbs_of(parsers[0])["run"])
@@ -118,7 +118,7 @@ def every_parser() -> list[argparse.ArgumentParser]:
 
 def _split_for_run(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
     """Its task's command may also follow an image, with no -- between."""
-    from executor.cli.run_words import split_words
+    from executor.cli.flags.run_words import split_words
 
     after = 1 + next(i for i, word in enumerate(words) if word == "run" and words[:i][-1:] != ["--config"])
     own, command = split_words(_verbs_of(parser)["run"], words[after:])

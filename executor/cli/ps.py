@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from executor import cleanup, documents
-from executor.cli.master_flags import add_master_flags
+from executor.cli.flags.master_flags import add_master_flags
 from executor.cli.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
 from executor.handles.contract import End
@@ -108,7 +108,7 @@ def main(args: argparse.Namespace) -> int:
             raise Invalid("--prometheus is for this host's tasks", "Use --json.", EXIT_USAGE)
         (ps_jobs.list_instances if args.task else ps_jobs.list_jobs)(args)
         return 0
-    cleanup.sweep(state_dir := state_folder())
+    cleanup.recover(state_dir := state_folder())
     history, ended_too = History(state_dir), args.all and not args.prometheus
     wanted = (
         [history.find(args.task)]

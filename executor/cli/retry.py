@@ -9,8 +9,8 @@ from executor.framework.audience import Mode, announce
 from executor.framework.instance import FINAL, State
 from executor.framework.orders import job_to_launch
 from executor.framework.record import JobRecord, Request
-from executor.handles.client import attend
 from executor.handles.job import find_job
+from executor.handles.job_client import attend
 from isolators.errors import Failure
 
 _CLIENT_SECONDS = 60.0

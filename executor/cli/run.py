@@ -5,7 +5,7 @@ import os
 
 from msgspec.structs import replace
 
-from executor.cli.project_flags import add_project_flags, make_output_folder, with_project
+from executor.cli.flags.project_flags import add_project_flags, make_output_folder, with_project
 from executor.config import load_config, state_folder
 from executor.integrations.schedulers import check_stays_inside, scheduler_of
 from executor.job import packing
@@ -15,7 +15,7 @@ from executor.job.parts import DockerCheck
 from executor.job.request import Outcome
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
-from isolators.base.cgroups import is_v2
+from isolators.base.cgroups.host_cgroups import is_v2
 from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 
@@ -53,7 +53,7 @@ def _is_news(outcome: Outcome, job: Job, *, is_detached: bool) -> bool:
 def main(args: argparse.Namespace) -> int:
     job, config = packing.packed(with_project(job_from(args), args)), load_config(args.config)
     if args.has_docker_flags:
-        from executor.cli import docker_flags
+        from executor.cli.flags import docker_flags
 
         job, config = docker_flags.applied(args, job, config)
     if job.instances > 1:

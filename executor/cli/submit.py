@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from executor.cli import remote_shell
 from executor.cli.cluster import destination_from
-from executor.cli.master_flags import add_master_flags
-from executor.cli.project_flags import add_project_flags, make_output_folder, with_project
+from executor.cli.flags.master_flags import add_master_flags
+from executor.cli.flags.project_flags import add_project_flags, make_output_folder, with_project
 from executor.config import load_config, state_folder
 from executor.config.submit import SubmitSettings
 from executor.framework import wording
@@ -17,8 +17,8 @@ from executor.framework.audience import Mode
 from executor.framework.orders import new_order, submitters_ids
 from executor.framework.record import JobRecord, Jobs, Target
 from executor.framework.task_builder import Deployment, check_submittable, demand_of
-from executor.handles.client import attend
 from executor.handles.job import JobHandle, forget_old_jobs
+from executor.handles.job_client import attend
 from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
 from executor.job.model import Job

@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
     if os.geteuid() != 0:
         print("gpuexec: these are your own tasks; only root sees root's", file=sys.stderr)
     with step("read the ledger"):
-        cleanup.sweep(state_dir)
+        cleanup.recover(state_dir)
         for entry in usage.entries(ledger, state_dir, report.since, time.time()):
             report.add(entry)
     if ledger.unreadable:

@@ -77,6 +77,6 @@ def _act(volumes: Volumes, args: argparse.Namespace) -> int:
 
 
 def main(args: argparse.Namespace) -> int:
-    cleanup.sweep(state_dir := state_folder())
+    cleanup.recover(state_dir := state_folder())
     with step(f"use the volumes in {state_dir}"):
         return _act(Volumes(state_dir), args)

@@ -17,13 +17,16 @@ from executor.job.model import Job
 from executor.packaging import launcher_dir
 from executor.results.retention import ended_tasks
 from executor.supervisor.local_run import LocalRun, local_request
-from isolators.base import cgroup_place, cgroups, programs
+from isolators.base import programs
+from isolators.base.cgroups import host_cgroups, placement
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.paths import is_within
-from isolators.base.task_cgroups import TaskCgroups
 from isolators.base.units import Size
 from isolators.errors import ASK_DOCTOR, Failure
 from isolators.filesystem import INFINIBAND
-from isolators.gpu import allocator, capabilities, devices, grant, host_driver, kernel, locate
+from isolators.gpu import allocator, capabilities, devices, grant
+from isolators.gpu.driver import host_driver, locate
+from isolators.gpu.inventory import kernel
 from isolators.gpu.model import Inventory
 from isolators.resources import can_set, inherited_limit
 
@@ -195,9 +198,9 @@ class Doctor:
     def _cgroups(self) -> Iterator[Finding]:
         TaskCgroups.plan("doctor", (), confined=False)
         detail = "v1, with the devices controller"
-        if cgroups.is_v2():
-            where = "below" if cgroup_place.is_below_caller() else "beside"
-            detail = f"v2, where a task with limits goes {where} {cgroup_place.home()}"
+        if host_cgroups.is_v2():
+            where = "below" if placement.is_below_caller() else "beside"
+            detail = f"v2, where a task with limits goes {where} {placement.home()}"
         yield Finding("cgroups", "ok", detail)
 
     def _runtime(self) -> Iterator[Finding]:

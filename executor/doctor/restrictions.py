@@ -6,7 +6,8 @@ import signal
 from collections.abc import Iterator
 
 from executor.doctor.findings import Finding
-from isolators.base import cgroups, linux, userns
+from isolators.base import linux, userns
+from isolators.base.cgroups import host_cgroups
 from isolators.base.child import Child, Message, Send
 from isolators.base.storage import read_text
 
@@ -17,7 +18,7 @@ _TRIAL_SECONDS = 30.0
 
 
 def system_calls() -> Iterator[Finding]:
-    needed = _FOR_EVERY_TASK | (_FOR_CGROUP_V1 if os.geteuid() == 0 and not cgroups.is_v2() else {})
+    needed = _FOR_EVERY_TASK | (_FOR_CGROUP_V1 if os.geteuid() == 0 and not host_cgroups.is_v2() else {})
     answers = {name: linux.refusal_of(number) for name, number in needed.items()}
     if missing := [name for name, code in answers.items() if code == errno.ENOSYS]:
         yield Finding(

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 
 from executor.framework import wording
 from executor.framework.audience import TICK_SECONDS, Audience, Mode
-from executor.framework.client import Master
 from executor.framework.instance import Ending, Fate, Instance, State
 from executor.framework.locality import image_labels
+from executor.framework.master_api import Master
 from executor.framework.record import JobRecord
 from executor.framework.submission import Submission
 from executor.framework.subscription import Subscription, framework_info

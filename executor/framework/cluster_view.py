@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from executor.framework import attributes
 from executor.framework.access import Destination
-from executor.framework.client import Master
+from executor.framework.master_api import Master
 from executor.framework.wire import ClusterState, FullTask, ListedAgent, ListedFramework, StateAnswer
 from executor.mesos.wire import TERMINAL_STATES, Labels
 

@@ -36,7 +36,7 @@ def _in_folder(store: str, archive: bytes, is_dry_run: bool) -> Code:
 
 
 def _in_registry(store: str, archive: bytes, settings: ImageSettings) -> Code:
-    from executor.images.push import push_layer
+    from executor.images.registry.push import push_layer
 
     try:
         return Code(image=push_layer(store, archive, settings))

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from executor.framework import launcher, placement
-from executor.framework.client import Master
+from executor.framework import accept_calls, placement
 from executor.framework.instance import ENDING_STATES
+from executor.framework.master_api import Master
 from executor.framework.offers import Lot
 from executor.framework.orders import submitter_name
 from executor.framework.subscription import Subscription, framework_info
@@ -61,7 +61,7 @@ class Errands:
     def _on_offers(self, offers: Sequence[Offer]) -> None:
         for agent_id in dict.fromkeys(offer.agent_id.value for offer in offers):
             lot = Lot.of([offer for offer in offers if offer.agent_id.value == agent_id])
-            answer = {"offer_ids": [offer.id for offer in lot.offers], "filters": launcher.FILTERS}
+            answer = {"offer_ids": [offer.id for offer in lot.offers], "filters": accept_calls.FILTERS}
             if why := placement.shortfall(self._demand, 1, [lot.room], "offer"):
                 self._why_waiting[agent_id] = why
             if why or agent_id not in self._waiting:

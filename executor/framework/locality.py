@@ -5,10 +5,10 @@ only a preference, since the image may have been collected since."""
 
 from contextlib import suppress
 
-from executor.framework.client import Master
+from executor.framework.master_api import Master
 from executor.framework.wire import TaskList
 from executor.images.reference import Reference
-from executor.images.store import short_digest
+from executor.images.store.image_store import short_digest
 from executor.job.model import Job, is_local_image, names_squashfs
 from executor.mesos.wire import Labels
 from isolators.base import log

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import urlencode
 
-from executor.framework.client import Master
 from executor.framework.instance import NOT_KNOWN, Ending, Fate
+from executor.framework.master_api import Master
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord
 from executor.framework.wire import TaskList, TasksAnswer

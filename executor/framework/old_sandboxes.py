@@ -10,9 +10,9 @@ from typing import Any
 
 from executor.framework import transport
 from executor.framework.access import Access
-from executor.framework.client import Master
 from executor.framework.errands import Errands
 from executor.framework.instance import Agent
+from executor.framework.master_api import Master
 from executor.framework.offers import Lot
 from executor.framework.placement import Demand
 from executor.framework.record import JobRecord

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from executor.framework import launcher, locality
-from executor.framework.client import Master
+from executor.framework import accept_calls, locality
 from executor.framework.instance import ENDING_STATES, Ending, Fate, Instance, ending_of, task_id_of
+from executor.framework.master_api import Master
 from executor.framework.observe import listed_statuses
 from executor.framework.offers import OfferBook
 from executor.framework.progress import Progress
@@ -214,7 +214,7 @@ class Submission:
             instance.agent.id for instance in progress.live.values() if wanted and instance.agent
         )
         plan = self.offers.plan(wanted, occupants, now, time.time())
-        accepts = launcher.accepts(
+        accepts = accept_calls.accepts(
             plan.lots, self._builder, progress, bool(self._master.access.tls), time.time()
         )
         self._save()
@@ -225,7 +225,9 @@ class Submission:
         for accept in accepts:
             self._call("ACCEPT", accept)
         if plan.declined:
-            self._call("DECLINE", {"offer_ids": [o.id for o in plan.declined], "filters": launcher.FILTERS})
+            self._call(
+                "DECLINE", {"offer_ids": [o.id for o in plan.declined], "filters": accept_calls.FILTERS}
+            )
         if wanted and (self._is_suppressed or plan.wants_more):
             self._call("REVIVE")
         self._is_suppressed = not wanted

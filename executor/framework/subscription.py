@@ -7,8 +7,8 @@ from typing import Any
 
 import tenacity
 
-from executor.framework.client import Master
 from executor.framework.cluster_view import SUBMITTER
+from executor.framework.master_api import Master
 from executor.framework.transport import Refused, Unreachable
 from executor.framework.wire import SchedulerEvent
 from executor.mesos.wire import Labels

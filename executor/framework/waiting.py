@@ -1,7 +1,7 @@
 """Says why a job has nothing running, and how long it will put up with that."""
 
 from executor.framework import attributes, placement
-from executor.framework.client import Master
+from executor.framework.master_api import Master
 from executor.framework.offers import OfferBook
 from executor.framework.placement import Demand, Room
 from executor.framework.progress import Progress

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from executor.backends.oci.spec import INIT_PATH
-from executor.framework import attributes, launcher
-from executor.framework.client import Master
+from executor.framework import accept_calls, attributes
 from executor.framework.cluster_view import AgentView, read_cluster
 from executor.framework.errands import Done, Errands
 from executor.framework.locality import image_labels
+from executor.framework.master_api import Master
 from executor.framework.offers import Lot
 from executor.framework.task_builder import Deployment, Member, TaskBuilder, demand_of
 from executor.job.model import Job
@@ -45,7 +45,7 @@ def warm(
 
     def build(task_id: str, lot: Lot) -> list[dict[str, Any]]:
         first = lot.offers[0]
-        return builder.build([Member(task_id, 0, first, lot.pool, launcher.local_executor(first))])
+        return builder.build([Member(task_id, 0, first, lot.pool, accept_calls.local_executor(first))])
 
     errands = Errands(master, "pull", demand_of(job), build, {agent.id: agent.hostname for agent in agents})
     return errands.run("image pull", role, wait)

@@ -15,9 +15,9 @@ from executor.framework.observe import Observer
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs, Request, Target
 from executor.handles import agent_trees
-from executor.handles.client import attend
 from executor.handles.contract import End, LogChoice, Place, Source
 from executor.handles.fetching import Fetched
+from executor.handles.job_client import attend
 from executor.handles.logs import job_logs
 from executor.results.tally import Tally
 from isolators.base import log

@@ -43,13 +43,13 @@ def find(text: str) -> Handle:
 
 
 def find_task(text: str) -> TaskHandle:
-    cleanup.sweep(state_dir := state_folder())
+    cleanup.recover(state_dir := state_folder())
     return TaskHandle(state_dir, History(state_dir).find(text))
 
 
 def every_ended() -> Iterator[tuple[Handle, float]]:
     """This host's ended tasks and the submitted jobs that are over, each with the time of its end."""
-    cleanup.sweep(state_dir := state_folder())
+    cleanup.recover(state_dir := state_folder())
     yield from ((TaskHandle(state_dir, task), task.ended) for task in History(state_dir).all() if task.ended)
     if os.path.isdir(f"{state_dir}/jobs"):
         from executor.handles.job import ended_jobs

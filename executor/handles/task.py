@@ -70,7 +70,7 @@ class TaskHandle:
             if latest.state == UNKILLABLE:
                 raise cleanup.unkillable()
             records.supervisor_is_gone(self._state_dir, self.id, _LOOK_SECONDS)
-            cleanup.sweep(self._state_dir)
+            cleanup.recover(self._state_dir)
         if latest is None:
             raise Failure(f"task {self.id} has ended, and is forgotten", "Raise `history` in the config.")
         if self._output.delivery():
@@ -167,7 +167,7 @@ class TaskHandle:
         if os.path.exists(self._folder):
             # Its clean-up waits for room for its root, which is no longer wanted.
             storage.remove_file(written.path_of(self._state_dir, self.id))
-            cleanup.sweep(self._state_dir)
+            cleanup.recover(self._state_dir)
         holdings = Holdings(self._state_dir, self._task)
         size = holdings.kept.size
         holdings.remove()

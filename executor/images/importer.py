@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from executor.images import archive, implied, manifest
-from executor.images.collect import Collector, collecting
-from executor.images.credentials import Credentials, host_login
-from executor.images.parallel import add_layers, take_layer
+from executor.images import archive, manifest
 from executor.images.reference import Reference
+from executor.images.registry.credentials import Credentials, host_login
 from executor.images.source import ImageSource
-from executor.images.store import ImageRecord, ImageStore
+from executor.images.store import implied_folders
+from executor.images.store.collect import Collector, collecting
+from executor.images.store.image_store import ImageRecord, ImageStore
+from executor.images.store.parallel import add_layers, take_layer
+from executor.images.store.unpack import Unpacked
 from executor.images.streams import CHUNK, decompressed
-from executor.images.unpack import Unpacked
 from executor.images.waiting import Turn
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import Failure
 
 if TYPE_CHECKING:
-    from executor.images.registry import Repository
+    from executor.images.registry.repository import Repository
     from executor.images.request import ImageRequest
 
 
@@ -90,11 +91,11 @@ class Importer:
     def _add_corrections(self, diff_ids: list[str]) -> str | None:
         store = self._store
         layers = [(f"{store.layer_folder(each)}/diff", store.implied_folders(each)) for each in diff_ids]
-        if not (folders := implied.corrections(layers)):
+        if not (folders := implied_folders.corrections(layers)):
             return None
 
         def fill(target: str) -> Unpacked:
-            implied.write(folders, target)
+            implied_folders.write(folders, target)
             return Unpacked(0, set())
 
         # An image names a layer by a digest, and this can pass for none, so no image can plant or claim it.
@@ -132,8 +133,8 @@ class Importer:
     def _from_first_that_works(
         self, reference: Reference, ask: Callable[["Repository"], A], finish: Callable[["Repository", A], T]
     ) -> T:
-        from executor.images.mirrors import from_first_that_works
-        from executor.images.registry import Repository
+        from executor.images.registry.mirrors import from_first_that_works
+        from executor.images.registry.repository import Repository
 
         def credentials(host: str) -> Credentials | None:
             # A job's own password is for the registry that it named, not for a mirror.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from executor.images.model import Image, ImageError
 from executor.images.reference import Reference
 from executor.images.request import ImageRequest
-from executor.images.store import ImageRecord, ImageStore
+from executor.images.store.image_store import ImageRecord, ImageStore
 from executor.job.model import is_local_image, names_squashfs
 from isolators.errors import Failure, describe_os_error, step
 

@@ -14,15 +14,15 @@ from typing import NamedTuple
 from executor.backends.oci.spec import mount_spec
 from executor.config import STATE_FOLDER, load_config
 from executor.integrations.cdi_files import CdiDevice, CdiMount, ContainerEdits, DeviceNode, Hook, Spec
-from executor.integrations.guests import edits_for
+from executor.integrations.engine_containers import edits_for
 from executor.integrations.installation import HOOKS_MODULE, Installation
 from executor.launch.gpu_setup import GpuSetup
 from isolators import edits
 from isolators.base.rootfs import Root
 from isolators.errors import Failure
 from isolators.gpu import allocator, capabilities
+from isolators.gpu.driver.requirements import Needs
 from isolators.gpu.model import Gpu
-from isolators.gpu.requirements import Needs
 
 # The last that Podman 4.3 reads, and the first in which a name may start with a digit.
 _VERSION = "0.5.0"

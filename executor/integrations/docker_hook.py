@@ -12,10 +12,10 @@ from contextlib import suppress
 
 import msgspec
 
-from executor.integrations.asks import Ask, asked_of_docker
 from executor.integrations.installation import HOOKS_MODULE, Installation
 from executor.integrations.oci_bundle import Bundle
 from executor.integrations.runtime_call import DOCKER_HOOK
+from executor.integrations.wanted_gpus import Ask, asked_of_docker
 from isolators.base import programs, storage
 from isolators.errors import Failure, step
 

@@ -22,13 +22,13 @@ class _State(msgspec.Struct):
 def _admit(arguments: Sequence[str]) -> None:
     """Completes a container that has a CDI spec's mounts and nodes."""
     from executor.config import load_config
-    from executor.integrations import unstarted
-    from executor.integrations.asks import Ask
+    from executor.integrations import created_container
     from executor.integrations.cdi import GRANT_PREFIX, Origin
-    from executor.integrations.guests import Guest
+    from executor.integrations.engine_containers import Guest
     from executor.integrations.oci_bundle import Bundle
+    from executor.integrations.wanted_gpus import Ask
     from isolators.base.rootfs import Root
-    from isolators.gpu import locate
+    from isolators.gpu.driver import locate
 
     (state_dir, config_path), version, _ = origin = Origin.from_arguments(arguments)
     config, state = load_config(config_path), msgspec.json.decode(sys.stdin.buffer.read(), type=_State)
@@ -52,19 +52,19 @@ def _admit(arguments: Sequence[str]) -> None:
         bundle.refuse_other_gpus(grant.devices)
         edits, made = guest.edits(grant), {(m.container_path, m.host_path) for m in bundle.mounts}
         mounts = [m for m in edits.mounts if (m.container_path, m.host_path) not in made] + guest.write(edits)
-    unstarted.add(state.pid, bundle.rootfs, mounts)
+    created_container.add(state.pid, bundle.rootfs, mounts)
 
 
 def _serve_docker(arguments: Sequence[str]) -> None:
     """Serves `docker run --gpus` for a container that has not come through the wrapper."""
     from executor.config import load_config
-    from executor.integrations import docker_hook, end_waiter, unstarted
-    from executor.integrations.guests import Guest
+    from executor.integrations import created_container, docker_hook, end_waiter
+    from executor.integrations.engine_containers import Guest
     from executor.integrations.installation import Installation
     from executor.integrations.oci_bundle import Bundle
-    from isolators.base import cgroups
+    from isolators.base.cgroups import host_cgroups
     from isolators.base.rootfs import Root
-    from isolators.gpu.usual_paths import SHARED_VULKAN_ICD
+    from isolators.gpu.driver.usual_paths import SHARED_VULKAN_ICD
 
     state_dir, config_path, *dockers = arguments
     if theirs := docker_hook.nvidias_own():
@@ -77,7 +77,7 @@ def _serve_docker(arguments: Sequence[str]) -> None:
         raise Failure("the container asks for GPUs both with --gpus and from the CDI spec", "Use only one.")
     if (ask := docker_hook.ask_of(bundle, state.id)) is None:
         return
-    if cgroups.is_v2() and not bundle.is_privileged:
+    if host_cgroups.is_v2() and not bundle.is_privileged:
         raise Failure(
             "on cgroup v2, --gpus needs gpuexec-runtime as the container's runtime",
             "Run `gpuexec gpus --install-docker-hook`, and add what it prints to /etc/docker/daemon.json.",
@@ -93,8 +93,8 @@ def _serve_docker(arguments: Sequence[str]) -> None:
         edits.files.pop(rootfs.resolved(SHARED_VULKAN_ICD), None)
         edits.mounts += guest.write(edits)
     if not bundle.is_privileged:
-        unstarted.allow(state.pid, grant.devices)
-    unstarted.add(state.pid, bundle.rootfs, edits.mounts, grant.devices)
+        created_container.allow(state.pid, grant.devices)
+    created_container.add(state.pid, bundle.rootfs, edits.mounts, grant.devices)
 
 
 def _release(arguments: Sequence[str]) -> None:

@@ -3,9 +3,9 @@
 import os
 
 from executor.integrations import cdi_files
-from isolators.base.leases import Leases
 from isolators.base.storage import read_text
-from isolators.gpu.volume import VolumeStore
+from isolators.gpu.driver.volume import VolumeStore
+from isolators.leasing.leases import Leases
 
 
 def used_elsewhere(store: VolumeStore, state_dir: str) -> set[str]:

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 
 from executor.config import Config, load_config
 from executor.integrations import docker_hook
-from executor.integrations.asks import Ask, asked
 from executor.integrations.installation import Installation
 from executor.integrations.oci_bundle import Bundle
 from executor.integrations.runtime_call import Call, refuse
+from executor.integrations.wanted_gpus import Ask, asked
 from isolators.base import process
 from isolators.errors import as_failure
 
@@ -45,11 +45,11 @@ def _serve(call: Call, runtime: str) -> int | None:
     config = load_config(installation.config)
     if (ask := _ask_of(bundle, call.words[-1], config)) is None:
         return None
-    from executor.integrations.guests import Guest
-    from isolators.base.leases import Leases
+    from executor.integrations.engine_containers import Guest
     from isolators.base.rootfs import Root
-    from isolators.base.tenant import ProcessId
-    from isolators.gpu.locate import DriverAbsent
+    from isolators.gpu.driver.locate import DriverAbsent
+    from isolators.leasing.leases import Leases
+    from isolators.leasing.tenant import ProcessId
 
     leases = Leases(installation.state_dir)
     with Root(bundle.rootfs) as rootfs, ExitStack() as undo:

@@ -17,7 +17,7 @@ from executor.job.templates import inner_ports
 from isolators.base.host_view import HostView
 from isolators.edits import User
 from isolators.errors import Cause, Failure
-from isolators.gpu.health import Usage
+from isolators.gpu.health.judgement import Usage
 
 if TYPE_CHECKING:
     from executor.job.checkpoint import Checkpoint

@@ -45,8 +45,8 @@ def _copy_unpacked(source: str, target: str, owner: User) -> None:
 
 
 def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None:
+    from executor.images.store.unpack import unpack
     from executor.images.streams import Hashed, buffered, decompressed
-    from executor.images.unpack import unpack
 
     def check_size(size: int) -> None:
         # Each entry has headers and padding besides its content.

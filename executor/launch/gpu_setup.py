@@ -14,16 +14,17 @@ from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig
 from isolators.edits import Edits
 from isolators.errors import Failure
-from isolators.gpu import capabilities, grant, inventory, kernel, switches
+from isolators.gpu import capabilities, grant, switches
 from isolators.gpu.allocator import Unmet
 from isolators.gpu.allotment import allotment
-from isolators.gpu.compat import Compat, find_compat
 from isolators.gpu.devices import Nodes
-from isolators.gpu.host_driver import driver_roots
+from isolators.gpu.driver.compat import Compat, find_compat
+from isolators.gpu.driver.host_driver import driver_roots
+from isolators.gpu.driver.locate import DriverAbsent, locate
+from isolators.gpu.driver.requirements import Host, Needs, Requirements
+from isolators.gpu.inventory import gpu_list, kernel
 from isolators.gpu.isolator import Grant
-from isolators.gpu.locate import DriverAbsent, locate
 from isolators.gpu.model import Gpu
-from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
 from isolators.gpu.switches import Trust
 from isolators.security import plain_name
@@ -81,7 +82,7 @@ class GpuSetup:
             settings=self._settings,
             state_dir=self._state_dir,
             wait=wait,
-            sweep=lambda: cleanup.sweep(self._state_dir),
+            recover=lambda: cleanup.recover(self._state_dir),
         )
 
     def grant_of(
@@ -154,7 +155,7 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
     else:
         gpus = setup.lease(claim, request.wait)
         is_other_driver = kernel.loaded_version() not in (None, setup.driver.version)
-        if is_other_driver or inventory.has_changed(setup.found, gpus):
+        if is_other_driver or gpu_list.has_changed(setup.found, gpus):
             log.info("the driver was loaded again, or MIG was changed, while the task waited")
             return acquire_gpus(request, config, container)
     log.info("granted: %s", ", ".join(map(str, gpus)))

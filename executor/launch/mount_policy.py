@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from executor.config import Config
 from executor.job.request import Confinement
 from executor.launch import policy
-from isolators.base import cgroups, userns
+from isolators.base import userns
+from isolators.base.cgroups import host_cgroups
 from isolators.errors import Invalid, step
 
 _DEVICES = "devices"
@@ -16,7 +17,7 @@ _DEVICES = "devices"
 def _join(cgroup: str) -> None:
     with (
         step("reach the loop devices"),
-        cgroups.opened(_DEVICES, cgroup) as path,
+        host_cgroups.opened(_DEVICES, cgroup) as path,
         open(f"{path}/cgroup.procs", "w") as file,
     ):
         file.write("0")
@@ -33,7 +34,7 @@ def permitted(
     pin = policy.pinned_host_path(path, False, confinement, config, state_dir, scratch, only_listed=True)
     if not os.path.isfile(pin):
         raise Invalid(f"{path} is no longer a file", "Try again.")
-    if (own := cgroups.own_cgroups().get(_DEVICES, "/")) == "/" or userns.is_inside():
+    if (own := host_cgroups.own_cgroups().get(_DEVICES, "/")) == "/" or userns.is_inside():
         yield pin
         return
     _join("/")

@@ -15,7 +15,7 @@ from executor.state.history import LOST, History, Summary
 from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.base import storage
-from isolators.base.leases import Leases
+from isolators.leasing.leases import Leases
 
 MOST_ENDED = 20_000
 _FILES_READ = 4

@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from executor.config import ConfigFlags, load_config
 from isolators.errors import Failure, as_failure
-from isolators.gpu import allocator, capabilities, grant, kernel, topology
-from isolators.gpu.locate import locate
+from isolators.gpu import allocator, capabilities, grant
+from isolators.gpu.driver.locate import locate
+from isolators.gpu.inventory import kernel, topology
 from isolators.gpu.model import Gpu, Link
 
 STATES = "free", "held", "quarantined", "faulty", "partitioned"

@@ -8,9 +8,9 @@ from executor.state import traces
 from executor.state.history import LOST, UNKILLABLE, History, Summary
 from executor.state.ledger import LAUNCH_BOUNDS, Ledger, Totals
 from executor.supervisor.control import TaskUsage
-from isolators.base.leases import Leases
 from isolators.errors import Cause, one_line
-from isolators.gpu.quarantine import Quarantine
+from isolators.leasing.leases import Leases
+from isolators.leasing.quarantine import Quarantine
 
 _FAMILIES = {
     "tasks": "Tasks that are live",

@@ -14,10 +14,10 @@ from executor.doctor.findings import Finding, fault
 from executor.observer.inventory import HostGpus, read_inventory
 from executor.observer.live import live_tasks
 from isolators.base import log
-from isolators.base.leases import Leases
 from isolators.errors import Failure
-from isolators.gpu.fan_out import fan_out
-from isolators.gpu.health import Sample
+from isolators.gpu.health.judgement import Sample
+from isolators.gpu.inventory.fan_out import fan_out
+from isolators.leasing.leases import Leases
 
 _SAMPLE_SECONDS = 5.0
 
@@ -36,7 +36,7 @@ def _sample_the_rest(host: HostGpus, state_dir: str) -> list[Sample]:
     healthy = (gpu for gpu in host.gpus if not (gpu.fault or gpu.mig_enabled or gpu.uuid in watched))
     if not (gpus := [gpu for gpu in healthy if gpu.persistence_mode or gpu.uuid in held]):
         return []
-    from isolators.gpu.monitor import sample_once
+    from isolators.gpu.health.monitor import sample_once
 
     questions = [partial(sample_once, host.nvml, gpu) for gpu in gpus]
     answers = fan_out(questions, "sample a GPU", Sample, _SAMPLE_SECONDS)

@@ -26,7 +26,7 @@ from executor.observer.probe import Look
 from executor.observer.watch import Watch
 from executor.state.history import Summary
 from isolators.errors import EXIT_USAGE, Invalid, one_line
-from isolators.gpu.quarantine import Quarantine
+from isolators.leasing.quarantine import Quarantine
 
 STATIC = Path(__file__).with_name("static")
 

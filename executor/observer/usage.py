@@ -13,9 +13,9 @@ from executor.observer.live import live_tasks
 from executor.state import accounts, records, tenants
 from executor.state.history import History
 from executor.state.ledger import Entry, Ledger
-from isolators.base.leases import Leases
 from isolators.base.units import Duration
 from isolators.errors import EXIT_USAGE, Invalid, brief, one_line
+from isolators.leasing.leases import Leases
 
 _HOUR = 3600
 _GROUPINGS: dict[str, Callable[[Entry], str | None]] = {

@@ -17,9 +17,9 @@ from executor.state import traces
 from executor.state.history import Summary
 from executor.state.ledger import Ledger
 from executor.state.traces import Point
-from isolators.base.leases import Leases
 from isolators.gpu import allocator
-from isolators.gpu.quarantine import Quarantine
+from isolators.leasing.leases import Leases
+from isolators.leasing.quarantine import Quarantine
 
 PAGE_ROWS = 50
 _MOST_TRACES, _MOST_RUNS, _MOST_GROUPS = 200, 100, 500

@@ -17,8 +17,8 @@ import msgspec
 
 from executor.doctor.findings import Finding
 from executor.framework.access import Destination
-from executor.framework.client import Master
 from executor.framework.cluster_view import read_cluster
+from executor.framework.master_api import Master
 from executor.observer.kept import Kept
 from executor.observer.live import ask_usage, live_tasks
 from executor.observer.probe import Look

@@ -26,7 +26,7 @@ from executor.packaging.distributions import package_files, walk
 from executor.packaging.unpacked import CA_BUNDLES
 from isolators.base import elf, ldcache, programs
 from isolators.errors import Failure
-from isolators.gpu.locate import MOUNT_POINT
+from isolators.gpu.driver.locate import MOUNT_POINT
 
 # Mesos mounts the driver only into an image that sets this.
 ENVIRONMENT = (f"PATH={programs.SYSTEM_PATH}", "NVIDIA_VISIBLE_DEVICES=all")

@@ -5,8 +5,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from isolators.base import cgroup_limits, cgroup_place, cgroups, linux, storage
-from isolators.base.cgroups import TOP, UNIFIED
+from isolators.base import linux, storage
+from isolators.base.cgroups import caller_limits, host_cgroups, placement
+from isolators.base.cgroups.host_cgroups import TOP, UNIFIED
 
 # These two can be mounted as v1 beside cgroup v2, and are all that a Mesos 1.11 agent needs for GPUs.
 _V1_BESIDE_V2 = ("devices", "freezer")
@@ -18,30 +19,30 @@ class CgroupTree:
 
     def __init__(self, stack: ExitStack, force_v1: bool) -> None:
         """Makes the subtree, and has `stack` remove it."""
-        own, name = cgroups.own_cgroups(), f"gpuexec-simulator-{storage.random_name()}"
-        self._is_v2 = cgroups.is_v2() and not force_v1
+        own, name = host_cgroups.own_cgroups(), f"gpuexec-simulator-{storage.random_name()}"
+        self._is_v2 = host_cgroups.is_v2() and not force_v1
         left = ""
         if self._is_v2:
-            place = cgroup_place.for_limits(())
+            place = placement.for_limits(())
             own, left = {UNIFIED: place.parent}, place.left
-        elif cgroups.is_v2():
+        elif host_cgroups.is_v2():
             own = {hierarchy: own.get(hierarchy, "/") for hierarchy in _V1_BESIDE_V2}
         self._paths: dict[str, Path] = {}
         for hierarchy, cgroup in own.items():
             if hierarchy != UNIFIED or self._is_v2:
-                parent = Path(stack.enter_context(cgroups.opened(hierarchy, cgroup)))
+                parent = Path(stack.enter_context(host_cgroups.opened(hierarchy, cgroup)))
             elif not (parent := Path(f"{TOP}/unified{cgroup}")).is_dir():
                 continue
             # systemd hands down only the controllers that some unit uses, so ask the top what there is.
             for controller in _available(Path(TOP)) if self._is_v2 else ():
                 with suppress(OSError):
-                    cgroups.enable_controllers(str(parent), [controller])
+                    host_cgroups.enable_controllers(str(parent), [controller])
             self._paths[hierarchy] = path = parent / name
             path.mkdir()
-            stack.callback(cgroup_place.give_back, str(parent))
-            stack.callback(lambda path=path: cgroups.destroy(str(path), time.monotonic() + 10))  # type: ignore[misc]
+            stack.callback(placement.give_back, str(parent))
+            stack.callback(lambda path=path: host_cgroups.destroy(str(path), time.monotonic() + 10))  # type: ignore[misc]
             if left:
-                cgroup_limits.carry_over(left, str(path), "the simulated host")
+                caller_limits.carry_over(left, str(path), "the simulated host")
             for file in ("cpuset.cpus", "cpuset.mems") if "cpuset" in hierarchy.split(",") else ():
                 (path / file).write_text((parent / file).read_text())
 
@@ -65,7 +66,7 @@ class CgroupTree:
             # Like a booted host, the top holds no process, so that its children can have limits.
             Path(TOP, "init").mkdir()
             Path(TOP, "init/cgroup.procs").write_text("0")
-            cgroups.enable_controllers(TOP, _available(Path(TOP)))
+            host_cgroups.enable_controllers(TOP, _available(Path(TOP)))
             return
         linux.mount("tmpfs", TOP, "tmpfs", options="mode=755")
         for hierarchy in self._paths:
@@ -73,7 +74,7 @@ class CgroupTree:
                 os.mkdir(f"{TOP}/unified")
                 linux.mount("cgroup2", f"{TOP}/unified", "cgroup2")
             else:
-                cgroups.mount_v1(hierarchy)
+                host_cgroups.mount_v1(hierarchy)
 
 
 def _available(path: Path) -> set[str]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from executor.job.request import PRIVATE_FOLDER, Workspace
 from executor.state.history import History
 from isolators.base import linux, storage
-from isolators.base.task_cgroups import TaskCgroups
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 
 VOLUMES_FOLDER = "volumes"
 """In a task's scratch folder. It holds the volumes that end with the task, and counts as its disk."""

@@ -6,7 +6,7 @@ from executor.job.owner import Owner
 from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.base import linux, storage
-from isolators.base.leases import Lease, Leases
+from isolators.leasing.leases import Lease, Leases
 
 
 def entry_of(lease: Lease, ended: float, *, estimated: bool) -> Entry:

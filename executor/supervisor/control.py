@@ -19,7 +19,7 @@ from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
 from isolators.edits import User
 from isolators.errors import Failure
-from isolators.gpu.health import Sample
+from isolators.gpu.health.judgement import Sample
 
 if TYPE_CHECKING:
     from executor.supervisor.running import RunningTask

@@ -10,8 +10,8 @@ from executor.state.usage import GpuUse
 from executor.supervisor.monitor import Supervision
 from isolators.base import log
 from isolators.errors import Cause
-from isolators.gpu.activity import Activity
-from isolators.gpu.health import Health, Sample
+from isolators.gpu.health.activity import Activity
+from isolators.gpu.health.judgement import Health, Sample
 from isolators.gpu.settings import GpuSettings
 
 

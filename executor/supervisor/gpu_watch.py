@@ -19,10 +19,10 @@ from isolators.base.loop import Loop, Timer
 from isolators.base.read_ahead import read_ahead
 from isolators.errors import Cause, Failure
 from isolators.gpu.devices import is_closed
-from isolators.gpu.facts import FactStore
-from isolators.gpu.health import Fault, Health, Incident, Sample
+from isolators.gpu.health.judgement import Fault, Health, Incident, Sample
+from isolators.gpu.inventory.facts import FactStore
 from isolators.gpu.model import Gpu
-from isolators.gpu.quarantine import Quarantine
+from isolators.leasing.quarantine import Quarantine
 
 _LAST_LOOK = signal.SIGUSR1
 _LAST_LOOK_SECONDS = 2.0
@@ -33,18 +33,19 @@ _HEAD_START_SECONDS = 0.05
 read_ahead(
     "pynvml",
     "isolators.base.userns",
-    *(f"isolators.gpu.{name}" for name in ("confinement", "monitor", "nvml", "survey")),
+    "isolators.gpu.health.monitor",
+    *(f"isolators.gpu.inventory.{name}" for name in ("confinement", "nvml", "survey")),
 )
 
 
 def _watch(library: str, gpus: Sequence[Gpu], interval: float, is_new: bool, send: Send) -> None:
-    from isolators.gpu.monitor import watch
+    from isolators.gpu.health.monitor import watch
 
     watch(library, gpus, interval, _LAST_LOOK, is_new, send)
 
 
 def _find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -> None:
-    from isolators.gpu.monitor import find_hung
+    from isolators.gpu.health.monitor import find_hung
 
     find_hung(library, gpus, patience, send)
 

@@ -4,7 +4,7 @@ import time
 
 from executor.backends.container import Container, Members
 from executor.state.usage import Use
-from isolators.base.held_cgroups import HeldCgroups
+from isolators.base.cgroups.held_cgroups import HeldCgroups
 
 
 class Meter:

@@ -10,7 +10,7 @@ from executor.state.usage import GpuUse
 from executor.supervisor.meter import Meter
 from isolators.base.loop import Loop
 from isolators.errors import Failure
-from isolators.gpu.health import Sample
+from isolators.gpu.health.judgement import Sample
 
 
 class Supervision(NamedTuple):

@@ -28,7 +28,7 @@ class Registration:
         self._request, self._config, self._history = request, config, History(request.state_dir)
         self._is_released = False
         state_dir, workspace, job = request.state_dir, request.workspace, request.job
-        cleanup.sweep(state_dir, sees_host=not (workspace and workspace.is_in_own_rootfs))
+        cleanup.recover(state_dir, sees_host=not (workspace and workspace.is_in_own_rootfs))
         if not request.dry_run:
             check_room(storage.make_folder(state_dir))
         name = choice.name_for(request, config)

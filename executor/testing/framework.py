@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from executor.framework.access import Destination
-from executor.framework.client import Master
+from executor.framework.master_api import Master
 from executor.framework.resources import OfferedResources, capacity
 from executor.framework.wire import Offer
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus

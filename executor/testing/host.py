@@ -18,7 +18,7 @@ from executor.config import CONFIG_FOLDER, RuntimeSettings
 from executor.simulator import replay
 from executor.simulator.scenario import Scenario
 from executor.testing.images import write_small_image
-from isolators.base import cgroups
+from isolators.base.cgroups import host_cgroups
 from isolators.errors import EXIT_USAGE, Failure
 
 Word = str | int | os.PathLike[str]
@@ -146,7 +146,7 @@ class GpuHost:
         self, *argv: Word, env: Mapping[str, str] | None = None, cwd: Word | None = None, **options: Any
     ) -> "subprocess.Popen[str]":
         """Starts a command in the host. `env` adds to its variables, and the other options are Popen's."""
-        top = self.path(cgroups.TOP)
+        top = self.path(host_cgroups.TOP)
         leaves = (
             [top / "init"] if (top / "init").exists() else [p for p in top.iterdir() if not p.is_symlink()]
         )

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from isolators.base import log, programs
-from isolators.base.cgroups import can_open, is_forbidden
+from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
 from isolators.base.rootfs import Root
 from isolators.base.storage import read_text
 from isolators.edits import Device
 from isolators.errors import Failure, Invalid
-from isolators.gpu import kernel
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
+from isolators.gpu.inventory import kernel
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import GpuSettings
 
@@ -87,8 +87,8 @@ class Nodes:
         return next((self._majors[name] for name in modules if name in self._majors), None)
 
     def _modprobe(self) -> str | None:
-        from isolators.gpu.driver_files import Scanner
-        from isolators.gpu.host_driver import driver_roots
+        from isolators.gpu.driver.driver_files import Scanner
+        from isolators.gpu.driver.host_driver import driver_roots
 
         for path in driver_roots(self._settings):
             with Root(path) as root:

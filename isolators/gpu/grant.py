@@ -10,15 +10,16 @@ from msgspec.structs import replace
 
 from isolators.base import log
 from isolators.base.child import wait_readable
-from isolators.base.leases import Busy, Leases
-from isolators.base.tenant import Tenant
 from isolators.errors import Cause, Failure
-from isolators.gpu import allocator, devices, inventory, kernel, topology
+from isolators.gpu import allocator, devices
 from isolators.gpu.allotment import Allotment
-from isolators.gpu.locate import Driver
+from isolators.gpu.driver.locate import Driver
+from isolators.gpu.inventory import gpu_list, kernel, topology
 from isolators.gpu.model import Gpu, Inventory, Link
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
+from isolators.leasing.leases import Busy, Leases
+from isolators.leasing.tenant import Tenant
 
 # A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
 _SWEEP_SECONDS = 10.0
@@ -41,7 +42,7 @@ def survey(
 ) -> Inventory:
     """The GPUs that this process can open, with their health. `afresh` picks boards to ask anew."""
     devices.Nodes(settings).create_gpu_nodes()
-    found = inventory.read(settings, state_dir, driver.nvml, afresh)
+    found = gpu_list.read(settings, state_dir, driver.nvml, afresh)
     # NVML says so itself only from Hopper on.
     manager = kernel.fabric_manager() if kernel.nvswitch_count() else "running"
     if manager == "stopped":
@@ -110,9 +111,9 @@ def lease_free(
     settings: GpuSettings,
     state_dir: str,
     wait: float,
-    sweep: Callable[[], object],
+    recover: Callable[[], object],
 ) -> list[Gpu]:
-    """`sweep` frees the leases of tasks that have crashed."""
+    """`recover` frees the leases of tasks that have crashed."""
     leases, deadline = Leases(state_dir), time.monotonic() + wait
     pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
     links = topology.links(pool.gpus) if 1 < pool.needed < len(pool.gpus) else []
@@ -138,9 +139,9 @@ def lease_free(
         if wait_readable(changes, min(left, _SWEEP_SECONDS)):
             os.read(changes, 1 << 16)
         else:
-            sweep()
+            recover()
         # The task that just ended may have left its GPU in quarantine.
-        gpus = inventory.with_new_faults(gpus, state_dir)
+        gpus = gpu_list.with_new_faults(gpus, state_dir)
         pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
     if claim.request.count is None:
         for gpu in allocator.leasable_gpus(gpus, settings.leasable, claim.allotted):

@@ -8,9 +8,10 @@ from msgspec import Struct
 from isolators.base import log
 from isolators.contract import ContainerConfig
 from isolators.edits import Device, Edits, Mount
-from isolators.gpu import compat, loader, usual_paths, visibility
+from isolators.gpu import visibility
 from isolators.gpu.capabilities import GRAPHICS
-from isolators.gpu.locate import MOUNT_POINT, Driver
+from isolators.gpu.driver import compat, loader, usual_paths
+from isolators.gpu.driver.locate import MOUNT_POINT, Driver
 from isolators.gpu.model import Gpu
 
 _SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")

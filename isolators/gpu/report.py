@@ -13,10 +13,11 @@ from msgspec import Struct
 from isolators.base import elf
 from isolators.base.child import Message, Send
 from isolators.base.storage import read_text
-from isolators.gpu import host_driver, kernel
-from isolators.gpu.driver_files import DriverFile
-from isolators.gpu.fan_out import fan_out
-from isolators.gpu.locate import Driver
+from isolators.gpu.driver import host_driver
+from isolators.gpu.driver.driver_files import DriverFile
+from isolators.gpu.driver.locate import Driver
+from isolators.gpu.inventory import kernel
+from isolators.gpu.inventory.fan_out import fan_out
 from isolators.gpu.model import Gpu, Inventory
 from isolators.gpu.settings import GpuSettings
 

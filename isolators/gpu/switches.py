@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from isolators.base import log
-from isolators.base.cgroups import can_open
+from isolators.base.cgroups.host_cgroups import can_open
 from isolators.base.storage import list_folder
 from isolators.edits import Device, Edits, Mount
 from isolators.errors import Invalid, brief

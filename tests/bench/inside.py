@@ -56,7 +56,7 @@ def first_lines(runs, argv):
 
 def pad_driver():
     from executor.simulator.compiler import Markers
-    from isolators.gpu import kernel
+    from isolators.gpu.inventory import kernel
 
     version, markers = kernel.loaded_version(), Markers()
     for number in range(REAL_DRIVERS_EXTRA_LIBRARIES):
@@ -66,7 +66,7 @@ def pad_driver():
 
 def locate(runs):
     from executor.config import state_folder
-    from isolators.gpu import locate
+    from isolators.gpu.driver import locate
     from isolators.gpu.settings import GpuSettings
 
     return [timed(lambda: locate.locate(GpuSettings(), state_folder())) for _ in range(runs)]

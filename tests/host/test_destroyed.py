@@ -8,7 +8,7 @@ import pytest
 from support import eventually
 from support.host import STATE
 
-from isolators.base.cgroups import TOP
+from isolators.base.cgroups.host_cgroups import TOP
 
 GPUS = ("--gpus", "all")
 # gpuexec mounts v1 hierarchies for itself, so only v2 needs a mount that fits the new namespace.

@@ -20,7 +20,7 @@ from support.images import entry, hard_link, symlink, tar_of
 from support.services import Dockerd
 
 from executor.images.model import ImageError
-from executor.images.unpack import unpack
+from executor.images.store.unpack import unpack
 
 LIST = """cd /t; find . | sort | while read p; do stat -c '%n %F %a %u:%g %N' "$p"
     if [ -f "$p" ] && [ ! -L "$p" ]; then stat -c '%s %h %Y' "$p"; cat "$p"; echo; fi; done"""

@@ -8,7 +8,7 @@ from support.host import STATE
 from support.nvml import held_gpus
 
 from executor.simulator.scenario import uuid_of
-from isolators.gpu import kernel
+from isolators.gpu.inventory import kernel
 
 NODES = "echo /dev/nvidia[0-9]"
 RECENT = "570.86.10"

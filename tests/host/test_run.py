@@ -371,5 +371,12 @@ def test_the_supervisor_of_a_gpu_task_loads_nothing_that_only_its_children_need(
     task = "run", "--image", rootfs, "--gpus=1", "--", "sleep", "0.3"
     code, *loaded = host.output("python", "-c", script, *task).split()
     assert code == "0" and "executor.supervisor.gpu_watch" in loaded
-    slow = {"pynvml", "subprocess", "typing_extensions", "tarfile", "urllib3", "isolators.gpu.driver_files"}
+    slow = {
+        "pynvml",
+        "subprocess",
+        "typing_extensions",
+        "tarfile",
+        "urllib3",
+        "isolators.gpu.driver.driver_files",
+    }
     assert slow.isdisjoint(loaded)

@@ -8,12 +8,12 @@ import pytest
 from support import assert_refused, eventually
 
 from executor.simulator.scenario import uuid_of
-from isolators.base.leases import ROOTS_FOLDER, SHARED_FOLDER, USERS_FOLDER
+from isolators.leasing.leases import ROOTS_FOLDER, SHARED_FOLDER, USERS_FOLDER
 
 NODES = "echo /dev/nvidia[0-9]"
 # Takes and releases the one GPU over and over, and fails if it finds that another has it too.
 RACER = """import os, sys, types
-from isolators.base.leases import Busy, Leases
+from isolators.leasing.leases import Busy, Leases
 leases, gpu, wins = Leases(os.environ["HOME"]), types.SimpleNamespace(uuid="GPU-0", label="0"), 0
 print(flush=True), input()
 for _ in range(300):

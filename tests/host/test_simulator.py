@@ -11,7 +11,7 @@ from support.host import BIN, Host, _children
 from support.nvml import real_nvml
 
 from executor.simulator.scenario import uuid_of
-from isolators.base import cgroups
+from isolators.base.cgroups import host_cgroups
 
 SIMULATE = [BIN / "gpuexec", "simulate"]
 
@@ -95,7 +95,7 @@ def test_killing_it_leaves_nothing_frozen(workspace):
         if path.startswith("/var/tmp"):
             shutil.rmtree(path)
         else:
-            assert cgroups.destroy(path, time.monotonic() + 10)
+            assert host_cgroups.destroy(path, time.monotonic() + 10)
 
 
 def test_its_nvidia_smi_loads_nvml_as_the_real_one_does(host, rootfs):

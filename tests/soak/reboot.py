@@ -13,7 +13,8 @@ from pathlib import Path
 from support import eventually
 from support.host import STATE
 
-from isolators.base import cgroups, linux
+from isolators.base import linux
+from isolators.base.cgroups import host_cgroups
 from soak.site import AGENTS
 
 _ELSEWHERE = r"mesos-master |\S+ \S+/gpuexec submit "
@@ -41,7 +42,7 @@ def _end_everything(site):
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in victims:
             send(site, pid, number)
-    for state in site.host.path(cgroups.TOP).glob("freezer/*/**/freezer.state"):
+    for state in site.host.path(host_cgroups.TOP).glob("freezer/*/**/freezer.state"):
         with suppress(OSError):
             state.write_text("THAWED")
     for folder in sorted(site.host.cgroups() - site.first_cgroups, reverse=True):

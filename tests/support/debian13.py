@@ -19,7 +19,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from isolators.base import cgroups
+from isolators.base.cgroups import host_cgroups
 from isolators.base.child import wait_readable
 from support import need, qemu
 from support.images import put
@@ -99,10 +99,10 @@ class Debian13:
         return fd
 
     def _container(self, stack, checkout):
-        top = cgroups.TOP if cgroups.is_v2() else f"{cgroups.TOP}/unified"
+        top = host_cgroups.TOP if host_cgroups.is_v2() else f"{host_cgroups.TOP}/unified"
         cgroup = tempfile.mkdtemp(prefix="debian13-", dir=top)
         os.chmod(cgroup, 0o755)
-        stack.callback(lambda: cgroups.destroy(cgroup, time.monotonic() + 30))
+        stack.callback(lambda: host_cgroups.destroy(cgroup, time.monotonic() + 30))
         enter = f'echo 0 > {cgroup}/cgroup.procs && exec unshare -Cimnpu --kill-child sh -ec "$@"'
         return ["sh", "-c", enter, "-", _CONTAINER, "-", self._folder, ROOT, checkout, LAB]
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from executor.testing import GpuHost
-from isolators.base import cgroups
+from isolators.base.cgroups import host_cgroups
 from support import eventually
 
 BIN = Path(sys.executable).parent
@@ -45,7 +45,7 @@ class Host(GpuHost):
 
     def as_user(self, uid):
         """The same host for a user who is not root, and whose home is the copy's `folder`."""
-        needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, cgroups.__file__)]
+        needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, host_cgroups.__file__)]
         for folder in sorted({folder for path in needed for folder in path.parents}):
             if not self.path(folder).stat().st_mode & 0o001:
                 names = [path.relative_to(folder).parts[0] for path in needed if folder in path.parents]
@@ -108,7 +108,7 @@ class Host(GpuHost):
         return {" ".join(line.split()[2:5]) for table in tables for line in table.splitlines()}
 
     def cgroups(self):
-        return {folder for folder, _, _ in os.walk(self.path(cgroups.TOP))}
+        return {folder for folder, _, _ in os.walk(self.path(host_cgroups.TOP))}
 
     def snapshot(self):
         files = {str(p) for name in ("tasks", "leases") for p in self.path(f"{STATE}/{name}").glob("*")}

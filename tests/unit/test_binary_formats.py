@@ -11,7 +11,7 @@ from support.images import link, put
 
 from isolators.base import elf, ldcache
 from isolators.base.rootfs import Root
-from isolators.gpu.driver_files import Scanner
+from isolators.gpu.driver.driver_files import Scanner
 
 CACHE = Path(ldcache.PATH).read_bytes()
 

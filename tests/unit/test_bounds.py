@@ -18,8 +18,8 @@ from executor.state import records
 from executor.state.history import History, Summary
 from executor.supervisor.logs import LogFile
 from isolators.base import storage
-from isolators.base.leases import Busy, Leases
 from isolators.base.units import Size
+from isolators.leasing.leases import Busy, Leases
 
 
 class Unit(NamedTuple):
@@ -48,7 +48,7 @@ def test_a_sweep_needs_no_lock_for_a_live_task_and_outlasts_a_held_one(tmp_path)
         os.mkdir(records.folder_of(state, "half-made"))
         with storage.locked(records.tasks_folder(state)):
             assert records.crashed_ids(state, 0.01) == []
-        cleanup.sweep(state)
+        cleanup.recover(state)
         assert records.live_ids(state) == [record.id]
 
 

@@ -11,7 +11,8 @@ import pytest
 from support import need
 
 from executor import documents
-from executor.cli import docker_flags, main
+from executor.cli import main
+from executor.cli.flags import docker_flags
 from executor.config import Config
 from executor.job import publishing
 from executor.job.flags import job_from

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isolators.base.leases import Busy, Leases
-from isolators.gpu import allocator, capabilities, kernel, topology
-from isolators.gpu.health import Health, Incident, Sample
+from isolators.gpu import allocator, capabilities
+from isolators.gpu.driver.requirements import Host, Needs, Requirements
+from isolators.gpu.health.judgement import Health, Incident, Sample
+from isolators.gpu.inventory import kernel, topology
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
-from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import HealthSettings
+from isolators.leasing.leases import Busy, Leases
 
 BRANDS = ("tesla", "unknown", "nvidia", "geforce")
 CUDA_12_2 = "cuda>=12.2 " + " ".join(

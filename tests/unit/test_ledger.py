@@ -18,8 +18,8 @@ from executor.state.history import Summary
 from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.errors import Invalid
-from isolators.gpu.activity import Activity
-from isolators.gpu.health import Sample
+from isolators.gpu.health.activity import Activity
+from isolators.gpu.health.judgement import Sample
 
 HOUR = 3600
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from executor.images.pace import Pace, shares
+from executor.images.registry.connection_plan import Pace, shares
 
 MB = 10**6
 

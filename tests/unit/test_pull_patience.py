@@ -7,8 +7,8 @@ import pytest
 import urllib3
 
 from executor.config.images import ImageSettings
-from executor.images.answers import retry_after
-from executor.images.retries import Transient, retrying
+from executor.images.registry.answers import retry_after
+from executor.images.registry.retries import Transient, retrying
 from executor.images.waiting import Turn
 from isolators.errors import Failure
 

@@ -6,7 +6,7 @@ import queue
 import threading
 
 from executor.framework.access import Destination
-from executor.framework.client import Master
+from executor.framework.master_api import Master
 from executor.framework.subscription import Subscription
 
 

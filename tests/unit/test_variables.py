@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from executor.config.wrapper import WrapperSettings
-from executor.integrations.asks import asked, asked_of_docker
+from executor.integrations.wanted_gpus import asked, asked_of_docker
 from isolators import resources
 from isolators.gpu.model import Gpu, MigInstance
 from isolators.gpu.visibility import cuda_visible_devices

@@ -28,7 +28,8 @@ from executor.images.resolve import resolve_image
 from executor.job.model import is_local_image
 from executor.job.request import TaskRequest
 from executor.state import records
-from isolators.base import cgroup_limits, cgroup_place, cgroups, elf, linux, log, mount_table, storage
+from isolators.base import elf, linux, log, mount_table, storage
+from isolators.base.cgroups import caller_limits, host_cgroups, placement
 from isolators.base.loop import Loop
 from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
@@ -54,10 +55,10 @@ def _loader() -> str:
 
 
 def _cgroup_parent(is_confined: bool) -> str:
-    own = cgroups.own_cgroups()
-    if cgroups.is_v2():
+    own = host_cgroups.own_cgroups()
+    if host_cgroups.is_v2():
         # Docker enables controllers in the parent, which a cgroup that has processes cannot do.
-        return os.path.dirname(own[cgroups.UNIFIED]) if is_confined else cgroup_place.for_limits(()).parent
+        return os.path.dirname(own[host_cgroups.UNIFIED]) if is_confined else placement.for_limits(()).parent
     # Every scheduler that hands out GPUs manages this hierarchy. Some go deeper in another.
     devices = next(path for name, path in own.items() if "devices" in name.split(","))
     return max((path for path in own.values() if is_within(path, devices)), key=len)
@@ -148,7 +149,7 @@ class DockerBackend(WithCgroups):
                 "Docker's systemd cgroup driver cannot put a container inside the Mesos container",
                 "Start dockerd with --exec-opt native.cgroupdriver=cgroupfs, or use the oci backend.",
             )
-        if request.scheduler and (cgroups.is_v2() or not self._parent):
+        if request.scheduler and (host_cgroups.is_v2() or not self._parent):
             raise Failure(
                 f"on this host Docker would take the task out of its {request.scheduler} job's cgroup",
                 _USE_OCI,
@@ -294,8 +295,10 @@ class DockerBackend(WithCgroups):
         asked = host_config(edits, resources, sources, nodes)
         details = self._run("", process.cwd, asked, edits.hostname)
         pid = details["State"]["Pid"]
-        if cgroups.is_v2() and not is_within(cgroups.own_cgroups(pid)[cgroups.UNIFIED], cgroup_place.home()):
-            cgroup_limits.warn_of_loss(cgroup_place.home(), "Docker's container", _USE_OCI)
+        if host_cgroups.is_v2() and not is_within(
+            host_cgroups.own_cgroups(pid)[host_cgroups.UNIFIED], placement.home()
+        ):
+            caller_limits.warn_of_loss(placement.home(), "Docker's container", _USE_OCI)
         with step("complete the task's filesystem"):
             self._complete(pid, files, edits.links, binds)
             if linux.kernel_at_least(5, 12):

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 
 from executor.backends.docker.engine import Engine
-from executor.images.unpack import unpack
+from executor.images.store.unpack import unpack
 from isolators.base import storage
 from isolators.base.rootfs import Root
 

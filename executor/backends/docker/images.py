@@ -10,9 +10,9 @@ from contextlib import suppress
 import msgspec
 
 from executor.backends.docker.engine import Engine
-from executor.images.credentials import Credentials, host_login
 from executor.images.model import Image, ImageConfig, ImageError
 from executor.images.reference import Reference
+from executor.images.registry.credentials import Credentials, host_login
 from executor.images.request import ImageRequest
 from isolators.base import log, storage
 from isolators.base.rootfs import Root

@@ -10,7 +10,8 @@ from executor.backends.docker.changes import save_changes
 from executor.backends.docker.engine import STATE_LABEL, TASK_LABEL, Engine
 from executor.results.gathering import gather
 from executor.state import records
-from isolators.base import cgroups, storage
+from isolators.base import storage
+from isolators.base.cgroups import host_cgroups
 from isolators.base.child import Child, Message, Send
 from isolators.base.paths import is_within
 from isolators.errors import LOOK_IN_DMESG, Failure
@@ -54,8 +55,8 @@ def folders_made_for(parent: str) -> list[str]:
     names = parent.strip("/").split("/")
     paths = ["/" + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
     return [
-        f"{cgroups.TOP}/{hierarchy.removeprefix('name=') or 'unified'}{path}"
-        for hierarchy, own in cgroups.own_cgroups().items()
+        f"{host_cgroups.TOP}/{hierarchy.removeprefix('name=') or 'unified'}{path}"
+        for hierarchy, own in host_cgroups.own_cgroups().items()
         for path in paths[:-1] or paths
         if not is_within(own, path)
     ]

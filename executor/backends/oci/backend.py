@@ -18,7 +18,7 @@ from executor.images.model import Image
 from executor.job.request import TaskRequest
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, programs
-from isolators.base.cgroups import TOP
+from isolators.base.cgroups.host_cgroups import TOP
 from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig

@@ -21,10 +21,10 @@ from executor.job.request import TaskRequest
 from executor.state import records
 from executor.state.records import TaskRecord
 from isolators.base import linux, log, storage, userns
-from isolators.base.cgroups import TOP
+from isolators.base.cgroups.host_cgroups import TOP
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
-from isolators.base.task_cgroups import TaskCgroups
 from isolators.base.users import resolve_user
 from isolators.contract import ContainerConfig
 from isolators.edits import Device, Edits, User

@@ -55,4 +55,4 @@ def show(state_dir: str, task: Summary, choice: LogChoice) -> None:
             if wait_readable(reader.changes, _LOOK_SECONDS):
                 os.read(reader.changes, _CHUNK)
             else:
-                cleanup.sweep(state_dir)
+                cleanup.recover(state_dir)

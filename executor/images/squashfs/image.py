@@ -7,7 +7,7 @@ from executor.images.model import Image, ImageError
 from executor.images.request import ImageRequest
 from executor.images.squashfs import enroot
 from executor.images.squashfs.formats import Filesystem, find_filesystem
-from executor.images.store import short_digest
+from executor.images.store.image_store import short_digest
 from isolators.base import userns
 from isolators.base.rootfs import Root
 

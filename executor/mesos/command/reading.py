@@ -20,13 +20,13 @@ from executor.mesos.command.flags import Flags
 from executor.mesos.plain_fields import command_of, rlimits_of, with_plain_fields
 from executor.mesos.task_info import Placement, Reading, request_for
 from isolators.base import mount_table
-from isolators.base.cgroups import is_forbidden
+from isolators.base.cgroups.host_cgroups import is_forbidden
 from isolators.base.paths import is_within
 from isolators.base.volumes import Volume
 from isolators.edits import User
 from isolators.errors import Invalid
-from isolators.gpu.kernel import character_majors
-from isolators.gpu.locate import MOUNT_POINT
+from isolators.gpu.driver.locate import MOUNT_POINT
+from isolators.gpu.inventory.kernel import character_majors
 from isolators.resources import SHM
 from isolators.security import SecuritySettings, spelt_out
 

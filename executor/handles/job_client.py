@@ -1,0 +1,105 @@
+"""A command's whole time with a submitted job: watch its client or be it, and hand over on leaving.
+
+Run as a module, this is the background client.
+"""
+
+import sys
+from typing import NoReturn
+
+from executor.config import state_folder
+from executor.framework import background, wording
+from executor.framework.attachment import Attachment
+from executor.framework.audience import Audience, Mode
+from executor.framework.orders import job_to_launch
+from executor.framework.progress import Progress
+from executor.framework.record import JobRecord, Jobs
+from executor.framework.watching import watch
+from executor.handles.fetching import Fetched, Fetcher
+from executor.job.model import Job
+from isolators.base import log, process
+from isolators.errors import as_failure
+
+_MODULE = "executor.handles.job_client"
+
+
+def _say_it_goes_on(record: JobRecord, progress: Progress) -> None:
+    log.warning("the job goes on (%s): `gpuexec attach` or `kill` %s", wording.tally(progress), record.id)
+
+
+def _job_for(record: JobRecord, mode: Mode) -> Job:
+    """Its secrets are read only if more of it may be launched."""
+    is_done = mode is Mode.STOP or record.progress().is_over or record.is_asked_to_stop
+    return record.job if is_done else job_to_launch(record)
+
+
+def _be_its_client(record: JobRecord, job: Job, audience: Audience, wait: float | None) -> int:
+    mode, fetcher = audience.mode, Fetcher(record, tells=audience.mode is not Mode.STOP)
+    leaves_soon = mode in (Mode.DETACH, Mode.START)
+    attachment = Attachment(record, job, audience, wait, (lambda _: None) if leaves_soon else fetcher.add)
+    progress = attachment.progress
+    if leaves_soon:
+        background.mark_unwatched(record, record.length)
+    for instance in () if leaves_soon else progress.instances:
+        fetcher.add(instance)
+    try:
+        attachment.run()
+    except Exception:
+        if not (progress.is_over or attachment.came_to_nothing or mode is Mode.BACKGROUND):
+            tally = wording.tally(progress)
+            log.warning(
+                "the job is left with no client (%s): `gpuexec attach` or `kill` %s", tally, record.id
+            )
+        raise
+    finally:
+        if attachment.came_to_nothing:
+            record.remove()
+    if attachment.came_to_nothing:
+        return audience.exit_code(progress)
+    if progress.is_over:
+        audience.wait_for_output()
+    if progress.is_over or mode is Mode.STOP:
+        audience.wait_for(fetcher.wait)
+    is_owing = bool(Fetched(record).owed(progress.instances))
+    has_more = not progress.is_over or (is_owing and (leaves_soon or not fetcher.wait(0)))
+    if has_more and mode not in (Mode.BACKGROUND, Mode.STOP):
+        background.mark_unwatched(record, record.length)
+        background.start(record, job, _MODULE, [state_folder(), record.id])
+        if not leaves_soon or audience.signals:
+            _say_it_goes_on(record, progress)
+    code = audience.exit_code(progress, is_owing and not has_more)
+    if progress.is_over and mode.shows_output:
+        background.mark_watched(record)
+    if progress.is_over and code and record.job.instances > 1 and mode is not Mode.BACKGROUND:
+        log.error("%s: %s", record.id, wording.tally(progress))
+    return code
+
+
+def attend(record: JobRecord, mode: Mode, wait: float | None = None, job: Job | None = None) -> int:
+    """Returns the command's exit code. `job` has its secrets, and comes from whoever has just submitted it.
+
+    Only a mode that shows output can do without the record's lock."""
+    audience = Audience(record, mode, says_id=job is not None and mode in (Mode.FOLLOW, Mode.START))
+    with audience.present():
+        if mode.shows_output and job is None:
+            job = None if (is_watching := record.lock is None) else _job_for(record, mode)
+            progress = watch(record, audience, wait)
+            if record.lock is None:
+                _say_it_goes_on(record, progress)
+                return audience.exit_code(progress)
+            if is_watching and not progress.is_over:
+                log.warning("the client of %s has ended, so this one takes over", record.id)
+        return _be_its_client(record, job or _job_for(record, mode), audience, wait)
+
+
+def _in_background(state_dir: str, job_id: str, lock: str) -> NoReturn:
+    try:
+        record = Jobs(state_dir).target(job_id).record
+        record.lock = int(lock)
+        process.end(attend(record, Mode.BACKGROUND, job=background.job_given(record)))
+    except Exception as error:
+        log.error("%s", failure := as_failure(error, "run the job"))
+        process.end(failure.exit_code)
+
+
+if __name__ == "__main__":
+    _in_background(*sys.argv[1:])

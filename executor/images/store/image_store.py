@@ -1,0 +1,165 @@
+"""The image store. A layer is kept once, unpacked, under the digest of its uncompressed tar.
+
+images/layers/DIGEST/diff/        the files
+                    layer.json    written last: without it the layer does not exist
+                    implied       the folders that it has no entry for, if there are any
+images/names/HASH/image.json      what a reference last resolved to
+                  used            its time puts the images in the order of their last use
+images/used                       its time is the latest of those
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from executor.images.model import Image, ImageConfig
+from isolators.base import linux, storage
+
+try:
+    # The same function as hashlib's, without loading OpenSSL on each launch.
+    from _blake2 import blake2b
+except ImportError:
+    from hashlib import blake2b
+
+if TYPE_CHECKING:
+    from executor.images.source import ImageSource, LayerSource
+    from executor.images.store.unpack import Unpacked
+
+
+class LayerRecord(storage.Record):
+    size: int
+    provenances: list[str]
+    """The registries and blobs that have been seen to unpack to this layer."""
+
+
+class ImageRecord(storage.Record):
+    """What a reference last resolved to: the image's config and layers."""
+
+    reference: str
+    stamp: str
+    """Changes when the source does: a file's identity and times, or a manifest's digest."""
+    id: str
+    config: ImageConfig
+    diff_ids: list[str]
+    stored: float
+    credentials: str | None = None
+    """Whose it was pulled with, the host's or a job's; None for a public image."""
+    corrections: str | None = None
+    """A layer of our own, on top of the image's, that gives implied folders their owners and modes."""
+
+    @property
+    def layer_ids(self) -> list[str]:
+        return [*self.diff_ids, *filter(None, [self.corrections])]
+
+
+def short_digest(text: str) -> str:
+    return blake2b(os.fsencode(text), digest_size=16).hexdigest()
+
+
+def _touched(path: str) -> int:
+    with suppress(FileNotFoundError):
+        return os.stat(path).st_mtime_ns
+    return 0
+
+
+def order_of_use(name_folder: str) -> int:
+    return _touched(f"{name_folder}/used") or _touched(name_folder)
+
+
+class ImageStore:
+    """Finds and adds the images and layers in one state folder."""
+
+    def __init__(self, state_dir: str) -> None:
+        self.folder = f"{state_dir}/images"
+
+    def layer_folder(self, diff_id: str) -> str:
+        return f"{self.folder}/layers/{diff_id.removeprefix('sha256:')}"
+
+    def name_folder(self, reference: str) -> str:
+        return f"{self.folder}/names/{short_digest(reference)}"
+
+    def layer(self, diff_id: str) -> LayerRecord | None:
+        return storage.read_record(f"{self.layer_folder(diff_id)}/layer.json", LayerRecord)
+
+    def record(self, reference: str) -> ImageRecord | None:
+        """Only an image whose layers are all here."""
+        record = storage.read_record(f"{self.name_folder(reference)}/image.json", ImageRecord)
+        return record if record and all(map(self.layer, record.layer_ids)) else None
+
+    def remember(
+        self,
+        reference: str,
+        stamp: str,
+        source: "ImageSource",
+        corrections: str | None,
+        credentials: str | None = None,
+    ) -> ImageRecord:
+        record = ImageRecord(
+            reference=reference,
+            stamp=stamp,
+            id=source.id,
+            config=source.config,
+            diff_ids=[layer.diff_id for layer in source.layers],
+            stored=time.time(),
+            credentials=credentials,
+            corrections=corrections,
+        )
+        storage.write_record(f"{storage.make_folder(self.name_folder(reference))}/image.json", record)
+        return record
+
+    def note_use(self, record: ImageRecord) -> None:
+        """Garbage collection goes by the order of use, which must hold when the clock is set back."""
+        name, latest = self.name_folder(record.reference), f"{self.folder}/used"
+        when = max(time.time_ns(), _touched(latest) + 1)
+        # A full disk is no reason to refuse an image that is here.
+        with suppress(OSError):
+            os.utime(name)
+            for path in (latest, f"{name}/used"):
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+                os.utime(path, ns=(when, when))
+
+    def image(self, record: ImageRecord) -> Image:
+        name = self.name_folder(record.reference)
+        # An overlay refuses one folder twice, and the upper copy of a repeated layer does all that both do.
+        folders = list(dict.fromkeys(map(self.layer_folder, reversed(record.layer_ids))))[::-1]
+        layers = [f"{folder}/diff" for folder in folders]
+        return Image(layers=layers, config=record.config, id=record.id, stored=[name, *folders])
+
+    def implied_folders(self, diff_id: str) -> set[str]:
+        with suppress(FileNotFoundError), open(f"{self.layer_folder(diff_id)}/implied", "rb") as file:
+            return set(os.fsdecode(file.read()).split("\0"))
+        return set()
+
+    def _build(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> LayerRecord:
+        folder = self.layer_folder(layer_id)
+        storage.remove_tree(f"{folder}/diff")
+        with storage.building(f"{folder}/diff") as staging:
+            size, implied = fill(staging)
+        if implied:
+            storage.write_atomically(f"{folder}/implied", os.fsencode("\0".join(implied)))
+        # After a power cut, the record must not vouch for files that never reached the disk.
+        linux.sync_filesystem(folder)
+        return LayerRecord(size=size, provenances=[])
+
+    def add_own_layer(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> None:
+        """The caller has the layer's turn."""
+        if self.layer(layer_id) is None:
+            storage.write_record(f"{self.layer_folder(layer_id)}/layer.json", self._build(layer_id, fill))
+
+    def add_layer(self, source: "LayerSource", max_bytes: int, progress: Callable[[int], None]) -> None:
+        """The caller has the layer's turn.
+
+        An image only claims its digests. A stored layer is shared with one that has shown the same
+        bytes, or an image could name another's private layer and so be given it."""
+        from executor.images.store.verify import read_layer
+
+        folder = self.layer_folder(source.diff_id)
+        if (record := self.layer(source.diff_id)) is None:
+            record = self._build(source.diff_id, lambda to: read_layer(source, to, max_bytes, progress))
+        elif source.provenance not in record.provenances:
+            read_layer(source, None, max_bytes, progress)
+        if source.provenance and source.provenance not in record.provenances:
+            record.provenances.append(source.provenance)
+        storage.write_record(f"{folder}/layer.json", record)

@@ -1,0 +1,108 @@
+"""Gives GPUs to another engine's container: the same checks, lease and edits as a task of ours gets."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+
+from msgspec.structs import replace
+
+from executor import cleanup
+from executor.config import Config
+from executor.integrations.oci_bundle import Bundle
+from executor.integrations.wanted_gpus import Ask
+from executor.launch.gpu_setup import GpuSetup
+from isolators.base import storage
+from isolators.base.rootfs import Root
+from isolators.contract import ContainerConfig
+from isolators.edits import Edits, Mount
+from isolators.errors import step
+from isolators.gpu import capabilities
+from isolators.gpu.driver.locate import MOUNT_POINT
+from isolators.gpu.driver.requirements import Needs
+from isolators.gpu.grant import Claim
+from isolators.gpu.isolator import GpuIsolator, Grant
+from isolators.gpu.switches import Trust
+from isolators.leasing.leases import Busy
+from isolators.leasing.tenant import ProcessId, Tenant
+
+_SHORT_ID = 12
+
+
+def edits_for(
+    grant: Grant, rootfs: Root, state_dir: str, env: Mapping[str, str], mounts: Sequence[Mount] = ()
+) -> Edits:
+    """`mounts` are those that the engine makes."""
+    others = Edits(mounts=list(mounts))
+    container = ContainerConfig(rootfs=rootfs, has_image=True, env=env, job_env=env, others=others)
+    return GpuIsolator(grant, state_dir).prepare(container)
+
+
+class Guest:
+    """A container that another engine is starting, and that is to get GPUs from us."""
+
+    def __init__(
+        self, container_id: str, rootfs: Root, bundle: Bundle, config: Config, state_dir: str
+    ) -> None:
+        self._short_id = container_id[:_SHORT_ID]
+        self._holder = f"the container {self._short_id!r}"
+        self._rootfs, self._bundle, self._config, self._state_dir = rootfs, bundle, config, state_dir
+        self.lease_id = storage.random_name()
+
+    def lease(self, ask: Ask, pid: int, cdi_capabilities: str | None = None) -> Grant:
+        """The lease lasts as long as that process.
+
+        Under CDI the spec has settled the nodes, whatever the container's variables."""
+        state_dir, bundle, env = self._state_dir, self._bundle, dict(self._bundle.env)
+        if cdi_capabilities is not None:
+            # Unlike the others, compat32 needs no node, so a spec that is not narrowed can add it.
+            named = capabilities.DEFAULT | capabilities.requested(env) & {"compat32"}
+            env[capabilities.VARIABLE] = cdi_capabilities or ",".join(named)
+        trust = Trust(bundle.is_admin, lambda *_: True) if cdi_capabilities is None else None
+        with step(f"use the state folder {state_dir}"):
+            cleanup.recover(storage.make_folder(state_dir))
+        # This keeps `gc` out until the lease names the volume.
+        with storage.locked(state_dir, shared=True):
+            setup = GpuSetup(
+                self._config.gpu,
+                state_dir,
+                self._rootfs,
+                env,
+                Needs(),
+                nullcontext([]),
+                narrowed=bool(cdi_capabilities),
+            )
+            claim = Claim(
+                task_id=self.lease_id,
+                holder=self._holder,
+                request=ask.request(setup.found.gpus),
+                unmet=setup.unmet,
+                tenant=Tenant(
+                    ProcessId.of(pid),
+                    self._config.wrapper.share,
+                    setup.driver.own_volume,
+                    self._short_id,
+                    setup.driver.version,
+                ),
+            )
+            try:
+                grant = setup.grant_of(setup.lease(claim) if claim.request else [], trust=trust)
+            except Busy as busy:
+                raise Busy(
+                    busy.problem, "Stop the holder, or let containers share GPUs with wrapper.share."
+                ) from busy
+        # It can open every GPU, so a position would name one of the host's.
+        return replace(grant, as_uuids=True) if bundle.is_privileged else grant
+
+    def edits(self, grant: Grant) -> Edits:
+        # Its own mount of a driver is of one that may be long gone, so that alone gives way to ours.
+        theirs = [mount for mount in self._bundle.mounts if mount.container_path != MOUNT_POINT]
+        return edits_for(grant, self._rootfs, self._state_dir, self._bundle.env, theirs)
+
+    def write(self, edits: Edits) -> list[Mount]:
+        """Writes the files and links, as a mount there would break ldconfig or a package manager.
+
+        The root may be a folder of the user's, so no program or library in it is replaced. Returns the
+        mounts that are to cover those."""
+        with step("write the driver's files in the container"):
+            for path, content in edits.files.items():
+                self._rootfs.write(path, content)
+            return edits.mounts_in_place_of(self._rootfs.link(edits.links, keep_files=True))

@@ -1,0 +1,1 @@
+"""Watches a task's GPUs while it runs, and judges their faults."""

@@ -1,0 +1,38 @@
+"""Sums up how busy a task's GPUs have been, and for how long all have been quiet. It is handed the time."""
+
+from collections.abc import Sequence
+
+from isolators.gpu.health.judgement import Sample
+
+
+class Activity:
+    """Each sample stands for the time since the one before it."""
+
+    def __init__(self, threshold: float) -> None:
+        self._threshold, self._sampled = threshold, 0.0
+        self._busy: dict[str, float] = {}
+        self._latest: dict[str, int | None] = {}
+        self._quiet_since: float | None = None
+
+    def record(self, seconds: float, samples: Sequence[Sample]) -> None:
+        """Takes one sample of each GPU. One that does not tell its utilisation is never quiet."""
+        for sample in samples:
+            self._latest[sample.uuid] = sample.utilization
+            if sample.utilization is not None:
+                added = (seconds - self._sampled) * sample.utilization / 100
+                self._busy[sample.uuid] = self._busy.get(sample.uuid, 0.0) + added
+        self._sampled = seconds
+        if any(sample.utilization is None or sample.utilization >= self._threshold for sample in samples):
+            self._quiet_since = None
+        elif self._quiet_since is None:
+            self._quiet_since = seconds
+
+    def busy_seconds(self, uuid: str, seconds: float) -> float | None:
+        """Since its last sample, a GPU is taken to have gone on as it was."""
+        if uuid not in self._busy:
+            return None
+        return round(self._busy[uuid] + (seconds - self._sampled) * (self._latest[uuid] or 0) / 100, 3)
+
+    @property
+    def quiet_seconds(self) -> float:
+        return 0.0 if self._quiet_since is None else self._sampled - self._quiet_since

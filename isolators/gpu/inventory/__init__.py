@@ -1,0 +1,1 @@
+"""Finds out which GPUs the host has, from the kernel and from NVML."""

@@ -1,0 +1,130 @@
+"""Lists the GPUs without waiting for NVML, which takes seconds to open each one.
+
+NVML is asked only about a board that has no stored facts. Whether a board is still there is read from the
+kernel each time. What can change unseen is left to the monitor, which looks at a task's own GPUs as soon as
+the task has started.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
+from isolators.gpu.devices import is_closed_instance
+from isolators.gpu.health import xids
+from isolators.gpu.inventory import kernel, roster
+from isolators.gpu.inventory.facts import Facts, FactStore, stamp_of
+from isolators.gpu.model import Gpu, Inventory
+from isolators.gpu.settings import GpuSettings
+from isolators.leasing.quarantine import Quarantine
+
+_GONE = "it has fallen off the PCI bus"
+
+
+def _is_gone(board: Gpu) -> bool:
+    return kernel.has_left_bus(board.pci) or (board.pci not in kernel.gpu_addresses() and kernel.lists_gpus())
+
+
+def _is_ours(board: Gpu) -> bool:
+    """Not if it is closed to this process, or has been handed to another driver, as for a virtual machine."""
+    if board.minor is None:
+        return True
+    if board.pci in kernel.gpu_addresses() or not kernel.lists_gpus():
+        return can_open(kernel.gpu_node(board.minor))
+    return not is_forbidden(kernel.gpu_node(board.minor)) and not kernel.is_on_bus(board.pci)
+
+
+def _was_unusable(gpus: list[Gpu]) -> bool:
+    board, *instances = gpus
+    return bool(board.fault or not board.fabric_ready or (board.mig_enabled and not instances))
+
+
+class _Reading:
+    """One pass over the host's GPUs."""
+
+    def __init__(self, settings: GpuSettings, state_dir: str, library: str) -> None:
+        self._settings, self._state_dir, self._library = settings, state_dir, library
+        self._store, self._quarantine = FactStore(state_dir), Quarantine(state_dir)
+        self._faults = self._quarantine.faults()
+        self._boards: dict[int, list[Gpu]] = {}
+        self._found = Inventory("")
+
+    def _take(self, facts: Facts) -> None:
+        gpus, follows = facts.gpus, self._settings.health.recovery_action == "follow"
+        if follows and xids.bars_new_work(facts.recovery_action):
+            gpus = [replace(gpu, fault=xids.describe_action(facts.recovery_action)) for gpu in gpus]
+        self._boards[gpus[0].index] = gpus
+        self._found.cuda_version = facts.cuda_version or self._found.cuda_version
+
+    def _condemn(self, board: Gpu, fault: str) -> None:
+        self._boards[board.index] = [replace(gpu, fault=fault) for gpu in self._boards[board.index]]
+
+    def _note_hang(self, board: Gpu) -> None:
+        self._condemn(board, fault := xids.describe_hang(self._settings.nvml_timeout))
+        # Otherwise every later launch would wait for this GPU again.
+        if board.uuid and self._settings.health.quarantine:
+            self._quarantine.add(board.uuid, fault)
+        else:
+            self._store.save(Facts(self._found.stamps[board.pci], "", self._boards[board.index]))
+
+    def _is_settled(self, board: Gpu, afresh: Callable[[Gpu], bool]) -> bool:
+        """Takes all that is known without NVML. Returns whether that will do."""
+        self._found.stamps[board.pci] = stamp = stamp_of(board)
+        self._boards[board.index] = [board]
+        if facts := self._store.load(board, stamp):
+            self._take(facts)
+        gpus = self._boards[board.index]
+        # Nothing here touches a quarantined GPU, so that it can be reset.
+        if fault := self._faults.get(gpus[0].uuid) or self._faults.get(f"PCI-{board.pci}"):
+            self._condemn(board, fault)
+        elif board.pci and _is_gone(board):
+            self._condemn(board, _GONE)
+        elif board.minor is None:
+            self._note_hang(board)
+        elif not facts or afresh(board):
+            return False
+        elif _was_unusable(gpus):
+            self._found.in_doubt.add(board.index)
+        return True
+
+    def _ask(self, boards: list[Gpu]) -> None:
+        from isolators.gpu.inventory import survey
+
+        patience = self._settings.nvml_timeout
+        for board, answer in zip(boards, survey.ask(self._library, boards, patience), strict=True):
+            if answer is None:
+                self._note_hang(self._boards[board.index][0])
+                continue
+            facts = Facts(
+                self._found.stamps[board.pci], answer.cuda_version, answer.gpus, answer.recovery_action
+            )
+            self._take(facts)
+            self._store.save(facts)
+        if not self._found.cuda_version:
+            self._found.cuda_version = survey.ask_driver(self._library, patience).cuda_version
+
+    def inventory(self, afresh: Callable[[Gpu], bool]) -> Inventory:
+        slots = roster.read(self._state_dir, set(self._faults), self._settings.nvml_timeout)
+        boards = filter(_is_ours, (slot.as_gpu() for slot in slots))
+        unknown = [board for board in boards if not self._is_settled(board, afresh)]
+        if unknown or not self._found.cuda_version:
+            self._ask(unknown)
+        gpus = [gpu for board in self._boards.values() for gpu in board if not is_closed_instance(gpu)]
+        self._found.gpus = self._quarantine.applied_to(gpus)
+        return self._found
+
+
+def read(settings: GpuSettings, state_dir: str, library: str, afresh: Callable[[Gpu], bool]) -> Inventory:
+    """NVML is asked about the boards that are not known yet, and those for which `afresh` is true."""
+    return _Reading(settings, state_dir, library).inventory(afresh)
+
+
+def with_new_faults(gpus: list[Gpu], state_dir: str) -> list[Gpu]:
+    """For a list that was read a while ago."""
+    gpus = Quarantine(state_dir).applied_to(gpus)
+    return [replace(gpu, fault=_GONE) if not gpu.fault and gpu.pci and _is_gone(gpu) else gpu for gpu in gpus]
+
+
+def has_changed(found: Inventory, gpus: Iterable[Gpu]) -> bool:
+    """Whether the module was reloaded, or MIG changed on one of these, since `found` was read."""
+    return any(found.stamps[gpu.pci] != stamp_of(gpu) for gpu in gpus if found.stamps.get(gpu.pci))

@@ -1,0 +1,78 @@
+"""Gives each GPU its number: its place in the kernel's PCI order, which it keeps until the next boot.
+
+NVML's own indices count only the GPUs that a process has managed to open, so they shift when one fails.
+"""
+
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from isolators.base import linux, storage
+from isolators.gpu.inventory import kernel
+from isolators.gpu.model import Gpu
+
+
+class Slot(Struct, frozen=True):
+    """A GPU as the kernel has it."""
+
+    number: int | None
+    """None for one that the module was told to exclude, which nvidia-smi does not count either."""
+    binding: int | None
+    facts: kernel.KernelGpu
+
+    def as_gpu(self) -> Gpu:
+        """The kernel may know no UUID before the GPU has first been opened; then its address stands in."""
+        assert self.number is not None
+        facts = self.facts
+        uuid = facts.uuid or (facts.pci and f"PCI-{facts.pci}")
+        return Gpu(index=self.number, uuid=uuid, minor=facts.minor, model=facts.model, pci=facts.pci)
+
+
+class _Roster(storage.Record):
+    boot_id: str
+    slots: list[Slot]
+
+
+def _from_nodes(stored: list[Slot]) -> list[Slot]:
+    """With no list from the kernel, the order of the minors is the only one that cannot shift."""
+    minors = sorted(kernel.node_minors())
+    if set(minors) <= {slot.facts.minor for slot in stored}:
+        return [replace(slot, binding=None) for slot in stored]
+    return [Slot(number, None, kernel.KernelGpu("", minor=minor)) for number, minor in enumerate(minors)]
+
+
+def _brought_up_to_date(stored: list[Slot], left_alone: set[str], patience: float) -> list[Slot]:
+    slots = {slot.facts.pci: slot for slot in stored}
+    bindings = {pci: kernel.binding(pci) for pci in kernel.gpu_addresses()}
+
+    def is_current(slot: Slot | None) -> bool:
+        if slot is None or slot.binding != bindings[slot.facts.pci]:
+            return False
+        if slot.facts.minor is None:
+            return f"PCI-{slot.facts.pci}" in left_alone
+        return slot.binding is not None
+
+    for facts in kernel.gpus([pci for pci in bindings if not is_current(slots.get(pci))], patience):
+        number = slots[facts.pci].number if facts.pci in slots else None
+        if number is None and not facts.excluded:
+            number = sum(slot.number is not None for slot in slots.values())
+        slots[facts.pci] = Slot(number, bindings[facts.pci], facts)
+    return list(slots.values())
+
+
+def read(state_dir: str, left_alone: set[str], patience: float) -> list[Slot]:
+    """The numbered GPUs, with those that have vanished since the boot. The kernel is asked only about one
+    that is new to it, and not again about one in `left_alone`, the UUIDs of those that are quarantined."""
+    folder, boot_id = f"{state_dir}/gpus", linux.boot_id()
+    record = None
+    with suppress(PermissionError):
+        record = storage.read_record(f"{folder}/roster.json", _Roster)
+    stored = record.slots if record and record.boot_id == boot_id else []
+    if not kernel.lists_gpus():
+        slots = _from_nodes(stored)
+    elif (slots := _brought_up_to_date(stored, left_alone, patience)) != stored:
+        with suppress(OSError):
+            storage.write_record(f"{storage.make_folder(folder)}/roster.json", _Roster(boot_id, slots))
+    numbered = [slot for slot in slots if slot.number is not None and not slot.facts.excluded]
+    return sorted(numbered, key=lambda slot: slot.number or 0)

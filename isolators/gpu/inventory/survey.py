@@ -1,0 +1,60 @@
+"""Asks NVML about GPUs. Each has a child that can open no other, so one that hangs is known by name."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import pynvml
+from msgspec.structs import replace
+
+from isolators.base.child import Message, Send
+from isolators.errors import Failure
+from isolators.gpu.inventory import nvml
+from isolators.gpu.inventory.fan_out import fan_out
+from isolators.gpu.model import Gpu
+
+
+class Answer(Message):
+    """What NVML says of one board and its MIG instances, or of the driver alone."""
+
+    gpus: list[Gpu]
+    driver_version: str = ""
+    cuda_version: str = ""
+    recovery_action: int = 0
+
+
+def _describe(board: Gpu) -> tuple[list[Gpu], int]:
+    assert board.minor is not None
+    try:
+        if (handle := nvml.handle_of(board.minor)) is None:
+            return [replace(board, fault="the kernel has it, but NVML cannot open it")], 0
+        return nvml.describe(handle, board), nvml.recovery_action(handle)
+    except pynvml.NVMLError as error:
+        return [replace(board, fault=f"NVML says: {error}")], 0
+
+
+def _answer(library: str, board: Gpu | None, send: Send) -> None:
+    nvml.start(library, [board.minor] if board and board.minor is not None else [])
+    gpus, action = _describe(board) if board else ([], 0)
+    send(Answer(gpus, nvml.driver_version(), nvml.cuda_version(library), action))
+
+
+def ask_driver(library: str, patience: float) -> Answer:
+    """Starts NVML with no GPU at all."""
+    [answer] = fan_out([partial(_answer, library, None)], "ask NVML", Answer, patience)
+    if isinstance(answer, Answer):
+        return answer
+    raise answer or Failure(
+        f"NVML did not start within {patience:g} s",
+        "Look for Xid errors in `dmesg`. On a host that is only slow, raise gpu.nvml_timeout.",
+    )
+
+
+def ask(library: str, boards: Sequence[Gpu], patience: float) -> list[Answer | None]:
+    """None stands for a board that hangs. Raises if it is NVML itself that does not work."""
+    answers = fan_out([partial(_answer, library, board) for board in boards], "ask NVML", Answer, patience)
+    if boards and not any(isinstance(answer, Answer) for answer in answers):
+        ask_driver(library, patience)
+    return [
+        Answer([replace(board, fault=answer.problem)]) if isinstance(answer, Failure) else answer
+        for board, answer in zip(boards, answers, strict=True)
+    ]

@@ -1,0 +1,214 @@
+"""Which task holds which GPU, shared by every gpuexec on the host through the state folder.
+
+A lease is one file for each task. It is removed only by that task's clean-up, which first proves that
+the task's processes are gone. A task that waits has a lease too, as its place in the queue. Another
+engine's container has no clean-up of ours, so its lease names a tenant and ends with that.
+
+Each user has a state folder of their own. Where SHARED_FOLDER exists, leases are published there too.
+"""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from isolators.base import linux, storage
+from isolators.errors import Failure
+from isolators.leasing.tenant import ProcessId, Tenant
+
+SHARED_FOLDER = "/var/lib/gpuexec-leases"
+ROOTS_FOLDER, USERS_FOLDER = f"{SHARED_FOLDER}/root", f"{SHARED_FOLDER}/users"
+
+_RACES = 30
+
+
+def own_shared_folder() -> str:
+    """The user id would not do: inside a user namespace it is 0 for anyone."""
+    return ROOTS_FOLDER if os.access(ROOTS_FOLDER, os.W_OK) else USERS_FOLDER
+
+
+class Leasable(Protocol):
+    """An accelerator of any make, or a part of one."""
+
+    @property
+    def uuid(self) -> str: ...
+
+    @property
+    def label(self) -> str:
+        """What the host calls it."""
+
+
+U = TypeVar("U", bound=Leasable)
+
+
+class Lease(storage.Record):
+    """The record that one task holds some GPUs, or is waiting for them."""
+
+    task_id: str
+    holder: str
+    since: float
+    """Its place in the queue: later than that of every lease before it, whatever the clock does."""
+    held: list[str] = []  # noqa: RUF012
+    awaited: list[str] = []  # noqa: RUF012
+    tenant: Tenant | None = None
+    is_unkillable: bool = False
+
+    @property
+    def shown_holder(self) -> str:
+        return self.holder + ", which cannot be killed" * self.is_unkillable
+
+    @property
+    def shares(self) -> bool:
+        return self.tenant is not None and self.tenant.shares
+
+
+class Busy(Failure):
+    pass
+
+
+class Leases:
+    """The leases in one state folder."""
+
+    def __init__(self, state_dir: str) -> None:
+        self.folder = f"{state_dir}/leases"
+
+    @property
+    def is_shared(self) -> bool:
+        """Sharing can begin or end while a task waits."""
+        return os.path.isdir(USERS_FOLDER)
+
+    def _path(self, task_id: str) -> str:
+        return f"{self.folder}/{task_id}.json"
+
+    def _locked(self, patience: float = storage.BRIEF_LOCK_SECONDS) -> AbstractContextManager[None]:
+        return storage.locked(self.folder, patience=patience)
+
+    def all(self) -> list[Lease]:
+        paths = (f"{self.folder}/{name}" for name in storage.list_folder(self.folder))
+        return [lease for lease in (storage.read_record(path, Lease) for path in paths) if lease]
+
+    def _with_other_users(self) -> list[Lease]:
+        own = self.all()
+        if not self.is_shared:
+            return own
+        from isolators.leasing import shared_leases
+
+        return [*own, *shared_leases.others({lease.task_id for lease in own})]
+
+    def _write(self, lease: Lease) -> None:
+        storage.write_record(self._path(lease.task_id), lease)
+        if self.is_shared:
+            from isolators.leasing import shared_leases
+
+            shared_leases.publish(lease)
+
+    def publish_all(self) -> None:
+        """For the tasks that were running when sharing began."""
+        with self._locked():
+            for lease in self.all():
+                self._write(lease)
+
+    def watch(self) -> int:
+        """Returns a descriptor that turns readable when a lease changes."""
+        shared = [ROOTS_FOLDER, USERS_FOLDER] * self.is_shared
+        return linux.watch_folder(storage.make_folder(self.folder), *shared)
+
+    def holders(self) -> dict[str, str]:
+        names: dict[str, list[str]] = {}
+        for lease in self._with_other_users():
+            for uuid in lease.held:
+                names.setdefault(uuid, []).append(lease.shown_holder)
+        return {uuid: ", ".join(holders) for uuid, holders in names.items()}
+
+    @staticmethod
+    def _obstacles(mine: Lease, since: float, leases: Sequence[Lease]) -> Mapping[str, str]:
+        """Earlier waiters go first, or a stream of small tasks would starve a large one."""
+        others = [lease for lease in leases if lease.task_id != mine.task_id]
+        others = [lease for lease in others if not (lease.shares and mine.shares)]
+        earlier = (lease for lease in others if lease.since < since)
+        return {
+            **{uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited},
+            **{uuid: f"held by {lease.shown_holder}" for lease in others for uuid in lease.held},
+        }
+
+    def take(
+        self,
+        task_id: str,
+        holder: str,
+        pool: Sequence[U],
+        count: int,
+        choose: Callable[[Sequence[U]], list[U]] = list,
+        *,
+        queue: bool = False,
+        granted: bool = False,
+        tenant: Tenant | None = None,
+        kind: str = "GPU",
+    ) -> list[U]:
+        """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
+        Those that a scheduler has `granted` are not subject to the queue, or to other users."""
+        known = self.all if granted else self._with_other_users
+        with self._locked():
+            mine = storage.read_record(self._path(task_id), Lease)
+            since = mine.since if mine else storage.later_than(*(lease.since for lease in known()))
+            lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
+            for _ in range(_RACES):
+                obstacles = self._obstacles(lease, 0 if granted else since, known())
+                free = [unit for unit in pool if unit.uuid not in obstacles]
+                if len(free) < count:
+                    break
+                chosen = choose(free)[:count]
+                self._write(replace(lease, held=[unit.uuid for unit in chosen]))
+                # Other users do not take our lock, so one may have made the same choice meanwhile.
+                obstacles = self._obstacles(lease, 0, known()) if self.is_shared else {}
+                if not any(unit.uuid in obstacles for unit in chosen):
+                    return chosen
+                self._write(mine := lease)
+                free = [unit for unit in pool if unit.uuid not in obstacles]
+                time.sleep(os.urandom(1)[0] / 5000)
+            if queue and (waiting := replace(lease, awaited=[unit.uuid for unit in pool])) != mine:
+                self._write(waiting)
+        taken = "; ".join(
+            f"{kind} {unit.label} is {obstacles[unit.uuid]}" for unit in pool if unit not in free
+        )
+        if granted:
+            raise Busy(
+                f"the agent granted a {kind} that is in use: {taken}",
+                "Keep the agent's GPUs out of gpu.leasable in the config, so that `gpuexec run` leaves them.",
+            )
+        raise Busy(
+            f"the task needs {count} of this host's {kind}s and {len(free)} are free: {taken}",
+            "Queue for them with --wait DURATION.",
+        )
+
+    def hand_over(self, task_id: str, process: ProcessId) -> None:
+        """From the process that set a container up to the container's own."""
+        with self._locked():
+            if (lease := storage.read_record(self._path(task_id), Lease)) and lease.tenant:
+                lease.tenant = replace(lease.tenant, process=process)
+                self._write(lease)
+
+    def mark_unkillable(self, task_id: str) -> None:
+        """It takes no lock, because nothing else rewrites the lease of a task that has started."""
+        if (lease := storage.read_record(self._path(task_id), Lease)) and not lease.is_unkillable:
+            self._write(replace(lease, is_unkillable=True))
+
+    def _tenant_lives(self, task_id: str) -> bool:
+        lease = storage.read_record(self._path(task_id), Lease)
+        return bool(lease and lease.tenant and not lease.tenant.process.has_ended())
+
+    def release_unless_tenant_lives(self, task_id: str, patience: float = storage.BRIEF_LOCK_SECONDS) -> None:
+        if not self._tenant_lives(task_id):
+            # It may be just being handed over.
+            with self._locked(patience):
+                if not self._tenant_lives(task_id):
+                    self.release(task_id)
+
+    def release(self, task_id: str) -> None:
+        if self.is_shared:
+            with suppress(OSError):
+                os.unlink(f"{own_shared_folder()}/{task_id}.json")
+        storage.remove_file(self._path(task_id))
+        storage.remove_unfinished(self._path(task_id))

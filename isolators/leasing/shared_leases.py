@@ -1,0 +1,142 @@
+"""Shows each user's leases to all the others, on a host whose operator has opted in.
+
+Users do not trust each other, so there is no lock, which one of them could keep. A task publishes what it
+means to take, and then looks whether another has done the same; of any two, at least one sees the other.
+
+    root/ID.json     only root can write here
+    users/ID.json    the folder is sticky, so only a file's owner, whom the kernel names, can change it
+
+What is read from `users/` is hostile data. Nothing of it is shown but the name of the file's owner.
+"""
+
+import os
+import pwd
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from isolators.base import linux, storage
+from isolators.leasing.leases import ROOTS_FOLDER, SHARED_FOLDER, USERS_FOLDER, Lease, own_shared_folder
+from isolators.leasing.tenant import ProcessId
+
+_MAX_BYTES = 64 << 10
+_MAX_PID = 1 << 22
+_CLOCK_SLACK = 86400.0
+
+
+class _Published(storage.Record):
+    """All that others learn of a lease. A task's name is its user's own business."""
+
+    since: float
+    held: list[str]
+    awaited: list[str]
+    process: ProcessId
+    """Only a file's owner and root can remove it, so to the others it counts only while this lives."""
+    is_unkillable: bool = False
+
+
+def start_sharing() -> None:
+    for folder, mode in (SHARED_FOLDER, 0o755), (ROOTS_FOLDER, 0o755), (USERS_FOLDER, 0o1777):
+        # One that is there may have been limited to a group.
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+            os.chmod(folder, mode)
+
+
+def stop_sharing() -> None:
+    storage.remove_tree(SHARED_FOLDER)
+
+
+def _read(path: str) -> tuple[_Published, int] | None:
+    """With the id of its owner. None for anything but a small, whole record."""
+    with suppress(OSError, ValueError, RecursionError):
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            if stat.S_ISREG((found := os.fstat(fd)).st_mode):
+                return msgspec.json.decode(os.read(fd, _MAX_BYTES), type=_Published), found.st_uid
+        except msgspec.DecodeError:
+            pass
+        finally:
+            os.close(fd)
+    return None
+
+
+def publish(lease: Lease) -> None:
+    """The first call for a task of ours comes from its launcher, whose parent is its supervisor."""
+    folder = own_shared_folder()
+    path, partial = f"{folder}/{lease.task_id}.json", f"{folder}/.{storage.random_name()}"
+    if lease.tenant:
+        process = lease.tenant.process
+    else:
+        process = earlier[0].process if (earlier := _read(path)) else ProcessId.of(os.getppid())
+    record = _Published(
+        since=lease.since,
+        held=lease.held,
+        awaited=lease.awaited,
+        process=process,
+        is_unkillable=lease.is_unkillable,
+    )
+    try:
+        with open(partial, "xb") as file:
+            os.fchmod(file.fileno(), 0o644)
+            file.write(msgspec.json.encode(record))
+        os.rename(partial, path)
+    finally:
+        storage.remove_file(partial)
+
+
+def _has_ended(process: ProcessId) -> bool:
+    if not 0 < process.pid <= _MAX_PID:
+        return True
+    if not process.has_ended():
+        return False
+    # Where /proc hides other users' processes, only a signal tells that one is there.
+    try:
+        os.kill(process.pid, 0)
+    except PermissionError:
+        return bool(storage.read_text(f"/proc/{process.pid}/stat"))
+    except ProcessLookupError:
+        pass
+    return True
+
+
+def _holder(folder: str, uid: int) -> str:
+    if folder == ROOTS_FOLDER:
+        return "a task of root's"
+    if uid == os.geteuid():
+        return "a task of yours"
+    # A user namespace gives all other users one id.
+    if uid == int(storage.read_text("/proc/sys/kernel/overflowuid") or 0):
+        return "another user's task (`gpuexec gpus` says whose)"
+    with suppress(KeyError):
+        return f"a task of {pwd.getpwuid(uid).pw_name}'s"
+    return f"a task of user {uid}'s"
+
+
+def others(own_ids: set[str]) -> Iterator[Lease]:
+    """The live leases, but for those of the caller's own state folder, which has these ids."""
+    own_folder, boot_id = own_shared_folder(), linux.boot_id()
+    for folder in ROOTS_FOLDER, USERS_FOLDER:
+        for name in storage.list_folder(folder):
+            if (found := _read(f"{folder}/{name}")) is None:
+                continue
+            record, uid = found
+            if folder == own_folder and uid == os.geteuid() and name.removesuffix(".json") in own_ids:
+                continue
+            # Root's tasks can outlive their supervisors, and only their clean-up proves that they are gone.
+            is_vouched_for = folder == ROOTS_FOLDER or record.is_unkillable
+            if record.process.boot_id != boot_id or (not is_vouched_for and _has_ended(record.process)):
+                with suppress(OSError):
+                    os.unlink(f"{folder}/{name}")
+                continue
+            yield Lease(
+                task_id=f"{folder}/{name}",
+                holder=_holder(folder, uid),
+                since=min(record.since, time.time() + _CLOCK_SLACK),
+                held=record.held,
+                awaited=record.awaited,
+                is_unkillable=record.is_unkillable,
+            )
