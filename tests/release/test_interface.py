@@ -10,7 +10,7 @@ from release import surface
 from release.surface import released
 
 PLUGIN = """
-from isolators.container import ContainerConfig, Isolator
+from isolators.contract import ContainerConfig, Isolator
 from isolators.edits import Device, Edits, Mount
 from isolators.errors import Failure, Invalid
 
