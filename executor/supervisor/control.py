@@ -168,7 +168,9 @@ class ControlServer:
         task = self._running()
         processes = task.container.processes if task else self._record.cgroups
         return TaskUsage(
-            processes.cpu_seconds(), processes.memory_used(), task.monitor.samples() if task else []
+            processes.cpu_seconds(),
+            processes.memory_used(),
+            task.gpu_watch.samples() if task and task.gpu_watch else [],
         )
 
     def _accept(self) -> None:

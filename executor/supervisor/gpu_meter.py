@@ -2,23 +2,36 @@
 
 import signal
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-from executor.job.request import Outcome
+from executor.job.request import Outcome, TaskRequest
 from executor.state import traces
 from executor.state.history import History
 from executor.state.usage import GpuUse
-from executor.supervisor.monitor import Supervision
+from executor.supervisor.meter import Meter
 from isolators.base import log
-from isolators.errors import Cause
+from isolators.errors import Cause, Failure
 from isolators.gpu.health.activity import Activity
 from isolators.gpu.health.judgement import Health, Sample
 from isolators.gpu.settings import GpuSettings
 
 
+class WatchedTask(NamedTuple):
+    """What the watchers of a task's GPUs know of that task, and what they may do to it."""
+
+    request: TaskRequest
+    meter: Meter
+    fail: Callable[[Failure], None]
+    stop: Callable[[float, Outcome], None]
+    flag_idle: Callable[[float | None], None]
+    """Takes the time since which the GPUs have been idle, or None once they are busy again."""
+
+
 class GpuMeter:
     """It acts only when a sample arrives, so it adds no wake-up."""
 
-    def __init__(self, health: Health, settings: GpuSettings, task: Supervision) -> None:
+    def __init__(self, health: Health, settings: GpuSettings, task: WatchedTask) -> None:
         self._health, self._settings, self._task = health, settings, task
         self._activity = Activity(settings.idle.below)
         folder = History(task.request.state_dir).folder_of(task.request.id)

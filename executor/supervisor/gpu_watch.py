@@ -11,8 +11,7 @@ from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job.request import Outcome
 from executor.state.usage import GpuUse
-from executor.supervisor.gpu_meter import GpuMeter
-from executor.supervisor.monitor import Monitor, Supervision
+from executor.supervisor.gpu_meter import GpuMeter, WatchedTask
 from isolators.base import log
 from isolators.base.child import Child, Send
 from isolators.base.loop import Loop, Timer
@@ -50,13 +49,13 @@ def _find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -
     find_hung(library, gpus, patience, send)
 
 
-class GpuWatch(Monitor):
+class GpuWatch:
     """Watches a running task's GPUs, and fails the task when one of them has a fault.
 
     NVML can hang, so a child samples it. If that falls silent, another finds out whether a GPU is to blame.
     """
 
-    def __init__(self, loop: Loop, container: Launched, config: Config, task: Supervision) -> None:
+    def __init__(self, loop: Loop, container: Launched, config: Config, task: WatchedTask) -> None:
         self._loop, self._container, self._cgroups, self._fail = (
             loop,
             container,
@@ -169,6 +168,8 @@ class GpuWatch(Monitor):
         return self._meter.use(seconds)
 
     def last_look(self) -> Failure | None:
+        """Looks once more for a fault when the task has failed. A fault often crashes the task before the
+        monitor's report of it arrives."""
         if not self._has_begun:
             self._begin()
         if self._monitor is None:

@@ -5,6 +5,7 @@ import signal
 import stat
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,7 +19,6 @@ from executor.state.usage import Use
 from executor.supervisor import disk_use
 from executor.supervisor.execution import Execution
 from executor.supervisor.meter import Meter
-from executor.supervisor.monitor import Monitor, Supervision
 from executor.supervisor.processes import Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
@@ -33,15 +33,10 @@ from isolators.errors import (
     Failure,
 )
 
-_GRACE_AFTER_FAULT = 3.0
-
-
-def monitor_for(request: TaskRequest) -> type[Monitor]:
-    if not request.job.gpus:
-        return Monitor
+if TYPE_CHECKING:
     from executor.supervisor.gpu_watch import GpuWatch
 
-    return GpuWatch
+_GRACE_AFTER_FAULT = 3.0
 
 
 class RunningTask:
@@ -58,7 +53,6 @@ class RunningTask:
         record: TaskRecord,
         container: Container,
         streams: Streams,
-        make_monitor: type[Monitor],
         *,
         on_started: Callable[[], None],
         on_stopping: Callable[[], None],
@@ -95,9 +89,13 @@ class RunningTask:
         def fail(failure: Failure) -> None:
             stop(_GRACE_AFTER_FAULT, Outcome.of(failure))
 
-        self.monitor = make_monitor(
-            loop, container.launched, config, Supervision(request, self.meter, fail, stop, on_idle)
-        )
+        self.gpu_watch: GpuWatch | None = None
+        if request.job.gpus:
+            # The supervisor has imported these while the launcher worked.
+            from executor.supervisor import gpu_meter, gpu_watch
+
+            task = gpu_meter.WatchedTask(request, self.meter, fail, stop, on_idle)
+            self.gpu_watch = gpu_watch.GpuWatch(loop, container.launched, config, task)
 
     def _open_folder(self, path: str) -> int:
         self._folders.callback(os.close, fd := os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
@@ -127,7 +125,8 @@ class RunningTask:
         )
 
     def use(self) -> Use:
-        return replace(use := self.meter.use(), gpus=self.monitor.use(use.seconds))
+        use = self.meter.use()
+        return replace(use, gpus=self.gpu_watch.use(use.seconds)) if self.gpu_watch else use
 
     def wait_status(self) -> int | None:
         if ending := self.execution.deciding_ending():
@@ -147,7 +146,7 @@ class RunningTask:
         outcome = execution.own_outcome()
         if outcome and not outcome.exit_code:
             return outcome
-        if fault := self.monitor.last_look():
+        if self.gpu_watch and (fault := self.gpu_watch.last_look()):
             return Outcome.of(fault)
         if ending.out_of_memory if outcome and ending else self.container.oom_kills():
             limit, peak = self._request.job.memory, self.container.peak_memory
@@ -173,7 +172,8 @@ class RunningTask:
         try:
             self.execution.halt()
         finally:
-            self.monitor.stop()
+            if self.gpu_watch:
+                self.gpu_watch.stop()
 
     def close_folders(self) -> None:
         self._folders.close()

@@ -106,7 +106,9 @@ class Task:
             outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
         task, self._running, usage = self._running, None, Use()
         if task:
-            outcome = replace(task.monitor.annotated(outcome), wait_status=task.wait_status())
+            if task.gpu_watch:
+                outcome = task.gpu_watch.annotated(outcome)
+            outcome = replace(outcome, wait_status=task.wait_status())
             with _cleaning_up():
                 usage = task.use()
         with _cleaning_up():
@@ -138,7 +140,9 @@ class Task:
         record.cgroups.expect_moves(registration.guard.pid)
         from executor.supervisor import control, handover, running, watchers
 
-        make_monitor, make_announcer = running.monitor_for(request), watchers.prepare(request, config)
+        if request.job.gpus:
+            import executor.supervisor.gpu_watch  # noqa: F401
+        make_announcer = watchers.prepare(request, config)
         server = control.ControlServer(
             loop, record, lambda: self._running, self._stop_on_request, self.send_signal
         )
@@ -166,7 +170,6 @@ class Task:
             record,
             container,
             self._streams,
-            make_monitor,
             on_started=lambda: self._tell(_Progress.PROCESS_STARTED),
             on_stopping=lambda: self._tell(_Progress.STOPPING),
             on_idle=registration.note_idle,
@@ -178,7 +181,8 @@ class Task:
         processes.callback(task.halt)
         connections.callback(task.close_folders)
         self._after_report.callback(task.meter.cgroups.close)
-        self._after_report.callback(task.monitor.close)
+        if task.gpu_watch:
+            self._after_report.callback(task.gpu_watch.close)
         launcher.close()
         container.when_cut_off(lambda: self.stop(request.kill_grace, Outcome.of(_cut_off())))
 
