@@ -1,3 +1,3 @@
 """Runs a task in a container and supervises it, under Mesos or with no cluster."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
