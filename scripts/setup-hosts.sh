@@ -55,10 +55,10 @@ debian13_root() {
 
 # The guest has no network, so its pip installs from these.
 debian13_wheels() {
-  cmp -s pyproject.toml .lab/debian13/wheels/pyproject.toml && return
+  cmp -s <(install_stamp) .lab/debian13/wheels/stamp && return
   say "downloading gpuexec's dependencies for Python 3.13 in .lab/debian13/wheels"
-  .venv/bin/pip -qq download --python-version 3.13 --only-binary :all: -d .lab/debian13/wheels '.[dev]' setuptools
-  cp pyproject.toml .lab/debian13/wheels
+  .venv/bin/pip -qq download "$pinned" --python-version 3.13 --only-binary :all: -d .lab/debian13/wheels '.[dev]' setuptools
+  install_stamp >.lab/debian13/wheels/stamp
 }
 
 todays_hosts() {

@@ -4,7 +4,14 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$PWD/.venv/bin:$PATH:$PWD/.lab/mesos/bin:/usr/sbin:/sbin"
 
+# Every pip command takes this flag. PIP_CONSTRAINT would replace the constraints of the machine's own pip config.
+pinned=--constraint=$PWD/constraints.txt
+
 say() { echo "==> $*" >&2; }
+
+# Prints what decides an installation: the dependencies, their pins and gpuexec's version. Each installation keeps
+# a copy as its stamp, and is made again when the copy differs.
+install_stamp() { cat pyproject.toml constraints.txt executor/__init__.py; }
 
 as_root() {
   if [ "$(id -u)" = 0 ]; then "$@"; else sudo --preserve-env env PATH="$PATH" PYTHONDONTWRITEBYTECODE=1 "$@"; fi
@@ -45,11 +52,11 @@ virtual_environment() {
 python_environment() { # EXTRAS
   virtual_environment
   local stamp=".venv/installed$1"
-  if ! cmp -s pyproject.toml "$stamp"; then
+  if ! cmp -s <(install_stamp) "$stamp"; then
     say "installing gpuexec$1 and its dependencies in .venv"
     # The default kind of editable install has a finder, which adds a tenth to every command's time.
-    .venv/bin/pip -qq install --config-settings editable_mode=compat -e ".$1"
-    cp pyproject.toml "$stamp"
+    .venv/bin/pip -qq install "$pinned" --config-settings editable_mode=compat -e ".$1"
+    install_stamp >"$stamp"
   fi
   # An installed package has its bytecode, and without that each launch would compile it again.
   .venv/bin/python -m compileall -q executor isolators
@@ -102,7 +109,7 @@ pymesos() {
   other_python 3.10
   say "installing pymesos in .lab/pymesos"
   .lab/python3.10/bin/python -m venv --clear .lab/pymesos
-  .lab/pymesos/bin/pip -qq install pymesos==0.3.15
+  .lab/pymesos/bin/pip -qq install "$pinned" pymesos==0.3.15
 }
 
 # Yelp's framework, which sends plain commands through pymesos.
@@ -111,7 +118,7 @@ task_processing() {
   other_python 3.10
   say "installing task-processing in .lab/task-processing"
   .lab/python3.10/bin/python -m venv --clear .lab/task-processing
-  .lab/task-processing/bin/pip -qq install task-processing==1.4.0 pymesos==0.3.15 addict requests
+  .lab/task-processing/bin/pip -qq install "$pinned" task-processing==1.4.0 pymesos==0.3.15 addict requests
 }
 
 # The files of a real GPU image, for the benchmark of the unpacker.
@@ -119,7 +126,7 @@ pytorch() {
   [ -d .lab/torch ] && return
   say "installing PyTorch in .lab/torch"
   rm -rf .lab/torch.partial
-  .venv/bin/pip -qq install --no-cache-dir --target .lab/torch.partial torch numpy
+  .venv/bin/pip -qq install "$pinned" --no-cache-dir --target .lab/torch.partial torch numpy
   mv .lab/torch.partial .lab/torch
 }
 

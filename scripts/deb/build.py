@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from importlib import metadata
 from pathlib import Path
 
 from man_pages import man_pages
@@ -63,16 +62,17 @@ def build_wheel(work: Path) -> Path:
 
 
 def add_packages(root: Path, wheel: Path) -> None:
-    """Every Python gets the same versions. pip judges markers by the Python that it runs on."""
+    """Installs gpuexec and its pinned dependencies once for each Python version that is served.
+
+    pip judges a dependency's markers by the Python that it runs on, so it runs on the oldest, which needs the
+    most packages."""
     pip = sys.executable, "-m", "pip", "--python", CHECKOUT / f".lab/python3.{MINORS[0]}/bin/python", "-qq"
     tags = "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))
     options = ["--no-compile", "--only-binary=:all:", *(f"--platform={t}_{os.uname().machine}" for t in tags)]
-    wanted: list[str | Path] = [f"{wheel}[observer]"]
+    wanted = f"--constraint={CHECKOUT / 'constraints.txt'}", f"{wheel}[observer]"
     for minor in MINORS:
         target = root / PREFIX / f"lib/python3.{minor}/site-packages"
         run(*pip, "install", f"--target={target}", f"--python-version=3.{minor}", *options, *wanted)
-        chosen = [each for each in metadata.distributions(path=[str(target)]) if each.name != "gpuexec"]
-        wanted = ["--no-deps", wheel, *(f"{each.name}=={each.version}" for each in chosen)]
         shutil.rmtree(target / "bin")
         # The first names this build's folder, and the second is for PyPy.
         for path in *target.glob("gpuexec-*/direct_url.json"), *target.glob("zstandard/_cffi*"):

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from support import images, need
 from support.host import BIN
-from support.packaging import CHECKOUT, copy_source
+from support.packaging import CHECKOUT, PINNED, copy_source
 
 
 def find_python(version):
@@ -46,7 +46,7 @@ def test_a_fresh_install_runs_a_gpu_task(folder, base_layer, repository, wheel, 
     package = wheel if source == "wheel" else f"git+file://{repository}"
     # With no compiler, a dependency that has no wheel fails.
     pip = BIN / "pip", "--python", folder / "venv", "-q"
-    subprocess.run(["env", "CC=false", *pip, "install", "--no-compile", package], check=True)
+    subprocess.run(["env", "CC=false", *pip, "install", PINNED, "--no-compile", package], check=True)
     images.docker_archive(folder / "FILE.tar", [base_layer])
     script = """gpuexec simulate -- gpuexec run --image FILE.tar --gpus 1 -- nvidia-smi
         gpuexec bundle image -o executor.tar

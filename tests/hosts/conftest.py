@@ -7,7 +7,7 @@ from support.debian13 import Debian13, copy_checkout
 
 # The first half is what scripts/demo does on a new machine.
 INSTALL = """cd /srv/gpuexec; bash -c 'source scripts/setup.sh; python_environment ""' scripts/demo
-.venv/bin/pip -qq install pytest pytest-timeout hypothesis"""
+.venv/bin/pip -qq install -c constraints.txt pytest pytest-timeout hypothesis"""
 ON_PATH = "ln -s /srv/gpuexec/.venv/bin/gpuexec /usr/local/bin"
 
 

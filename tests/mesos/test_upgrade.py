@@ -11,7 +11,7 @@ from support import eventually
 from support.cluster import MASTER
 from support.host import BIN
 from support.images import put
-from support.packaging import copy_source
+from support.packaging import PINNED, copy_source
 from support.services import ZooKeeper
 
 from executor import __version__
@@ -25,7 +25,7 @@ NEWER = f"{__version__}.post1"
 def wheels(workspace):
     """Of this version and a newer one, with their dependencies."""
     source, wheels = copy_source(workspace / "upgrade-source"), workspace / "upgrade-wheels"
-    subprocess.run([BIN / "pip", "-q", "wheel", "-w", wheels, source], check=True)
+    subprocess.run([BIN / "pip", "-q", "wheel", PINNED, "-w", wheels, source], check=True)
     (init := source / "executor/__init__.py").write_text(init.read_text().replace(__version__, NEWER))
     subprocess.run([BIN / "pip", "-q", "wheel", "--no-deps", "-w", wheels, source], check=True)
     return wheels

@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
+PINNED = f"--constraint={CHECKOUT / 'constraints.txt'}"
+"""The flag for every pip command that chooses versions of gpuexec's dependencies."""
 
 
 def copy_source(copy):
