@@ -21,7 +21,7 @@ from isolators.errors import EXIT_USAGE, Invalid, require_root, step
 from isolators.gpu import allocator, grant
 from isolators.gpu.driver.locate import locate
 from isolators.gpu.inventory import topology
-from isolators.gpu.inventory.facts import FactStore
+from isolators.gpu.inventory.nvml_cache import NvmlCache
 from isolators.gpu.model import Gpu, Link
 from isolators.leasing import shared_leases
 from isolators.leasing.leases import SHARED_FOLDER, Leases
@@ -106,7 +106,7 @@ def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
             raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists them.", EXIT_USAGE)
         uuids |= named | {gpu.uuid for gpu in gpus if gpu.board_uuid in named}
     with step("clear the quarantine"):
-        FactStore(state_dir).forget(uuids)
+        NvmlCache(state_dir).forget(uuids)
         for uuid in sorted(uuids & set(faults)):
             quarantine.clear(uuid)
             print(f"gpuexec: cleared {uuid}", file=sys.stderr)
@@ -167,7 +167,7 @@ def main(args: argparse.Namespace) -> int:
         hidden = "quarantines" if Leases(state_dir).is_shared else "holders and quarantines"
         print(f"gpuexec: only root sees the {hidden} of root's tasks", file=sys.stderr)
     driver = locate(settings, state_dir)
-    found = grant.survey(settings, state_dir, driver, afresh=lambda _: args.verb != "clear")
+    found = grant.take_inventory(settings, state_dir, driver, afresh=lambda _: args.verb != "clear")
     if args.verb == "clear":
         _clear(args.gpus, state_dir, found.gpus)
         return 0

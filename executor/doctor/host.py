@@ -125,7 +125,9 @@ class Doctor:
     def _gpus(self) -> Iterator[Finding]:
         assert self.driver
         settings = self._config.gpu
-        self.inventory = found = grant.survey(settings, self._state_dir, self.driver, afresh=lambda _: True)
+        self.inventory = found = grant.take_inventory(
+            settings, self._state_dir, self.driver, afresh=lambda _: True
+        )
         if not found.gpus:
             raise Failure(
                 "NVML lists no GPU that this process may open", "Look in `dmesg`, and at the devices cgroup."

@@ -20,8 +20,8 @@ from isolators.gpu import capabilities
 from isolators.gpu.driver.compat import find_compat
 from isolators.gpu.driver.driver_files import Scanner
 from isolators.gpu.driver.locate import MOUNT_POINT, Driver
-from isolators.gpu.driver.requirements import Needs, Requirements
 from isolators.gpu.model import Inventory
+from isolators.gpu.requirements import Needs, Requirements
 
 
 class _Found(Message):

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from executor.framework.master_api import Master
 from executor.framework.wire import TaskList
-from executor.images.reference import Reference
-from executor.images.store.image_store import short_digest
+from executor.images.reference import Reference, short_digest
 from executor.job.model import Job, is_local_image, names_squashfs
 from executor.mesos.wire import Labels
 from isolators.base import log

@@ -14,9 +14,9 @@ from executor.images.store import implied_folders
 from executor.images.store.collect import Collector, collecting
 from executor.images.store.image_store import ImageRecord, ImageStore
 from executor.images.store.parallel import add_layers, take_layer
+from executor.images.store.turn import Turn
 from executor.images.store.unpack import Unpacked
 from executor.images.streams import CHUNK, decompressed
-from executor.images.waiting import Turn
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import Failure

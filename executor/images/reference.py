@@ -1,9 +1,16 @@
 """Registry references, read as Docker reads them."""
 
+import os
 import re
 from typing import NamedTuple
 
 from executor.images.model import ImageError
+
+try:
+    # The same function as hashlib's, without loading OpenSSL on each launch.
+    from _blake2 import blake2b
+except ImportError:
+    from hashlib import blake2b
 
 DOCKER_HUB = "docker.io"
 
@@ -13,6 +20,10 @@ _HOST = r"([a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?"
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _TAG = r"(?a)\w[\w.-]{0,127}"
 _DIGEST = r"sha256:[0-9a-f]{64}"
+
+
+def short_digest(text: str) -> str:
+    return blake2b(os.fsencode(text), digest_size=16).hexdigest()
 
 
 def _is_host(word: str) -> bool:

@@ -21,8 +21,8 @@ from isolators import edits
 from isolators.base.rootfs import Root
 from isolators.errors import Failure
 from isolators.gpu import allocator, capabilities
-from isolators.gpu.driver.requirements import Needs
 from isolators.gpu.model import Gpu
+from isolators.gpu.requirements import Needs
 
 # The last that Podman 4.3 reads, and the first in which a name may start with a digit.
 _VERSION = "0.5.0"

@@ -17,10 +17,10 @@ from isolators.edits import Edits, Mount
 from isolators.errors import step
 from isolators.gpu import capabilities
 from isolators.gpu.driver.locate import MOUNT_POINT
-from isolators.gpu.driver.requirements import Needs
+from isolators.gpu.extra_devices import Trust
 from isolators.gpu.grant import Claim
 from isolators.gpu.isolator import GpuIsolator, Grant
-from isolators.gpu.switches import Trust
+from isolators.gpu.requirements import Needs
 from isolators.leasing.leases import Busy
 from isolators.leasing.tenant import ProcessId, Tenant
 

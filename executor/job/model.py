@@ -33,8 +33,8 @@ from isolators.base.volumes import Tmpfs, Volume, split_device
 from isolators.contract import Settings
 from isolators.errors import EXIT_USAGE, Invalid
 from isolators.filesystem import Network, network_of
-from isolators.gpu.driver.requirements import Needs
 from isolators.gpu.request import GpuRequest
+from isolators.gpu.requirements import Needs
 from isolators.resources import ResourceRequest, ResourceSettings, RlimitValue, check_rlimit_names
 from isolators.security import SecuritySettings, check_capabilities
 

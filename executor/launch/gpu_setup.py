@@ -14,19 +14,19 @@ from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig
 from isolators.edits import Edits
 from isolators.errors import Failure
-from isolators.gpu import capabilities, grant, switches
+from isolators.gpu import capabilities, extra_devices, grant
 from isolators.gpu.allocator import Unmet
-from isolators.gpu.allotment import allotment
+from isolators.gpu.callers_gpus import callers_gpus
 from isolators.gpu.devices import Nodes
 from isolators.gpu.driver.compat import Compat, find_compat
 from isolators.gpu.driver.host_driver import driver_roots
 from isolators.gpu.driver.locate import DriverAbsent, locate
-from isolators.gpu.driver.requirements import Host, Needs, Requirements
+from isolators.gpu.extra_devices import Trust
 from isolators.gpu.inventory import gpu_list, kernel
 from isolators.gpu.isolator import Grant
 from isolators.gpu.model import Gpu
+from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import GpuSettings
-from isolators.gpu.switches import Trust
 from isolators.security import plain_name
 
 
@@ -63,14 +63,14 @@ class GpuSetup:
         with keep as in_use:
             self.driver = driver = locate(settings, state_dir, self._provided, self._named)
             in_use += filter(None, [driver.own_volume])
-        self.found = grant.survey(settings, state_dir, driver)
+        self.found = grant.take_inventory(settings, state_dir, driver)
         self._compat = find_compat(image) if image and settings.forward_compatibility else None
         self.unmet = judge_of(self._requirements, driver.version, self.found.cuda_version, self._compat)
 
     def ask_again(self, boards: Collection[int]) -> None:
         """Has NVML look at these boards now, in place of what it said of them before."""
         if boards:
-            self.found = grant.survey(
+            self.found = grant.take_inventory(
                 self._settings, self._state_dir, self.driver, lambda gpu: gpu.index in boards
             )
 
@@ -100,8 +100,8 @@ class GpuSetup:
             )
         nodes, more = Nodes(settings), Edits()
         if trust and gpus:
-            imex_channels = [*imex_channels, *switches.imex_channels(self._env, settings)]
-            more = switches.switched_on(self._env, trust, settings, nodes)
+            imex_channels = [*imex_channels, *extra_devices.imex_channels(self._env, settings)]
+            more = extra_devices.switched_on(self._env, trust, settings, nodes)
         return Grant(
             gpus=gpus,
             driver=self.driver,
@@ -140,13 +140,13 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
     if not job.gpus:
         return setup.grant_of([])
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
-    allotted = allotment(os.environ, setup.found.gpus) if request.granted_gpus is None else None
+    callers = callers_gpus(os.environ, setup.found.gpus) if request.granted_gpus is None else None
     claim = grant.Claim(
         task_id=task_id,
         holder=request.holder,
         request=job.gpus,
         unmet=setup.unmet,
-        allotted=allotted,
+        callers=callers,
         is_dry_run=request.dry_run,
     )
     if request.granted_gpus is not None:

@@ -34,7 +34,7 @@ def read_inventory(config_flags: ConfigFlags, state_dir: str) -> HostGpus:
     try:
         settings = load_config(config_flags).gpu
         driver = locate(settings, state_dir, capabilities.DEFAULT)
-        found = grant.survey(settings, state_dir, driver)
+        found = grant.take_inventory(settings, state_dir, driver)
     except (Failure, OSError) as error:
         failure = as_failure(error, "list the GPUs")
         return HostGpus(

@@ -18,7 +18,7 @@ from executor.simulator.scenario import RECOVERY_ACTIONS, Scenario, check_driver
 from isolators.base import storage
 from isolators.base.units import Duration, Size, version_key
 from isolators.errors import Failure
-from isolators.gpu.health.xids import RESET_XIDS
+from isolators.gpu.xids import RESET_XIDS
 
 _SCENARIO = kernel.CONTROL / "scenario.json"
 _INSTALLED_VERSION = kernel.CONTROL / "installed-version"

@@ -14,8 +14,7 @@ import msgspec
 from executor.simulator.packages import layout_with
 from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Invalid
-from isolators.gpu import report
-from isolators.gpu.health import xids
+from isolators.gpu import report, xids
 from isolators.gpu.model import SWITCH, Gpu
 
 _DRIVER = "/proc/driver/nvidia/"

@@ -17,9 +17,9 @@ from isolators.base.child import Child, Send
 from isolators.base.loop import Loop, Timer
 from isolators.base.read_ahead import read_ahead
 from isolators.errors import Cause, Failure
-from isolators.gpu.devices import is_closed
 from isolators.gpu.health.judgement import Fault, Health, Incident, Sample
-from isolators.gpu.inventory.facts import FactStore
+from isolators.gpu.inventory.kernel import is_closed
+from isolators.gpu.inventory.nvml_cache import NvmlCache
 from isolators.gpu.model import Gpu
 from isolators.leasing.quarantine import Quarantine
 
@@ -124,7 +124,7 @@ class GpuWatch:
             self._meter.note(report)
         elif report.kind == "changed":
             with suppress(OSError):
-                FactStore(self._state_dir).forget([report.board_uuid])
+                NvmlCache(self._state_dir).forget([report.board_uuid])
             return Failure(str(report), "Run the task again; the change is now known.")
         elif fault := self.health.judge(report):
             failure = self._hardware_failure(fault)
@@ -144,7 +144,7 @@ class GpuWatch:
                 log.warning("cannot quarantine %s: %s", fault.gpu, error)
         else:
             with suppress(OSError):
-                FactStore(self._state_dir).forget([fault.quarantined_uuid])
+                NvmlCache(self._state_dir).forget([fault.quarantined_uuid])
         problem = f"the hardware was at fault, not the task: {fault.description} on {fault.gpu}"
         return Failure(problem, remedy, Cause.GPU_FAULT)
 

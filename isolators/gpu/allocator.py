@@ -6,7 +6,7 @@ from math import comb
 from typing import Literal, NamedTuple
 
 from isolators.errors import Cause, Failure, Invalid
-from isolators.gpu.allotment import Allotment
+from isolators.gpu.callers_gpus import CallersGpus
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
 
@@ -53,7 +53,7 @@ def check_fit(gpus: Iterable[Gpu], unmet: Unmet) -> None:
 
 
 def _named(
-    ids: Iterable[str], gpus: Sequence[Gpu], leasable: Sequence[Gpu], allotted: Allotment | None
+    ids: Iterable[str], gpus: Sequence[Gpu], leasable: Sequence[Gpu], callers: CallersGpus | None
 ) -> list[Gpu]:
     found = []
     for name in ids:
@@ -63,9 +63,9 @@ def _named(
                 f"this host has no GPU {name} that this process may open, only {labels}",
                 "`gpuexec gpus` lists their indices and UUIDs.",
             )
-        if allotted and gpu.uuid not in allotted.uuids:
+        if callers and gpu.uuid not in callers.uuids:
             raise Failure(
-                f"{gpu} is not among those that the caller was given by {allotted.source}",
+                f"{gpu} is not among those that the caller was given by {callers.source}",
                 "Ask for a count or for all, which keep to them.",
             )
         if gpu not in leasable:
@@ -75,12 +75,12 @@ def _named(
 
 
 def leasable_gpus(
-    gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str], allotted: Allotment | None = None
+    gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str], callers: CallersGpus | None = None
 ) -> list[Gpu]:
     if allowed != "all":
         boards = {gpu.uuid for gpu in gpus if any(map(gpu.is_called, allowed))}
         gpus = [gpu for gpu in gpus if gpu.uuid in boards or gpu.board_uuid in boards]
-    return [gpu for uuid in allotted.uuids for gpu in gpus if gpu.uuid == uuid] if allotted else list(gpus)
+    return [gpu for uuid in callers.uuids for gpu in gpus if gpu.uuid == uuid] if callers else list(gpus)
 
 
 def eligible(
@@ -88,12 +88,12 @@ def eligible(
     gpus: Sequence[Gpu],
     allowed: Literal["all"] | Sequence[str],
     unmet: Unmet,
-    allotted: Allotment | None = None,
+    callers: CallersGpus | None = None,
 ) -> Pool:
     """Returns the GPUs that would do, held or not. Raises if waiting could never help."""
-    leasable = leasable_gpus(gpus, allowed, allotted)
+    leasable = leasable_gpus(gpus, allowed, callers)
     if request.ids:
-        check_fit(named := _named(request.ids, gpus, leasable, allotted), unmet)
+        check_fit(named := _named(request.ids, gpus, leasable, callers), unmet)
         return Pool(named, len(named))
     # A CUDA process sees one MIG instance at most, and a slice is no stand-in for a whole GPU.
     pool = [gpu for gpu in leasable if not gpu.mig and not gpu.mig_enabled]
@@ -103,9 +103,9 @@ def eligible(
     if len(pool) < least:
         where = "this host has" if allowed == "all" else "the config's gpu.leasable allows"
         remedy = "Ask for fewer; `gpuexec gpus` lists them."
-        if allotted:
+        if callers:
             limit = "" if allowed == "all" else ", within the config's gpu.leasable,"
-            where = f"the caller's {allotted.source}{limit} allows"
+            where = f"the caller's {callers.source}{limit} allows"
             remedy = "Ask for fewer, or ask the scheduler that set it for more."
         aside = " outside MIG mode" if any(gpu.mig_enabled for gpu in leasable) else ""
         raise Failure(f"the task needs {_plural(least)}, but {where} {len(pool)}{aside}", remedy)

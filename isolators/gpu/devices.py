@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from isolators.base import log, programs
-from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
+from isolators.base.cgroups.host_cgroups import can_open
 from isolators.base.rootfs import Root
 from isolators.base.storage import read_text
 from isolators.edits import Device
@@ -18,7 +18,6 @@ from isolators.gpu.settings import GpuSettings
 
 CONTROL = "/dev/nvidiactl"
 UVM = "/dev/nvidia-uvm"
-_CAPABILITIES = "/dev/nvidia-caps/nvidia-cap"
 _IMEX = "nvidia-caps-imex-channels"
 # The module's name in /proc/devices changed with driver 550.40.
 _MAIN = ("nvidia", "nvidia-frontend")
@@ -29,37 +28,12 @@ def is_gpu(device: Device) -> bool:
     return device.major == _GPU_MAJOR and device.minor < _MODESET_MINOR
 
 
-def openable_minors() -> set[int]:
-    return {minor for minor in kernel.node_minors() if can_open(kernel.gpu_node(minor))}
-
-
 def node_major(path: str) -> int | None:
     try:
         found = os.stat(path)
     except OSError:
         return None
     return os.major(found.st_rdev) if stat.S_ISCHR(found.st_mode) else None
-
-
-def is_closed(path: str) -> bool:
-    """Whether the node is there but not ours to use. Reading is all that a MIG capability allows."""
-    if path.startswith(_CAPABILITIES):
-        return os.path.exists(path) and not os.access(path, os.R_OK)
-    return is_forbidden(path)
-
-
-def _capability_names(gpu: Gpu) -> tuple[str, ...]:
-    if not gpu.mig:
-        return ()
-    instance = f"gi{gpu.mig.gpu_instance}"
-    return f"{instance}/access", f"{instance}/ci{gpu.mig.compute_instance}/access"
-
-
-def is_closed_instance(gpu: Gpu) -> bool:
-    """Whether a cgroup, as Slurm's does, keeps this process from a MIG instance."""
-    minors = kernel.mig_minors() if gpu.mig else {}
-    names = (f"gpu{gpu.minor}/{below}" for below in _capability_names(gpu))
-    return any(is_closed(f"{_CAPABILITIES}{minors[name]}") for name in names if name in minors)
 
 
 def _make_as_nvml_would(device: Device) -> None:
@@ -118,9 +92,9 @@ class Nodes:
             log.warning(
                 "%s has major %s, but the kernel now uses %s, which the task gets", path, stale, major
             )
-        elif is_closed(path) and os.geteuid() != os.stat(path).st_uid:
+        elif kernel.is_closed(path) and os.geteuid() != os.stat(path).st_uid:
             raise Failure(f"this user may not open {path}", "Check its mode and group, and the job's cgroup.")
-        elif is_closed(path):
+        elif kernel.is_closed(path):
             raise Failure(
                 f"the cgroup that gpuexec runs in does not allow {path}",
                 "Have the scheduler allow it; a Mesos agent takes --allowed_devices.",
@@ -150,10 +124,10 @@ class Nodes:
                 "Check /proc/driver/nvidia-caps/mig-minors; MIG needs driver 450.80.02 or later.",
             )
         source = f"/proc/driver/nvidia/capabilities/{proc_file}"
-        return self._require(f"{_CAPABILITIES}{minor}", ["nvidia-caps"], minor, "-f", source)
+        return self._require(f"{kernel.MIG_CAPABILITY_NODE}{minor}", ["nvidia-caps"], minor, "-f", source)
 
     def _mig(self, gpu: Gpu) -> Iterator[Device]:
-        for below in _capability_names(gpu):
+        for below in kernel.mig_capability_names(gpu):
             yield self.mig_capability(f"gpu{gpu.minor}/{below}", f"gpu{gpu.minor}/mig/{below}")
 
     def _graphics(self, gpus: Sequence[Gpu], requested: Collection[str]) -> Iterator[Device]:

@@ -12,7 +12,7 @@ from isolators.base import log
 from isolators.base.child import wait_readable
 from isolators.errors import Cause, Failure
 from isolators.gpu import allocator, devices
-from isolators.gpu.allotment import Allotment
+from isolators.gpu.callers_gpus import CallersGpus
 from isolators.gpu.driver.locate import Driver
 from isolators.gpu.inventory import gpu_list, kernel, topology
 from isolators.gpu.model import Gpu, Inventory, Link
@@ -22,7 +22,7 @@ from isolators.leasing.leases import Busy, Leases
 from isolators.leasing.tenant import Tenant
 
 # A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
-_SWEEP_SECONDS = 10.0
+_RECOVERY_SECONDS = 10.0
 
 
 class Claim(Struct, frozen=True, kw_only=True):
@@ -32,12 +32,12 @@ class Claim(Struct, frozen=True, kw_only=True):
     holder: str
     request: GpuRequest
     unmet: allocator.Unmet
-    allotted: Allotment | None = None
+    callers: CallersGpus | None = None
     tenant: Tenant | None = None
     is_dry_run: bool = False
 
 
-def survey(
+def take_inventory(
     settings: GpuSettings, state_dir: str, driver: Driver, afresh: Callable[[Gpu], bool] = lambda _: False
 ) -> Inventory:
     """The GPUs that this process can open, with their health. `afresh` picks boards to ask anew."""
@@ -62,7 +62,7 @@ def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, st
     if request.ids:
         named = {gpu.index for gpu in found.gpus if any(map(gpu.is_called, request.ids))}
         return found.in_doubt & named
-    leasable = allocator.leasable_gpus(found.gpus, settings.leasable, claim.allotted)
+    leasable = allocator.leasable_gpus(found.gpus, settings.leasable, claim.callers)
     held = Leases(state_dir).holders()
     free = [
         g for g in leasable if not g.mig and g.uuid not in held and not allocator.objection(g, claim.unmet)
@@ -74,7 +74,7 @@ def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, st
 
 def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_dir: str) -> list[Gpu]:
     """Mesos never says which GPUs it granted; they are the ones that its cgroup lets us open."""
-    minors = devices.openable_minors()
+    minors = kernel.openable_minors()
     if len(minors) != container_gpus:
         raise Failure(
             f"the agent granted {container_gpus} GPUs, but the executor can open {len(minors)}",
@@ -115,7 +115,7 @@ def lease_free(
 ) -> list[Gpu]:
     """`recover` frees the leases of tasks that have crashed."""
     leases, deadline = Leases(state_dir), time.monotonic() + wait
-    pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
+    pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.callers)
     links = topology.links(pool.gpus) if 1 < pool.needed < len(pool.gpus) else []
     if claim.is_dry_run:
         return _as_if_leased(pool, links, leases)
@@ -136,15 +136,15 @@ def lease_free(
             if not announced:
                 log.warning("waiting up to %g s: %s", wait, busy.problem)
                 announced = True
-        if wait_readable(changes, min(left, _SWEEP_SECONDS)):
+        if wait_readable(changes, min(left, _RECOVERY_SECONDS)):
             os.read(changes, 1 << 16)
         else:
             recover()
         # The task that just ended may have left its GPU in quarantine.
         gpus = gpu_list.with_new_faults(gpus, state_dir)
-        pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.allotted)
+        pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.callers)
     if claim.request.count is None:
-        for gpu in allocator.leasable_gpus(gpus, settings.leasable, claim.allotted):
+        for gpu in allocator.leasable_gpus(gpus, settings.leasable, claim.callers):
             if gpu not in chosen and not gpu.mig_enabled and (why := allocator.objection(gpu, claim.unmet)):
                 log.warning("%s is left out: %s", gpu, why.problem)
     return chosen

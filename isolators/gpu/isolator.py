@@ -67,17 +67,17 @@ class GpuIsolator:
         driver, compat_folder = grant.driver, grant.compat_folder
         if not compat_folder and compat.FOLDER in container.env.get("LD_LIBRARY_PATH", "").split(":"):
             log.warning("LD_LIBRARY_PATH names %s, but the host's driver is put before it", compat.FOLDER)
-        room, edits = usual_paths.Room(rootfs, container.others), Edits()
+        free, edits = usual_paths.FreePaths(rootfs, container.others), Edits()
         if container.has_image:
             drawing = [] if grant.capabilities.isdisjoint(GRAPHICS) else grant.gpus
             env = {**container.env, **container.others.env}
-            edits = usual_paths.edits_in(rootfs, room, driver, compat_folder, drawing, env)
+            edits = usual_paths.edits_in(rootfs, free, driver, compat_folder, drawing, env)
             more = (*_sockets(grant), *grant.host_files)
-            edits.mounts += [mount for mount in more if room.for_mount(mount.container_path)]
+            edits.mounts += [mount for mount in more if free.for_mount(mount.container_path)]
         edits.mounts.insert(0, Mount(MOUNT_POINT, driver.path, read_only=True, options=_SAFE))
         edits.devices = grant.devices
         loaders = loader.loader_files(container, driver, compat_folder, self._state_dir)
-        edits.files |= {path: content for path, content in loaders.items() if not room.is_hidden(path)}
+        edits.files |= {path: content for path, content in loaders.items() if not free.is_hidden(path)}
         edits.env |= _visible_devices(grant, container)
         # In front, so that a driver or a stub that was baked into the image never wins.
         edits.search_paths = {

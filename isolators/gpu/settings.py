@@ -4,8 +4,8 @@ from typing import Literal
 
 from isolators.base.units import Duration
 from isolators.contract import Settings
-from isolators.gpu.health.xids import RESET_XIDS
 from isolators.gpu.request import GPU_ID
+from isolators.gpu.xids import RESET_XIDS
 
 
 class HealthSettings(Settings, frozen=True):

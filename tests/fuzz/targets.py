@@ -25,9 +25,9 @@ from isolators.base import elf, ldcache
 from isolators.base.units import Duration, Size
 from isolators.base.volumes import Tmpfs, Volume
 from isolators.errors import Failure, Invalid
-from isolators.gpu.driver.requirements import Host, Needs, Requirements
 from isolators.gpu.model import Gpu
 from isolators.gpu.request import GpuRequest
+from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.resources import RlimitValue
 
 _LONGEST_MESSAGE = 1000

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isolators.gpu import allocator, capabilities
-from isolators.gpu.driver.requirements import Host, Needs, Requirements
 from isolators.gpu.health.judgement import Health, Incident, Sample
 from isolators.gpu.inventory import kernel, topology
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.request import GpuRequest
+from isolators.gpu.requirements import Host, Needs, Requirements
 from isolators.gpu.settings import HealthSettings
 from isolators.leasing.leases import Busy, Leases
 

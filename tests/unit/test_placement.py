@@ -13,7 +13,7 @@ from executor.framework.placement import Demand, Room, place, shortfall
 from executor.framework.resources import OfferedResources, capacity, port_numbers
 from executor.framework.wire import Offer
 from executor.job.model import Job
-from isolators.gpu.driver.requirements import Needs
+from isolators.gpu.requirements import Needs
 
 ONE_GPU = Demand({"gpus": 1})
 

@@ -9,7 +9,7 @@ import urllib3
 from executor.config.images import ImageSettings
 from executor.images.registry.answers import retry_after
 from executor.images.registry.retries import Transient, retrying
-from executor.images.waiting import Turn
+from executor.images.store.turn import Turn
 from isolators.errors import Failure
 
 

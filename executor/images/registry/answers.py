@@ -10,8 +10,8 @@ import msgspec
 import urllib3
 from urllib3.exceptions import HTTPError
 
+from executor.images.registry.deadline import deadline
 from executor.images.registry.retries import Transient
-from executor.images.waiting import deadline
 from isolators.errors import Failure, brief
 
 Response = urllib3.BaseHTTPResponse
@@ -44,7 +44,7 @@ def _words_in(value: Any) -> str:
     return f"{words} ({detail})" if isinstance(detail := value.get("detail"), str) and detail else words
 
 
-def said(response: Response, seconds: float) -> str:
+def error_text(response: Response, seconds: float) -> str:
     """The server's own words for an error, as one line that is safe to show; else the status's name."""
     text = ""
     with suppress(Failure):

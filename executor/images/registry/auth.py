@@ -72,7 +72,7 @@ def _token(transport: Transport, bearer: dict[str, str], repository: str, login:
         response.close()
         response = _ask(transport, second, bearer, scopes, login)
     if response.status != 200:
-        raise Refused(transport.said(response))
+        raise Refused(transport.error_text(response))
     with suppress(ValueError, RecursionError):
         answer = msgspec.json.decode(transport.read(response, SMALL), type=_Token)
         if re.fullmatch(r"[!-~]+", token := answer.token or answer.access_token or ""):

@@ -9,9 +9,9 @@ from urllib3.exceptions import HTTPError
 
 from executor.images.manifest import Descriptor
 from executor.images.registry.answers import Response
+from executor.images.registry.deadline import deadline
 from executor.images.registry.retries import Transient, retrying
 from executor.images.registry.transport import Transport, origin_of
-from executor.images.waiting import deadline
 from isolators.errors import Failure
 
 

@@ -5,7 +5,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from executor import documents
-from executor.images.waiting import deadline
+from executor.images.registry.deadline import deadline
 from isolators.errors import Failure
 
 _HELPER_SECONDS = 60.0

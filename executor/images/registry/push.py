@@ -29,7 +29,7 @@ class _Writable(Repository):
             response.drain_conn()
             return response
         raise Failure(
-            f"{self.host} answered {response.status}: {self.transport.said(response)}",
+            f"{self.host} answered {response.status}: {self.transport.error_text(response)}",
             "Log in with `docker login`, as a user who may push there.",
         )
 

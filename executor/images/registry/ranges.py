@@ -19,7 +19,7 @@ from urllib3.exceptions import HTTPError
 
 from executor.config.images import ImageSettings
 from executor.images.registry.answers import Response
-from executor.images.registry.connection_plan import Pace
+from executor.images.registry.connection_speeds import ConnectionSpeeds
 from executor.images.registry.retries import GivenUp, Transient, retrying
 from executor.images.source import Readable
 from isolators.base import log
@@ -81,7 +81,7 @@ class Ranges:
         self._lock = threading.Lock()
         self._has_work, self._has_news = threading.Condition(self._lock), threading.Condition(self._lock)
         self._window, self._spare_buffers = deque[_Piece](), list[mmap.mmap]()
-        self._pace, self._next_look = Pace(), 0.0
+        self._speeds, self._next_look = ConnectionSpeeds(), 0.0
         self._position = self._planned = self._started = 0
         self._endings: list[Exception] = []
         self._is_closed = self.were_served = False
@@ -142,7 +142,7 @@ class Ranges:
 
     def _replace_starved(self, now: float) -> None:
         for piece in self._window:
-            if (attempt := piece.attempt) and self._pace.is_starved(
+            if (attempt := piece.attempt) and self._speeds.is_starved(
                 piece.reached + _STEP - attempt.start, now - attempt.sent, piece.replaced
             ):
                 log.info("replacing a starved connection at byte %d of %s", piece.reached, self._blob.name)
@@ -169,7 +169,7 @@ class Ranges:
     def _let_go(self, piece: _Piece) -> None:
         if (attempt := piece.attempt) and attempt.answered and piece.reached > attempt.start:
             seconds = time.monotonic() - attempt.answered
-            self._pace.note(attempt.answered - attempt.sent, piece.reached - attempt.start, seconds)
+            self._speeds.note(attempt.answered - attempt.sent, piece.reached - attempt.start, seconds)
         piece.attempt = None
         if piece.reached < piece.end:
             self._has_work.notify()

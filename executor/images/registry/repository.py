@@ -149,7 +149,7 @@ class Repository:
             self._has_served = True
             self._pass_on_notices(response)
             return response
-        words = self.transport.said(response)
+        words = self.transport.error_text(response)
         if response.status in (401, 403):
             raise self._denied(words)
         if response.status == 404:

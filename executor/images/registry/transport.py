@@ -20,8 +20,8 @@ from executor import __version__
 from executor.config.images import ImageSettings
 from executor.images.registry import answers, tls
 from executor.images.registry.answers import Response
+from executor.images.registry.deadline import deadline
 from executor.images.registry.retries import Transient, Unreachable
-from executor.images.waiting import deadline
 from isolators.errors import Failure
 
 _TIMEOUTS_IN_A_STEP = 5
@@ -211,7 +211,9 @@ class Transport:
         self.is_known_to_exist = True
         if response.status not in _PASSING:
             return response
-        problem = f"{urlsplit(response.url or url).netloc} answered {response.status}: {self.said(response)}"
+        problem = (
+            f"{urlsplit(response.url or url).netloc} answered {response.status}: {self.error_text(response)}"
+        )
         if (pause := answers.retry_after(response)) and pause > _LONGEST_RETRY_AFTER:
             raise Failure(
                 f"{problem.rstrip('.')}, and asks for a pause of {pause:.0f} s",
@@ -222,5 +224,5 @@ class Transport:
     def read(self, response: Response, limit: int) -> bytes:
         return answers.read_up_to(response, limit, self.longest_step)
 
-    def said(self, response: Response) -> str:
-        return answers.said(response, self._settings.timeout)
+    def error_text(self, response: Response) -> str:
+        return answers.error_text(response, self._settings.timeout)

@@ -4,10 +4,10 @@ import os
 from contextlib import ExitStack
 
 from executor.images.model import Image, ImageError
+from executor.images.reference import short_digest
 from executor.images.request import ImageRequest
 from executor.images.squashfs import enroot
 from executor.images.squashfs.formats import Filesystem, find_filesystem
-from executor.images.store.image_store import short_digest
 from isolators.base import userns
 from isolators.base.rootfs import Root
 

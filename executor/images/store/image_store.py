@@ -15,13 +15,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from executor.images.model import Image, ImageConfig
+from executor.images.reference import short_digest
 from isolators.base import linux, storage
-
-try:
-    # The same function as hashlib's, without loading OpenSSL on each launch.
-    from _blake2 import blake2b
-except ImportError:
-    from hashlib import blake2b
 
 if TYPE_CHECKING:
     from executor.images.source import ImageSource, LayerSource
@@ -52,10 +47,6 @@ class ImageRecord(storage.Record):
     @property
     def layer_ids(self) -> list[str]:
         return [*self.diff_ids, *filter(None, [self.corrections])]
-
-
-def short_digest(text: str) -> str:
-    return blake2b(os.fsencode(text), digest_size=16).hexdigest()
 
 
 def _touched(path: str) -> int:

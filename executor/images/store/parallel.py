@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from executor.config.images import ImageSettings
 from executor.images.model import ImageError, TooLarge
-from executor.images.registry.connection_plan import shares
 from executor.images.source import LayerSource
+from executor.images.store.connection_shares import shares
 from executor.images.store.image_store import ImageStore
-from executor.images.waiting import Turn, patience_with_a_process
+from executor.images.store.turn import Turn, patience_with_a_process
 from isolators.base import log
 from isolators.base.child import Child, Message, Send
 from isolators.errors import Failure, step

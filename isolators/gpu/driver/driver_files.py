@@ -166,18 +166,18 @@ class Scanner:
             return None
         try:
             with self._root.open(path) as fd:
-                facts = elf.read_elf(fd)
+                header = elf.read_elf(fd)
         except elf.ElfError:
             return None
-        if (facts.bits, facts.machine) == (64, elf.MACHINES.get(self._machine)):
+        if (header.bits, header.machine) == (64, elf.MACHINES.get(self._machine)):
             folder = "lib64"
-        elif (facts.bits, facts.machine, self._machine) == (32, elf.I386, "x86_64"):
+        elif (header.bits, header.machine, self._machine) == (32, elf.I386, "x86_64"):
             folder = "lib"
         else:
             return None
         name = os.path.basename(path)
         stem = name.partition(".so")[0]
-        soname = facts.soname if facts.soname and re.fullmatch(r"lib[\w.+-]+", facts.soname) else name
+        soname = header.soname if header.soname and re.fullmatch(r"lib[\w.+-]+", header.soname) else name
         links = {soname, f"{stem}.so", _EXTRA_LINKS.get(stem, name)} - {name}
         paths = tuple(f"{folder}/{link}" for link in sorted(links))
         return DriverFile("library", source, f"{folder}/{name}", capabilities.of_library(name), paths)

@@ -26,7 +26,7 @@ _SAFE = ("nosuid", "nodev")
 _NEVER_IN = ("/proc", "/sys", "/dev")
 
 
-class Room:
+class FreePaths:
     """Which paths of one container are free for the driver, given what others put there."""
 
     def __init__(self, rootfs: Root, others: Edits) -> None:
@@ -136,19 +136,19 @@ def _profile(gpus: Sequence[Gpu]) -> bytes:
     ).encode()
 
 
-def _vulkan_variable(room: Room, driver: Driver, env: Mapping[str, str]) -> dict[str, str]:
+def _vulkan_variable(free: FreePaths, driver: Driver, env: Mapping[str, str]) -> dict[str, str]:
     """Vulkan's loader lists each GPU once for every ICD file that it finds, so it is told of just one."""
     if env.keys() & _VULKAN_VARIABLES or all(file.path != f"data{VULKAN_ICD}" for file in driver.files):
         return {}
     paths = VULKAN_ICD, SHARED_VULKAN_ICD
-    if theirs := [path for path in paths if room.is_theirs(path)]:
+    if theirs := [path for path in paths if free.is_theirs(path)]:
         return {_VULKAN_VARIABLES[0]: theirs[0]}
-    return {_VULKAN_VARIABLES[0]: VULKAN_ICD} if all(map(room.for_file, paths)) else {}
+    return {_VULKAN_VARIABLES[0]: VULKAN_ICD} if all(map(free.for_file, paths)) else {}
 
 
 def edits_in(
     rootfs: Root,
-    room: Room,
+    free: FreePaths,
     driver: Driver,
     compat_folder: str | None,
     drawing_gpus: Sequence[Gpu],
@@ -169,13 +169,13 @@ def edits_in(
             links |= dict.fromkeys(homes, f"{MOUNT_POINT}/{file.path}")
         else:
             mounts += [Mount(home, file.source, True, _SAFE) for home in homes]
-    mounts = [mount for mount in mounts if room.for_file(mount.container_path)]
+    mounts = [mount for mount in mounts if free.for_file(mount.container_path)]
     # A tmpfs on /run, as every read-only container of Podman's has, would hide the link.
-    if room.is_hidden(nix := f"{_NIX}/lib") and room.for_mount(nix) and rootfs.is_folder("/nix"):
+    if free.is_hidden(nix := f"{_NIX}/lib") and free.for_mount(nix) and rootfs.is_folder("/nix"):
         mounts.append(Mount(nix, f"{driver.path}/lib64", True, _SAFE))
     return Edits(
         mounts=mounts,
-        files={place: text for path, text in files.items() if (place := room.for_file(path))},
-        links={place: target for path, target in links.items() if (place := room.for_link(path))},
-        env=_vulkan_variable(room, driver, env),
+        files={place: text for path, text in files.items() if (place := free.for_file(path))},
+        links={place: target for path, target in links.items() if (place := free.for_link(path))},
+        env=_vulkan_variable(free, driver, env),
     )

@@ -151,13 +151,13 @@ def _use_standard_loader(path: str) -> None:
     """NixOS points programs at a loader in its store, which no image has."""
     with open(path, "r+b") as program:
         try:
-            facts = elf.read_elf(program.fileno())
+            header = elf.read_elf(program.fileno())
         except elf.ElfError:
             return
         loader = elf.LOADERS.get(os.uname().machine)
-        if loader and facts.interpreter and facts.interpreter.startswith("/nix/store/"):
-            program.seek(facts.interpreter_offset)
-            program.write(loader.encode().ljust(len(facts.interpreter), b"\0"))
+        if loader and header.interpreter and header.interpreter.startswith("/nix/store/"):
+            program.seek(header.interpreter_offset)
+            program.write(loader.encode().ljust(len(header.interpreter), b"\0"))
 
 
 def _copy(file: DriverFile, folder: str) -> StoredFile:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from isolators.base.child import Message
-from isolators.gpu.health import xids
+from isolators.gpu import xids
 from isolators.gpu.model import Gpu
 from isolators.gpu.settings import HealthSettings
 

@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from isolators.base.child import Send
-from isolators.gpu.health import xids
+from isolators.gpu import xids
 from isolators.gpu.health.judgement import Incident, Sample
 from isolators.gpu.inventory import nvml, survey
 from isolators.gpu.model import Gpu

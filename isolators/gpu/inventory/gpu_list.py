@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
-from isolators.gpu.devices import is_closed_instance
-from isolators.gpu.health import xids
-from isolators.gpu.inventory import kernel, roster
-from isolators.gpu.inventory.facts import Facts, FactStore, stamp_of
+from isolators.gpu import xids
+from isolators.gpu.inventory import kernel, numbering
+from isolators.gpu.inventory.nvml_cache import CachedBoard, NvmlCache, stamp_of
 from isolators.gpu.model import Gpu, Inventory
 from isolators.gpu.settings import GpuSettings
 from isolators.leasing.quarantine import Quarantine
@@ -44,17 +43,17 @@ class _Reading:
 
     def __init__(self, settings: GpuSettings, state_dir: str, library: str) -> None:
         self._settings, self._state_dir, self._library = settings, state_dir, library
-        self._store, self._quarantine = FactStore(state_dir), Quarantine(state_dir)
+        self._cache, self._quarantine = NvmlCache(state_dir), Quarantine(state_dir)
         self._faults = self._quarantine.faults()
         self._boards: dict[int, list[Gpu]] = {}
         self._found = Inventory("")
 
-    def _take(self, facts: Facts) -> None:
-        gpus, follows = facts.gpus, self._settings.health.recovery_action == "follow"
-        if follows and xids.bars_new_work(facts.recovery_action):
-            gpus = [replace(gpu, fault=xids.describe_action(facts.recovery_action)) for gpu in gpus]
+    def _take(self, cached: CachedBoard) -> None:
+        gpus, follows = cached.gpus, self._settings.health.recovery_action == "follow"
+        if follows and xids.bars_new_work(cached.recovery_action):
+            gpus = [replace(gpu, fault=xids.describe_action(cached.recovery_action)) for gpu in gpus]
         self._boards[gpus[0].index] = gpus
-        self._found.cuda_version = facts.cuda_version or self._found.cuda_version
+        self._found.cuda_version = cached.cuda_version or self._found.cuda_version
 
     def _condemn(self, board: Gpu, fault: str) -> None:
         self._boards[board.index] = [replace(gpu, fault=fault) for gpu in self._boards[board.index]]
@@ -65,14 +64,14 @@ class _Reading:
         if board.uuid and self._settings.health.quarantine:
             self._quarantine.add(board.uuid, fault)
         else:
-            self._store.save(Facts(self._found.stamps[board.pci], "", self._boards[board.index]))
+            self._cache.save(CachedBoard(self._found.stamps[board.pci], "", self._boards[board.index]))
 
     def _is_settled(self, board: Gpu, afresh: Callable[[Gpu], bool]) -> bool:
         """Takes all that is known without NVML. Returns whether that will do."""
         self._found.stamps[board.pci] = stamp = stamp_of(board)
         self._boards[board.index] = [board]
-        if facts := self._store.load(board, stamp):
-            self._take(facts)
+        if cached := self._cache.load(board, stamp):
+            self._take(cached)
         gpus = self._boards[board.index]
         # Nothing here touches a quarantined GPU, so that it can be reset.
         if fault := self._faults.get(gpus[0].uuid) or self._faults.get(f"PCI-{board.pci}"):
@@ -81,7 +80,7 @@ class _Reading:
             self._condemn(board, _GONE)
         elif board.minor is None:
             self._note_hang(board)
-        elif not facts or afresh(board):
+        elif not cached or afresh(board):
             return False
         elif _was_unusable(gpus):
             self._found.in_doubt.add(board.index)
@@ -95,21 +94,21 @@ class _Reading:
             if answer is None:
                 self._note_hang(self._boards[board.index][0])
                 continue
-            facts = Facts(
+            cached = CachedBoard(
                 self._found.stamps[board.pci], answer.cuda_version, answer.gpus, answer.recovery_action
             )
-            self._take(facts)
-            self._store.save(facts)
+            self._take(cached)
+            self._cache.save(cached)
         if not self._found.cuda_version:
             self._found.cuda_version = survey.ask_driver(self._library, patience).cuda_version
 
     def inventory(self, afresh: Callable[[Gpu], bool]) -> Inventory:
-        slots = roster.read(self._state_dir, set(self._faults), self._settings.nvml_timeout)
+        slots = numbering.read(self._state_dir, set(self._faults), self._settings.nvml_timeout)
         boards = filter(_is_ours, (slot.as_gpu() for slot in slots))
         unknown = [board for board in boards if not self._is_settled(board, afresh)]
         if unknown or not self._found.cuda_version:
             self._ask(unknown)
-        gpus = [gpu for board in self._boards.values() for gpu in board if not is_closed_instance(gpu)]
+        gpus = [gpu for board in self._boards.values() for gpu in board if not kernel.is_closed_instance(gpu)]
         self._found.gpus = self._quarantine.applied_to(gpus)
         return self._found
 

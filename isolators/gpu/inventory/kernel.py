@@ -7,12 +7,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
+from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
 from isolators.base.child import Message, Send
 from isolators.base.storage import list_folder, read_text
 from isolators.errors import Failure
 from isolators.gpu.inventory.fan_out import fan_out
+from isolators.gpu.model import Gpu
 
 PCI_DEVICES = "/sys/bus/pci/devices"
+MIG_CAPABILITY_NODE = "/dev/nvidia-caps/nvidia-cap"
+"""The path of a MIG capability's node, less the minor that ends it."""
 _DRIVER = "/proc/driver/nvidia"
 _GPUS = f"{_DRIVER}/gpus"
 _REVISION_AND_CLASS = 8
@@ -58,11 +62,11 @@ def gpu_addresses() -> list[str]:
 
 def _describe(pci: str, send: Send) -> None:
     lines = read_text(f"{_GPUS}/{pci}/information").splitlines()
-    facts = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    fields = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
     # The UUID is question marks until the GPU has been initialised.
-    uuid = "" if "?" in facts.get("GPU UUID", "?") else facts["GPU UUID"]
-    minor = int(facts["Device Minor"]) if facts.get("Device Minor", "").isdecimal() else None
-    send(KernelGpu(pci, uuid, minor, facts.get("Model", ""), facts.get("GPU Excluded") == "Yes"))
+    uuid = "" if "?" in fields.get("GPU UUID", "?") else fields["GPU UUID"]
+    minor = int(fields["Device Minor"]) if fields.get("Device Minor", "").isdecimal() else None
+    send(KernelGpu(pci, uuid, minor, fields.get("Model", ""), fields.get("GPU Excluded") == "Yes"))
 
 
 def gpus(addresses: Sequence[str] | None = None, patience: float = _READ_SECONDS) -> list[KernelGpu]:
@@ -203,3 +207,28 @@ def node_minors() -> set[int]:
 
 def gpu_node(minor: int) -> str:
     return f"/dev/nvidia{minor}"
+
+
+def openable_minors() -> set[int]:
+    return {minor for minor in node_minors() if can_open(gpu_node(minor))}
+
+
+def is_closed(path: str) -> bool:
+    """Whether the node is there but not ours to use. Reading is all that a MIG capability allows."""
+    if path.startswith(MIG_CAPABILITY_NODE):
+        return os.path.exists(path) and not os.access(path, os.R_OK)
+    return is_forbidden(path)
+
+
+def mig_capability_names(gpu: Gpu) -> tuple[str, ...]:
+    if not gpu.mig:
+        return ()
+    instance = f"gi{gpu.mig.gpu_instance}"
+    return f"{instance}/access", f"{instance}/ci{gpu.mig.compute_instance}/access"
+
+
+def is_closed_instance(gpu: Gpu) -> bool:
+    """Whether a cgroup, as Slurm's does, keeps this process from a MIG instance."""
+    minors = mig_minors() if gpu.mig else {}
+    names = (f"gpu{gpu.minor}/{below}" for below in mig_capability_names(gpu))
+    return any(is_closed(f"{MIG_CAPABILITY_NODE}{minors[name]}") for name in names if name in minors)

@@ -1,12 +1,8 @@
-"""The bounds on a pull's waits: for a peer that answers too slowly, and for another process's pull."""
+"""Lets one process store an image or a layer, while the others that want it wait."""
 
 import fcntl
 import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from isolators.base import log, storage
 
@@ -14,35 +10,6 @@ _LOOK_SECONDS = 0.02
 _QUIET_SECONDS = 15.0
 # A busy machine can keep a healthy process from running for a while.
 _LEAST_PATIENCE = 5.0
-
-
-class _Expired(BaseException):
-    """Not an Exception, which a library would wrap or swallow."""
-
-
-def _expire(*_: object) -> None:
-    raise _Expired
-
-
-@contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError if the block takes longer. A socket's own limit starts again with each byte.
-
-    A signal interrupts only the main thread, so that one must bound its own wait for any other."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGALRM, _expire)
-    try:
-        try:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    except _Expired:
-        raise TimeoutError(f"it took more than {seconds:g} s") from None
-    finally:
-        signal.signal(signal.SIGALRM, earlier)
 
 
 def patience_with_a_process(timeout: float) -> float:

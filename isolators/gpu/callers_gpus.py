@@ -16,7 +16,7 @@ _END_OF_LIST = re.compile(r"|none|nodevfiles|-[0-9]+")
 _SHOWN = 200
 
 
-class Allotment(NamedTuple):
+class CallersGpus(NamedTuple):
     uuids: tuple[str, ...]
     source: str
     """The variables that say so, for messages."""
@@ -49,11 +49,11 @@ def _listed(setting: str, value: str, gpus: Sequence[Gpu]) -> list[str]:
     return list(dict.fromkeys(uuids))
 
 
-def allotment(env: Mapping[str, str], gpus: Sequence[Gpu]) -> Allotment | None:
+def callers_gpus(env: Mapping[str, str], gpus: Sequence[Gpu]) -> CallersGpus | None:
     """`gpus` are those that the caller can open. Where both variables are set, both must allow a GPU."""
     values = {name: env[name].strip() for name in (_CUDA, _NVIDIA) if name in env}
     if env.get("SLURM_JOB_ID") and _CUDA not in env:
-        return Allotment((), f"a Slurm job with no {_CUDA}")
+        return CallersGpus((), f"a Slurm job with no {_CUDA}")
     if values.get(_NVIDIA, "").lower() in _NO_STATEMENT:
         values.pop(_NVIDIA, None)
     if values.get(_CUDA, "").lower() == "all":
@@ -63,4 +63,4 @@ def allotment(env: Mapping[str, str], gpus: Sequence[Gpu]) -> Allotment | None:
     settings = {f"{name}={value[:_SHOWN]!r}": value for name, value in values.items()}
     first, *others = (_listed(setting, value, gpus) for setting, value in settings.items())
     uuids = tuple(uuid for uuid in first if all(uuid in other for other in others))
-    return Allotment(uuids, " with ".join(settings))
+    return CallersGpus(uuids, " with ".join(settings))

@@ -4,7 +4,7 @@ import pytest
 
 from executor.integrations.schedulers import check_stays_inside
 from isolators.errors import Failure
-from isolators.gpu.allotment import allotment
+from isolators.gpu.callers_gpus import callers_gpus
 from isolators.gpu.model import Gpu, MigInstance
 
 # NVML may count GPUs that the caller cannot open, so its indices have gaps.
@@ -19,7 +19,7 @@ GPUS = [
 
 def given(cuda=None, nvidia=None):
     env = {"CUDA_VISIBLE_DEVICES": cuda, "NVIDIA_VISIBLE_DEVICES": nvidia}
-    found = allotment({name: value for name, value in env.items() if value is not None}, GPUS)
+    found = callers_gpus({name: value for name, value in env.items() if value is not None}, GPUS)
     return found and " ".join(found.uuids)
 
 
@@ -66,5 +66,5 @@ def test_a_limit_may_not_take_a_task_out_of_a_schedulers_cgroup():
 
 
 def test_a_slurm_job_that_was_given_no_gpu_gets_none():
-    assert allotment({"SLURM_JOB_ID": "5"}, GPUS).uuids == ()
-    assert allotment({"SLURM_JOB_ID": "5", "CUDA_VISIBLE_DEVICES": "all"}, GPUS) is None
+    assert callers_gpus({"SLURM_JOB_ID": "5"}, GPUS).uuids == ()
+    assert callers_gpus({"SLURM_JOB_ID": "5", "CUDA_VISIBLE_DEVICES": "all"}, GPUS) is None

@@ -2,7 +2,8 @@
 
 import pytest
 
-from executor.images.registry.connection_plan import Pace, shares
+from executor.images.registry.connection_speeds import ConnectionSpeeds
+from executor.images.store.connection_shares import shares
 
 MB = 10**6
 
@@ -21,18 +22,18 @@ def test_spare_connections_go_to_the_longest_download(sizes, held, spare, wanted
     assert shares(sizes, held, spare) == wanted
 
 
-def pace(rate, latency=0.005):
-    (found := Pace()).note(latency, rate, 1)
+def speeds(rate, latency=0.005):
+    (found := ConnectionSpeeds()).note(latency, rate, 1)
     return found
 
 
 def test_a_connection_is_judged_against_the_others():
-    assert pace(25 * MB).is_starved(0.3 * MB, 0.3, 0)
-    assert not pace(25 * MB).is_starved(4 * MB, 0.3, 0)
-    assert not pace(1 * MB).is_starved(0.3 * MB, 0.3, 0)
-    assert not Pace().is_starved(0, 100, 0)
+    assert speeds(25 * MB).is_starved(0.3 * MB, 0.3, 0)
+    assert not speeds(25 * MB).is_starved(4 * MB, 0.3, 0)
+    assert not speeds(1 * MB).is_starved(0.3 * MB, 0.3, 0)
+    assert not ConnectionSpeeds().is_starved(0, 100, 0)
 
 
 def test_a_far_host_and_a_range_that_was_replaced_before_get_longer():
-    assert not pace(25 * MB, 0.1).is_starved(0, 0.9, 0) and pace(25 * MB, 0.1).is_starved(0, 1.1, 0)
-    assert not pace(25 * MB).is_starved(0, 0.9, 2) and pace(25 * MB).is_starved(0, 1.1, 2)
+    assert not speeds(25 * MB, 0.1).is_starved(0, 0.9, 0) and speeds(25 * MB, 0.1).is_starved(0, 1.1, 0)
+    assert not speeds(25 * MB).is_starved(0, 0.9, 2) and speeds(25 * MB).is_starved(0, 1.1, 2)

@@ -49,11 +49,11 @@ class Condition(NamedTuple):
     comparison: str
     value: str
 
-    def holds(self, facts: Mapping[str, str]) -> bool:
+    def holds(self, actual: Mapping[str, str]) -> bool:
         compare = _COMPARE[self.comparison]
         if self.key == "brand":
-            return bool(compare(facts["brand"], self.value))
-        return bool(compare(version_key(facts[self.key]), version_key(self.value)))
+            return bool(compare(actual["brand"], self.value))
+        return bool(compare(version_key(actual[self.key]), version_key(self.value)))
 
 
 def _condition(text: str) -> Condition:
@@ -113,9 +113,14 @@ class Requirements:
 
     def unmet(self, host: Host, gpu: Gpu) -> Failure | None:
         """Says why the task cannot use this GPU."""
-        facts = {"driver": host.driver, "cuda": host.cuda, "arch": gpu.compute_capability, "brand": gpu.brand}
+        actual = {
+            "driver": host.driver,
+            "cuda": host.cuda,
+            "arch": gpu.compute_capability,
+            "brand": gpu.brand,
+        }
         for name, text, choices in self._expressions:
-            if choices and not any(all(condition.holds(facts) for condition in c) for c in choices):
+            if choices and not any(all(condition.holds(actual) for condition in c) for c in choices):
                 shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
                 return Failure(
                     f"the image needs {brief(name, _SHOWN)}={shown!r}, but this host has driver "

@@ -1,7 +1,6 @@
-"""Decides how a pull uses its connections: which layer gets how many, and which one is starved. No I/O."""
+"""Decides which of a pull's connections is starved, and should be replaced. No I/O."""
 
 from collections import deque
-from collections.abc import Sequence
 from statistics import median
 
 _REMEMBERED = 16
@@ -11,17 +10,7 @@ _LEAST_PATIENCE = 0.25
 _LATENCIES_OF_PATIENCE = 10
 
 
-def shares(sizes: Sequence[int], held: Sequence[int], spare: int) -> list[int]:
-    """Adds the spare connections to those that the layers hold, each where it shortens the longest download.
-
-    A size of zero is a layer that can use only one. None is ever taken away."""
-    given = list(held)
-    for _ in range(spare if any(sizes) else 0):
-        given[max(range(len(given)), key=lambda index: sizes[index] / given[index])] += 1
-    return given
-
-
-class Pace:
+class ConnectionSpeeds:
     """How fast a host's connections have lately been.
 
     Each is judged against the others and not by a fixed rate, so on a slow link none counts as starved."""

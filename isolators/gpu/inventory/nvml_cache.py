@@ -12,7 +12,7 @@ from isolators.gpu.inventory import kernel
 from isolators.gpu.model import Gpu
 
 
-class Facts(storage.Record):
+class CachedBoard(storage.Record):
     """One board, followed in `gpus` by its MIG instances."""
 
     stamp: list[str]
@@ -30,7 +30,7 @@ def stamp_of(board: Gpu) -> list[str]:
     return [f"{module} {board.index} {board.minor}", *kernel.mig_instances(board.minor)]
 
 
-class FactStore:
+class NvmlCache:
     """Saves and reads what NVML has said of this host's boards.
 
     One file for each board, so that executors that see different GPUs can each add theirs.
@@ -39,21 +39,23 @@ class FactStore:
     def __init__(self, state_dir: str) -> None:
         self._folder = f"{state_dir}/gpus/facts"
 
-    def load(self, board: Gpu, stamp: list[str]) -> Facts | None:
+    def load(self, board: Gpu, stamp: list[str]) -> CachedBoard | None:
         with suppress(PermissionError):
-            facts = storage.read_record(f"{self._folder}/{board.pci}.json", Facts) if stamp else None
-            return facts if facts and facts.stamp == stamp else None
+            cached = storage.read_record(f"{self._folder}/{board.pci}.json", CachedBoard) if stamp else None
+            return cached if cached and cached.stamp == stamp else None
         return None
 
-    def save(self, facts: Facts) -> None:
-        board, *instances = facts.gpus
+    def save(self, cached: CachedBoard) -> None:
+        board, *instances = cached.gpus
         # A cgroup can hide instances from NVML, and another process must not take that for the whole.
-        if facts.stamp and (board.fault or len(instances) == len(facts.stamp[1:])):
+        if cached.stamp and (board.fault or len(instances) == len(cached.stamp[1:])):
             with suppress(OSError):
-                storage.write_record(f"{storage.make_folder(self._folder)}/{board.pci}.json", facts)
+                storage.write_record(f"{storage.make_folder(self._folder)}/{board.pci}.json", cached)
 
     def forget(self, uuids: Collection[str]) -> None:
         """The next launch then asks NVML about these GPUs before it starts anything."""
         for path in (f"{self._folder}/{name}" for name in storage.list_folder(self._folder)):
-            if (facts := storage.read_record(path, Facts)) and any(gpu.uuid in uuids for gpu in facts.gpus):
+            if (cached := storage.read_record(path, CachedBoard)) and any(
+                gpu.uuid in uuids for gpu in cached.gpus
+            ):
                 storage.remove_file(path)

@@ -5,7 +5,7 @@ NVML's own indices count only the GPUs that a process has managed to open, so th
 
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from isolators.base import linux, storage
@@ -19,17 +19,17 @@ class Slot(Struct, frozen=True):
     number: int | None
     """None for one that the module was told to exclude, which nvidia-smi does not count either."""
     binding: int | None
-    facts: kernel.KernelGpu
+    kernel_gpu: kernel.KernelGpu = field(name="facts")
 
     def as_gpu(self) -> Gpu:
         """The kernel may know no UUID before the GPU has first been opened; then its address stands in."""
         assert self.number is not None
-        facts = self.facts
-        uuid = facts.uuid or (facts.pci and f"PCI-{facts.pci}")
-        return Gpu(index=self.number, uuid=uuid, minor=facts.minor, model=facts.model, pci=facts.pci)
+        known = self.kernel_gpu
+        uuid = known.uuid or (known.pci and f"PCI-{known.pci}")
+        return Gpu(index=self.number, uuid=uuid, minor=known.minor, model=known.model, pci=known.pci)
 
 
-class _Roster(storage.Record):
+class _Numbering(storage.Record):
     boot_id: str
     slots: list[Slot]
 
@@ -37,27 +37,27 @@ class _Roster(storage.Record):
 def _from_nodes(stored: list[Slot]) -> list[Slot]:
     """With no list from the kernel, the order of the minors is the only one that cannot shift."""
     minors = sorted(kernel.node_minors())
-    if set(minors) <= {slot.facts.minor for slot in stored}:
+    if set(minors) <= {slot.kernel_gpu.minor for slot in stored}:
         return [replace(slot, binding=None) for slot in stored]
     return [Slot(number, None, kernel.KernelGpu("", minor=minor)) for number, minor in enumerate(minors)]
 
 
 def _brought_up_to_date(stored: list[Slot], left_alone: set[str], patience: float) -> list[Slot]:
-    slots = {slot.facts.pci: slot for slot in stored}
+    slots = {slot.kernel_gpu.pci: slot for slot in stored}
     bindings = {pci: kernel.binding(pci) for pci in kernel.gpu_addresses()}
 
     def is_current(slot: Slot | None) -> bool:
-        if slot is None or slot.binding != bindings[slot.facts.pci]:
+        if slot is None or slot.binding != bindings[slot.kernel_gpu.pci]:
             return False
-        if slot.facts.minor is None:
-            return f"PCI-{slot.facts.pci}" in left_alone
+        if slot.kernel_gpu.minor is None:
+            return f"PCI-{slot.kernel_gpu.pci}" in left_alone
         return slot.binding is not None
 
-    for facts in kernel.gpus([pci for pci in bindings if not is_current(slots.get(pci))], patience):
-        number = slots[facts.pci].number if facts.pci in slots else None
-        if number is None and not facts.excluded:
+    for kernel_gpu in kernel.gpus([pci for pci in bindings if not is_current(slots.get(pci))], patience):
+        number = slots[kernel_gpu.pci].number if kernel_gpu.pci in slots else None
+        if number is None and not kernel_gpu.excluded:
             number = sum(slot.number is not None for slot in slots.values())
-        slots[facts.pci] = Slot(number, bindings[facts.pci], facts)
+        slots[kernel_gpu.pci] = Slot(number, bindings[kernel_gpu.pci], kernel_gpu)
     return list(slots.values())
 
 
@@ -67,12 +67,12 @@ def read(state_dir: str, left_alone: set[str], patience: float) -> list[Slot]:
     folder, boot_id = f"{state_dir}/gpus", linux.boot_id()
     record = None
     with suppress(PermissionError):
-        record = storage.read_record(f"{folder}/roster.json", _Roster)
+        record = storage.read_record(f"{folder}/roster.json", _Numbering)
     stored = record.slots if record and record.boot_id == boot_id else []
     if not kernel.lists_gpus():
         slots = _from_nodes(stored)
     elif (slots := _brought_up_to_date(stored, left_alone, patience)) != stored:
         with suppress(OSError):
-            storage.write_record(f"{storage.make_folder(folder)}/roster.json", _Roster(boot_id, slots))
-    numbered = [slot for slot in slots if slot.number is not None and not slot.facts.excluded]
+            storage.write_record(f"{storage.make_folder(folder)}/roster.json", _Numbering(boot_id, slots))
+    numbered = [slot for slot in slots if slot.number is not None and not slot.kernel_gpu.excluded]
     return sorted(numbered, key=lambda slot: slot.number or 0)
