@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 
 from executor import documents
 from executor.aurora import thrift
-from executor.job.parts import Destination
+from executor.job.keys.supervision import Destination
 from isolators.base.units import LONGEST_SECONDS
 from isolators.errors import Invalid, brief
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from executor.aurora import payload
+from executor.job.keys.supervision import Announce, HealthCheck, LifecycleCall, LogSettings, ProcessSpec
 from executor.job.model import Job
-from executor.job.parts import Announce, HealthCheck, LifecycleCall, LogSettings, ProcessSpec
 from executor.job.request import Rules
 from executor.job.templates import substitute
 from isolators.base.units import LONGEST_SECONDS, Duration, Size

@@ -3,7 +3,7 @@
 import signal
 from typing import Any, NamedTuple
 
-from executor.job.parts import DockerCheck
+from executor.job.keys.supervision import DockerCheck
 from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.child import Message
 from isolators.edits import Device, Forward, User

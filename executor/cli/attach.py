@@ -13,7 +13,7 @@ from executor.framework.record import Jobs
 from executor.handles.job import find_job
 from executor.handles.job_client import attend
 from executor.handles.lookup import find_task
-from executor.job.parts import is_job_reference
+from executor.job.references import is_job_reference
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 

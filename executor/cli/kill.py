@@ -4,7 +4,7 @@ import argparse
 
 from executor.cli.each import Each
 from executor.job.flags import argument_type, duration
-from executor.job.parts import signal_named
+from executor.job.keys.supervision import signal_named
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,8 @@ from executor.framework.instance import Instance, State, task_id_of
 from executor.framework.observe import Observer
 from executor.framework.record import JobRecord
 from executor.job import templates
-from executor.job.model import Job, argv_of
+from executor.job.keys.program import argv_of
+from executor.job.model import Job
 from executor.state.history import History
 from isolators.base import log
 from isolators.errors import EXIT_USAGE, Failure, Invalid

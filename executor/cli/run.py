@@ -10,8 +10,8 @@ from executor.config import load_config, state_folder
 from executor.integrations.schedulers import check_stays_inside, scheduler_of
 from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
+from executor.job.keys.supervision import DockerCheck
 from executor.job.model import Job
-from executor.job.parts import DockerCheck
 from executor.job.request import Outcome
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log

@@ -10,8 +10,8 @@ from executor import documents
 from executor.config.images import ImageSettings
 from executor.config.submit import SubmitSettings
 from executor.config.wrapper import WrapperSettings
-from executor.job.model import VERSION, check_version
-from executor.job.parts import LogSettings
+from executor.job.keys.program import VERSION, check_version
+from executor.job.keys.supervision import LogSettings
 from isolators.base.units import Duration, Size
 from isolators.contract import Settings
 from isolators.errors import EXIT_USAGE, Invalid, describe_os_error

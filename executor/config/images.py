@@ -1,6 +1,6 @@
 """The [images] table of the operator's config."""
 
-from executor.job.parts import PullPolicy
+from executor.job.keys.program import PullPolicy
 from isolators.base.units import Duration, Size
 from isolators.contract import Settings
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from executor.job.keys.scheduling import split_constraint
 from executor.job.model import Job
-from executor.job.parts import split_constraint
 from isolators.base.units import Size, version_key
 from isolators.gpu.model import Gpu
 

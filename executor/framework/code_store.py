@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from executor.config.images import ImageSettings
 from executor.job import project
+from executor.job.keys.program import Code
 from executor.job.model import Job
-from executor.job.parts import Code
 from executor.job.project_choice import chosen_entries
 from isolators.base import log, storage
 from isolators.base.units import Size

@@ -8,7 +8,8 @@ from contextlib import suppress
 from executor.framework.master_api import Master
 from executor.framework.wire import TaskList
 from executor.images.reference import Reference, short_digest
-from executor.job.model import Job, is_local_image, names_squashfs
+from executor.job.keys.program import is_local_image, names_squashfs
+from executor.job.model import Job
 from executor.mesos.wire import Labels
 from isolators.base import log
 from isolators.errors import Failure

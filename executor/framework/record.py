@@ -24,7 +24,7 @@ from executor.framework.instance import Instance
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
 from executor.job.model import Job
-from executor.job.parts import is_job_reference
+from executor.job.references import is_job_reference
 from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Failure, Invalid, step
 

@@ -14,8 +14,9 @@ from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
 from executor.framework.wire import Offer
 from executor.job import publishing, sweeps, templates
-from executor.job.model import Job, is_local_image, names_squashfs
-from executor.job.parts import LogSettings
+from executor.job.keys.program import is_local_image, names_squashfs
+from executor.job.keys.supervision import LogSettings
+from executor.job.model import Job
 from executor.mesos.wire import Label, Labels, TaskStatus
 from isolators.base import log, storage
 from isolators.base.host_view import HOST_ROOT

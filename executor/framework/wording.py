@@ -8,7 +8,8 @@ from executor.framework.instance import LIVE, Fate, Instance, State, own_words
 from executor.framework.placement import Demand
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
-from executor.job.model import Job, argv_of
+from executor.job.keys.program import argv_of
+from executor.job.model import Job
 from executor.job.packing import as_file
 from executor.job.sweeps import size_of, values_of
 from isolators.base import log

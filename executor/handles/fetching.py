@@ -17,7 +17,7 @@ from executor.framework.agent_files import AgentFiles
 from executor.framework.instance import FINAL, Fate, Instance
 from executor.framework.record import JobRecord
 from executor.handles import agent_trees
-from executor.job.parts import OUTPUT_FOLDER
+from executor.job.keys.program import OUTPUT_FOLDER
 from executor.results.delivery import Delivery, ResultsMissing, deliver
 from executor.results.provisional import Provisional
 from isolators.base import log, storage

@@ -8,7 +8,7 @@ from executor import cleanup
 from executor.config import state_folder
 from executor.handles.contract import Handle
 from executor.handles.task import TaskHandle
-from executor.job.parts import is_job_reference
+from executor.job.references import is_job_reference
 from executor.state.history import History
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from msgspec import Struct
 
 from executor.config.images import ImageSettings
-from executor.job.parts import PullPolicy, RegistryAuth
+from executor.job.keys.program import PullPolicy, RegistryAuth
 
 
 class ImageRequest(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from executor.images.model import Image, ImageError
 from executor.images.reference import Reference
 from executor.images.request import ImageRequest
 from executor.images.store.image_store import ImageRecord, ImageStore
-from executor.job.model import is_local_image, names_squashfs
+from executor.job.keys.program import is_local_image, names_squashfs
 from isolators.errors import Failure, describe_os_error, step
 
 if TYPE_CHECKING:

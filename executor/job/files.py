@@ -5,7 +5,8 @@ import os
 from msgspec.structs import replace
 
 from executor import documents
-from executor.job.model import Job, is_local_image
+from executor.job.keys.program import is_local_image
+from executor.job.model import Job
 from executor.job.packing import as_file
 from isolators.base.volumes import Volume, is_volume_name
 from isolators.errors import not_text

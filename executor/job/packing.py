@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from executor import documents
+from executor.job.keys.program import CarriedFile
 from executor.job.model import Job
-from executor.job.parts import CarriedFile
 from isolators.base.rootfs import Root
 from isolators.edits import User
 from isolators.errors import EXIT_USAGE, Invalid, describe_os_error

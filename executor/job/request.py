@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from executor.job import masking
+from executor.job.keys.supervision import Destination, DockerCheck, HealthCheck
 from executor.job.model import Job
 from executor.job.owner import Owner
-from executor.job.parts import Destination, DockerCheck, HealthCheck
 from executor.job.templates import inner_ports
 from isolators.base.host_view import HostView
 from isolators.edits import User

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from executor.job.parts import Command
+from executor.job.keys.program import Command
 from executor.job.shell_calls import shell_calls
 from executor.job.shell_script import filled_script, unsafe_place
 from executor.job.sweeps import PARAM_TEMPLATE, VARIABLE_PREFIX, is_plain

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
 
-from executor.job.parts import MAX_INSTANCES
+MAX_INSTANCES = 100_000
 
 Params = dict[str, tuple[str, ...]] | tuple[dict[str, str], ...]
 """A grid, which gives each name its values, or a list of sets of values."""

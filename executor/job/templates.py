@@ -8,8 +8,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from executor.job.keys.program import Command
 from executor.job.model import Job
-from executor.job.parts import Command
 from executor.job.sweeps import values_of, variable_of
 from isolators.errors import EXIT_USAGE, Invalid
 

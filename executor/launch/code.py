@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from executor.images.model import Image
 from executor.job import project
-from executor.job.parts import Code
+from executor.job.keys.program import Code
 from isolators.base import storage
 from isolators.edits import User
 from isolators.errors import Invalid

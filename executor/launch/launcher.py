@@ -20,8 +20,8 @@ from executor.backends.launched import Launched, Process
 from executor.config import CONFIG_FOLDER, Config
 from executor.images.model import Image
 from executor.job import packing
-from executor.job.model import argv_of, is_local_image
-from executor.job.parts import CODE_FOLDER, DockerCheck, signal_named
+from executor.job.keys.program import CODE_FOLDER, argv_of, is_local_image
+from executor.job.keys.supervision import DockerCheck, signal_named
 from executor.job.request import TaskRequest
 from executor.job.sweeps import VARIABLE_PREFIX
 from executor.launch import gpu_allocation, policy

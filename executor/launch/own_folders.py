@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from executor.job.parts import OUTPUT_FOLDER
+from executor.job.keys.program import OUTPUT_FOLDER
 from executor.job.request import TaskRequest
 from executor.launch import policy
 from executor.state.records import TaskRecord

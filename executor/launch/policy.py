@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER, Config, IdRange
 from executor.images.reference import Reference
-from executor.job.model import Job, is_local_image
+from executor.job.keys.program import is_local_image
+from executor.job.model import Job
 from executor.job.request import PRIVATE_FOLDER, Confinement
 from isolators.base import linux, storage
 from isolators.base.paths import is_within

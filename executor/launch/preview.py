@@ -13,7 +13,8 @@ import msgspec
 
 from executor import documents
 from executor.config import STATE_FOLDER, Config
-from executor.job.model import Job, is_local_image, names_squashfs
+from executor.job.keys.program import is_local_image, names_squashfs
+from executor.job.model import Job
 from executor.job.request import Confinement
 from executor.launch import policy
 from isolators.base.host_view import HostView

@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from executor.job.keys.program import Command
+from executor.job.keys.supervision import HealthCheck
 from executor.job.model import Job
-from executor.job.parts import Command, HealthCheck
 from executor.mesos import wire
 from isolators.base.units import Duration
 from isolators.base.volumes import Volume

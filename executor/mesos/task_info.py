@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from executor.aurora.thrift import looks_like_struct
 from executor.config import Config
 from executor.job import templates
-from executor.job.model import Job, is_local_image
+from executor.job.keys.program import is_local_image
+from executor.job.model import Job
 from executor.job.request import Confinement, TaskRequest, Workspace
 from executor.mesos import inheritance, wire
 from executor.mesos.environment import AgentEnvironment

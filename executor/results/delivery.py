@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 from msgspec.structs import replace
 
-from executor.job.parts import OUTPUT_FOLDER
+from executor.job.keys.program import OUTPUT_FOLDER
 from executor.results import written
 from executor.results.copying import Links, Missing, copy
 from executor.results.destination import OnPlacing

@@ -7,7 +7,7 @@ from glob import escape, iglob
 
 from msgspec.structs import replace
 
-from executor.job.parts import OUTPUT_FOLDER
+from executor.job.keys.program import OUTPUT_FOLDER
 from executor.job.request import Kept
 from executor.results import written
 from executor.results.delivery import TaskOutput

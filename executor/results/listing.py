@@ -14,7 +14,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from executor.job.parts import OUTPUT_FOLDER
+from executor.job.keys.program import OUTPUT_FOLDER
 from executor.results.folder import FolderTree, extents_of, pieces_of
 from executor.results.tree import Entry, Node, resolve
 from isolators.base import storage

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 
-from executor.job.parts import OUTPUT_FOLDER
+from executor.job.keys.program import OUTPUT_FOLDER
 from executor.job.request import KEPT_FOLDER, TaskRequest
 from executor.results.tally import Tally
 from executor.state.history import LOGS_FOLDER, History

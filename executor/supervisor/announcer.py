@@ -15,7 +15,7 @@ from kazoo.security import make_acl, make_digest_acl_credential
 
 from executor import documents
 from executor.config import AnnouncerSettings
-from executor.job.parts import Announce
+from executor.job.keys.supervision import Announce
 from isolators.base import log
 from isolators.base.child import Child, Message, Send, wait_readable
 from isolators.base.loop import Loop

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from executor.backends.container import KILL_SECONDS, Container
 from executor.backends.keeper import LOOK_AGAIN_SECONDS
-from executor.job.parts import ProcessSpec, predecessors, restart_limit
+from executor.job.keys.supervision import ProcessSpec, predecessors, restart_limit
 from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
 from executor.supervisor import probes, stages

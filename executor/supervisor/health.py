@@ -3,7 +3,7 @@
 import math
 from enum import Enum, auto
 
-from executor.job.parts import HealthCheck
+from executor.job.keys.supervision import HealthCheck
 
 
 class Verdict(Enum):

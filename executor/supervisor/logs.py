@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from executor.job.parts import LogSettings
+from executor.job.keys.supervision import LogSettings
 from isolators.base import log
 
 SNOOZE_FILE = ".healthchecksnooze"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
-from executor.job.parts import ProcessSpec
+from executor.job.keys.supervision import ProcessSpec
 from executor.job.request import Rules
 
 _OURS = Rules()

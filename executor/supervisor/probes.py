@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from executor.backends.container import Container
-from executor.job.model import argv_of
-from executor.job.parts import HealthCheck
+from executor.job.keys.program import argv_of
+from executor.job.keys.supervision import HealthCheck
 from isolators.base import linux
 from isolators.base.child import Child, Message, Send
 from isolators.base.loop import Loop

@@ -8,8 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from executor.backends.container import Container, Exec
-from executor.job.model import argv_of
-from executor.job.parts import LogSettings, ProcessSpec
+from executor.job.keys.program import argv_of
+from executor.job.keys.supervision import LogSettings, ProcessSpec
 from executor.state.history import LOGS_FOLDER
 from executor.state.traces import RunEvent, TraceFile
 from executor.supervisor.logs import LogFile

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from executor.config import Config
-from executor.job.parts import HealthCheck
+from executor.job.keys.supervision import HealthCheck
 from executor.job.request import Outcome, TaskRequest
 from executor.job.templates import port_number
 from executor.supervisor.disk_watch import DiskWatch

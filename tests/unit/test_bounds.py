@@ -9,7 +9,7 @@ import pytest
 from executor import cleanup
 from executor.handles.logs.files import Log
 from executor.handles.logs.reader import LogReader
-from executor.job.parts import LogSettings
+from executor.job.keys.supervision import LogSettings
 from executor.mesos import statuses
 from executor.mesos.outbox import Outbox
 from executor.mesos.wire import Id

@@ -11,7 +11,8 @@ from support import need
 
 from executor import documents
 from executor.job import sweeps, templates
-from executor.job.model import Job, argv_of
+from executor.job.keys.program import argv_of
+from executor.job.model import Job
 from executor.job.shell_commands import check_image_entrypoint
 from isolators.errors import Invalid
 

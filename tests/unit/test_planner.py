@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from executor.aurora.payload import read_assigned_task
 from executor.aurora.translate import THERMOS_MAX_RUNS, THERMOS_RULES
-from executor.job.parts import HealthCheck, ProcessSpec, predecessors
+from executor.job.keys.supervision import HealthCheck, ProcessSpec, predecessors
 from executor.job.request import Rules
 from executor.supervisor.health import Judge, ThermosJudge
 from executor.supervisor.planner import Planner

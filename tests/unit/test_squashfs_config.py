@@ -10,7 +10,7 @@ from support.images import put
 from executor.images.model import ImageConfig
 from executor.images.squashfs import enroot
 from executor.images.squashfs.assignments import evaluate
-from executor.job.model import is_local_image
+from executor.job.keys.program import is_local_image
 from isolators.base.rootfs import Root
 
 BEFORE = {"A": "one two", "EMPTY": ""}

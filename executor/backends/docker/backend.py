@@ -25,7 +25,7 @@ from executor.config import Config
 from executor.images.model import Image
 from executor.images.request import ImageRequest
 from executor.images.resolve import resolve_image
-from executor.job.model import is_local_image
+from executor.job.keys.program import is_local_image
 from executor.job.request import TaskRequest
 from executor.state import records
 from isolators.base import elf, linux, log, mount_table, storage

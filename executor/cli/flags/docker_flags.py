@@ -11,8 +11,8 @@ from executor.documents import env_file
 from executor.job import publishing
 from executor.job.docker_spellings import truth
 from executor.job.flags import add_rare_job_flags, argument_type, duration
+from executor.job.keys.supervision import DockerCheck, LogSettings
 from executor.job.model import Job
-from executor.job.parts import DockerCheck, LogSettings
 from executor.job.request import TaskRequest
 from isolators.base import log
 from isolators.base.storage import read_text

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from executor.config import state_folder
 from executor.job import sweeps, templates
+from executor.job.keys.program import OUTPUT_FOLDER, Code
 from executor.job.model import Job
-from executor.job.parts import OUTPUT_FOLDER, Code
 from isolators.base import log
 from isolators.base.paths import is_within
 from isolators.errors import EXIT_USAGE, Invalid, describe_os_error

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from executor import documents
+from executor.job.keys.program import CarriedFile
 from executor.job.model import Job
-from executor.job.parts import CarriedFile
 from executor.mesos.payloads.model import SOURCE, Payload
 from isolators.base import log
 from isolators.errors import Invalid, brief

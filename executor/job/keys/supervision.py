@@ -1,32 +1,22 @@
-"""The tables and lists of a job."""
+"""The job keys for a running task: its processes and their logs, its stop, and its life as a service."""
 
 import re
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
 
+from executor.job.keys.program import Command
+from executor.job.keys.resources import ResourceKeys
 from isolators.base.units import Duration, Size
 from isolators.contract import Settings
+from isolators.errors import EXIT_USAGE, Invalid
 
 MAX_PROCESSES = 1000
-MAX_INSTANCES = 100_000
-JOB_REFERENCE = r"job-[0-9a-f]{4,12}(?:\.[0-9]{1,9})?"
-CODE_FOLDER, OUTPUT_FOLDER = "code", "output"
-"""In a task's sandbox."""
-
-Command = str | tuple[str, ...]
-PullPolicy = Literal["missing", "always", "never"]
 Destination = Literal["file", "console", "both", "none"]
-
-
-class RegistryAuth(Settings, frozen=True):
-    username: str
-    password: str
 
 
 class LogSettings(Settings, frozen=True):
@@ -154,59 +144,57 @@ class Announce(Settings, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.path[:80]!r} is not a ZooKeeper path")
 
 
-class CarriedFile(Settings, frozen=True, omit_defaults=True):
-    """A file for the task's sandbox. A client turns `source` into `base64` before the job travels."""
+class SupervisionKeys(ResourceKeys, frozen=True):
+    restart: str = "no"
+    processes: tuple[ProcessSpec, ...] = ()
+    order: tuple[tuple[str, ...], ...] = ()
+    max_failures: int = 1
+    max_concurrency: int = 0
+    finalization_wait: Duration = Duration(30)
+    logs: LogSettings | None = None
 
-    path: str | None = None
-    source: str | None = None
-    text: str | None = None
-    base64: bytes | None = None
-    executable: bool = False
+    kill_grace: Duration | None = None
+    stop_signal: str | None = None
+    stop_all: bool = False
+    deadline: Duration | None = None
+    warn_signal: str | None = None
 
-    def __post_init__(self) -> None:
-        if [self.source, self.text, self.base64].count(None) != 2 or not (self.path or self.source):
-            raise ValueError("a file needs a `source`, or a `path` with `text` or `base64`")
-        names = (self.path or "").split("/")
-        if self.path is not None and (not names[0] or ".." in names or names[-1] in ("", ".")):
-            raise ValueError(f"{self.path[:80]!r} is not a file's path relative to the sandbox")
+    health_check: HealthCheck | None = None
+    lifecycle: tuple[LifecycleCall, ...] = ()
+    announce: Announce | None = None
 
+    def _check_processes(self) -> None:
+        predecessors(self.processes, self.order)
+        if self.processes and (self.command or self.entrypoint):
+            raise ValueError("a job has either a command or `processes`")
+        if restart_limit(self.restart) != (1, False) and self.processes:
+            raise ValueError("`restart` is for a single command; a process has `max_failures` and `daemon`")
+        if self.processes and all(process.ephemeral or process.final for process in self.processes):
+            raise ValueError("every process is ephemeral or final, so the task would end at once")
+        if min(self.max_failures, self.max_concurrency) < 0:
+            raise ValueError("`max_failures` and `max_concurrency` cannot be negative")
 
-class Code(Settings, frozen=True, omit_defaults=True):
-    """A project folder for the task to start in. A client turns `source` into one of the other three."""
+    def _check_stopping(self) -> None:
+        if self.warn_signal is not None:
+            split_warning(self.warn_signal)
+        if self.stop_signal is not None:
+            signal_named(self.stop_signal)
 
-    source: str | None = None
-    without: str | tuple[str, ...] | None = None
-    """The folders in `source` that are left out."""
-    base64: bytes | None = None
-    archive: str | None = None
-    """The path of a tar.gz on shared storage."""
-    digest: str | None = None
-    image: str | None = None
-    """In a registry. Its one layer is the folder."""
+    def warning(self) -> tuple[signal.Signals, float] | None:
+        """Returns the `warn_signal`, and how many seconds after the task's start it is due.
 
-    def __post_init__(self) -> None:
-        forms = [form for form in (self.source, self.base64, self.archive, self.image) if form is not None]
-        if len(forms) != 1 or not forms[0]:
-            raise ValueError("`code` needs a folder, or one of `source`, `base64`, `archive` and `image`")
-
-    @property
-    def left_out(self) -> tuple[str, ...]:
-        paths = (self.without,) if isinstance(self.without, str) else self.without or ()
-        return tuple(path for path in paths if path)
-
-
-def is_job_reference(text: str) -> bool:
-    """A submitted job's id or its start, or one of its instances."""
-    return bool(re.fullmatch(JOB_REFERENCE, text))
-
-
-def split_constraint(text: str) -> tuple[str, str, str]:
-    match = re.fullmatch(r"([\w./-]{1,200})\s*(==|!=|<=|>=|[=~<>])\s*([^\s=~<>].{0,999})", text.strip())
-    if not match or (match[2][0] in "<>" and not re.fullmatch(r"v?[0-9.]+ ?[A-Za-z]{0,3}", match[3])):
-        raise ValueError(
-            f"{text[:80]!r} is not a constraint; write one like rack=a, gpu_model~A100 or gpu_memory>=40g"
-        )
-    return match[1], match[2].replace("==", "="), match[3]
+        Raises Invalid if the warning does not fit the deadline. That is not checked with the other keys,
+        because a TaskInfo may bring the deadline later."""
+        if self.warn_signal is None:
+            return None
+        number, notice = split_warning(self.warn_signal)
+        if not self.deadline:
+            remedy = "Give the job a `deadline`, or its TaskInfo a max_completion_time."
+            raise Invalid("`warn_signal` has no deadline to warn of", remedy, EXIT_USAGE)
+        if notice >= self.deadline:
+            problem = f"`warn_signal` is due {notice} before the deadline, and that is only {self.deadline}"
+            raise Invalid(problem, "Give less notice, or the task more time.", EXIT_USAGE)
+        return number, self.deadline - notice
 
 
 def signal_named(text: str) -> signal.Signals:
@@ -261,8 +249,15 @@ def predecessors(processes: Sequence[ProcessSpec], order: Sequence[Sequence[str]
                 if is_wrong:
                     raise ValueError(f"{second.name!r} cannot wait for {first.name!r}: {why}")
             before[second.name].add(first.name)
+    if order:
+        _refuse_cycles(before)
+    return before
+
+
+def _refuse_cycles(before: dict[str, set[str]]) -> None:
+    from graphlib import CycleError, TopologicalSorter
+
     try:
         TopologicalSorter(before).prepare()
     except CycleError as error:
         raise ValueError(f"`order` has a cycle: {' -> '.join(error.args[1])}") from error
-    return before
