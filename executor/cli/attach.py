@@ -8,8 +8,8 @@ import argparse
 from executor.cli.submit import add_wait_flag
 from executor.config import state_folder
 from executor.framework import background
-from executor.framework.audience import Mode
 from executor.framework.record import Jobs
+from executor.framework.user_interface import Mode
 from executor.handles.job import find_job
 from executor.handles.job_client import attend
 from executor.handles.lookup import find_task

@@ -55,13 +55,13 @@ def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
     return {
         "id": record.id,
         "name": record.job.name,
-        "master": record.order.destination.master,
+        "master": record.stored.destination.master,
         "framework_id": record.framework_id,
-        "created": record.order.created,
+        "created": record.stored.created,
         "attached": record.has_client,
         "background_pid": background.pid_of(record),
-        "submitter": record.order.submitter,
-        "output": record.order.output,
+        "submitter": record.stored.submitter,
+        "output": record.stored.output,
         "instances": {state.value: count for state, count in progress.counts.items() if count},
     } | _outcome(record, progress.instances, ending)
 
@@ -78,10 +78,10 @@ def list_jobs(args: argparse.Namespace) -> None:
         (
             record.id,
             record.job.name,
-            wording.clock(time.time() - record.order.created),
+            wording.clock(time.time() - record.stored.created),
             "background" if background.pid_of(record) else "yes" if record.has_client else "no",
             _tally(record, progress),
-            record.order.submitter,
+            record.stored.submitter,
             _size(progress.instances),
         )
         for record, progress in jobs

@@ -5,10 +5,10 @@ import time
 
 from executor.cli.attach import add_follow_flags, mode_from
 from executor.framework import background, wording
-from executor.framework.audience import Mode, announce
 from executor.framework.instance import FINAL, State
-from executor.framework.orders import job_to_launch
 from executor.framework.record import JobRecord, Request
+from executor.framework.storing import job_to_launch
+from executor.framework.user_interface import Mode, announce
 from executor.handles.job import find_job
 from executor.handles.job_client import attend
 from isolators.errors import Failure

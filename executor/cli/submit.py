@@ -13,10 +13,10 @@ from executor.config import load_config, state_folder
 from executor.config.submit import SubmitSettings
 from executor.framework import wording
 from executor.framework.access import Access
-from executor.framework.audience import Mode
-from executor.framework.orders import new_order, submitters_ids
 from executor.framework.record import JobRecord, Jobs, Target
+from executor.framework.storing import submitters_ids, to_stored_job
 from executor.framework.task_builder import Deployment, check_submittable, demand_of
+from executor.framework.user_interface import Mode
 from executor.handles.job import JobHandle, forget_old_jobs
 from executor.handles.job_client import attend
 from executor.job import packing
@@ -113,7 +113,7 @@ def main(args: argparse.Namespace) -> int:
         return 0
     forget_old_jobs(state_folder(), config.history)
     record = Jobs(state_folder()).create(
-        new_order(job, args.job[0] if args.job else None, destination, deployment, args.output)
+        to_stored_job(job, args.job[0] if args.job else None, destination, deployment, args.output)
     )
     if argv:
         return _session(record, with_secrets, argv, args, config.submit)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from executor.framework import wording
-from executor.framework.audience import TICK_SECONDS, Audience, Mode
 from executor.framework.instance import Ending, Fate, Instance, State
 from executor.framework.locality import image_labels
 from executor.framework.master_api import Master
@@ -15,6 +14,7 @@ from executor.framework.record import JobRecord
 from executor.framework.submission import Submission
 from executor.framework.subscription import Subscription, framework_info
 from executor.framework.task_builder import TaskBuilder, demand_of
+from executor.framework.user_interface import TICK_SECONDS, Mode, UserInterface
 from executor.framework.waiting import SETTLE_SECONDS, Waiting
 from executor.framework.wire import SchedulerEvent
 from executor.job.model import Job
@@ -37,20 +37,20 @@ class Attachment:
         self,
         record: JobRecord,
         job: Job,
-        audience: Audience,
+        ui: UserInterface,
         wait: float | None,
         on_change: Callable[[Instance], None],
     ) -> None:
-        self._record, self._audience, self.progress = record, audience, record.progress()
-        self._mode, self._wait, self._also_tell = audience.mode, wait, on_change
+        self._record, self._ui, self.progress = record, ui, record.progress()
+        self._mode, self._wait, self._also_tell = ui.mode, wait, on_change
         # Were the master to choose the id, a SUBSCRIBE whose answer is lost would leave a framework behind.
-        self._master = Master(record.order.destination, record.current_framework)
+        self._master = Master(record.stored.destination, record.current_framework)
         builder = TaskBuilder(
             job,
-            record.order.deployment,
+            record.stored.deployment,
             labels=image_labels(job),
             job_id=record.id,
-            resumes_by_name=record.order.resumes_by_name,
+            resumes_by_name=record.stored.resumes_by_name,
         )
         self._submission = Submission(record, self.progress, self._master, builder, self._on_change)
         self._submission.may_launch = self._mode is not Mode.STOP
@@ -66,22 +66,22 @@ class Attachment:
     @property
     def came_to_nothing(self) -> bool:
         """The job was refused, or given up, before anything of it ran. Its record is of no use then."""
-        is_dropped = self.progress.is_over and bool(self._gave_up or self._audience.signals)
+        is_dropped = self.progress.is_over and bool(self._gave_up or self._ui.signals)
         is_new = not (self._is_resumed or self.progress.has_launched)
         return is_new and (is_dropped or not self._record.framework_id)
 
     def run(self) -> None:
-        """Returns when the job is over, or the audience leaves. Raises if it has had to give up."""
+        """Returns when the job is over, or the user leaves. Raises if it has had to give up."""
         if self._record.is_closed:
             return
-        job, order = self._record.job, self._record.order
+        job, stored = self._record.job, self._record.stored
         name = f"gpuexec {job.name or ''}".strip() + f" ({self._record.id})"
-        info = framework_info(name, order.destination.role, self._master.access.principal, order.submitter)
+        info = framework_info(name, stored.destination.role, self._master.access.principal, stored.submitter)
         is_patient = self._mode is Mode.BACKGROUND
-        subscription = Subscription(self._master, info, self._audience.inbox.put, is_patient=is_patient)
+        subscription = Subscription(self._master, info, self._ui.inbox.put, is_patient=is_patient)
         for instance in self.progress.live.values():
             self._on_change(instance)
-        table = self._audience.table(self.progress, lambda: self._waiting.why(time.monotonic()))
+        table = self._ui.table(self.progress, lambda: self._waiting.why(time.monotonic()))
         with closing(subscription), table as refresh:
             while not self.progress.is_over:
                 self._step()
@@ -90,7 +90,7 @@ class Attachment:
                     break
             if self.progress.is_over:
                 self._close(subscription)
-                self._audience.wait_for_output()
+                self._ui.wait_for_output()
         if self._gave_up:
             raise self._gave_up
 
@@ -112,7 +112,7 @@ class Attachment:
     def _step(self) -> None:
         with suppress(queue.Empty):
             for count in range(_EVENTS_PER_STEP):
-                self._handle(self._audience.inbox.get(not count, TICK_SECONDS))
+                self._handle(self._ui.inbox.get(not count, TICK_SECONDS))
         if not self.progress.is_stopping and self._record.is_asked_to_stop:
             self.progress.stop()
         if self.progress.is_stopping and (grace := self._record.asked_grace) is not None:
@@ -139,14 +139,14 @@ class Attachment:
             raise item
         if not isinstance(item, int):
             self._submission.on_event(item)
-        elif self._audience.hear(item):
+        elif self._ui.hear(item):
             self.progress.stop()
-            if len(self._audience.signals) > 1 and self._submission.is_subscribed:
+            if len(self._ui.signals) > 1 and self._submission.is_subscribed:
                 self.progress.abandon(Ending(Fate.KILLED, 128 + item, "the job was torn down", time.time()))
 
     def _is_leaving(self) -> bool:
         progress, mode = self.progress, self._mode
-        if self._gave_up or self._audience.is_leaving(progress.is_stopping and mode is not Mode.BACKGROUND):
+        if self._gave_up or self._ui.is_leaving(progress.is_stopping and mode is not Mode.BACKGROUND):
             return True
         if mode not in (Mode.DETACH, Mode.START, Mode.STOP) or progress.to_kill:
             return False
@@ -160,7 +160,7 @@ class Attachment:
         return is_settled and progress.counts[State.RUNNING] == len(progress.live)
 
     def _close(self, subscription: Subscription) -> None:
-        deadline, signals = time.monotonic() + _TEARDOWN_SECONDS, self._audience.signals
+        deadline, signals = time.monotonic() + _TEARDOWN_SECONDS, self._ui.signals
         count = len(signals)
         while self._record.framework_id and len(signals) == count and time.monotonic() < deadline:
             # The master closes the stream at a teardown, and that is no cause for a warning.
@@ -173,5 +173,5 @@ class Attachment:
         if instance.state is not State.WAITING:
             self._first_launch = self._first_launch or time.monotonic()
         self._has_run |= instance.has_run
-        self._audience.tell(instance, self.progress.is_stopping)
+        self._ui.tell(instance, self.progress.is_stopping)
         self._also_tell(instance)

@@ -62,7 +62,7 @@ def start(record: JobRecord, job: Job, module: str, arguments: Sequence[str]) ->
 
 def job_given(record: JobRecord) -> Job:
     """In the background client: what `start` has sent. That is then told that the client is ready."""
-    job = documents.convert(record.order.job | msgspec.json.decode(sys.stdin.buffer.read()), Job, record.id)
+    job = documents.convert(record.stored.job | msgspec.json.decode(sys.stdin.buffer.read()), Job, record.id)
     with suppress(BrokenPipeError):
         os.write(1, _READY)
     os.dup2(2, 1)

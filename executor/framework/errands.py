@@ -13,7 +13,7 @@ from executor.framework import accept_calls, placement
 from executor.framework.instance import ENDING_STATES
 from executor.framework.master_api import Master
 from executor.framework.offers import Lot
-from executor.framework.orders import submitter_name
+from executor.framework.storing import submitter_name
 from executor.framework.subscription import Subscription, framework_info
 from executor.framework.wire import Offer, SchedulerEvent
 from executor.mesos.wire import Id, TaskStatus

@@ -37,7 +37,7 @@ class Observer:
     """Tells a client how a job stands, without taking the job over."""
 
     def __init__(self, record: JobRecord) -> None:
-        self._record, self._master = record, Master(record.order.destination)
+        self._record, self._master = record, Master(record.stored.destination)
         self.access = self._master.access
         self._has_warned = False
         self._failures: dict[str, TaskStatus] = {}

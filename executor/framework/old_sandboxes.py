@@ -55,7 +55,7 @@ def _errand(task_id: str, lot: Lot, old_agent: str, job_id: str) -> list[dict[st
 
 def _link(record: JobRecord, agent: Agent, new_id: str) -> str:
     log.info("%s has a new id, so its earlier sandboxes are linked into a new one", agent.hostname)
-    destination, demand = record.order.destination, Demand({k: 2 * v for k, v in _NEEDS.items()})
+    destination, demand = record.stored.destination, Demand({k: 2 * v for k, v in _NEEDS.items()})
     errands = Errands(
         Master(destination),
         "link",

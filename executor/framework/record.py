@@ -32,7 +32,7 @@ _LOCK_TRIES, _LOCK_PAUSE = 5, 0.02
 _LISTED_BY = "`gpuexec ps --jobs --all` lists them."
 
 
-class Order(storage.Record):
+class StoredJob(storage.Record):
     """What was submitted, and where to: job.json, which never changes."""
 
     id: str
@@ -82,11 +82,11 @@ def _sync(path: str) -> None:
 
 
 class JobRecord:
-    """One submitted job's folder: its order, its journal, and the lock of the client that is attached."""
+    """One submitted job's folder: what was submitted, its journal, and its client's lock."""
 
-    def __init__(self, folder: str, order: Order) -> None:
-        self.folder, self.order, self.id = folder, order, order.id
-        self.job = documents.convert(order.job, Job, f"{folder}/job.json")
+    def __init__(self, folder: str, stored: StoredJob) -> None:
+        self.folder, self.stored, self.id = folder, stored, stored.id
+        self.job = documents.convert(stored.job, Job, f"{folder}/job.json")
         self.framework_id: str | None = None
         self.is_closed = False
         self.round = self.obeyed = self.length = 0
@@ -273,27 +273,27 @@ class Jobs:
     def __init__(self, state_dir: str) -> None:
         self._state_dir, self._folder = state_dir, f"{state_dir}/jobs"
 
-    def create(self, order: Order) -> JobRecord:
+    def create(self, stored: StoredJob) -> JobRecord:
         """The caller is attached to it."""
         with step(f"record the job in {self._folder}"):
-            for folder in (self._state_dir, self._folder, f"{self._folder}/{order.id}"):
+            for folder in (self._state_dir, self._folder, f"{self._folder}/{stored.id}"):
                 storage.make_folder(folder)
-            order = replace(order, stamp=storage.next_stamp(self._state_dir))
+            stored = replace(stored, stamp=storage.next_stamp(self._state_dir))
             os.close(os.open(f"{folder}/journal", os.O_CREAT | os.O_WRONLY, 0o600))
-            (record := JobRecord(folder, order)).attach()
-            storage.write_record(f"{folder}/job.json", order)
+            (record := JobRecord(folder, stored)).attach()
+            storage.write_record(f"{folder}/job.json", stored)
             for path in (f"{folder}/job.json", folder, self._folder):
                 _sync(path)
         return record
 
     def _open(self, job_id: str) -> JobRecord | None:
-        order = storage.read_record(f"{self._folder}/{job_id}/job.json", Order)
-        return JobRecord(f"{self._folder}/{job_id}", order) if order else None
+        stored = storage.read_record(f"{self._folder}/{job_id}/job.json", StoredJob)
+        return JobRecord(f"{self._folder}/{job_id}", stored) if stored else None
 
     def all(self) -> list[JobRecord]:
         """Newest first."""
         records = filter(None, map(self._open, storage.list_folder(self._folder)))
-        return sorted(records, key=lambda record: -(record.order.stamp or record.order.created))
+        return sorted(records, key=lambda record: -(record.stored.stamp or record.stored.created))
 
     def _by_id(self, start: str) -> JobRecord | None:
         ids = [name for name in storage.list_folder(self._folder) if name.startswith(start)]

@@ -15,7 +15,7 @@ from executor.framework.observe import listed_statuses
 from executor.framework.offers import OfferBook
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Step
-from executor.framework.reminders import Kills, Reconciliation
+from executor.framework.resending import Kills, Reconciliation
 from executor.framework.subscription import FAILOVER_DAYS
 from executor.framework.task_builder import TaskBuilder, demand_of
 from executor.framework.transport import Refused, Unreachable

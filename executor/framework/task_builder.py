@@ -157,7 +157,7 @@ class TaskBuilder:
         resumes_by_name: bool = True,
     ) -> None:
         """`can_relaunch` says that the caller will use `learn_of_absent_folder`. `job_id` is a submitted
-        job's, and `resumes_by_name` is from its order."""
+        job's, and `resumes_by_name` is from its StoredJob."""
         self._job_id, self._checkpoints = job_id, None
         if job.resume and resumes_by_name:
             from executor.job.resuming import Checkpoints

@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 
 from executor.framework import background
-from executor.framework.audience import TICK_SECONDS, Audience
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord
+from executor.framework.user_interface import TICK_SECONDS, UserInterface
 from isolators.base import log, storage
 from isolators.errors import Failure
 
@@ -33,20 +33,20 @@ class _Warnings:
                 self._shown = len(lines)
 
 
-def watch(record: JobRecord, audience: Audience, wait: float | None) -> Progress:
-    """Returns once the audience leaves, or the client has, and then the caller has the lock in its place."""
+def watch(record: JobRecord, ui: UserInterface, wait: float | None) -> Progress:
+    """Returns once the user leaves, or the client has, and then the caller has the lock in its place."""
     progress, idle_since = record.progress(), time.monotonic()
     for number in sorted(background.ended_unwatched(record) | progress.live.keys()):
-        audience.tell(progress.instances[number], record.is_asked_to_stop)
+        ui.tell(progress.instances[number], record.is_asked_to_stop)
     warnings = _Warnings(record, bool(progress.waiting and not progress.live))
-    with audience.table(progress, lambda: "") as refresh:
+    with ui.table(progress, lambda: "") as refresh:
         while True:
             # Tried first: a client that has left has written all that it will.
             is_ours, is_stopping = record.lock is not None or record.attach(), record.is_asked_to_stop
             for instance in record.news():
                 progress.adopt(instance)
-                audience.tell(instance, is_stopping)
-            if is_ours or audience.is_leaving(is_stopping):
+                ui.tell(instance, is_stopping)
+            if is_ours or ui.is_leaving(is_stopping):
                 return progress
             warnings.show()
             refresh()
@@ -56,5 +56,5 @@ def watch(record: JobRecord, audience: Audience, wait: float | None) -> Progress
                 remedy = f"The job goes on waiting; `gpuexec kill {record.id}` stops it."
                 raise Failure(f"no offer fitted within {wait:g} s", remedy)
             with suppress(queue.Empty):
-                if isinstance(number_or_event := audience.inbox.get(timeout=TICK_SECONDS / 2), int):
-                    audience.hear(number_or_event)
+                if isinstance(number_or_event := ui.inbox.get(timeout=TICK_SECONDS / 2), int):
+                    ui.hear(number_or_event)

@@ -46,7 +46,7 @@ class Fetched:
     def is_owed(self, instance: Instance) -> bool:
         ending = instance.ending
         # One that was stopped while it waited has an ending with no time. A lost agent cannot be asked.
-        if not (self._record.order.output and instance.state in FINAL and ending and ending.at):
+        if not (self._record.stored.output and instance.state in FINAL and ending and ending.at):
             return False
         has_any = ending.fate is not Fate.LOST and (instance.has_run or not ending.exit_code)
         return has_any and not self.has_come(instance)
@@ -133,13 +133,13 @@ class Fetcher:
 
     def __init__(self, record: JobRecord, *, tells: bool) -> None:
         """`tells` says to report each failure as it happens."""
-        self._record, self._access, self._tells = record, Access(record.order.destination), tells
+        self._record, self._access, self._tells = record, Access(record.stored.destination), tells
         self._fetched = Fetched(record)
         self._queue: queue.SimpleQueue[Instance] = queue.SimpleQueue()
         self._changed, self._unfinished = threading.Condition(), 0
         self._taken: set[tuple[int, int]] = set()
         self._turns: dict[int, threading.Lock] = {}
-        for _ in range(_AT_ONCE if record.order.output else 0):
+        for _ in range(_AT_ONCE if record.stored.output else 0):
             threading.Thread(target=self._serve, daemon=True).start()
 
     def add(self, instance: Instance) -> None:
@@ -163,7 +163,7 @@ class Fetcher:
     def _try(self, instance: Instance) -> None:
         record = self._record
         folder = (
-            f"{record.order.output}/{instance.number}" if record.job.instances > 1 else record.order.output
+            f"{record.stored.output}/{instance.number}" if record.job.instances > 1 else record.stored.output
         )
         assert folder
         delivery = Delivery(os.fsencode(folder))

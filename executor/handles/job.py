@@ -9,11 +9,11 @@ from functools import cached_property, partial
 from executor.config import state_folder
 from executor.framework import background
 from executor.framework.agent_files import AgentFiles
-from executor.framework.audience import Mode
 from executor.framework.instance import FINAL, LIVE, Instance
 from executor.framework.observe import Observer
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs, Request, Target
+from executor.framework.user_interface import Mode
 from executor.handles import agent_trees
 from executor.handles.contract import End, LogChoice, Place, Source
 from executor.handles.fetching import Fetched

@@ -9,10 +9,10 @@ from typing import NoReturn
 from executor.config import state_folder
 from executor.framework import background, wording
 from executor.framework.attachment import Attachment
-from executor.framework.audience import Audience, Mode
-from executor.framework.orders import job_to_launch
 from executor.framework.progress import Progress
 from executor.framework.record import JobRecord, Jobs
+from executor.framework.storing import job_to_launch
+from executor.framework.user_interface import Mode, UserInterface
 from executor.framework.watching import watch
 from executor.handles.fetching import Fetched, Fetcher
 from executor.job.model import Job
@@ -32,10 +32,10 @@ def _job_for(record: JobRecord, mode: Mode) -> Job:
     return record.job if is_done else job_to_launch(record)
 
 
-def _be_its_client(record: JobRecord, job: Job, audience: Audience, wait: float | None) -> int:
-    mode, fetcher = audience.mode, Fetcher(record, tells=audience.mode is not Mode.STOP)
+def _be_its_client(record: JobRecord, job: Job, ui: UserInterface, wait: float | None) -> int:
+    mode, fetcher = ui.mode, Fetcher(record, tells=ui.mode is not Mode.STOP)
     leaves_soon = mode in (Mode.DETACH, Mode.START)
-    attachment = Attachment(record, job, audience, wait, (lambda _: None) if leaves_soon else fetcher.add)
+    attachment = Attachment(record, job, ui, wait, (lambda _: None) if leaves_soon else fetcher.add)
     progress = attachment.progress
     if leaves_soon:
         background.mark_unwatched(record, record.length)
@@ -54,19 +54,19 @@ def _be_its_client(record: JobRecord, job: Job, audience: Audience, wait: float 
         if attachment.came_to_nothing:
             record.remove()
     if attachment.came_to_nothing:
-        return audience.exit_code(progress)
+        return ui.exit_code(progress)
     if progress.is_over:
-        audience.wait_for_output()
+        ui.wait_for_output()
     if progress.is_over or mode is Mode.STOP:
-        audience.wait_for(fetcher.wait)
+        ui.wait_for(fetcher.wait)
     is_owing = bool(Fetched(record).owed(progress.instances))
     has_more = not progress.is_over or (is_owing and (leaves_soon or not fetcher.wait(0)))
     if has_more and mode not in (Mode.BACKGROUND, Mode.STOP):
         background.mark_unwatched(record, record.length)
         background.start(record, job, _MODULE, [state_folder(), record.id])
-        if not leaves_soon or audience.signals:
+        if not leaves_soon or ui.signals:
             _say_it_goes_on(record, progress)
-    code = audience.exit_code(progress, is_owing and not has_more)
+    code = ui.exit_code(progress, is_owing and not has_more)
     if progress.is_over and mode.shows_output:
         background.mark_watched(record)
     if progress.is_over and code and record.job.instances > 1 and mode is not Mode.BACKGROUND:
@@ -78,17 +78,17 @@ def attend(record: JobRecord, mode: Mode, wait: float | None = None, job: Job | 
     """Returns the command's exit code. `job` has its secrets, and comes from whoever has just submitted it.
 
     Only a mode that shows output can do without the record's lock."""
-    audience = Audience(record, mode, says_id=job is not None and mode in (Mode.FOLLOW, Mode.START))
-    with audience.present():
+    ui = UserInterface(record, mode, says_id=job is not None and mode in (Mode.FOLLOW, Mode.START))
+    with ui.present():
         if mode.shows_output and job is None:
             job = None if (is_watching := record.lock is None) else _job_for(record, mode)
-            progress = watch(record, audience, wait)
+            progress = watch(record, ui, wait)
             if record.lock is None:
                 _say_it_goes_on(record, progress)
-                return audience.exit_code(progress)
+                return ui.exit_code(progress)
             if is_watching and not progress.is_over:
                 log.warning("the client of %s has ended, so this one takes over", record.id)
-        return _be_its_client(record, job or _job_for(record, mode), audience, wait)
+        return _be_its_client(record, job or _job_for(record, mode), ui, wait)
 
 
 def _in_background(state_dir: str, job_id: str, lock: str) -> NoReturn:

@@ -29,7 +29,7 @@ def names_a_job(text: str) -> bool:
     rivals = [t for t in tasks if t.name == text and not re.match(r"job-\w{12}\.", t.mesos_task_id or "")]
     if not rivals or any(task.ended is None for task in rivals):
         return not rivals
-    is_newer = (jobs[0].order.stamp or jobs[0].order.created) > (rivals[0].stamp or rivals[0].created)
+    is_newer = (jobs[0].stored.stamp or jobs[0].stored.created) > (rivals[0].stamp or rivals[0].created)
     return is_newer or not all(job.progress().is_over for job in jobs)
 
 

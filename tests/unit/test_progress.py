@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from executor.framework.access import Destination
 from executor.framework.display import Writer
 from executor.framework.instance import FINAL, Agent, Instance, State, task_id_of
-from executor.framework.orders import new_order
 from executor.framework.progress import MAX_MOVES, Progress
 from executor.framework.record import Jobs, Step
-from executor.framework.reminders import Reconciliation
+from executor.framework.resending import Reconciliation
+from executor.framework.storing import to_stored_job
 from executor.framework.task_builder import Deployment
 from executor.job.model import Job
 from executor.mesos.wire import Id, Labels, TaskStatus
@@ -123,7 +123,7 @@ def test_reconciliation_backs_off_and_waits_for_the_executors_own_word():
 
 
 def test_a_torn_last_line_of_the_journal_is_dropped_and_other_damage_is_named(tmp_path):
-    record = Jobs(str(tmp_path)).create(new_order(Job(), None, Destination(master="m:1"), Deployment()))
+    record = Jobs(str(tmp_path)).create(to_stored_job(Job(), None, Destination(master="m:1"), Deployment()))
     record.commit(Step(framework_id="f"))
     journal = tmp_path / "jobs" / record.id / "journal"
     journal.write_bytes(journal.read_bytes() + b'{"instances":[{"num')

@@ -5,8 +5,8 @@ import pytest
 from executor import documents
 from executor.framework.access import Destination
 from executor.framework.instance import Agent, Ending, Fate
-from executor.framework.orders import new_order
 from executor.framework.record import Jobs, Request, Step
+from executor.framework.storing import to_stored_job
 from executor.framework.task_builder import Deployment
 from executor.job import sweeps, templates
 from executor.job.model import Job
@@ -63,7 +63,7 @@ def test_bad_keys_are_refused(keys, phrase):
 
 def new_record(tmp_path, **keys):
     return Jobs(str(tmp_path)).create(
-        new_order(job_of(**keys), None, Destination(master="m:1"), Deployment())
+        to_stored_job(job_of(**keys), None, Destination(master="m:1"), Deployment())
     )
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from executor import documents
 from executor.framework.access import Destination
-from executor.framework.record import JobRecord, Order
+from executor.framework.record import JobRecord, StoredJob
 from executor.framework.task_builder import Deployment
 from executor.job import packing
 from executor.job.model import Job
@@ -32,16 +32,16 @@ def submitter_name() -> str:
     return str(submitters_ids()[0])
 
 
-def new_order(
+def to_stored_job(
     job: Job,
     job_file: str | None,
     destination: Destination,
     deployment: Deployment,
     output: str | None = None,
-) -> Order:
+) -> StoredJob:
     sources = {name: source for name, source in job.secrets.items() if not source.startswith("text:")}
     withheld = [f"secrets.{name}" for name in job.secrets if name not in sources]
-    return Order(
+    return StoredJob(
         id=f"job-{storage.random_name()}",
         created=time.time(),
         job=documents.plain(replace(job, secrets=sources, registry_auth=None)),
@@ -57,16 +57,16 @@ def new_order(
 
 def job_to_launch(record: JobRecord) -> Job:
     """The stored job, with its secrets read again."""
-    job, order = record.job, record.order
-    if order.withheld:
-        assert order.job_file
-        written = documents.convert(documents.read(order.job_file), Job, order.job_file)
+    job, stored = record.job, record.stored
+    if stored.withheld:
+        assert stored.job_file
+        written = documents.convert(documents.read(stored.job_file), Job, stored.job_file)
         found = {f"secrets.{name}": source for name, source in written.secrets.items()}
-        for key in order.withheld:
+        for key in stored.withheld:
             if not (written.registry_auth if key == _AUTH else found.get(key, "").startswith("text:")):
                 remedy = "Put it back: gpuexec stores no secret."
-                raise Invalid(f"{order.job_file} no longer holds `{key}`", remedy, EXIT_USAGE)
-        secrets = {key.removeprefix("secrets."): found[key] for key in order.withheld if key != _AUTH}
-        auth = written.registry_auth if _AUTH in order.withheld else None
+                raise Invalid(f"{stored.job_file} no longer holds `{key}`", remedy, EXIT_USAGE)
+        secrets = {key.removeprefix("secrets."): found[key] for key in stored.withheld if key != _AUTH}
+        auth = written.registry_auth if _AUTH in stored.withheld else None
         job = replace(job, secrets=job.secrets | secrets, registry_auth=auth)
     return packing.with_secrets_read(job)

@@ -51,12 +51,12 @@ class Mode(Enum):
         return self in (Mode.FOLLOW, Mode.WATCH)
 
 
-class Audience:
+class UserInterface:
     """Lasts for a whole command, which may first watch another client and then take its place."""
 
     def __init__(self, record: JobRecord, mode: Mode, *, says_id: bool = False) -> None:
         self._record, self.mode, self._says_id = record, mode, says_id
-        self._access = Access(record.order.destination)
+        self._access = Access(record.stored.destination)
         self._display = Display(prefixed=record.job.instances > 1)
         self._output, self._backlog = Output(self._display), Backlog()
         self._whereabouts: dict[int, str | None] = {}
