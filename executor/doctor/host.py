@@ -214,7 +214,7 @@ class Doctor:
         )
 
     def _launchers(self) -> Iterator[Finding]:
-        for folder in launcher_dir.written(self._state_dir):
+        for folder in launcher_dir.known_folders(self._state_dir):
             if stale := launcher_dir.staleness(folder):
                 yield Finding("launcher", "fault", f"{folder} is stale: {stale[0]}", f"Run `{stale[1]}`.")
             else:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from executor.framework.agent_files import AgentFiles, NoSuchFile
 from executor.framework.transport import Refused, Unreachable
 from executor.job.request import KEPT_FOLDER, PRIVATE_FOLDER
-from executor.results.listed import FileList, ListedTree
+from executor.results.list_reader import FileList, ListedTree
 from executor.results.tree import Entry, Interrupted, Node, Tree, TreeLost, WithRoot
 from executor.results.written import ROOT_FOLDER
 from executor.state.history import LOG_FILE

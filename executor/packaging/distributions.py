@@ -20,8 +20,12 @@ _CACHES = re.compile(r"__pycache__|\.git")
 
 def walk(folder: Path, left_out: re.Pattern[str]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not left_out.fullmatch(path.name):
-            yield from walk(path, left_out) if path.is_dir() else [path] * path.is_file()
+        if left_out.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            yield from walk(path, left_out)
+        elif path.is_file():
+            yield path
 
 
 def _name(distribution: metadata.Distribution) -> str:
@@ -39,7 +43,7 @@ def _installed(name: str, wanted_by: str) -> metadata.Distribution:
 
 
 def _needed() -> dict[str, metadata.Distribution]:
-    plugins = filter(None, (entry.dist for entry in metadata.entry_points(group=PLUGIN_GROUP)))
+    plugins = [entry.dist for entry in metadata.entry_points(group=PLUGIN_GROUP) if entry.dist]
     pending = [(distribution, "") for distribution in (*plugins, _installed("gpuexec", "a bundle"))]
     found: dict[tuple[str, str], metadata.Distribution] = {}
     while pending:

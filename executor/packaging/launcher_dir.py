@@ -39,7 +39,7 @@ exec {python} -I -X utf8 -m executor.mesos.command {own} "$@"
 """
 
 
-class _Made(storage.Record):
+class _Origin(storage.Record):
     """What the folder was made from. It is kept in the folder."""
 
     source: str
@@ -49,7 +49,7 @@ class _Made(storage.Record):
     """The size and the time of each of Mesos's files."""
 
 
-class _Written(storage.Record):
+class _Location(storage.Record):
     path: str
 
 
@@ -68,7 +68,7 @@ def _package() -> str:
     return found.output.strip()
 
 
-def _check(source: str, folder: str) -> _Made | None:
+def _check(source: str, folder: str) -> _Origin | None:
     """Returns what an earlier one was made from."""
     if os.path.exists(f"{source}/{_RECORD}") or not os.path.isfile(f"{source}/{_NEEDED}"):
         remedy = f"Name the one that has Mesos's own {_NEEDED}, which is usually /usr/libexec/mesos."
@@ -78,12 +78,13 @@ def _check(source: str, folder: str) -> _Made | None:
         raise Invalid(
             f"{folder} exists, and gpuexec did not make it", "Name a new or empty folder.", EXIT_USAGE
         )
-    return storage.read_record(f"{folder}/{_RECORD}", _Made)
+    return storage.read_record(f"{folder}/{_RECORD}", _Origin)
 
 
 def _put(path: str, content: bytes, mode: int) -> None:
     """An agent may start it at any moment, so it has its mode before its name."""
-    storage.write_atomically(new := f"{os.path.dirname(path)}/.new", content)
+    new = f"{os.path.dirname(path)}/.new"
+    storage.write_atomically(new, content)
     os.chmod(new, mode)
     os.rename(new, path)
 
@@ -92,60 +93,53 @@ def write(source: str, folder: str, state_dir: str) -> bool:
     """Makes it, or renews it beneath a running agent. Returns whether Mesos has its own executor."""
     source, folder = os.path.abspath(source), os.path.abspath(folder)
     with step(f"write {folder}"):
-        earlier, made = (
-            _check(source, folder),
-            _Made(source, sys.executable, _package(), _programs_in(source)),
-        )
+        earlier = _check(source, folder)
+        origin = _Origin(source, sys.executable, _package(), _programs_in(source))
         os.makedirs(folder, exist_ok=True)
         os.chmod(folder, 0o755)
         if earlier is None:
             # A folder that has only this is known for ours, if the rest is cut short.
             _put(f"{folder}/{_RECORD}", b"", 0o644)
-        for name in made.programs.keys() - {EXECUTOR}:
-            storage.remove_file(new := f"{folder}/.new")
+        for name in origin.programs.keys() - {EXECUTOR}:
+            new = f"{folder}/.new"
+            storage.remove_file(new)
             os.symlink(f"{source}/{name}", new)
             os.rename(new, f"{folder}/{name}")
-        paths = {"own": f"{source}/{EXECUTOR}", "python": made.python, "package": made.package}
+        paths = {"own": f"{source}/{EXECUTOR}", "python": origin.python, "package": origin.package}
         script = _SCRIPT.format(**{key: shlex.quote(path) for key, path in paths.items()})
         _put(f"{folder}/{EXECUTOR}", os.fsencode(script), 0o755)
-        for name in (earlier.programs.keys() if earlier else set()) - {EXECUTOR, *made.programs}:
+        for name in (earlier.programs.keys() if earlier else set()) - {EXECUTOR, *origin.programs}:
             storage.remove_file(f"{folder}/{name}")
-        storage.write_record(f"{folder}/{_RECORD}", made)
+        storage.write_record(f"{folder}/{_RECORD}", origin)
         os.chmod(f"{folder}/{_RECORD}", 0o644)
         notes = storage.make_folder(f"{state_dir}/launchers")
-        storage.write_record(f"{notes}/{zlib.crc32(os.fsencode(folder)):08x}.json", _Written(folder))
-    return EXECUTOR in made.programs
+        storage.write_record(f"{notes}/{zlib.crc32(os.fsencode(folder)):08x}.json", _Location(folder))
+    return EXECUTOR in origin.programs
 
 
-def written(state_dir: str) -> Iterator[str]:
+def known_folders(state_dir: str) -> Iterator[str]:
     """The folders that were made on this host, and are still there."""
-    for name in storage.list_folder(notes := f"{state_dir}/launchers"):
-        if (note := storage.read_record(f"{notes}/{name}", _Written)) and os.path.isdir(note.path):
+    notes = f"{state_dir}/launchers"
+    for name in storage.list_folder(notes):
+        if (note := storage.read_record(f"{notes}/{name}", _Location)) and os.path.isdir(note.path):
             yield note.path
 
 
 def staleness(folder: str) -> tuple[str, str] | None:
     """Why the folder must be made again, and the command that does it."""
-    made = storage.read_record(f"{folder}/{_RECORD}", _Made)
-    words = [
-        "gpuexec",
-        "bundle",
-        "launcher-dir",
-        "--from",
-        made.source if made else "MESOS_DIR",
-        "-o",
-        folder,
-    ]
-    command = shlex.join(words)
-    if made is None:
+    origin = storage.read_record(f"{folder}/{_RECORD}", _Origin)
+    source = origin.source if origin else "MESOS_DIR"
+    command = shlex.join(["gpuexec", "bundle", "launcher-dir", "--from", source, "-o", folder])
+    if origin is None:
         return "its record is damaged", command
-    if not (os.path.exists(made.python) and os.path.exists(made.package)):
-        return f"the gpuexec that it starts, in {made.python}, is gone", command
+    if not (os.path.exists(origin.python) and os.path.exists(origin.package)):
+        return f"the gpuexec that it starts, in {origin.python}, is gone", command
     now = {}
     with suppress(OSError):
-        now = _programs_in(made.source)
-    if changed := sorted(name for name in {*now, *made.programs} if now.get(name) != made.programs.get(name)):
-        return f"Mesos has changed beneath it, in {made.source}: {', '.join(changed[:5])}", command
+        now = _programs_in(origin.source)
+    changed = sorted(name for name in {*now, *origin.programs} if now.get(name) != origin.programs.get(name))
+    if changed:
+        return f"Mesos has changed beneath it, in {origin.source}: {', '.join(changed[:5])}", command
     if lacking := [name for name in sorted({EXECUTOR, *now}) if not os.path.exists(f"{folder}/{name}")]:
         return f"it lacks {lacking[0]}", command
     return None

@@ -46,7 +46,8 @@ def relinked(program: bytes, loader: str, libraries: Sequence[str]) -> bytes:
     offset, address = _page_after(len(program)), _page_after(last_load.address + last_load.memory_size)
 
     tags_size = len(libraries) * _TAG.size + len(tags)
-    needed, paths = b"", (loader_path := os.fsencode(loader) + b"\0")
+    loader_path = os.fsencode(loader) + b"\0"
+    needed, paths = b"", loader_path
     for library in libraries:
         needed += _TAG.pack(_DT_NEEDED, address + tags_size + len(paths) - strings_at)
         paths += os.fsencode(library) + b"\0"

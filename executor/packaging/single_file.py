@@ -77,7 +77,8 @@ def _relocated(image: Tree) -> Tree:
 
 
 def write_executable(path: str, image: Tree) -> None:
-    write_tar(_relocated(image), archive := io.BytesIO())
+    archive = io.BytesIO()
+    write_tar(_relocated(image), archive)
     packed = gzip.compress(archive.getvalue(), 3, mtime=0)
     script = Path(__file__).with_suffix(".sh").read_text()
     values = {

@@ -26,7 +26,8 @@ def finish(final: str) -> None:
     work = Path(home())
     for name, paths in json.loads((work / LINKS).read_bytes()).items():
         loader, *libraries = (final + path for path in paths)
-        (program := Path(f"{work}{name}")).write_bytes(relinked(program.read_bytes(), loader, libraries))
+        program = Path(f"{work}{name}")
+        program.write_bytes(relinked(program.read_bytes(), loader, libraries))
     (work / "place").write_bytes(os.fsencode(final) + b"\n")
     if work == Path(final):
         (work / TEMPORARY).touch()

@@ -72,7 +72,7 @@ class _Copy:
         self.missing = Missing()
 
     def run(self, source: Node, copy: Node) -> None:
-        self._asked = self._way_to(source)
+        self._asked = self._full_names(source)
         self._add(_Part(source, copy))
         try:
             while self._pending:
@@ -82,12 +82,12 @@ class _Copy:
         for node, failure in self._destination.finish():
             self.missing.add(node.path, failure)
 
-    def _way_to(self, node: Node) -> tuple[bytes, ...]:
+    def _full_names(self, node: Node) -> tuple[bytes, ...]:
         """Its names, after one that tells a task's root from its sandbox."""
         return (b"" if node.top is self._tree.top else b"/", *node.names)
 
     def _add(self, part: _Part) -> None:
-        self._parts[self._way_to(part.source)] = part
+        self._parts[self._full_names(part.source)] = part
         self._pending.append(part)
 
     def _copy_part(self, part: _Part) -> None:
@@ -140,7 +140,7 @@ class _Copy:
 
     def _part_with(self, names: tuple[bytes, ...]) -> _Part | None:
         found = (self._parts.get(names[:depth]) for depth in range(len(names) + 1))
-        return next(filter(None, found), None)
+        return next((part for part in found if part), None)
 
     def _link(self, source: Node, copy: Node, part: _Part) -> None:
         text, target = source.entry.link, None
@@ -148,11 +148,11 @@ class _Copy:
             assert source.parent
             target = made_at(self._tree, source.parent, text)
         # A link to a folder that holds the whole copy has nothing of its own to bring.
-        if target and (names := self._way_to(target)) != self._asked[:-1][: len(names)]:
+        if target and (names := self._full_names(target)) != self._asked[:-1][: len(names)]:
             if (holder := self._part_with(names)) is None:
                 self._add(_Part(target, Node(copy.parent, target.entry, copy.name)))
                 return
-            is_as_it_was = holder is part and self._way_to(part.source) == self._asked
+            is_as_it_was = holder is part and self._full_names(part.source) == self._asked
             if not is_as_it_was or self._links is Links.FOLLOWED:
                 there = b"/".join((b"", *holder.copy.names, *names[holder.source.depth + 1 :]))
                 text = os.path.relpath(there or b"/", b"/" + b"/".join(copy.names[:-1]))

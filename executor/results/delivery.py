@@ -119,10 +119,8 @@ class TaskOutput:
             become_owner_of_own_files()
             with ExitStack() as stack:
                 tree: Tree = stack.enter_context(FolderTree(sandbox, SEEN_AT))
-                noted, root = (
-                    written.read(self._state_dir, self._task_id),
-                    f"{self._folder}/{written.ROOT_FOLDER}",
-                )
+                noted = written.read(self._state_dir, self._task_id)
+                root = f"{self._folder}/{written.ROOT_FOLDER}"
                 if noted and os.path.isdir(root):
                     tree = WithRoot(tree, stack.enter_context(FolderTree(root, is_overlay=True)), noted.began)
                 done = deliver(tree, folder)

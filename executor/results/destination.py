@@ -72,11 +72,12 @@ class Destination:
 
     def _put(self, node: Node, make: Callable[[bytes, int], None]) -> None:
         """`make` is given a name and a folder. What has the name already stays until it is replaced."""
-        folder = self._cursor.beside(node)
+        folder = self._cursor.at_parent(node)
         with suppress(FileExistsError):
             make(node.name, folder)
             return
-        make(partial := _partial_name(), folder)
+        partial = _partial_name()
+        make(partial, folder)
         try:
             os.rename(partial, node.name, src_dir_fd=folder, dst_dir_fd=folder)
         finally:
@@ -93,7 +94,7 @@ class Destination:
 
     def file(self, node: Node, pieces: Iterable[tuple[int, bytes]]) -> None:
         """It is written with no name, so that the kernel removes it if this process is killed."""
-        folder = self._cursor.beside(node)
+        folder = self._cursor.at_parent(node)
         try:
             fd = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder)
         except OSError as error:
@@ -109,7 +110,8 @@ class Destination:
 
     def _file_by_partial_name(self, node: Node, folder: int, pieces: Iterable[tuple[int, bytes]]) -> None:
         """For a filesystem, such as NFS, that has no files without names."""
-        fd = os.open(partial := _partial_name(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        partial = _partial_name()
+        fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         try:
             with _if_the_filesystem_can():
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -123,13 +125,13 @@ class Destination:
                 os.unlink(partial, dir_fd=folder)
 
     def _placed(self, node: Node) -> None:
-        folder = self._cursor.beside(node)
+        folder = self._cursor.at_parent(node)
         with _if_the_filesystem_can():
             os.utime(node.name, ns=(node.entry.modified,) * 2, dir_fd=folder, follow_symlinks=False)
         self._on_placing(node, os.lstat(node.name, dir_fd=folder))
 
     def hard_link(self, node: Node, first: Node) -> None:
-        source = self._other_cursor.beside(first)
+        source = self._other_cursor.at_parent(first)
         self._put(
             node,
             lambda name, at: os.link(
@@ -148,7 +150,7 @@ class Destination:
         if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
             raise Invalid("it is a device", "")
         self._put(node, lambda name, at: os.mknod(name, stat.S_IFMT(mode), dir_fd=at))
-        handle = os.open(node.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._cursor.beside(node))
+        handle = os.open(node.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._cursor.at_parent(node))
         try:
             os.chmod(f"/proc/self/fd/{handle}", mode & _FILE_BITS)
         finally:
@@ -157,12 +159,12 @@ class Destination:
 
     def folder(self, node: Node) -> None:
         """It gets its mode from `finish`, since that may forbid writing to it."""
-        beside = self._cursor.beside(node)
+        parent = self._cursor.at_parent(node)
         try:
-            os.mkdir(node.name, 0o700, dir_fd=beside)
-            self._on_placing(node, os.lstat(node.name, dir_fd=beside))
+            os.mkdir(node.name, 0o700, dir_fd=parent)
+            self._on_placing(node, os.lstat(node.name, dir_fd=parent))
         except FileExistsError:
-            if not stat.S_ISDIR(mode := os.lstat(node.name, dir_fd=beside).st_mode):
+            if not stat.S_ISDIR(mode := os.lstat(node.name, dir_fd=parent).st_mode):
                 what = "a link, which is never followed," if stat.S_ISLNK(mode) else "a file"
                 raise Invalid(f"the destination has {what} in the place of this folder", "") from None
             if mode & 0o700 != 0o700:
@@ -177,7 +179,7 @@ class Destination:
             try:
                 handle = os.dup(self._cursor.at(node))
                 try:
-                    self._cursor.beside(node)
+                    self._cursor.at_parent(node)
                     with _if_the_filesystem_can():
                         os.utime(f"/proc/self/fd/{handle}", ns=(node.entry.modified,) * 2)
                         os.chmod(f"/proc/self/fd/{handle}", stat.S_IMODE(node.entry.mode))

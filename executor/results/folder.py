@@ -53,7 +53,7 @@ class Cursor:
             self._trail.append((each, os.fstat(self._fd)))
         return self._fd
 
-    def beside(self, node: Node) -> int:
+    def at_parent(self, node: Node) -> int:
         """A descriptor of the folder that holds it."""
         assert node.parent
         return self.at(node.parent)
@@ -87,7 +87,7 @@ class FolderTree:
     def __init__(self, path: str, seen_at: Sequence[str] = (), *, is_overlay: bool = False) -> None:
         self.top, self.seen_at, self.cursor = top_folder(), seen_at, Cursor(path)
         self._is_overlay = is_overlay
-        self._kernels = set[int]()
+        self._kernel_filesystems = set[int]()
 
     def __enter__(self) -> Self:
         return self
@@ -99,10 +99,10 @@ class FolderTree:
         """For a running task's root. Reading /proc or /sys as root can block, or take what is the host's."""
         top = self.cursor.at(self.top)
         mounted = {os.lstat(name, dir_fd=top).st_dev for name in ("proc", "sys")}
-        self._kernels = mounted - {os.fstat(top).st_dev}
+        self._kernel_filesystems = mounted - {os.fstat(top).st_dev}
 
     def _check(self, fd: int) -> int:
-        if self._kernels and os.fstat(fd).st_dev in self._kernels:
+        if self._kernel_filesystems and os.fstat(fd).st_dev in self._kernel_filesystems:
             raise Invalid("it is the kernel's", "Read it with `gpuexec exec`.", EXIT_USAGE)
         return fd
 
@@ -126,7 +126,7 @@ class FolderTree:
     @contextmanager
     def opened(self, file: Node) -> Iterator[int]:
         """Only a regular file is opened, because opening a FIFO or a device could block or act."""
-        handle = os.open(file.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self.cursor.beside(file))
+        handle = os.open(file.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self.cursor.at_parent(file))
         try:
             if not stat.S_ISREG(os.fstat(self._check(handle)).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file")

@@ -35,14 +35,14 @@ def _plan(state_dir: str, task_id: str) -> tuple[list[tuple[str, str]], str]:
     history = History(state_dir).folder_of(task_id)
     if (noted := _written(state_dir, task_id)) is None:
         return [], history
-    keeper = next((path for path in noted.keepers if os.path.isdir(f"{path}/{task_id}")), history)
-    return sorted(item for item in noted.folders.items() if os.path.isdir(item[1])), keeper
+    kept_folder = next((path for path in noted.kept_folders if os.path.isdir(f"{path}/{task_id}")), history)
+    return sorted(item for item in noted.folders.items() if os.path.isdir(item[1])), kept_folder
 
 
 def needs_copying(state_dir: str, task_id: str) -> bool:
     """Whether it will take longer than a few renames."""
-    folders, keeper = _plan(state_dir, task_id)
-    return any(storage.mount_of(folder) != storage.mount_of(keeper) for _, folder in folders)
+    folders, kept_folder = _plan(state_dir, task_id)
+    return any(storage.mount_of(folder) != storage.mount_of(kept_folder) for _, folder in folders)
 
 
 def _move(folder: str, parent: int, name: str) -> None:
@@ -53,8 +53,10 @@ def _move(folder: str, parent: int, name: str) -> None:
         if error.errno not in (errno.EXDEV, errno.ENOTEMPTY, errno.EEXIST, errno.EACCES):
             raise
     # Every later command tries again, and none of them may fill the disk in vain.
-    disk, size = os.statvfs(target := f"/proc/self/fd/{parent}"), Tally().add(folder).size
-    problem = f"it takes {Size(size)}, and {Size(free := disk.f_bavail * disk.f_frsize)} is free"
+    target = f"/proc/self/fd/{parent}"
+    disk, size = os.statvfs(target), Tally().add(folder).size
+    free = disk.f_bavail * disk.f_frsize
+    problem = f"it takes {Size(size)}, and {Size(free)} is free"
     if size <= free:
         with FolderTree(folder, is_overlay=True) as tree:
             problem = str(copy(tree, tree.top, target, name, links=Links.KEPT))
@@ -72,9 +74,9 @@ def gather(state_dir: str, task_id: str) -> None:
     if not _plan(state_dir, task_id)[0]:
         return
     with step("keep what the task wrote"), storage.locked(History(state_dir).folder_of(task_id)):
-        folders, keeper = _plan(state_dir, task_id)
+        folders, kept_folder = _plan(state_dir, task_id)
         for path, folder in folders:
             is_root = path == "/"
-            top = keeper if is_root else storage.make_folder(f"{keeper}/{ROOT_FOLDER}")
+            top = kept_folder if is_root else storage.make_folder(f"{kept_folder}/{ROOT_FOLDER}")
             with Root(top) as root, root.locate(ROOT_FOLDER if is_root else path, create=True) as at:
                 _move(folder, at.folder_fd, at.name)

@@ -27,13 +27,15 @@ class _Measured(storage.Record):
     has_lost_its_copy: bool = False
 
 
-def measure(sandbox: str, root: str, stamp_at_start: int | None, *, is_brief: bool = False) -> Kept:
+def measure(sandbox: str, root: str, fingerprint_at_start: int | None, *, is_brief: bool = False) -> Kept:
     """What cannot be read counts as the user's."""
     output = Tally(is_brief=is_brief).add(f"{sandbox}/{OUTPUT_FOLDER}")
-    rest = written.beside_the_output(sandbox, [root], is_brief=is_brief)
+    rest = written.tally_other_files(sandbox, [root], is_brief=is_brief)
     logs = Tally(is_brief=is_brief).add(f"{sandbox}/{LOGS_FOLDER}")
-    has_more = rest.stamp is None or rest.stamp not in (0, stamp_at_start)
-    return Kept(size=output.size + rest.size + logs.size, has_output=output.stamp != 0, has_more=has_more)
+    has_more = rest.fingerprint is None or rest.fingerprint not in (0, fingerprint_at_start)
+    return Kept(
+        size=output.size + rest.size + logs.size, has_output=output.fingerprint != 0, has_more=has_more
+    )
 
 
 def _is_copied(output: str, copy: str) -> bool:
@@ -68,14 +70,14 @@ class Holdings:
 
     def _measure(self) -> _Measured:
         noted = written.read(self._state_dir, self.task.id)
-        kept = measure(self._sandbox, self._root, noted.stamp if noted else 0)
+        kept = measure(self._sandbox, self._root, noted.fingerprint if noted else 0)
         if noted is None and self.task.started is None and self.task.exit_code is not None:
             # A launch that failed has only what was sent to it.
             kept = replace(kept, has_more=False)
         elif noted and noted.has_unseen_logs and self._has_logs():
             kept = replace(kept, has_more=True)
         logs = Tally().add(self.folder, ("sandbox", ROOT_FOLDER))
-        return self._noted(_Measured(replace(kept, size=kept.size + logs.size)))
+        return self._stored(_Measured(replace(kept, size=kept.size + logs.size)))
 
     @contextmanager
     def _keeping_its_age(self) -> Iterator[None]:
@@ -88,7 +90,7 @@ class Holdings:
             if times:
                 os.utime(self.folder, ns=(times.st_atime_ns, times.st_mtime_ns))
 
-    def _noted(self, measured: _Measured) -> _Measured:
+    def _stored(self, measured: _Measured) -> _Measured:
         """Files may still arrive until the task has been cleaned up after."""
         if not os.path.exists(records.folder_of(self._state_dir, self.task.id)):
             with self._keeping_its_age():
@@ -111,7 +113,7 @@ class Holdings:
         with suppress(OSError):
             if not os.path.islink(self._output) and _is_copied(self._output, delivery.path):
                 return True
-        self._noted(replace(measured, has_lost_its_copy=True))
+        self._stored(replace(measured, has_lost_its_copy=True))
         return False
 
     @property
@@ -152,7 +154,7 @@ class Holdings:
         if delivery and not delivery.is_complete:
             # Its results may be links to its other files.
             paths.append(f"{self._sandbox}/{LOGS_FOLDER}")
-        elif delivery or Tally().add(self._output).stamp == 0:
+        elif delivery or Tally().add(self._output).fingerprint == 0:
             paths += self._sandbox, self._root
         else:
             paths += self._in_the_sandbox(OUTPUT_FOLDER)

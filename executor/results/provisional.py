@@ -54,23 +54,24 @@ class Provisional:
             if node.parent and (mode := os.fstat(at := cursor.at(node)).st_mode) & 0o700 != 0o700:
                 os.chmod(f"/proc/self/fd/{at}", mode | 0o700)
             node = Node(node, Entry(name, 0))
-        node.entry.mode = (found := os.lstat(node.name, dir_fd=cursor.beside(node))).st_mode
+        found = os.lstat(node.name, dir_fd=cursor.at_parent(node))
+        node.entry.mode = found.st_mode
         return node if _facts(node, found) == placed else None
 
     def _take(self, cursor: Cursor, node: Node, aside: str | None) -> None:
-        beside = os.dup(cursor.beside(node))
+        parent = os.dup(cursor.at_parent(node))
         try:
             if node.is_folder or aside is None:
-                (os.rmdir if node.is_folder else os.unlink)(node.name, dir_fd=beside)
+                (os.rmdir if node.is_folder else os.unlink)(node.name, dir_fd=parent)
                 return
             folder = top_folder()
             for name in (os.fsencode(aside), *node.names[:-1]):
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=cursor.at(folder))
                 folder = Node(folder, Entry(name, 0))
-            os.rename(node.name, node.name, src_dir_fd=beside, dst_dir_fd=cursor.at(folder))
+            os.rename(node.name, node.name, src_dir_fd=parent, dst_dir_fd=cursor.at(folder))
         finally:
-            os.close(beside)
+            os.close(parent)
 
     def take_back(self, aside: str | None) -> None:
         """Removes them, or moves them to the folder of that name. What the user has changed stays."""

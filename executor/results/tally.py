@@ -19,12 +19,15 @@ class TooMuch(Exception):
 
 
 class Tally:
-    """`stamp` is of the files and links, and stays the same when they are moved or copied with their times.
-    It is zero if there are none, and None if any could not be read. A brief one raises TooMuch early."""
+    """Adds up the disk space and a fingerprint of all the paths that are added to it.
+
+    `fingerprint` covers the names, sizes and times of files and links, so it survives a move, or a copy that
+    keeps times. It is zero if there are no files or links, and None if any could not be read. With
+    `is_brief`, `add` raises TooMuch as soon as the count shows that the work will not be quick."""
 
     def __init__(self, *, is_brief: bool = False) -> None:
         self.size, self._entries, self._is_brief = 0, 0, is_brief
-        self.stamp: int | None = 0
+        self.fingerprint: int | None = 0
         self._linked = set[tuple[int, int]]()
 
     def _count(self, found: os.stat_result, name: str) -> None:
@@ -35,34 +38,36 @@ class Tally:
             raise TooMuch
         if stat.S_ISREG(found.st_mode) and found.st_nlink > 1:
             self._linked.add(inode)
-        if self.stamp is not None and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
-            self.stamp = (
-                self.stamp + found.st_mtime_ns + found.st_size + 1 + crc32(os.fsencode(name))
+        if self.fingerprint is not None and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
+            self.fingerprint = (
+                self.fingerprint + found.st_mtime_ns + found.st_size + 1 + crc32(os.fsencode(name))
             ) % _WORD
 
-    def add(self, path: str, passed_over: Collection[str] = ()) -> "Tally":
+    def add(self, path: str, left_out: Collection[str] = ()) -> "Tally":
         """Adds what is at that path, if anything, less those names at its top."""
         try:
             if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
                 self._count(found, "")
                 return self
             with closing(Cursor(path)) as cursor:
-                self._add_folders(cursor, passed_over)
+                self._add_folders(cursor, left_out)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError:
-            self.stamp = None
+            self.fingerprint = None
         return self
 
-    def _add_folders(self, cursor: Cursor, passed_over: Collection[str]) -> None:
+    def _add_folders(self, cursor: Cursor, left_out: Collection[str]) -> None:
         pending = [top_folder()]
         while pending:
+            folder = pending.pop()
             try:
-                with os.scandir(f"/proc/self/fd/{cursor.at(folder := pending.pop())}") as entries:
+                with os.scandir(f"/proc/self/fd/{cursor.at(folder)}") as entries:
                     for entry in entries:
-                        if folder.parent or entry.name not in passed_over:
-                            self._count(found := entry.stat(follow_symlinks=False), entry.name)
+                        if folder.parent or entry.name not in left_out:
+                            found = entry.stat(follow_symlinks=False)
+                            self._count(found, entry.name)
                             if stat.S_ISDIR(found.st_mode):
                                 pending.append(Node(folder, Entry(os.fsencode(entry.name), found.st_mode)))
             except OSError:
-                self.stamp = None
+                self.fingerprint = None

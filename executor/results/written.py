@@ -25,9 +25,9 @@ _FILES_CLOCK = 5
 class Written(storage.Record):
     folders: dict[str, str]
     """By their paths in the task. The one for / takes what is written anywhere else."""
-    stamp: int | None = None
+    fingerprint: int | None = None
     """Of those and the sandbox, as the task found them."""
-    keepers: list[str] = []  # noqa: RUF012
+    kept_folders: list[str] = []  # noqa: RUF012
     """The paths, in each mount namespace that may clean up, of the Mesos sandbox's folder for its root."""
     has_unseen_logs: bool = False
     began: int = 0
@@ -42,7 +42,7 @@ def read(state_dir: str, task_id: str) -> Written | None:
     return storage.read_record(path_of(state_dir, task_id), Written)
 
 
-def beside_the_output(sandbox: str, others: Iterable[str], *, is_brief: bool = False) -> Tally:
+def tally_other_files(sandbox: str, others: Iterable[str], *, is_brief: bool = False) -> Tally:
     """All of a task's files but its $GPUEXEC_OUTPUT and its logs."""
     tally = Tally(is_brief=is_brief).add(sandbox, (OUTPUT_FOLDER, LOGS_FOLDER))
     for folder in others:
@@ -51,17 +51,21 @@ def beside_the_output(sandbox: str, others: Iterable[str], *, is_brief: bool = F
 
 
 def note(request: TaskRequest, record: TaskRecord, folders: Mapping[str, str], *, shows_logs: bool) -> None:
-    keepers = []
+    kept_folders = []
     if workspace := request.workspace:
-        keepers = [
+        kept_folders = [
             f"{path}/{KEPT_FOLDER}"
             for path in (workspace.path, workspace.on_host, HOST_ROOT + workspace.on_host)
         ]
         # Another executor has its own sandbox at the same path, so the folder bears the task's id.
-        storage.make_folder(os.path.dirname(keepers[0]))
-        storage.make_folder(f"{storage.make_folder(keepers[0])}/{record.id}")
-    stamp = beside_the_output(record.sandbox, folders.values()).stamp
+        storage.make_folder(os.path.dirname(kept_folders[0]))
+        storage.make_folder(f"{storage.make_folder(kept_folders[0])}/{record.id}")
+    fingerprint = tally_other_files(record.sandbox, folders.values()).fingerprint
     written = Written(
-        dict(folders), stamp, keepers, not (shows_logs or workspace), time.clock_gettime_ns(_FILES_CLOCK)
+        dict(folders),
+        fingerprint,
+        kept_folders,
+        not (shows_logs or workspace),
+        time.clock_gettime_ns(_FILES_CLOCK),
     )
     storage.write_record(path_of(request.state_dir, record.id), written)

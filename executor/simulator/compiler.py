@@ -72,7 +72,8 @@ class Markers:
             source = Path(name, "marker.c")
             source.write_text(f'const char *simulated_version(void) {{ return "{_VERSION_SLOT.decode()}"; }}')
             flags = ["-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{_SONAME_SLOT.decode()}"]
-            flags += ["-m32"] if bits == 32 and os.uname().machine == "x86_64" else []
+            if bits == 32 and os.uname().machine == "x86_64":
+                flags.append("-m32")
             self._template = _compile(Path(name, "marker"), *flags, str(source))
 
     def library(self, soname: str, version: str) -> bytes:

@@ -100,7 +100,7 @@ def _partitioned(scenario: Scenario, index: int, instances: int | None) -> Scena
     return scenario
 
 
-def _parser(gpu_count: int) -> argparse.ArgumentParser:
+def make_parser(gpu_count: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpuexec-sim",
         description="Changes the simulated GPU host.",
@@ -143,7 +143,8 @@ def _parser(gpu_count: int) -> argparse.ArgumentParser:
 def _apply(scenario: Scenario, args: argparse.Namespace) -> Scenario:
     if args.verb == "xid":
         if args.code in RESET_XIDS and args.gpu_instance == _WHOLE_GPU:
-            kernel.publish_state(scenario := _with_gpu(scenario, args.gpu, recovery_action="reset"))
+            scenario = _with_gpu(scenario, args.gpu, recovery_action="reset")
+            kernel.publish_state(scenario)
         _emit(args.gpu, _XID, args.code, args.gpu_instance)
     elif args.verb == "ecc":
         _emit(args.gpu, _DOUBLE_BIT_ECC, 0, _WHOLE_GPU)
@@ -178,7 +179,7 @@ def _load() -> Scenario:
 
 def main(arguments: list[str]) -> None:
     os.umask(0o022)
-    args = None if arguments[:1] == ["modprobe"] else _parser(len(_load().boards)).parse_args(arguments)
+    args = None if arguments[:1] == ["modprobe"] else make_parser(len(_load().boards)).parse_args(arguments)
     # Outside the lock, which the launch of the awaited task may need.
     if args and args.verb in ("xid", "ecc") and not args.unheard:
         _await_listener(args.gpu, args.wait)
@@ -187,7 +188,10 @@ def main(arguments: list[str]) -> None:
         after = _apply(before, args) if args else _modprobe(before, arguments[1:])
         save(after)
         # Rewriting /proc is not atomic, so it is left alone where only a GPU's state has changed.
-        (kernel.publish_state if replace(after, gpus=before.gpus) == before else kernel.publish)(after)
+        if replace(after, gpus=before.gpus) == before:
+            kernel.publish_state(after)
+        else:
+            kernel.publish(after)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,8 @@ def nodes(scenario: Scenario) -> dict[str, tuple[int, int]]:
 
 
 def make_node(name: str, major: int, minor: int) -> None:
-    (path := Path("/dev", name)).parent.mkdir(exist_ok=True)
+    path = Path("/dev", name)
+    path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
     path.chmod(0o444 if major == _CAPS else 0o666)
@@ -83,7 +84,8 @@ def _publish_majors(scenario: Scenario) -> None:
     # The name changed with driver 550.40.
     majors = {"nvidia" if scenario.driver >= "550.40" else "nvidia-frontend": _MAIN, "nvidia-caps": _CAPS}
     majors |= {"nvidia-nvswitch": _NVSWITCH, "nvidia-caps-imex-channels": _IMEX}
-    majors |= {"nvidia-uvm": scenario.uvm_major} if scenario.uvm_loaded else {}
+    if scenario.uvm_loaded:
+        majors["nvidia-uvm"] = scenario.uvm_major
     real = "".join(line for line in REAL_PROC_DEVICES.read_text().splitlines(True) if "nvidia" not in line)
     ours = "".join(f"{major} {name}\n" for name, major in majors.items() if scenario.driver_installed)
     # In place, because this file is mounted on /proc/devices.
@@ -111,7 +113,8 @@ def _publish_proc(scenario: Scenario) -> None:
 
 def publish_instances(gpu: SimulatedGpu) -> None:
     """The kernel has a folder for each MIG instance that exists."""
-    storage.remove_tree(folder := f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig")
+    folder = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig"
+    storage.remove_tree(folder)
     os.makedirs(folder)
     for name, minor in _capabilities([gpu]):
         write(f"{folder}/{name.partition('/')[2]}", f"DeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
@@ -120,7 +123,8 @@ def publish_instances(gpu: SimulatedGpu) -> None:
 def bind_module(scenario: Scenario) -> None:
     """Each load of the module makes a new `driver` link for each of its GPUs."""
     for gpu in scenario.boards:
-        os.symlink("../../../bus/pci/drivers/nvidia", new := f"{_PCI_DEVICES}/{gpu.pci}/.driver")
+        new = f"{_PCI_DEVICES}/{gpu.pci}/.driver"
+        os.symlink("../../../bus/pci/drivers/nvidia", new)
         os.rename(new, f"{_PCI_DEVICES}/{gpu.pci}/driver")
         publish_instances(gpu)
 
@@ -142,7 +146,8 @@ def publish(scenario: Scenario) -> None:
 
 def boot(scenario: Scenario) -> None:
     for index, gpu in enumerate(scenario.boards):
-        (folder := CONTROL.joinpath("devices", *gpu.bridges or (), str(gpu.pci))).mkdir(parents=True)
+        folder = CONTROL.joinpath("devices", *gpu.bridges or (), str(gpu.pci))
+        folder.mkdir(parents=True)
         os.symlink(folder, f"{_PCI_DEVICES}/{gpu.pci}")
         files = {"vendor": "0x10de", "class": "0x030200", "numa_node": gpu.numa_node}
         for name, value in (files | {f"drm/renderD{128 + index}/dev": f"226:{128 + index}"}).items():

@@ -29,16 +29,16 @@ def hold_signals() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
 
-def _announce_news(line: socket.socket) -> None:
+def _signal_on_message(channel: socket.socket) -> None:
     """Has the kernel send SIGIO when the other end writes or closes."""
-    fcntl.fcntl(line, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(channel, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
-def _news(line: socket.socket) -> bytes | None:
+def _message(channel: socket.socket) -> bytes | None:
     """Empty if the other end has closed, and None if it has said nothing."""
     with suppress(BlockingIOError):
-        return line.recv(1)
+        return channel.recv(1)
     return None
 
 
@@ -50,7 +50,7 @@ def _pass_on(received: signal.struct_siginfo, pid: int) -> None:
 
 def _follow_command(command: int, simulator: socket.socket) -> int:
     """Reaps orphans and passes signals on, until the command ends or the simulator is killed."""
-    while _news(simulator) is None:
+    while _message(simulator) is None:
         _pass_on(signal.sigwaitinfo(_AWAITED), command)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == command:
@@ -60,7 +60,7 @@ def _follow_command(command: int, simulator: socket.socket) -> int:
 
 
 def _be_init(start: Callable[[], int], tree: CgroupTree, simulator: socket.socket) -> None:
-    _announce_news(simulator)
+    _signal_on_message(simulator)
     try:
         code = _follow_command(start(), simulator)
     except Exception as error:
@@ -77,8 +77,8 @@ def _be_init(start: Callable[[], int], tree: CgroupTree, simulator: socket.socke
     tree.thaw()
 
 
-def _follow_init(init: int, tree: CgroupTree, line: socket.socket) -> int:
-    while (news := _news(line)) is None:
+def _follow_init(init: int, tree: CgroupTree, channel: socket.socket) -> int:
+    while (message := _message(channel)) is None:
         received = signal.sigwaitinfo(_AWAITED)
         if received.si_signo in _ENDING:
             tree.thaw()
@@ -90,7 +90,7 @@ def _follow_init(init: int, tree: CgroupTree, line: socket.socket) -> int:
             break
         if not signal.sigtimedwait([signal.SIGCHLD], _THAW_AGAIN_SECONDS):
             tree.thaw()
-    return news[0] if news else _KILLED
+    return message[0] if message else _KILLED
 
 
 def run_under_init(start: Callable[[], int], tree: CgroupTree) -> int:
@@ -105,5 +105,5 @@ def run_under_init(start: Callable[[], int], tree: CgroupTree) -> int:
             os._exit(0)
     inside.close()
     with outside:
-        _announce_news(outside)
+        _signal_on_message(outside)
         return _follow_init(init, tree, outside)

@@ -68,7 +68,8 @@ def _cover_system_folders() -> None:
 def _cover_kernel_files() -> None:
     linux.mount("proc", "/proc", "proc")
     # A user namespace may mount /proc only where there is one that nothing covers.
-    (whole := kernel.CONTROL / "proc").mkdir()
+    whole = kernel.CONTROL / "proc"
+    whole.mkdir()
     linux.mount("proc", str(whole), "proc")
     for path in ("/proc/driver", "/sys/bus/pci/devices", "/sys/module/nvidia"):
         if os.path.isdir(path):
@@ -85,10 +86,9 @@ def _give_own_state(scenario: Scenario, own_folders: Mapping[str, str]) -> None:
     for path, source in own_folders.items():
         os.mkdir(path)
         found = os.stat(source)
+        device = f" {os.major(found.st_dev)}:{os.minor(found.st_dev)} "
         # An overlay cannot hold the upper folder of a task's own.
-        if any(
-            f" {os.major(found.st_dev)}:{os.minor(found.st_dev)} " in m and " - overlay " in m for m in mounts
-        ):
+        if any(device in line and " - overlay " in line for line in mounts):
             _tmpfs(path, f"{stat.S_IMODE(found.st_mode):o}")
         else:
             linux.bind(source, path)
@@ -124,7 +124,8 @@ def _boot(
 
 def _start_fabric_manager() -> None:
     kernel.write("/run/nvidia-fabricmanager/socket", "")
-    os.symlink(programs.find_program("sleep") or "/bin/sleep", program := kernel.CONTROL / "nv-fabricmanager")
+    program = kernel.CONTROL / "nv-fabricmanager"
+    os.symlink(programs.find_program("sleep") or "/bin/sleep", program)
     os.posix_spawn(program, ["sleep", "infinity"], {})
 
 

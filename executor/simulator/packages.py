@@ -144,7 +144,8 @@ def install(scenario: Scenario, version: str, real: RealNvml | None = None) -> N
         for path, content in files.items():
             write(places.root + path, content, 0o755)
         for path, target in links.items():
-            (link := Path(places.root + path)).parent.mkdir(parents=True, exist_ok=True)
+            link = Path(places.root + path)
+            link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(target)
         _INSTALLED.write_text(json.dumps([places.root + path for path in (*files, *links)]))

@@ -56,7 +56,7 @@ class Handover:
             self._output.promise(request.output)
         self._write_list = None
         if request.workspace and request.keeps_files:
-            from executor.results.listing import write_list
+            from executor.results.list_writer import write_list
 
             self._write_list = write_list
 
@@ -124,6 +124,6 @@ class Handover:
         folder = f"{request.workspace.path}/{KEPT_FOLDER}"
         root, room = f"{folder}/{ROOT_FOLDER}", 0 if request.job.disk else _ROOM_IN_A_LIST
         noted = written.read(request.state_dir, request.id)
-        kept = holdings.measure(sandbox, root, noted.stamp if noted else None, is_brief=is_brief)
+        kept = holdings.measure(sandbox, root, noted.fingerprint if noted else None, is_brief=is_brief)
         self._write_list(folder, sandbox, request.sandbox_path, root, room, noted.began if noted else 0)
         return kept

@@ -128,7 +128,8 @@ class MesosCluster(MesosDaemons):
 
     def framework(self, **info: object) -> RecordingFramework:
         """Subscribes a new one. The keywords are fields of its FrameworkInfo."""
-        self._frameworks.append(framework := RecordingFramework(self.host, **info))
+        framework = RecordingFramework(self.host, **info)
+        self._frameworks.append(framework)
         return framework
 
     def executor_image(self) -> str:

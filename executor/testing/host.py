@@ -47,6 +47,13 @@ def _only_child(pid: int) -> int:
     raise Unavailable("the simulator's first process is not in /proc")
 
 
+def _listener_flags(wait: float, unheard: bool) -> list[str]:
+    flags = [f"--wait={wait}"]
+    if unheard:
+        flags.append("--unheard")
+    return flags
+
+
 def _check_machine() -> None:
     if os.geteuid() != 0:
         raise Unavailable("it needs root, for namespaces and device nodes. Run pytest with sudo.")
@@ -80,7 +87,7 @@ class GpuHost:
         self.env |= {"PATH": path, "HOME": str(folder), "GPUEXEC_SIMULATED": "1"}
         self._started: list[subprocess.Popen[Any]] = []
         with ExitStack() as stack:
-            self.pid = self._boot(stack, scenario, ["--cgroup-v1"] * for_mesos)
+            self.pid = self._boot(stack, scenario, ["--cgroup-v1"] if for_mesos else [])
             self._namespaces = {}
             for name in "pid", "net", "cgroup", "mnt":
                 self._namespaces[name] = os.open(f"/proc/{self.pid}/ns/{name}", os.O_RDONLY)
@@ -89,9 +96,10 @@ class GpuHost:
 
     def _boot(self, stack: ExitStack, scenario: Mapping[str, Any], flags: list[str]) -> int:
         """The simulation lasts until its input closes, and so never outlives this process."""
-        (file := self.folder / "scenario.json").write_text(json.dumps(dict(scenario), default=os.fspath))
+        file, log = self.folder / "scenario.json", self.folder / "simulator.log"
+        file.write_text(json.dumps(dict(scenario), default=os.fspath))
         command = [sys.executable, "-Pm", "executor", "simulate", "--private-network", f"--scenario={file}"]
-        with (log := self.folder / "simulator.log").open("w") as errors:
+        with log.open("w") as errors:
             simulator = subprocess.Popen(
                 [*command, *flags, "--", "sh", "-c", "echo; read _"],
                 stdin=subprocess.PIPE,
@@ -101,13 +109,14 @@ class GpuHost:
             )
         stack.callback(simulator.communicate, timeout=_END_SECONDS)
         assert simulator.stdout
-        (waiting := select.poll()).register(simulator.stdout)
+        waiting = select.poll()
+        waiting.register(simulator.stdout)
         if not waiting.poll(_BOOT_SECONDS * 1000):
             raise TimeoutError(f"the simulated host did not boot in {_BOOT_SECONDS} s")
         if not simulator.stdout.readline():
-            is_our_fault = simulator.wait(_END_SECONDS) == EXIT_USAGE
+            is_bad_scenario = simulator.wait(_END_SECONDS) == EXIT_USAGE
             why = log.read_text(errors="replace").strip().rpartition("gpuexec: ")[2]
-            raise (ValueError if is_our_fault else Unavailable)(why)
+            raise (ValueError if is_bad_scenario else Unavailable)(why)
         return _only_child(simulator.pid)
 
     def close(self) -> None:
@@ -211,11 +220,11 @@ class GpuHost:
     def xid(self, gpu: int, code: int, *, wait: float = 30, unheard: bool = False) -> None:
         """Reports an XID error; 79 is a GPU that has fallen off the bus. It waits for a task's monitor or
         another listener, and fails the test if none comes, unless the error is meant to go `unheard`."""
-        self._change("xid", gpu, code, f"--wait={wait}", *["--unheard"] * unheard)
+        self._change("xid", gpu, code, *_listener_flags(wait, unheard))
 
     def ecc_error(self, gpu: int, *, wait: float = 30, unheard: bool = False) -> None:
         """Reports a double-bit ECC error, as `xid` does."""
-        self._change("ecc", gpu, f"--wait={wait}", *["--unheard"] * unheard)
+        self._change("ecc", gpu, *_listener_flags(wait, unheard))
 
     def lose_gpu(self, gpu: int) -> None:
         """Drops it off the bus. A running task's monitor notices at its next sample."""

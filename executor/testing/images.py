@@ -26,6 +26,5 @@ def write_small_image(
         tree[str(Path("/", name))] = content.encode() if isinstance(content, str) else content
     variables = {"PATH": installed.SYSTEM_PATH, **env}
     path.parent.mkdir(exist_ok=True)
-    write_image(
-        str(path), path.stem, tree, {"Env": [f"{k}={v}" for k, v in variables.items()], "Cmd": ["sh"]}
-    )
+    config = {"Env": [f"{name}={value}" for name, value in variables.items()], "Cmd": ["sh"]}
+    write_image(str(path), path.stem, tree, config)

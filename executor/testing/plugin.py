@@ -59,7 +59,8 @@ def gpu_host(request: pytest.FixtureRequest) -> "Iterator[GpuHost]":
         scenario.update(marker.kwargs)
     with ExitStack() as stack:
         shared = request.getfixturevalue("_gpuexec_folder")
-        (folder := Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shared)))).chmod(0o755)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shared)))
+        folder.chmod(0o755)
         try:
             host = GpuHost(folder, scenario, for_mesos="mesos_cluster" in request.fixturenames)
         except Unavailable as error:

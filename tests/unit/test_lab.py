@@ -11,5 +11,5 @@ def test_a_lab_is_built_again_only_when_its_sources_change(tmp_path, monkeypatch
     monkeypatch.setattr(lab, "_build", builds.append)
     lab.install(prefix := tmp_path / "lab"), lab.install(prefix)
     assert builds == [prefix]
-    (sources / "launcher.cpp").write_text("// Changed.")
+    (sources / "main.cpp").write_text("// Changed.")
     assert lab.install(prefix) == prefix / "bin" and builds == [prefix, prefix]

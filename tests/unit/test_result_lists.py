@@ -15,8 +15,8 @@ from support.images import put
 from support.projects import tree
 
 from executor.results.delivery import deliver
-from executor.results.listed import FileList, ListedTree
-from executor.results.listing import Head, write_list
+from executor.results.list_reader import FileList, ListedTree
+from executor.results.list_writer import Head, write_list
 from executor.results.tree import Entry
 from isolators.errors import Failure
 

@@ -1,7 +1,7 @@
 """Installs a real Apache Mesos 1.11.0 master and agent, for machines that have none.
 
 No distribution packages Mesos. Apache's own `mesos.scheduler` archive for Python holds all of it in one
-library, and launcher.cpp gives that a main().
+library, and main.cpp gives that a main().
 """
 
 import fcntl
@@ -99,16 +99,17 @@ def _build_placeholders(library: Path) -> None:
                 versions[version].append(name)
         script = library.with_name(f"{soname}.map")
         script.write_text("".join(f"{v} {{ {'; '.join(names)}; }};\n" for v, names in versions.items()))
-        flags = [f"-Wl,-soname,{soname}"] + [f"-Wl,--version-script,{script}"] * bool(versions)
+        flags = [f"-Wl,-soname,{soname}"]
+        if versions:
+            flags.append(f"-Wl,--version-script,{script}")
         _run("gcc", "-shared", "-fPIC", "-xc", "-", *flags, "-o", library.with_name(soname), text=source)
         script.unlink()
 
 
 def _build(prefix: Path) -> None:
     if os.uname().machine != "x86_64":
-        raise Failure(
-            "the Mesos that gpuexec can install is for x86-64", _OR_YOUR_OWN.replace("Or put", "Put")
-        )
+        remedy = "Put mesos-master and mesos-agent on PATH."
+        raise Failure("the Mesos that gpuexec can install is for x86-64", remedy)
     if missing := [tool for tool in ("gcc", "g++", "nm") if not shutil.which(tool)]:
         raise Failure(f"installing Mesos needs {', '.join(missing)}", _PACKAGES)
     lib, programs = prefix / "lib", prefix / "bin"
@@ -117,19 +118,19 @@ def _build(prefix: Path) -> None:
     if not (library := lib / "libmesos.so").exists():
         _download(library)
     _build_placeholders(library)
-    launcher = programs / PROGRAMS[0]
-    source = "-std=c++17", "-O1", f'-DBIN_DIR="{programs}"', _HERE / "launcher.cpp"
+    program = programs / PROGRAMS[0]
+    source = "-std=c++17", "-O1", f'-DBIN_DIR="{programs}"', _HERE / "main.cpp"
     linking = f"-L{lib}", "-Wl,--no-as-needed", "-lmesos", f"-Wl,--disable-new-dtags,-rpath,{lib}"
-    _run("g++", *source, "-o", launcher, "-rdynamic", *linking, "-Wl,--allow-shlib-undefined")
-    if lacking := re.findall(r"(\S+) => not found", _run("ldd", launcher)):
+    _run("g++", *source, "-o", program, "-rdynamic", *linking, "-Wl,--allow-shlib-undefined")
+    if lacking := re.findall(r"(\S+) => not found", _run("ldd", program)):
         raise Failure(f"Mesos needs {lacking[0]}", _PACKAGES)
     for name in PROGRAMS[1:]:
         (programs / name).unlink(missing_ok=True)
-        os.link(launcher, programs / name)
+        os.link(program, programs / name)
     Path(shutil.copy(_HERE / "fetcher.py", programs / "mesos-fetcher")).chmod(0o755)
 
 
-def _take_turn(lock: io.TextIOWrapper) -> None:
+def _wait_for_lock(lock: io.TextIOWrapper) -> None:
     deadline = time.monotonic() + _BUILD_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
@@ -139,7 +140,7 @@ def _take_turn(lock: io.TextIOWrapper) -> None:
 
 
 def _digest_of_sources() -> str:
-    sources = b"".join((_HERE / name).read_bytes() for name in ("lab.py", "launcher.cpp", "fetcher.py"))
+    sources = b"".join((_HERE / name).read_bytes() for name in ("lab.py", "main.cpp", "fetcher.py"))
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
@@ -155,7 +156,7 @@ def install(prefix: Path) -> Path:
         with step(f"install Mesos in {prefix}"):
             prefix.mkdir(parents=True, exist_ok=True)
             with (prefix / "lock").open("w") as lock:
-                _take_turn(lock)
+                _wait_for_lock(lock)
                 if not _is_current(prefix):
                     (prefix / _STAMP).unlink(missing_ok=True)
                     _build(prefix)

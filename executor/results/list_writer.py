@@ -71,7 +71,8 @@ class _Writer:
         folder.entries, folder.size = [], 0
 
     def _add(self, folder: _OpenFolder, entry: Entry) -> None:
-        folder.entries.append(msgspec.Raw(packed := msgspec.msgpack.encode(entry)))
+        packed = msgspec.msgpack.encode(entry)
+        folder.entries.append(msgspec.Raw(packed))
         folder.size += len(packed)
         if folder.size >= _BLOCK_BYTES:
             self._flush(folder)
@@ -97,8 +98,8 @@ class _Writer:
                         small = os.pread(fd, entry.size, 0)
             if small is None and folder.length_with(file.name) > _LONGEST_PATH:
                 entry.alias = storage.random_name()
-                beside, alias = tree.cursor.beside(file), f"{self._folder}/{entry.alias}"
-                os.link(file.name, alias, src_dir_fd=beside, follow_symlinks=False)
+                parent, alias = tree.cursor.at_parent(file), f"{self._folder}/{entry.alias}"
+                os.link(file.name, alias, src_dir_fd=parent, follow_symlinks=False)
         except OSError as error:
             entry.problem = error.strerror or str(error)
         if small is not None:
@@ -121,8 +122,10 @@ class _Writer:
                 if open_folders:
                     self._add(open_folders[-1], folder.node.entry)
             elif node.is_folder:
-                open_folders.append(inner := _OpenFolder(node, tree.children(node), folder))
-                inner.is_result |= bool(result and node.depth == result.depth and node.names == result.names)
+                inner = _OpenFolder(node, tree.children(node), folder)
+                if result and node.depth == result.depth and node.names == result.names:
+                    inner.is_result = True
+                open_folders.append(inner)
             else:
                 if stat.S_ISREG(node.entry.mode) and node.entry.size:
                     self._describe(tree, node, folder)
@@ -135,7 +138,8 @@ def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int, be
     unfinished = f"{storage.make_folder(folder)}/.{LIST_FILE}.{storage.random_name()}"
     with ExitStack() as stack:
         stack.callback(storage.remove_file, unfinished)
-        writer = _Writer(file := stack.enter_context(open(unfinished, "xb")), folder, room)
+        file = stack.enter_context(open(unfinished, "xb"))
+        writer = _Writer(file, folder, room)
         tree = stack.enter_context(FolderTree(sandbox, [seen_at]))
         own = writer.tree(tree, resolve(tree, tree.top, OUTPUT_FOLDER.encode()))
         has_root = os.path.isdir(root)

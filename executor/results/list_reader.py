@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from executor.results.listing import LENGTH_BYTES, LIST_FILE, Block, Head
+from executor.results.list_writer import LENGTH_BYTES, LIST_FILE, Block, Head
 from executor.results.tree import Entry, Node
 from isolators.base import storage
 from isolators.errors import Failure
@@ -105,8 +105,8 @@ class ListedTree:
         while place:
             block = self._list.decoded(place, Block)
             # All that a block refers to comes before it, so no list can lead round in a circle.
-            places = filter(None, (block.earlier, *(entry.place for entry in block.entries)))
-            if any(offset >= place[0] for offset, _ in places):
+            referred_to = block.earlier, *(entry.place for entry in block.entries)
+            if any(other and other[0] >= place[0] for other in referred_to):
                 raise _damaged()
             yield from block.entries
             place = block.earlier
