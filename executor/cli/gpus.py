@@ -24,8 +24,9 @@ from isolators.gpu.inventory import topology
 from isolators.gpu.inventory.nvml_cache import NvmlCache
 from isolators.gpu.model import Gpu, Link
 from isolators.leasing import shared_leases
-from isolators.leasing.leases import SHARED_FOLDER, Leases
+from isolators.leasing.leases import Leases
 from isolators.leasing.quarantine import Quarantine
+from isolators.leasing.record import SHARED_FOLDER
 
 _REPORT = "gpuexec-report.json"
 

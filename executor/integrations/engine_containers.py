@@ -22,7 +22,7 @@ from isolators.gpu.grant import Claim
 from isolators.gpu.isolator import GpuIsolator, Grant
 from isolators.gpu.requirements import Needs
 from isolators.leasing.leases import Busy
-from isolators.leasing.tenant import ProcessId, Tenant
+from isolators.leasing.record import ProcessId, Tenant
 
 _SHORT_ID = 12
 

@@ -49,7 +49,7 @@ def _serve(call: Call, runtime: str) -> int | None:
     from isolators.base.rootfs import Root
     from isolators.gpu.driver.locate import DriverAbsent
     from isolators.leasing.leases import Leases
-    from isolators.leasing.tenant import ProcessId
+    from isolators.leasing.record import ProcessId
 
     leases = Leases(installation.state_dir)
     with Root(bundle.rootfs) as rootfs, ExitStack() as undo:

@@ -21,7 +21,7 @@ from executor.simulator.scenario import Scenario
 from isolators.base import linux, log, programs, storage
 from isolators.base.shadow import shadow
 from isolators.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, Invalid, require_root, step
-from isolators.leasing.leases import SHARED_FOLDER
+from isolators.leasing.record import SHARED_FOLDER
 
 _MESOS_FOLDER = "/var/lib/mesos"
 _KEPT_NODES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "kmsg", "fuse", "net/tun")

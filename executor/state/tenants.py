@@ -6,7 +6,8 @@ from executor.job.owner import Owner
 from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.base import linux, storage
-from isolators.leasing.leases import Lease, Leases
+from isolators.leasing.leases import Leases
+from isolators.leasing.record import Lease
 
 
 def entry_of(lease: Lease, ended: float, *, estimated: bool) -> Entry:

@@ -19,7 +19,7 @@ from isolators.gpu.model import Gpu, Inventory, Link
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings
 from isolators.leasing.leases import Busy, Leases
-from isolators.leasing.tenant import Tenant
+from isolators.leasing.record import Tenant
 
 # A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
 _RECOVERY_SECONDS = 10.0

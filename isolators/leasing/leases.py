@@ -17,17 +17,9 @@ from msgspec.structs import replace
 
 from isolators.base import linux, storage
 from isolators.errors import Failure
-from isolators.leasing.tenant import ProcessId, Tenant
-
-SHARED_FOLDER = "/var/lib/gpuexec-leases"
-ROOTS_FOLDER, USERS_FOLDER = f"{SHARED_FOLDER}/root", f"{SHARED_FOLDER}/users"
+from isolators.leasing.record import ROOTS_FOLDER, USERS_FOLDER, Lease, ProcessId, Tenant, own_shared_folder
 
 _RACES = 30
-
-
-def own_shared_folder() -> str:
-    """The user id would not do: inside a user namespace it is 0 for anyone."""
-    return ROOTS_FOLDER if os.access(ROOTS_FOLDER, os.W_OK) else USERS_FOLDER
 
 
 class Leasable(Protocol):
@@ -42,27 +34,6 @@ class Leasable(Protocol):
 
 
 U = TypeVar("U", bound=Leasable)
-
-
-class Lease(storage.Record):
-    """The record that one task holds some GPUs, or is waiting for them."""
-
-    task_id: str
-    holder: str
-    since: float
-    """Its place in the queue: later than that of every lease before it, whatever the clock does."""
-    held: list[str] = []  # noqa: RUF012
-    awaited: list[str] = []  # noqa: RUF012
-    tenant: Tenant | None = None
-    is_unkillable: bool = False
-
-    @property
-    def shown_holder(self) -> str:
-        return self.holder + ", which cannot be killed" * self.is_unkillable
-
-    @property
-    def shares(self) -> bool:
-        return self.tenant is not None and self.tenant.shares
 
 
 class Busy(Failure):

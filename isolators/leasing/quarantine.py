@@ -2,10 +2,7 @@
 
 import time
 
-from msgspec.structs import replace
-
 from isolators.base import linux, storage
-from isolators.gpu.model import Gpu
 
 
 class _Entry(storage.Record):
@@ -33,10 +30,6 @@ class Quarantine:
             for entry in entries
             if entry.boot_id == linux.boot_id()
         }
-
-    def applied_to(self, gpus: list[Gpu]) -> list[Gpu]:
-        faults = self.faults()
-        return [replace(g, fault=faults.get(g.uuid) or faults.get(g.board_uuid) or g.fault) for g in gpus]
 
     def add(self, uuid: str, fault: str) -> None:
         storage.make_folder(self._folder)

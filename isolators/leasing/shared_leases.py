@@ -19,8 +19,14 @@ from contextlib import suppress
 import msgspec
 
 from isolators.base import linux, storage
-from isolators.leasing.leases import ROOTS_FOLDER, SHARED_FOLDER, USERS_FOLDER, Lease, own_shared_folder
-from isolators.leasing.tenant import ProcessId
+from isolators.leasing.record import (
+    ROOTS_FOLDER,
+    SHARED_FOLDER,
+    USERS_FOLDER,
+    Lease,
+    ProcessId,
+    own_shared_folder,
+)
 
 _MAX_BYTES = 64 << 10
 _MAX_PID = 1 << 22

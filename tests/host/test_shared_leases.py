@@ -8,7 +8,7 @@ import pytest
 from support import assert_refused, eventually
 
 from executor.simulator.scenario import uuid_of
-from isolators.leasing.leases import ROOTS_FOLDER, SHARED_FOLDER, USERS_FOLDER
+from isolators.leasing.record import ROOTS_FOLDER, SHARED_FOLDER, USERS_FOLDER
 
 NODES = "echo /dev/nvidia[0-9]"
 # Takes and releases the one GPU over and over, and fails if it finds that another has it too.

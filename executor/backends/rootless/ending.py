@@ -11,7 +11,7 @@ from contextlib import suppress
 from executor.backends.rootless.pid_namespace import end_token_holders
 from isolators.base import storage
 from isolators.base.child import wait_readable
-from isolators.leasing.tenant import ProcessId
+from isolators.leasing.record import ProcessId
 
 _INIT_FILE = "init.json"
 

@@ -109,7 +109,7 @@ class _Reading:
         if unknown or not self._found.cuda_version:
             self._ask(unknown)
         gpus = [gpu for board in self._boards.values() for gpu in board if not kernel.is_closed_instance(gpu)]
-        self._found.gpus = self._quarantine.applied_to(gpus)
+        self._found.gpus = _with_quarantines(gpus, self._quarantine)
         return self._found
 
 
@@ -118,9 +118,14 @@ def read(settings: GpuSettings, state_dir: str, library: str, afresh: Callable[[
     return _Reading(settings, state_dir, library).inventory(afresh)
 
 
+def _with_quarantines(gpus: list[Gpu], quarantine: Quarantine) -> list[Gpu]:
+    faults = quarantine.faults()
+    return [replace(g, fault=faults.get(g.uuid) or faults.get(g.board_uuid) or g.fault) for g in gpus]
+
+
 def with_new_faults(gpus: list[Gpu], state_dir: str) -> list[Gpu]:
     """For a list that was read a while ago."""
-    gpus = Quarantine(state_dir).applied_to(gpus)
+    gpus = _with_quarantines(gpus, Quarantine(state_dir))
     return [replace(gpu, fault=_GONE) if not gpu.fault and gpu.pci and _is_gone(gpu) else gpu for gpu in gpus]
 
 

@@ -1,14 +1,24 @@
-"""A container that another engine runs, as the holder of a lease."""
+"""What a lease records, and the folders in which users show their leases to each other."""
 
 import os
 
 from msgspec import Struct
 
 from isolators.base import linux
-from isolators.base.storage import read_text
+from isolators.base.storage import Record, read_text
+
+SHARED_FOLDER = "/var/lib/gpuexec-leases"
+ROOTS_FOLDER, USERS_FOLDER = f"{SHARED_FOLDER}/root", f"{SHARED_FOLDER}/users"
 
 # Counted from the field after the command's name in /proc/PID/stat.
 _START_TIME = 19
+
+
+def own_shared_folder() -> str:
+    """Returns the folder in which this process publishes its leases.
+
+    Write access decides, because inside a user namespace anyone's user id is 0."""
+    return ROOTS_FOLDER if os.access(ROOTS_FOLDER, os.W_OK) else USERS_FOLDER
 
 
 def _namespace() -> int:
@@ -50,3 +60,24 @@ class Tenant(Struct, frozen=True):
     container: str = ""
     driver: str = ""
     """These two are for the ledger: the container's short id, and the driver's version."""
+
+
+class Lease(Record):
+    """The record that one task holds some GPUs, or is waiting for them."""
+
+    task_id: str
+    holder: str
+    since: float
+    """The lease's place in the queue: later than every earlier lease's, whatever the clock does."""
+    held: list[str] = []  # noqa: RUF012
+    awaited: list[str] = []  # noqa: RUF012
+    tenant: Tenant | None = None
+    is_unkillable: bool = False
+
+    @property
+    def shown_holder(self) -> str:
+        return f"{self.holder}, which cannot be killed" if self.is_unkillable else self.holder
+
+    @property
+    def shares(self) -> bool:
+        return self.tenant is not None and self.tenant.shares
