@@ -1,7 +1,11 @@
 """Ends what is left of a task, frees its GPUs, keeps what it wrote and removes the rest.
 
-It is the same whoever does it: the task's own supervisor, its guard, or a later command that sweeps. Each
-step can be repeated, so they need not take turns.
+This is the undoing of a launch. It has four parts, which always run in this order: `end_container`,
+`free_gpus`, `keep_files` and `remove_folders`. Each launch step names the parts that undo it. A part goes by
+the task's record alone, and accepts a launch that never reached the step.
+
+The work is the same whoever does it: the task's own supervisor, its guard, or a later command's recovery.
+Each part can be repeated, so those processes need not take turns.
 """
 
 import os
@@ -19,20 +23,32 @@ from isolators.errors import Failure
 from isolators.leasing.leases import Leases
 
 OWN_PATIENCE = 10.0
-_SWEEP_PATIENCE = 1.0
+_RECOVERY_PATIENCE = 1.0
 # For a task that has outlasted a wait before. Every command would otherwise wait for it again.
 GLANCE = 0.05
 # A dead supervisor's launcher holds its lock until that has died too.
 _GUARD_PATIENCE = 60.0
 
 
+def end_container(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool) -> Failure | None:
+    """Kills the task's processes, and removes its cgroups and its Docker containers.
+
+    Returns None once no process is left, and otherwise the reason why one may remain."""
+    return backend_of(record).release(state_dir, record, patience, is_own=is_own)
+
+
+def free_gpus(state_dir: str, task_id: str) -> None:
+    """Releases the task's lease. Call it only when no process of the task is left."""
+    Leases(state_dir).release(task_id)
+
+
 def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool = False) -> Failure | None:
     """Kills what is left of the task and frees its GPUs, or says why a process may remain.
 
-    `is_own` is for the process that made the record."""
-    if obstacle := backend_of(record).release(state_dir, record, patience, is_own=is_own):
+    `is_own` says that the caller is the process that made the record."""
+    if obstacle := end_container(state_dir, record, patience, is_own=is_own):
         return obstacle
-    Leases(state_dir).release(record.id)
+    free_gpus(state_dir, record.id)
     return None
 
 
@@ -50,8 +66,10 @@ def mark_unkillable(state_dir: str, task_id: str) -> None:
         Leases(state_dir).mark_unkillable(task_id)
 
 
-def _close_history(state_dir: str, task_id: str, is_witness: bool) -> None:
-    """Raises if what the task wrote cannot be kept, and then nothing of it may be removed."""
+def keep_files(state_dir: str, task_id: str, is_witness: bool) -> None:
+    """Moves what the task wrote to where it is kept, and closes its entry in the history.
+
+    Raises if the files cannot be kept. The task's folders must then not be removed."""
 
     def note_loss(summary: Summary) -> None:
         from executor.state.accounts import record_loss
@@ -66,9 +84,8 @@ def _close_history(state_dir: str, task_id: str, is_witness: bool) -> None:
         Holdings(state_dir, summary).forget()
 
 
-def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True) -> None:
-    """Only for a task that has been released. A witness knows that it has only just ended."""
-    _close_history(state_dir, record.id, is_witness)
+def remove_folders(state_dir: str, record: TaskRecord) -> None:
+    """Removes the task's scratch folder, and then its folder in tasks/, which holds the record."""
     for folder in dict.fromkeys(
         (record.scratch, record.scratch_on_host, records.folder_of(state_dir, record.id))
     ):
@@ -79,6 +96,14 @@ def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True)
     own = (f"{folder}/{PRIVATE_FOLDER}/state" for folder in (os.path.dirname(record.sandbox), record.sandbox))
     if state_dir in own and not records.live_ids(state_dir):
         storage.remove_tree(state_dir)
+
+
+def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True) -> None:
+    """Keeps what a task wrote, and removes the rest of its files. The task must have been released.
+
+    `is_witness` says that the caller saw the task end just now, so that the time of its end is known."""
+    keep_files(state_dir, record.id, is_witness)
+    remove_folders(state_dir, record)
 
 
 def _is_left_to_the_host(record: TaskRecord) -> bool:
@@ -101,8 +126,8 @@ def _clean_up(
     folder = records.folder_of(state_dir, task_id)
     if record is None:
         # The record comes before anything else, so only a power cut can leave a lease with none.
-        Leases(state_dir).release(task_id)
-        _close_history(state_dir, task_id, is_witness)
+        free_gpus(state_dir, task_id)
+        keep_files(state_dir, task_id, is_witness)
         storage.remove_tree(folder)
         return True
     log.info("cleaning up after %s", record.holder)
@@ -116,7 +141,7 @@ def _clean_up(
     if sees_host or not _is_left_to_the_host(record):
         remove_files(state_dir, record, is_witness=is_witness)
     else:
-        _close_history(state_dir, task_id, is_witness)
+        keep_files(state_dir, task_id, is_witness)
         for name in ("uses.json", UNKILLABLE):
             storage.remove_file(f"{folder}/{name}")
     return True
@@ -138,15 +163,17 @@ def recover(state_dir: str, *, sees_host: bool = True) -> None:
         for name in leased - set(records.live_ids(state_dir)):
             from executor.state.tenants import AccountedLeases
 
-            AccountedLeases(state_dir, is_witness=False).release_unless_tenant_lives(name, _SWEEP_PATIENCE)
-    crashed = records.crashed_ids(state_dir, _SWEEP_PATIENCE)
+            AccountedLeases(state_dir, is_witness=False).release_unless_tenant_lives(name, _RECOVERY_PATIENCE)
+    crashed = records.crashed_ids(state_dir, _RECOVERY_PATIENCE)
     # A daemon that has not answered for one task would keep us waiting as long for each of its others.
     silent = set()
     for task_id in crashed:
         try:
             record = records.read(state_dir, task_id)
             daemon = record and backend_of(record).daemon
-            if daemon not in silent and not _clean_up(state_dir, task_id, record, _SWEEP_PATIENCE, sees_host):
+            if daemon not in silent and not _clean_up(
+                state_dir, task_id, record, _RECOVERY_PATIENCE, sees_host
+            ):
                 silent |= {daemon} - {None}
         except (OSError, Failure) as error:
             log.warning("cannot clean up %s: %s", records.folder_of(state_dir, task_id), error)

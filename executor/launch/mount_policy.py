@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from executor.config import Config
 from executor.job.request import Confinement
-from executor.launch import policy
+from executor.launch.pins import pinned_host_path
 from isolators.base import userns
 from isolators.base.cgroups import host_cgroups
 from isolators.errors import Invalid, step
@@ -31,7 +31,7 @@ def permitted(
 
     An agent's devices cgroup forbids loop devices, and opening them there would open them to its tasks. So on
     cgroup v1 this process alone is at the top of that hierarchy for as long as the mounting takes."""
-    pin = policy.pinned_host_path(path, False, confinement, config, state_dir, scratch, only_listed=True)
+    pin = pinned_host_path(path, False, confinement, config, state_dir, scratch, only_listed=True)
     if not os.path.isfile(pin):
         raise Invalid(f"{path} is no longer a file", "Try again.")
     if (own := host_cgroups.own_cgroups().get(_DEVICES, "/")) == "/" or userns.is_inside():

@@ -10,7 +10,6 @@ from executor.images.reference import Reference
 from executor.job.keys.program import is_local_image
 from executor.job.model import Job
 from executor.job.request import PRIVATE_FOLDER, Confinement
-from isolators.base import linux, storage
 from isolators.base.paths import is_within
 from isolators.base.volumes import split_device
 from isolators.edits import User
@@ -148,43 +147,3 @@ def check_mountable(real: str, confinement: Confinement, config: Config) -> None
             "a squashfs image that is not in the operator's host paths is not open to jobs on this agent",
             "Name it by its path on the agent, ending in .sqsh or .sif, in a folder of policy.host_paths.",
         )
-
-
-def pin(fd: int, scratch: str) -> str:
-    """Mounts the open file or folder where no task can reach, and returns that path. The caller is in a
-    private mount namespace."""
-    handle = f"/proc/self/fd/{fd}"
-    path = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
-    (os.mkdir if os.path.isdir(handle) else os.mknod)(path)
-    linux.bind(handle, path)
-    return path
-
-
-def pinned_host_path(
-    path: str,
-    writable: bool,
-    confinement: Confinement,
-    config: Config,
-    state_dir: str,
-    scratch: str,
-    *,
-    only_listed: bool = False,
-) -> str:
-    """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
-    changes nothing. The caller is in a private mount namespace."""
-    full = confinement.view.reach(os.path.join(confinement.open_paths[0], path))
-    # First by name, so that a job cannot learn what exists where it may not look.
-    check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
-    try:
-        fd = os.open(full, os.O_PATH)
-    except OSError as error:
-        raise Invalid(f"cannot use {path}: {error.strerror}", "Check the path.") from error
-    try:
-        check_host_path(
-            path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, confinement, config, state_dir
-        )
-        if only_listed:
-            check_mountable(os.readlink(handle), confinement, config)
-        return pin(fd, scratch)
-    finally:
-        os.close(fd)

@@ -15,6 +15,28 @@ from executor.simulator.scenario import uuid_of
 
 GPU = ("--gpus", "1")
 TREE = "setsid sleep 1000 & (sleep 1000 &)"
+# Runs gpuexec with a launcher that names the Nth step that it has finished, and then kills itself.
+KILL_AFTER_STEPS = """
+import importlib, os, pkgutil, sys
+from executor.cli.main import main
+from executor.launch import steps
+
+last, done = int(sys.argv.pop(1)), []
+
+def wrap(name, run):
+    def dying(launch):
+        run(launch)
+        done.append(name)
+        if len(done) == last:
+            os.write(1, name.encode())
+            os.kill(os.getpid(), 9)
+    return dying
+
+for found in pkgutil.iter_modules(steps.__path__):
+    step = importlib.import_module(f"{steps.__name__}.{found.name}")
+    step.run = wrap(found.name, step.run)
+main()
+"""
 
 
 @pytest.fixture(params=["image", "host"])
@@ -155,6 +177,21 @@ def test_a_kill_at_any_point_of_the_launch_leaves_nothing(host, runtime, rootfs)
             task.send_signal(number)
             assert task.wait() in (-9, 137, 143)
             host.wait_until_like(before)
+
+
+def test_a_launcher_that_is_killed_after_any_step_leaves_nothing(host, rootfs, folder):
+    (folder / "resume").mkdir()
+    flags = *GPU, "--network=private", f"--resume={folder}/resume", "--name=steps", "-v", "/scratch"
+    before, killed_after = host.snapshot(), []
+    while True:
+        script = KILL_AFTER_STEPS, str(len(killed_after) + 1)
+        result = host.call("python", "-c", *script, "run", "--image", rootfs, *flags, "--", "true")
+        host.wait_until_like(before)
+        if result.returncode == 0:
+            break
+        assert "the launch ended with no word" in result.stderr
+        killed_after.append(result.stdout.strip())
+    assert {"backend", "volumes", "resume", "gpus", "start", "hold_resume", "connect"} <= set(killed_after)
 
 
 def test_none_of_a_tasks_mounts_shows_on_the_host(host, rootfs, folder):

@@ -14,12 +14,16 @@ from executor.job.publishing import MAX_PUBLISHED, Published
 from executor.job.request import TaskRequest
 from executor.job.templates import port_number
 from executor.launch import router
+from executor.launch.steps import Launch
 from isolators.base import log, programs
 from isolators.base.storage import read_text
 from isolators.contract import ContainerConfig
 from isolators.edits import Edits, Forward
 from isolators.errors import Failure, Invalid
 from isolators.filesystem import Network
+
+UNDONE_BY = ()
+"""This step only describes. The `connect` step opens the ports."""
 
 _EVERY_ADDRESS = "0.0.0.0"
 _SIOCGIFADDR = 0x8915
@@ -177,3 +181,8 @@ class NetworkIsolator:
             no_network=self._is_private,
             forwards=self._forwards() if self._is_private else None,
         )
+
+
+def run(launch: Launch) -> None:
+    network = launch.job.network_under(launch.config.filesystem.network)
+    launch.network = NetworkIsolator(launch.request, network, launch.image)

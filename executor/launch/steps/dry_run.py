@@ -8,8 +8,11 @@ from collections.abc import Collection, Iterator, Mapping
 import msgspec
 
 from executor.backends.launched import Process
+from executor.launch.steps import Launch
 from isolators.edits import Edits
 from isolators.errors import one_line
+
+UNDONE_BY = ()
 
 
 def _lines(edits: Edits) -> Iterator[str]:
@@ -32,7 +35,7 @@ def _lines(edits: Edits) -> Iterator[str]:
                 yield f"{kind}  {name} = {' '.join(map(str, value)) if isinstance(value, tuple) else value}"
 
 
-def describe(process: Process, by_isolator: Mapping[str, Edits], job_variables: Collection[str]) -> str:
+def _describe(process: Process, by_isolator: Mapping[str, Edits], job_variables: Collection[str]) -> str:
     """The job's variables are shown by name alone, because that is where people put tokens."""
     rows = [
         ("task", f"command {shlex.join(process.argv)}"),
@@ -42,3 +45,7 @@ def describe(process: Process, by_isolator: Mapping[str, Edits], job_variables: 
         *((name, line) for name, edits in by_isolator.items() for line in _lines(edits)),
     ]
     return "".join(f"{name:<11} {one_line(line)}\n" for name, line in rows)
+
+
+def run(launch: Launch) -> None:
+    os.write(1, _describe(launch.process, launch.by_isolator, launch.job.env).encode())

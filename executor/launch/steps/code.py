@@ -1,4 +1,4 @@
-"""Puts a job's project folder in its sandbox, from wherever the client has left it."""
+"""Puts a job's project folder in its sandbox, from the job itself, a folder, an archive or a registry."""
 
 import io
 import os
@@ -6,12 +6,18 @@ import shutil
 import stat
 from collections.abc import Callable, Sequence
 
+from executor import cleanup
 from executor.images.model import Image
 from executor.job import project
-from executor.job.keys.program import Code
+from executor.job.keys.program import CODE_FOLDER, Code, is_local_image
+from executor.launch.steps import Launch
+from executor.state import records
 from isolators.base import storage
 from isolators.edits import User
-from isolators.errors import Invalid
+from isolators.errors import Invalid, step
+
+UNDONE_BY = (cleanup.keep_files, cleanup.remove_folders)
+"""The copy is part of the sandbox. An archive is unpacked in the task's scratch folder first."""
 
 
 def _copy(
@@ -64,31 +70,58 @@ def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None
         raise Invalid(f"the archive of the job's code is damaged: {error.problem}", remedy) from error
 
 
-def deliver(
-    code: Code,
-    target: str,
-    owner: User,
-    *,
-    scratch: str,
-    is_trusted: bool,
-    host_path: Callable[[str], str],
-    pull: Callable[[str], Image],
-) -> None:
-    """`host_path` and `pull` apply the operator's policy to a file of the host's and to a registry."""
+def _pull(launch: Launch, reference: str) -> Image:
+    """Pulls the image that holds the code. It goes in gpuexec's own store whatever the backend, so an agent
+    fetches it once for a whole sweep."""
+    from executor.images.reference import Reference
+    from executor.images.request import ImageRequest
+    from executor.images.resolve import resolve_image
+
+    job, state_dir = launch.job, launch.request.state_dir
+    if is_local_image(reference):
+        raise Invalid("`code.image` is a path", "Name an image in a registry, or use `code.archive`.")
+    if not launch.is_trusted:
+        from executor.launch import policy
+
+        policy.check_registry(reference, launch.config)
+    own = job.image and not is_local_image(job.image) and Reference.parse(job.image).registry
+    return resolve_image(
+        ImageRequest(
+            reference=reference,
+            state_dir=state_dir,
+            settings=launch.config.images,
+            hold=records.holder(state_dir, launch.record.id),
+            pull="missing",
+            auth=job.registry_auth if own == Reference.parse(reference).registry else None,
+            host_credentials=launch.may_use_host_credentials(reference),
+            trusted=launch.is_trusted,
+        )
+    )
+
+
+def _deliver(launch: Launch, code: Code, target: str) -> None:
+    owner = launch.owner
     if code.source is not None:
-        if not is_trusted:
+        if not launch.is_trusted:
             remedy = "Send its content, as `gpuexec submit` and executor.api do."
             raise Invalid("`code` names a folder, and an executor reads none of its host's", remedy)
         from executor.job.project_choice import chosen_entries
 
         _copy(code.source, chosen_entries(code.source, code.left_out), target, owner, lambda path: path)
     elif code.image is not None:
-        _copy_unpacked(pull(code.image).layers[0], target, owner)
+        _copy_unpacked(_pull(launch, code.image).layers[0], target, owner)
     else:
-        path = code.archive and host_path(code.archive)
+        path = code.archive and launch.host_path(code.archive, writable=False)
         if path and not os.path.isfile(path):
             raise Invalid(f"the job's code, {code.archive}, is not a file", "Submit the job again.")
+        unpacked = f"{launch.record.scratch}/code"
         with open(path, "rb") if path else io.BytesIO(code.base64 or b"") as archive:
-            _unpack(archive, code.digest, unpacked := f"{scratch}/code")
+            _unpack(archive, code.digest, unpacked)
         _copy_unpacked(unpacked, target, owner)
         storage.remove_tree(unpacked)
+
+
+def run(launch: Launch) -> None:
+    assert launch.job.project
+    with step("make the task's sandbox"):
+        _deliver(launch, launch.job.project, f"{launch.record.sandbox}/{CODE_FOLDER}")

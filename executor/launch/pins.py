@@ -1,0 +1,53 @@
+"""Pins: private mounts of what a host path led to when it was checked.
+
+A task or another user can swap a link into a path at any time. A pin is where no task can reach, so what was
+checked is what gets mounted. Only the launcher makes pins, in its own mount namespace.
+"""
+
+import os
+
+from executor.config import Config
+from executor.job.request import Confinement
+from executor.launch.policy import check_host_path, check_mountable
+from isolators.base import linux, storage
+from isolators.errors import Invalid
+
+
+def pin(fd: int, scratch: str) -> str:
+    """Mounts the open file or folder where no task can reach, and returns that path. The caller is in a
+    private mount namespace."""
+    handle = f"/proc/self/fd/{fd}"
+    path = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
+    (os.mkdir if os.path.isdir(handle) else os.mknod)(path)
+    linux.bind(handle, path)
+    return path
+
+
+def pinned_host_path(
+    path: str,
+    writable: bool,
+    confinement: Confinement,
+    config: Config,
+    state_dir: str,
+    scratch: str,
+    *,
+    only_listed: bool = False,
+) -> str:
+    """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
+    changes nothing. The caller is in a private mount namespace."""
+    full = confinement.view.reach(os.path.join(confinement.open_paths[0], path))
+    # First by name, so that a job cannot learn what exists where it may not look.
+    check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
+    try:
+        fd = os.open(full, os.O_PATH)
+    except OSError as error:
+        raise Invalid(f"cannot use {path}: {error.strerror}", "Check the path.") from error
+    try:
+        check_host_path(
+            path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, confinement, config, state_dir
+        )
+        if only_listed:
+            check_mountable(os.readlink(handle), confinement, config)
+        return pin(fd, scratch)
+    finally:
+        os.close(fd)

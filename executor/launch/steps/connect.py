@@ -1,0 +1,16 @@
+"""Connects the task's own network to the host's, and publishes its ports."""
+
+from msgspec.structs import replace
+
+from executor.launch import router
+from executor.launch.steps import Launch
+
+UNDONE_BY = ()
+"""The router leaves nothing on the host, and exits when the supervisor's end of the lifeline closes."""
+
+
+def run(launch: Launch) -> None:
+    forwards = launch.edits.forwards
+    assert forwards is not None
+    pid = router.start(launch.launched.pid, forwards, launch.record.scratch, launch.lifeline)
+    launch.launched = replace(launch.launched, router=pid, forwards=forwards)
