@@ -44,6 +44,11 @@ def network_of(*asked: Network) -> Network:
     return "none" if "none" in asked else "private" if "private" in asked else "host"
 
 
+def check_root(*, read_only: bool, has_image: bool) -> None:
+    if read_only and not has_image:
+        raise Invalid("a read-only root needs an image", "Give the job one.")
+
+
 def _parts(entry: str) -> tuple[str, str, str]:
     return split_device(entry) if entry.startswith("/dev/") else (entry, entry, "rw")
 
@@ -133,9 +138,8 @@ class FilesystemIsolator:
             read_only_root=self._read_only,
             no_network=self._no_network,
         )
+        check_root(read_only=self._read_only, has_image=container.has_image)
         if not container.has_image:
-            if self._read_only:
-                raise Invalid("a read-only root needs an image", "Give the job one.")
             edits.mounts += _hidden(container, taken)
             return edits
         for path in filter(os.path.isfile, self._network_files):

@@ -10,7 +10,7 @@ from isolators.base.cgroups.host_cgroups import can_open
 from isolators.base.rootfs import Root
 from isolators.base.storage import read_text
 from isolators.edits import Device
-from isolators.errors import Failure, Invalid
+from isolators.errors import Failure
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
 from isolators.gpu.inventory import kernel
 from isolators.gpu.model import Gpu
@@ -149,11 +149,7 @@ class Nodes:
                 path = f"/dev/nvidia-nvswitch{name}"
                 yield self._require(path, ["nvidia-nvswitch"], minor, "-s", "-c", str(minor))
         for channel in imex_channels:
-            if channel not in self._settings.imex_channels:
-                raise Invalid(
-                    f"IMEX channel {channel} is not open to jobs on this host",
-                    "The operator lists channels in gpu.imex_channels.",
-                )
+            self._settings.check_imex_channel(channel)
             yield self._require(f"/dev/{_IMEX}/channel{channel}", [_IMEX], channel, "-i", f"{channel}:1")
 
     def _unified_memory(self) -> Iterator[Device]:

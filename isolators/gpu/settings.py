@@ -4,6 +4,7 @@ from typing import Literal
 
 from isolators.base.units import Duration
 from isolators.contract import Settings
+from isolators.errors import Invalid
 from isolators.gpu.request import GPU_ID
 from isolators.gpu.xids import RESET_XIDS
 
@@ -60,3 +61,10 @@ class GpuSettings(Settings, frozen=True):
                 raise ValueError(f"{key} must be an absolute path")
         if not (self.nvml_timeout and self.modprobe_timeout):
             raise ValueError("nvml_timeout and modprobe_timeout must be more than zero")
+
+    def check_imex_channel(self, channel: int) -> None:
+        if channel not in self.imex_channels:
+            raise Invalid(
+                f"IMEX channel {channel} is not open to jobs on this host",
+                "The operator lists channels in gpu.imex_channels.",
+            )
