@@ -86,9 +86,7 @@ def task_info(
     if why := why_not(job, offers):
         raise Failure(why, "Decline the offer.")
     lot = _lot(offers)
-    [task] = TaskBuilder(job, deployment, can_relaunch=False).build(
-        [Member(task_id, job.instance, lot.offers[0], lot.pool)]
-    )
+    [task] = TaskBuilder(job, deployment).build([Member(task_id, job.instance, lot.offers[0], lot.pool)])
     return dict(msgspec.to_builtins(task))
 
 

@@ -145,8 +145,6 @@ class Submission:
                 log.warning("%s: %s", status.task_id.value, status.message)
             self._progress.on_status(status, time.time())
             self.offers.with_image |= {instance.agent.id} if instance.has_run else set()
-        elif self._builder.learn_of_absent_folder(instance.agent.id, status):
-            self._progress.end(instance, replace(ending, fate=Fate.MISFIRE))
         else:
             if ending.fate in (Fate.GPU_FAULT, Fate.HOST):
                 why = f"on {instance.agent.hostname}, {ending.message}"

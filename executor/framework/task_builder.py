@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from executor import documents
-from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.framework.attributes import constraints_of
 from executor.framework.placement import Demand
 from executor.framework.resources import Amounts, OfferedResources, port_numbers
@@ -17,7 +16,7 @@ from executor.job import publishing, sweeps, templates
 from executor.job.keys.program import is_local_image, names_squashfs
 from executor.job.keys.supervision import LogSettings
 from executor.job.model import Job
-from executor.mesos.wire import Label, Labels, TaskStatus
+from executor.mesos.wire import Label, Labels
 from isolators.base import log, storage
 from isolators.base.host_view import HOST_ROOT
 from isolators.errors import EXIT_USAGE, Invalid
@@ -151,13 +150,11 @@ class TaskBuilder:
         job: Job,
         deployment: Deployment,
         *,
-        can_relaunch: bool = True,
         labels: Labels | None = None,
         job_id: str | None = None,
         resumes_by_name: bool = True,
     ) -> None:
-        """`can_relaunch` says that the caller will use `learn_of_absent_folder`. `job_id` is a submitted
-        job's, and `resumes_by_name` is from its StoredJob."""
+        """`job_id` and `resumes_by_name` come from the StoredJob, if the job is a submitted one."""
         self._job_id, self._checkpoints = job_id, None
         if job.resume and resumes_by_name:
             from executor.job.resuming import Checkpoints
@@ -166,8 +163,6 @@ class TaskBuilder:
         elif job.resume:
             job = replace(job, resume_key=job.resume_key or job_id)
         self._deployment, self._needs = deployment, task_needs(job)
-        # An executor finds these under the host's root. One of the first release needs them mounted.
-        self._host_folders = (CONFIG_FOLDER, STATE_FOLDER) if can_relaunch else ()
         self._labels = labels
         job, self._volumes = _with_paths_in_sandbox(with_named_ports(job))
         if job.processes and not (job.logs and job.logs.destination):
@@ -177,28 +172,13 @@ class TaskBuilder:
             image = _docker_image(deployment.taskfs)
             self._volumes.append({"container_path": "taskfs", "mode": "RO", "image": image})
         self._job, self._params = replace(job, params=()), job.params
-        self._absent: set[tuple[str, str]] = set()
-
-    def learn_of_absent_folder(self, agent_id: str, status: TaskStatus) -> bool:
-        """Mesos cannot mount a folder only if it exists, so the executor is launched again without it."""
-        if self._deployment.executor_image and status.reason == "REASON_CONTAINER_LAUNCH_FAILED":
-            for folder in self._host_folders:
-                if f"'{folder}'" in (status.message or ""):
-                    log.info("the agent has no %s, so the executor runs without it", folder)
-                    self._absent.add((agent_id, folder))
-                    return True
-        return False
 
     def _executor(self, member: Member) -> dict[str, Any]:
         container: dict[str, Any] = {"type": "MESOS", "volumes": self._volumes}
         if image := self._deployment.executor_image:
-            shared = [f for f in self._host_folders if (member.offer.agent_id.value, f) not in self._absent]
             container["mesos"] = {"image": _docker_image(image)}
-            container["volumes"] = [
-                *self._volumes,
-                _host_volume("/", HOST_ROOT, False),
-                *(_host_volume(f, f, f == CONFIG_FOLDER) for f in shared),
-            ]
+            # The executor finds the host's config, state folder and driver under this mount.
+            container["volumes"] = [*self._volumes, _host_volume("/", HOST_ROOT, False)]
         executor = {
             # Mesos would reuse an executor of the same id, even with another image.
             "executor_id": {"value": member.task_id},

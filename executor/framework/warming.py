@@ -41,7 +41,7 @@ def warm(
     master: Master, job: Job, deployment: Deployment, agents: Sequence[AgentView], role: str, wait: float
 ) -> Iterator[Done]:
     """Yields each agent as it has run the job. Layers that are finished stay stored, however that ends."""
-    builder = TaskBuilder(job, deployment, can_relaunch=False, labels=image_labels(job))
+    builder = TaskBuilder(job, deployment, labels=image_labels(job))
 
     def build(task_id: str, lot: Lot) -> list[dict[str, Any]]:
         first = lot.offers[0]

@@ -87,9 +87,11 @@ class Volume:
         return Mount(self.container_path, self.host_path, self.read_only)
 
     def __str__(self) -> str:
-        # `bind` matters only where the flag was given, and the first release would refuse it.
-        words = ",".join(["ro"] * self.read_only + sorted(self.options - {"bind"}))
-        return f"{self.host_path}:{self.container_path}{words and ':'}{words}"
+        words = sorted(self.options)
+        if self.read_only:
+            words.insert(0, "ro")
+        paths = f"{self.host_path}:{self.container_path}"
+        return f"{paths}:{','.join(words)}" if words else paths
 
 
 def split_device(text: str) -> tuple[str, str, str]:

@@ -82,7 +82,7 @@ def keys(line):
         ("-v /a:/a:ro,Z -v /b:/b:cached -v /c -v v:/d:nocopy img", {"volumes": ["/a:/a:ro", "/b:/b", ":/c:volume", "v:/d:nocopy,volume"]}),
         (
             """--mount type=bind,src=/a,dst=/a,readonly --mount 'source=v,"target=/b,c",ro=false' --mount type=tmpfs,destination=/t,tmpfs-size=1k,tmpfs-mode=700 img""",
-            {"volumes": ["/a:/a:ro", "v:/b,c:volume"], "tmpfs": ["/t:mode=700,size=1024"]},
+            {"volumes": ["/a:/a:ro,bind", "v:/b,c:volume"], "tmpfs": ["/t:mode=700,size=1024"]},
         ),
         ("-m 1g --memory-swap 3g --cpu-quota 50000 --pids-limit -1 -c 5 img", {"swap": 2 << 30, "cpus": 0.5, "pids": 0, "cpu_shares": 5}),
         ("--stop-timeout 3 --storage-opt size=1m img", {"kill_grace": 3, "disk": 1 << 20}),

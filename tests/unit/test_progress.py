@@ -15,6 +15,7 @@ from executor.framework.storing import to_stored_job
 from executor.framework.task_builder import Deployment
 from executor.job.model import Job
 from executor.mesos.wire import Id, Labels, TaskStatus
+from isolators.base.volumes import Volume
 from isolators.errors import Failure
 
 AGENT = Agent("a", "a", "a:1")
@@ -146,3 +147,10 @@ def test_prefixed_output_keeps_lines_whole_and_a_terminal_gets_a_progress_bars_l
         writer.write(data)
     writer.close()
     assert b"".join(sent) == shown
+
+
+def test_a_stored_job_keeps_the_options_of_its_volumes(tmp_path):
+    written = ["/a:/a:ro,bind", "/b:/b:ro", "/c:/c", "v:/v:nocopy,volume"]
+    job = Job(volumes=tuple(map(Volume.parse, written)))
+    record = Jobs(str(tmp_path)).create(to_stored_job(job, None, Destination(master="m:1"), Deployment()))
+    assert list(map(str, Jobs(str(tmp_path)).target(record.id).record.job.volumes)) == written
