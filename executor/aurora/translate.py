@@ -171,20 +171,20 @@ def translate(
         task.job.health_check_config,
     )
     try:
-        words = _Translator(task, user)
+        translator = _Translator(task, user)
         job = Job(
             name=f"{task.role}/{task.environment}/{task.name}",
             user=user,
             env={**(executor_env if flags.preserve_env else {}), "USER": user, "LOGNAME": user},
-            processes=tuple(words.process(process, flags) for process in plan.processes),
-            order=tuple(tuple(map(words.fill, constraint.order)) for constraint in plan.constraints),
+            processes=tuple(translator.process(process, flags) for process in plan.processes),
+            order=tuple(tuple(map(translator.fill, constraint.order)) for constraint in plan.constraints),
             max_failures=plan.max_failures,
             max_concurrency=plan.max_concurrency,
             finalization_wait=Duration.parse(plan.finalization_wait),
             kill_grace=Duration(_KILL_SECONDS),
-            health_check=words.health_check(),
-            lifecycle=words.lifecycle(),
-            announce=words.announce(),
+            health_check=translator.health_check(),
+            lifecycle=translator.lifecycle(),
+            announce=translator.announce(),
         )
     except ValueError as error:
         raise Invalid(
@@ -192,4 +192,6 @@ def translate(
         ) from error
     rules = replace(THERMOS_RULES, stop_limit=flags.stop_timeout_in_secs)
     patience = health.initial_interval_secs + health.max_consecutive_failures * health.interval_secs
-    return Translated(job, words.ports, rules, _user(user), Duration(min(max(patience, 1), LONGEST_SECONDS)))
+    return Translated(
+        job, translator.ports, rules, _user(user), Duration(min(max(patience, 1), LONGEST_SECONDS))
+    )

@@ -89,7 +89,7 @@ def parse(words: Sequence[str]) -> Arguments:
     return Arguments(flags, [] if unknown else flags.command[has_dashes:], unknown, has_dashes)
 
 
-def parse_beside(words: Sequence[str], payload: Payload) -> Arguments:
+def parse_for_payload(words: Sequence[str], payload: Payload) -> Arguments:
     """One list of flags may serve Thermos and us, so stray words do not stop a whole job of ours. Anywhere
     else they are refused: a misspelt --image would run the task on the host."""
     given, has_command = parse(words), bool(payload.job.command or payload.job.processes)
@@ -109,7 +109,7 @@ def parse_job_flags(words: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def applied(
+def with_flags_applied(
     flags: argparse.Namespace,
     job: Job,
     sandbox: str,

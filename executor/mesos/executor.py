@@ -7,11 +7,11 @@ import msgspec
 
 from executor.job.request import Outcome
 from executor.mesos import statuses, wire
+from executor.mesos.agent_host import AgentHost, find_host
 from executor.mesos.agent_link import AgentLink
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.mesos_task import MesosTask
-from executor.mesos.site import Site, find_site
-from executor.mesos.task_info import Placement, Reading, config_flags, read_task
+from executor.mesos.task_info import ExecutorContext, ParsedTask, config_flags, read_task
 from executor.state.history import LOG_FILE
 from executor.supervisor.streams import Streams
 from isolators.base import log
@@ -44,12 +44,12 @@ class Executor:
     def _open_log(self) -> None:
         log.add_file(f"{self._env.sandbox}/{LOG_FILE}")
 
-    def _find_site(self, first: wire.TaskInfo) -> Site:
+    def _find_host(self, first: wire.TaskInfo) -> AgentHost:
         executor = self._subscribed.executor_info
-        return find_site(self._env, executor, config_flags(self._words, first, executor), first.role)
+        return find_host(self._env, executor, config_flags(self._words, first, executor), first.role)
 
-    def _read(self, info: wire.TaskInfo, placement: Placement) -> Reading:
-        return read_task(info, placement)
+    def _read(self, info: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
+        return read_task(info, context)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGWINCH:
@@ -122,29 +122,31 @@ class Executor:
             c.type == "TASK_KILLING_STATE" for c in self._subscribed.framework_info.capabilities
         )
         try:
-            site = self._find_site(info)
-            if site.unenforced:
-                log.warning("%s", statuses.not_enforced(site.unenforced))
-            placement, jobs = (
-                Placement(self._env, executor, infos, self._words, site, self._subscribed.framework_info),
+            host = self._find_host(info)
+            if host.unenforced:
+                log.warning("%s", statuses.not_enforced(host.unenforced))
+            context, jobs = (
+                ExecutorContext(
+                    self._env, executor, infos, self._words, host, self._subscribed.framework_info
+                ),
                 [],
             )
             for info in infos:
-                jobs.append((reading := self._read(info, placement)).request.job)
+                jobs.append((parsed := self._read(info, context)).request.job)
                 tasks.append(
                     self._task_class(
                         self._loop,
                         self._streams,
                         info,
-                        reading,
-                        site.unenforced,
+                        parsed,
+                        host.unenforced,
                         self._link.send,
                         self._on_task_end,
                         says_killing=says_killing,
                     )
                 )
             if any(job.inherit for job in jobs):
-                placement.fetched_files([job.image for job in jobs]).hand_over()
+                context.fetched_files([job.image for job in jobs]).hand_over()
         except Exception as error:
             spared = Outcome(Cause.KILLED, EXIT_LAUNCH_FAILED, "another task of its group is invalid")
             for each in infos:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from executor.backends.launched import Launched
 from executor.job.request import Outcome
 from executor.mesos import statuses, wire
-from executor.mesos.task_info import Reading
+from executor.mesos.task_info import ParsedTask
 from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
 from isolators.base.loop import Loop
@@ -23,7 +23,7 @@ class MesosTask:
         loop: Loop,
         streams: Streams,
         info: wire.TaskInfo,
-        reading: Reading,
+        parsed: ParsedTask,
         unenforced: Mapping[str, str],
         send: Callable[[wire.TaskStatus], None],
         on_end: Callable[[], None],
@@ -32,9 +32,9 @@ class MesosTask:
     ) -> None:
         """`says_killing` is whether the framework knows TASK_KILLING."""
         self._says_killing = says_killing
-        self.info, self._reading, self._unenforced = info, reading, unenforced
+        self.info, self._parsed, self._unenforced = info, parsed, unenforced
         self._send, self._on_end = send, on_end
-        self.task = Task(loop, reading.request, reading.config, streams, self)
+        self.task = Task(loop, parsed.request, parsed.config, streams, self)
         self.outcome: Outcome | None = None
         self._container: Launched | None = None
         self._healthy: bool | None = None
@@ -54,11 +54,11 @@ class MesosTask:
 
     def task_running(self, container: Launched) -> None:
         self._container = container
-        if not (self._reading.running_means_healthy and self._reading.request.job.health_check):
+        if not (self._parsed.running_means_healthy and self._parsed.request.job.health_check):
             self._report_running()
 
     def task_health(self, healthy: bool) -> None:
-        if not self._reading.running_means_healthy:
+        if not self._parsed.running_means_healthy:
             self._healthy = healthy
             self._report_running("REASON_TASK_HEALTH_CHECK_STATUS_UPDATED")
         elif healthy and not self._is_running:
@@ -82,7 +82,7 @@ class MesosTask:
             return
         self._say_killing()
         self.task.stop(
-            self._reading.request.kill_grace if grace is None else grace,
+            self._parsed.request.kill_grace if grace is None else grace,
             Outcome(Cause.KILLED, 128 + signal.SIGTERM, why),
             within,
         )
@@ -103,7 +103,7 @@ class MesosTask:
         """A deadline or a failed check has an exit code too, but it is not the command's own."""
         end = self.outcome
         is_own = end and end.cause is Cause.TASK and not end.remedy
-        return bool(end and is_own and end.exit_code in self._reading.successful_codes)
+        return bool(end and is_own and end.exit_code in self._parsed.successful_codes)
 
     def _last_update(self, outcome: Outcome) -> wire.TaskStatus:
         had_started = self._container is not None

@@ -16,12 +16,12 @@ from executor.job.keys.program import is_local_image
 from executor.job.model import Job
 from executor.job.request import Confinement, TaskRequest, Workspace
 from executor.mesos import inheritance, wire
+from executor.mesos.agent_host import AgentHost
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.owner import owner_of
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, offered_ports, with_plain_fields
-from executor.mesos.site import Site
 from isolators.base import log, storage
 from isolators.base.paths import is_within
 from isolators.base.units import Duration, Size
@@ -45,7 +45,7 @@ _NO_DRIVER_IN_THE_IMAGE = (
 _NAMING_OUR_FILES = ("LIBPROCESS_SSL_KEY_FILE", "LIBPROCESS_SSL_CERT_FILE", "DOCKER_CONFIG")
 
 
-class Placement(NamedTuple):
+class ExecutorContext(NamedTuple):
     """What the tasks of one executor share."""
 
     env: AgentEnvironment
@@ -53,7 +53,7 @@ class Placement(NamedTuple):
     tasks: list[wire.TaskInfo]
     words: Sequence[str]
     """The executor's own arguments."""
-    site: Site
+    host: AgentHost
     framework: wire.FrameworkInfo
 
     @property
@@ -64,7 +64,7 @@ class Placement(NamedTuple):
     def volumes(self) -> list[wire.MesosVolume]:
         """Those that Mesos has mounted, persistent ones too, and that are not for the executor alone."""
         persistent = (r.disk.volume for r in self.resources if r.disk and r.disk.volume)
-        ours = [*self.site.private, *self.site.config_paths]
+        ours = [*self.host.private, *self.host.config_paths]
         return [
             volume
             for volume in (*self.executor.volumes, *persistent)
@@ -76,18 +76,18 @@ class Placement(NamedTuple):
         return inheritance.declared_variables(self.executor, os.environ)
 
     def fetched_files(self, images: Sequence[str | None] = ()) -> inheritance.FetchedFiles:
-        named = [sys.argv[0], *self.site.config_paths, *map(os.environ.get, _NAMING_OUR_FILES)]
-        ours = [*(os.path.abspath(path) for path in named if path), self.site.state_dir]
+        named = [sys.argv[0], *self.host.config_paths, *map(os.environ.get, _NAMING_OUR_FILES)]
+        ours = [*(os.path.abspath(path) for path in named if path), self.host.state_dir]
         ours += (image for image in images if image and is_local_image(image))
         return inheritance.FetchedFiles(self.env.sandbox, ours, [v.container_path for v in self.volumes])
 
 
-class Reading(NamedTuple):
+class ParsedTask(NamedTuple):
     """A TaskInfo, understood."""
 
     request: TaskRequest
     config: Config
-    """The site's, with what an Aurora job decides for itself."""
+    """The host's, with what an Aurora job decides for itself."""
     successful_codes: Sequence[int] = (0,)
     running_means_healthy: bool = False
     """Aurora wants no RUNNING until the job's health check has passed, and no word of health after it."""
@@ -130,36 +130,36 @@ def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
     )
 
 
-def request_for(job: Job, task: wire.TaskInfo, placement: Placement, path_in_image: str) -> TaskRequest:
+def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in_image: str) -> TaskRequest:
     """What every task under Mesos has. `path_in_image` is where one with an image sees its sandbox."""
-    env, site = placement.env, placement.site
+    env, host = context.env, context.host
     taskfs = path if os.path.isdir(path := f"{env.sandbox}/taskfs") else None
     # With no image, the task's sandbox covers the Mesos sandbox itself, and so hides the executor's files.
     sandbox = path_in_image if job.image or taskfs else os.path.realpath(env.sandbox)
-    mounted = (os.path.join(env.sandbox, volume.container_path) for volume in placement.volumes)
-    user = (placement.executor.command and placement.executor.command.user) or placement.framework.user
-    depends_on_mesoss_driver = env.has_own_rootfs and not site.config.gpu.driver_root
+    mounted = (os.path.join(env.sandbox, volume.container_path) for volume in context.volumes)
+    user = (context.executor.command and context.executor.command.user) or context.framework.user
+    depends_on_mesoss_driver = env.has_own_rootfs and not host.config.gpu.driver_root
     return TaskRequest(
         id=storage.random_name(),
         job=_with_resources(job, task),
         holder=f"the Mesos task {task.task_id.value!r} of framework {env.framework_id}",
-        state_dir=site.state_dir,
+        state_dir=host.state_dir,
         external_id=task.task_id.value,
-        owner=owner_of(task, placement.executor, placement.framework, job),
+        owner=owner_of(task, context.executor, context.framework, job),
         offered_ports=offered_ports(task),
         rootfs=taskfs,
         workspace=Workspace(env.sandbox, env.sandbox_on_host),
         # Without root the task is the executor's own user, whatever number it sees.
         confinement=Confinement(
-            open_paths=[env.sandbox, *mounted], view=site.view, checks_user=os.geteuid() == 0
+            open_paths=[env.sandbox, *mounted], view=host.view, checks_user=os.geteuid() == 0
         ),
-        private_paths=site.private,
+        private_paths=host.private,
         caller_name=None if user in ("", "root") else user,
         sandbox_path=sandbox,
         starts_in_sandbox=True,
         base_env={"MESOS_SANDBOX": sandbox},
         checks_command=not job.processes,
-        granted_gpus=int(wire.total(placement.resources, "gpus")),
+        granted_gpus=int(wire.total(context.resources, "gpus")),
         no_driver=_NO_DRIVER_IN_THE_IMAGE if depends_on_mesoss_driver else None,
         killing_check=check_from(task.health_check),
         reported_check=check_from(task.check),
@@ -167,27 +167,25 @@ def request_for(job: Job, task: wire.TaskInfo, placement: Placement, path_in_ima
     )
 
 
-def _with_volumes(request: TaskRequest, placement: Placement) -> TaskRequest:
+def _with_volumes(request: TaskRequest, context: ExecutorContext) -> TaskRequest:
     """Passes the executor's volumes on, but for those whose place the job has taken."""
     job = request.job
     assert request.sandbox_path
     own = {*(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)}
-    passed = inheritance.volumes_for_task(
-        placement.volumes, request.sandbox_path, has_image=request.has_image
-    )
+    passed = inheritance.volumes_for_task(context.volumes, request.sandbox_path, has_image=request.has_image)
     volumes = *(volume for volume in passed if volume.container_path not in own), *job.volumes
     return replace(request, job=replace(job, volumes=volumes))
 
 
-def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
+def _from_aurora(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
     from executor.aurora.flags import with_announcer_flags
     from executor.aurora.payload import read_assigned_task
     from executor.aurora.translate import translate
     from executor.mesos.arguments import parse_flags_only
 
-    flags, _, unknown, _ = parse_flags_only(placement.words)
+    flags, _, unknown, _ = parse_flags_only(context.words)
     _warn_of(unknown)
-    config, assigned = with_announcer_flags(placement.site.config, flags), read_assigned_task(task.data)
+    config, assigned = with_announcer_flags(context.host.config, flags), read_assigned_task(task.data)
     job, ports, rules, account, patience = translate(assigned, flags, inheritance.without_ours(os.environ))
     announcer = replace(
         config.announcer, timeout=patience, hostname=config.announcer.hostname or assigned.hostname
@@ -195,7 +193,7 @@ def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
     if job.announce and job.announce.path.startswith("/") and not announcer.allow_custom_path:
         job = replace(job, announce=replace(job.announce, path=job.name))
     job = with_plain_fields(replace(job, instance=assigned.instance), task)
-    request = _with_volumes(request_for(job, task, placement, flags.sandbox_mount_point), placement)
+    request = _with_volumes(request_for(job, task, context, flags.sandbox_mount_point), context)
     request = replace(
         request,
         ports=ports,
@@ -205,7 +203,7 @@ def _from_aurora(task: wire.TaskInfo, placement: Placement) -> Reading:
         base_env={"HOME": f"{request.sandbox_path}", "BASH_ENV": f"{request.sandbox_path}/.thermos_profile"},
         checks_command=True,
     )
-    return Reading(request, replace(config, announcer=announcer), running_means_healthy=True)
+    return ParsedTask(request, replace(config, announcer=announcer), running_means_healthy=True)
 
 
 def _warn_of(ignored: Sequence[str]) -> None:
@@ -227,53 +225,53 @@ def _marathons_call(line: str) -> "Call | None":
     return call_in(line)
 
 
-def _command_in(given: "Arguments", placement: Placement) -> str | tuple[str, ...]:
-    if call := _marathons_call(_shell_line(placement.executor)):
+def _command_in(given: "Arguments", context: ExecutorContext) -> str | tuple[str, ...]:
+    if call := _marathons_call(_shell_line(context.executor)):
         from executor.mesos.payloads.marathon import whole_command
 
-        if text := whole_command(call, len(placement.words) - len(given.command), given.command):
+        if text := whole_command(call, len(context.words) - len(given.command), given.command):
             return text
     return tuple(given.command)
 
 
-def _with_arguments(payload: Payload, placement: Placement, config: Config) -> tuple[Job, Config]:
+def _with_arguments(payload: Payload, context: ExecutorContext, config: Config) -> tuple[Job, Config]:
     """Puts the executor's flags and command on the payload's job, and then the payload's own flags."""
     from fnmatch import fnmatchcase
 
     from executor.aurora.flags import with_announcer_flags
     from executor.mesos import arguments
 
-    job, given = payload.job, arguments.parse_beside(placement.words, payload)
+    job, given = payload.job, arguments.parse_for_payload(context.words, payload)
     _warn_of(given.unknown)
     every = [given.flags, *([arguments.parse_job_flags(payload.flags)] if payload.flags else [])]
     for flags in every:
-        job = arguments.applied(
-            flags, job, placement.env.sandbox, placement.variables, placement.fetched_files()
+        job = arguments.with_flags_applied(
+            flags, job, context.env.sandbox, context.variables, context.fetched_files()
         )
     if bare := [volume for volume in job.volumes if volume.bare_name]:
         from executor.state.volumes import Volumes
 
         # A volume that the policy keeps from the job cannot be what the job means.
         allowed = (v for v in bare if any(fnmatchcase(v.bare_name or "", p) for p in config.policy.volumes))
-        Volumes(placement.site.state_dir).check_unambiguous(allowed)
-    if command := _command_in(given, placement):
+        Volumes(context.host.state_dir).check_unambiguous(allowed)
+    if command := _command_in(given, context):
         job = replace(job, command=command, processes=(), order=())
     if given.flags.image and job.image and job.image.startswith("/") and not payload.flags:
         # Whoever writes the executor's command line could as well have given it that path as a volume.
-        paths = *config.policy.host_paths, f"{placement.site.view.reach(job.image)}:ro"
+        paths = *config.policy.host_paths, f"{context.host.view.reach(job.image)}:ro"
         config = replace(config, policy=replace(config.policy, host_paths=paths))
     return job, with_announcer_flags(config, given.flags)
 
 
-def _inheriting(request: TaskRequest, placement: Placement) -> TaskRequest:
-    job = _with_volumes(request, placement).job
-    variables: Mapping[str, str] = placement.variables
-    secret = {v.name for v in placement.executor.variables if v.secret} & variables.keys() - job.env.keys()
+def _inheriting(request: TaskRequest, context: ExecutorContext) -> TaskRequest:
+    job = _with_volumes(request, context).job
+    variables: Mapping[str, str] = context.variables
+    secret = {v.name for v in context.executor.variables if v.secret} & variables.keys() - job.env.keys()
     job = replace(
         job,
         secrets={name: f"text:{variables[name]}" for name in secret} | job.secrets,
     )
-    if placement.env.has_own_rootfs and not request.has_image:
+    if context.env.has_own_rootfs and not request.has_image:
         # The framework has put the job's image on the executor, and the agent has applied its config to us.
         variables = inheritance.image_variables(os.environ) | dict(variables)
         job = replace(job, workdir=job.workdir or os.getcwd())
@@ -328,16 +326,16 @@ def config_flags(words: Sequence[str], task: wire.TaskInfo, executor: wire.Execu
         given = arguments.parse_flags_only(words)
     else:
         with _as_invalid():
-            given = arguments.parse_beside(words, _payload_of(task, executor))
+            given = arguments.parse_for_payload(words, _payload_of(task, executor))
     _check_command_in_line(line, words, given.command)
     return given.flags.config or []
 
 
-def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
-    payload, config = _payload_of(task, placement.executor), placement.site.config
+def _from_payload(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
+    payload, config = _payload_of(task, context.executor), context.host.config
     job = payload.job
-    if placement.words or payload.flags:
-        job, config = _with_arguments(payload, placement, config)
+    if context.words or payload.flags:
+        job, config = _with_arguments(payload, context, config)
     # Only the job's own name counts for its checkpoint: many tasks may share a TaskInfo's.
     as_sent, job = job, with_plain_fields(job, task)
     if not payload.is_ours and not (job.command or job.image or job.entrypoint):
@@ -348,16 +346,14 @@ def _from_payload(task: wire.TaskInfo, placement: Placement) -> Reading:
     ports = assigned_ports(job.ports, task)
     if payload.is_ours:
         job = templates.bound(job, ports, task.task_id.value)
-    request = replace(
-        request_for(job, task, placement, SANDBOX_PATH), ports=ports, has_output=payload.is_ours
-    )
+    request = replace(request_for(job, task, context, SANDBOX_PATH), ports=ports, has_output=payload.is_ours)
     if job.resume:
         from executor.mesos.checkpoints import checkpoint_of
 
         checkpoint = checkpoint_of(as_sent, task, request.id)
         request = replace(request, checkpoint=checkpoint, resume_wait=_RESUME_WAIT)
-    return Reading(
-        _inheriting(request, placement) if job.inherit else request, config, payload.successful_codes
+    return ParsedTask(
+        _inheriting(request, context) if job.inherit else request, config, payload.successful_codes
     )
 
 
@@ -369,6 +365,6 @@ def _as_invalid() -> Iterator[None]:
         raise Invalid(f"the TaskInfo cannot be run: {error}", "Correct it in the framework.") from error
 
 
-def read_task(task: wire.TaskInfo, placement: Placement) -> Reading:
+def read_task(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
     with _as_invalid():
-        return (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, placement)
+        return (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, context)

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from executor.job.request import Outcome
 from executor.mesos import wire
+from executor.mesos.agent_host import AgentHost, find_host
 from executor.mesos.agent_link import AgentLink
 from executor.mesos.command.flags import read_flags
-from executor.mesos.command.reading import read_command
+from executor.mesos.command.task_info import read_command
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.executor import Executor
 from executor.mesos.mesos_task import MesosTask
-from executor.mesos.site import Site, find_site
-from executor.mesos.task_info import Placement, Reading
+from executor.mesos.task_info import ExecutorContext, ParsedTask
 from executor.state.history import LOG_FILE
 from isolators.base import log
 from isolators.base.loop import Loop
@@ -75,11 +75,11 @@ class CommandExecutor(Executor):
         with suppress(OSError):
             log.add_file(f"{self._env.sandbox}/{LOG_FILE}", must_be_new=True)
 
-    def _find_site(self, first: wire.TaskInfo) -> Site:
+    def _find_host(self, first: wire.TaskInfo) -> AgentHost:
         # The agent has put the task's variables among ours, and they must not choose our config.
         for variable in (executor := self._subscribed.executor_info).variables:
             os.environ.pop(variable.name, None)
-        return find_site(self._env, executor, [], first.role)
+        return find_host(self._env, executor, [], first.role)
 
-    def _read(self, info: wire.TaskInfo, placement: Placement) -> Reading:
-        return read_command(info, placement, read_flags(self._flags), self._inherited)
+    def _read(self, info: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
+        return read_command(info, context, read_flags(self._flags), self._inherited)

@@ -18,7 +18,7 @@ from executor.job.request import Confinement, Workspace
 from executor.mesos import wire
 from executor.mesos.command.flags import Flags
 from executor.mesos.plain_fields import command_of, rlimits_of, with_plain_fields
-from executor.mesos.task_info import Placement, Reading, request_for
+from executor.mesos.task_info import ExecutorContext, ParsedTask, request_for
 from isolators.base import mount_table
 from isolators.base.cgroups.host_cgroups import is_forbidden
 from isolators.base.paths import is_within
@@ -134,18 +134,18 @@ def _config(config: Config, flags: Flags, devices: tuple[str, ...]) -> Config:
 
 
 def read_command(
-    task: wire.TaskInfo, placement: Placement, flags: Flags, inherited: Mapping[str, str]
-) -> Reading:
+    task: wire.TaskInfo, context: ExecutorContext, flags: Flags, inherited: Mapping[str, str]
+) -> ParsedTask:
     """`inherited` is the environment that the agent started this process with."""
     if task.command is None:
         raise Invalid("the task has no command", "Name `gpuexec-executor` as the executor of any other task.")
-    sandbox, rootfs = placement.env.sandbox, flags.rootfs and os.path.realpath(flags.rootfs)
+    sandbox, rootfs = context.env.sandbox, flags.rootfs and os.path.realpath(flags.rootfs)
     seen_at = (flags.sandbox_directory or sandbox) if rootfs else sandbox
     mounted = _mounted_in(rootfs) if rootfs else {}
     base = _base_variables(flags, inherited, MOUNT_POINT in mounted)
     try:
         job = replace(_job(task, flags, base), volumes=tuple(_volumes(rootfs or "", mounted, seen_at)))
-        request = request_for(job, task, placement, seen_at)
+        request = request_for(job, task, context, seen_at)
     except ValueError as error:
         raise Invalid(f"the TaskInfo cannot be run: {error}", "Correct it in the framework.") from error
     effective = flags.effective_capabilities
@@ -157,7 +157,7 @@ def read_command(
         workspace=Workspace(sandbox, sandbox, is_the_sandbox=True),
         confinement=Confinement(
             open_paths=[sandbox, *filter(None, [rootfs])],
-            view=placement.site.view,
+            view=context.host.view,
             checks_user=os.geteuid() == 0,
         ),
         sandbox_path=seen_at,
@@ -167,4 +167,4 @@ def read_command(
         checks_command=False,
         tty=flags.tty_slave_path is not None,
     )
-    return Reading(request, _config(placement.site.config, flags, tuple(_devices(rootfs or ""))))
+    return ParsedTask(request, _config(context.host.config, flags, tuple(_devices(rootfs or ""))))

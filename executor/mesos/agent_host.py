@@ -21,7 +21,7 @@ from isolators.base.storage import read_text
 from isolators.errors import Invalid, blamed_on_the_host
 
 
-class Site(NamedTuple):
+class AgentHost(NamedTuple):
     """What this agent gives its executors."""
 
     config: Config
@@ -105,9 +105,9 @@ def _check_rootless_can_mount_proc(view: HostView) -> None:
         )
 
 
-def find_site(
+def find_host(
     env: AgentEnvironment, executor: wire.ExecutorInfo, config_flags: list[str], role: str | None
-) -> Site:
+) -> AgentHost:
     mounted = {v.container_path: v.path_on_host for v in executor.volumes if v.container_path.startswith("/")}
     view = HostView(mounted | {env.sandbox: None} if env.has_own_rootfs else {})
     state_dir, unenforced = state_folder(), {}
@@ -130,4 +130,4 @@ def find_site(
         named_root = config.gpu.driver_root and _driver_root(config.gpu.driver_root, view)
         private += [root for root in (HOST_ROOT, named_root) if root and root != "/"]
         config = _translated(config, view)
-    return Site(config, list(map(os.path.abspath, paths)), state_dir, view, private, unenforced)
+    return AgentHost(config, list(map(os.path.abspath, paths)), state_dir, view, private, unenforced)
