@@ -101,14 +101,14 @@ class Stack(Generic[T]):
         lineage = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
         return self._files + [layer for name in lineage for layer in self._of_roles if layer.role == name]
 
-    def _merged(self, layers: Sequence[Layer]) -> T:
+    def _merged(self, layers: Sequence[Layer], source: str = "the config") -> T:
         values: dict[str, Any] = {}
         for layer in layers:
             try:
                 values = _laid_over(values, {**layer.values, "roles": {}}, self._defaults)
             except ValueError as error:
                 raise DocumentError(layer.name, str(error), "Write the whole list.") from error
-        return documents.convert(values, self._kind, "the config")
+        return documents.convert(values, self._kind, source)
 
     def _objection(self, layers: Sequence[Layer]) -> str | None:
         try:
@@ -118,17 +118,18 @@ class Stack(Generic[T]):
         return None
 
     def resolve(self, role: str | None = None) -> T:
-        """Only the result must be valid, as one layer may complete another. A fault in it is laid to the
-        layer since which it has been there."""
+        """Returns the config for that role. Only the result must be valid, as one layer may complete another.
+
+        A fault is blamed on the earliest layer from which on the result has had that fault."""
         layers = self.layers(role)
         try:
             return self._merged(layers)
         except DocumentError as error:
-            while len(layers) > 1 and self._objection(layers[:-1]) == error.problem:
-                layers.pop()
-            if not error.problem.startswith(prefix := "the config: "):
-                raise
-            raise DocumentError(layers[-1].name, error.problem.removeprefix(prefix)) from error
+            problem = error.problem
+        while len(layers) > 1 and self._objection(layers[:-1]) == problem:
+            layers.pop()
+        # This raises the same fault again, under that layer's name.
+        return self._merged(layers, layers[-1].name)
 
     def origins(self, keys: Sequence[str], role: str | None = None) -> list[Layer | None]:
         """The layers that a value comes from, which are several for a list that was added to. None stands

@@ -8,7 +8,7 @@ import os
 
 from executor.config import Config
 from executor.job.request import Confinement
-from executor.launch.policy import check_host_path, check_mountable
+from executor.launch.policy import check_host_path, check_mountable, full_path
 from isolators.base import linux, storage
 from isolators.errors import Invalid
 
@@ -35,7 +35,7 @@ def pinned_host_path(
 ) -> str:
     """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
     changes nothing. The caller is in a private mount namespace."""
-    full = confinement.view.reach(os.path.join(confinement.open_paths[0], path))
+    full = full_path(path, confinement)
     # First by name, so that a job cannot learn what exists where it may not look.
     check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from executor.config import ConfigFlags, load_every_role
 from isolators.contract import PLUGIN_GROUP, ContainerConfig, Isolator
 from isolators.edits import Edits
 from isolators.errors import Failure
@@ -48,3 +49,9 @@ class _Plugin:
 
 def load_isolators(configured: Mapping[str, Mapping[str, Any]]) -> list[Isolator]:
     return [_Plugin(name, settings) for name, settings in configured.items()]
+
+
+def check_config(flags: ConfigFlags) -> None:
+    """Raises unless the config is valid, and every plugin that it names loads, for each role."""
+    for config in load_every_role(flags).values():
+        load_isolators(config.isolators)

@@ -1,8 +1,12 @@
-"""The operator's limits on what a framework's job may ask for."""
+"""The operator's limits on what a framework's job may ask for. The launcher and `config diff` both ask here.
+
+`check_as_written` judges all that the job's own text shows. The ids of its user, and where its paths lead at
+the moment that they are mounted, are known only later in a launch, and are checked then.
+"""
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER, Config, IdRange
@@ -12,7 +16,6 @@ from executor.job.model import Job
 from executor.job.request import PRIVATE_FOLDER, Confinement
 from isolators.base.paths import is_within
 from isolators.base.volumes import split_device
-from isolators.edits import User
 from isolators.errors import Invalid
 from isolators.resources import SHM, inherited_limit
 from isolators.security import plain_name
@@ -63,8 +66,8 @@ def _check_limits(job: Job, config: Config) -> None:
             raise _refusal(f"the rlimit {name} = {value}", "resources.rlimits")
 
 
-def check_registry(reference: str, config: Config) -> None:
-    if not matches(reference, config.policy.registries):
+def _check_registry(reference: str | None, config: Config) -> None:
+    if reference and not is_local_image(reference) and not matches(reference, config.policy.registries):
         raise _refusal(f"the registry of {Reference.parse(reference)}", "policy.registries")
 
 
@@ -83,11 +86,13 @@ def _check_device(path: str, allowed: Sequence[str]) -> None:
 
 
 def check_job(job: Job, has_image: bool, config: Config) -> None:
+    """Checks the job's registries, privileges, devices, named volumes and limits."""
     policy = config.policy
     if policy.require_image and not has_image:
         raise _refusal("the host's own filesystem, which a job with no image gets,", "policy.require_image")
-    if job.image and not is_local_image(job.image):
-        check_registry(job.image, config)
+    _check_registry(job.image, config)
+    if job.project:
+        _check_registry(job.project.image, config)
     allowed = set(map(plain_name, (*policy.capabilities, *config.security.capabilities)))
     for name in () if "ALL" in allowed else set(map(plain_name, job.capabilities)) - allowed:
         raise _refusal(f"the capability {name}", "policy.capabilities")
@@ -106,21 +111,22 @@ def check_job(job: Job, has_image: bool, config: Config) -> None:
     _check_limits(job, config)
 
 
-def check_user(user: User, config: Config) -> None:
-    """By number, because the names are the image's own to choose."""
+def check_ids(uid: int, gids: Iterable[int], config: Config) -> None:
+    """Checks a task's user and groups. It goes by number, because an image chooses what each name means."""
 
     def check(number: int, allowed: Sequence[IdRange] | None, kind: str) -> None:
         if allowed is not None and not any(number in ids for ids in allowed):
             raise _refusal(f"the {kind} {number}", f"policy.{kind}s")
 
-    check(user.uid, config.policy.users, "user")
-    for gid in {user.gid, *user.groups}:
+    check(uid, config.policy.users, "user")
+    for gid in gids:
         check(gid, config.policy.groups, "group")
 
 
 def check_host_path(
     path: str, real: str, writable: bool, confinement: Confinement, config: Config, state_dir: str
 ) -> None:
+    """Checks a host path that the job names. `real` is where `path` leads, with its links resolved."""
     ours = state_dir, CONFIG_FOLDER, f"{confinement.open_paths[0]}/{PRIVATE_FOLDER}"
     on_host = map(confinement.view.elsewhere, (STATE_FOLDER, state_dir, CONFIG_FOLDER))
     for folder in map(os.path.realpath, (*ours, *filter(None, on_host))):
@@ -135,7 +141,8 @@ def check_host_path(
     ]
     if not any(is_within(real, os.path.realpath(folder)) for folder in (*confinement.open_paths, *listed)):
         leads = f", which leads to {real}," if real != path else ""
-        raise _refusal(f"{'writing to ' * writable}the host path {path}{leads}", "policy.host_paths")
+        what = f"the host path {path}{leads}"
+        raise _refusal(f"writing to {what}" if writable else what, "policy.host_paths")
 
 
 def check_mountable(real: str, confinement: Confinement, config: Config) -> None:
@@ -147,3 +154,29 @@ def check_mountable(real: str, confinement: Confinement, config: Config) -> None
             "a squashfs image that is not in the operator's host paths is not open to jobs on this agent",
             "Name it by its path on the agent, ending in .sqsh or .sif, in a folder of policy.host_paths.",
         )
+
+
+def full_path(path: str, confinement: Confinement) -> str:
+    """Returns the path by which this process reaches a host path that the job names."""
+    return confinement.view.reach(os.path.join(confinement.open_paths[0], path))
+
+
+def _host_paths(job: Job) -> Iterator[tuple[str, bool]]:
+    """Yields each host path that the job names, and whether the task may write to it."""
+    if job.image and is_local_image(job.image):
+        yield job.image, False
+    if job.project and job.project.archive:
+        yield job.project.archive, False
+    yield from ((volume.host_path, not volume.read_only) for volume in job.volumes if not volume.is_managed)
+    if job.resume:
+        yield job.resume, True
+
+
+def check_as_written(
+    job: Job, has_image: bool, confinement: Confinement, config: Config, state_dir: str
+) -> None:
+    """Makes every check that needs no image. It opens none of the job's paths."""
+    check_job(job, has_image, config)
+    for path, writable in _host_paths(job):
+        real = os.path.realpath(full_path(path, confinement))
+        check_host_path(path, real, writable, confinement, config, state_dir)

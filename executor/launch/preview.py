@@ -1,30 +1,33 @@
-"""What a config would give a framework's job, worked out from the two alone.
+"""Works out what a config would give a framework's job, and how two configs differ in that.
 
-It needs no root, GPU or image, so it can run far from the agents. For the same reason it takes paths by
-their names, and knows neither the image's user nor what a plugin would add.
+The preview needs no root, GPU or image, so it can run far from the agents. For the same reason it takes paths
+by their names, and knows neither the image's user nor what a plugin would add.
 """
 
 import json
 import os
 import re
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 
 from executor import documents
 from executor.config import STATE_FOLDER, Config
-from executor.job.keys.program import is_local_image, names_squashfs
+from executor.config.listing import changed_settings
+from executor.job.keys.program import names_squashfs
 from executor.job.model import Job
 from executor.job.request import Confinement
 from executor.launch import policy
 from isolators.base.host_view import HostView
-from isolators.edits import User
 from isolators.errors import Invalid
-from isolators.filesystem import SANDBOX_PATH
+from isolators.filesystem import SANDBOX_PATH, check_root
 from isolators.security import plain_name
 
 Fact = tuple[str, str]
 """A kind, such as `mount`, and one thing of that kind."""
+
+_EXPLAINED_TABLES = ("filesystem.", "resources.", "security.", "policy.", "isolators.")
 
 
 def _mounts(job: Job, config: Config) -> Iterator[Fact]:
@@ -65,7 +68,7 @@ def _privileges(job: Job, config: Config) -> Iterator[Fact]:
     yield from (("capability", plain_name(name)) for name in (*kept, *job.capabilities))
 
 
-def facts(job: Job, config: Config) -> list[Fact]:
+def _facts(job: Job, config: Config) -> list[Fact]:
     found = [fact for part in (_mounts, _devices, _limits, _privileges) for fact in part(job, config)]
     found += (
         ("plugin", f"{name} {json.dumps(documents.plain(table))}") for name, table in config.isolators.items()
@@ -73,35 +76,62 @@ def facts(job: Job, config: Config) -> list[Fact]:
     return list(dict.fromkeys(found))
 
 
-def _check(job: Job, config: Config) -> None:
-    policy.check_job(job, bool(job.image), config)
-    confinement = Confinement(open_paths=[SANDBOX_PATH], view=HostView({}), checks_user=True)
-    paths = [(volume.host_path, not volume.read_only) for volume in job.volumes if not volume.is_managed]
-    for path, writable in paths + [
-        (image, False) for image in [job.image] if image and is_local_image(image)
-    ]:
-        real = os.path.realpath(os.path.join(SANDBOX_PATH, path))
-        policy.check_host_path(path, real, writable, confinement, config, STATE_FOLDER)
-    if job.image and names_squashfs(job.image):
-        policy.check_mountable(os.path.realpath(os.path.join(SANDBOX_PATH, job.image)), confinement, config)
+def _known_ids(job: Job, config: Config) -> tuple[int, list[int]] | None:
+    """Returns the task's user id, and its group id if that is stated. None if only an image could tell."""
     # With no image there is none to name a user. Root is the one name that every image agrees on.
     user = job.user or (None if job.image else config.security.user or "0")
-    if ids := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", re.sub(r"\broot\b(?![^:])", "0", user or "")):
-        groups = config.policy.groups if ids[2] else None
-        limited = msgspec.structs.replace(
-            config, policy=msgspec.structs.replace(config.policy, groups=groups)
+    ids = re.fullmatch(r"([0-9]+)(?::([0-9]+))?", re.sub(r"\broot\b(?![^:])", "0", user or ""))
+    if ids is None:
+        return None
+    return int(ids[1]), [int(ids[2])] if ids[2] else []
+
+
+def _check(job: Job, config: Config) -> None:
+    """Calls the checks that a launch calls, in the same order."""
+    has_image = bool(job.image)
+    confinement = Confinement(open_paths=[SANDBOX_PATH], view=HostView({}), checks_user=True)
+    policy.check_as_written(job, has_image, confinement, config, STATE_FOLDER)
+    # A launch learns the next two from the image itself. Here the names that the job gives must do.
+    if job.image and names_squashfs(job.image):
+        policy.check_mountable(
+            os.path.realpath(policy.full_path(job.image, confinement)), confinement, config
         )
-        policy.check_user(User(int(ids[1]), int(ids[2] or 0)), limited)
-    for channel in set(job.imex_channels) - set(config.gpu.imex_channels) if job.gpus else ():
-        raise Invalid(f"IMEX channel {channel} is not open to jobs", "List it in gpu.imex_channels.")
-    if config.filesystem.read_only and not job.image:
-        raise Invalid("a read-only root needs an image", "Give the job one.")
+    if ids := _known_ids(job, config):
+        policy.check_ids(*ids, config)
+    if job.gpus:
+        for channel in job.imex_channels:
+            config.gpu.check_imex_channel(channel)
+    check_root(read_only=job.read_only or config.filesystem.read_only, has_image=has_image)
 
 
 def refusal(job: Job, config: Config) -> str | None:
-    """The first thing that an agent with this config would hold against the job."""
+    """Returns the first thing that an agent with this config would hold against the job, if any."""
     try:
         _check(job, config)
     except Invalid as error:
         return str(error)
     return None
+
+
+class Change(NamedTuple):
+    """What a change of config does to one job. Each pair is the old config's, and then the new one's."""
+
+    removed: list[Fact]
+    added: list[Fact]
+    refusals: tuple[str | None, str | None]
+    settings: dict[str, tuple[Any, Any]]
+
+    @property
+    def other_settings(self) -> dict[str, tuple[Any, Any]]:
+        """The changed settings whose effect does not show among the facts and refusals."""
+        return {key: pair for key, pair in self.settings.items() if not key.startswith(_EXPLAINED_TABLES)}
+
+
+def compare(job: Job, before: Config, after: Config) -> Change:
+    old, new = _facts(job, before), _facts(job, after)
+    return Change(
+        removed=[fact for fact in old if fact not in new],
+        added=[fact for fact in new if fact not in old],
+        refusals=(refusal(job, before), refusal(job, after)),
+        settings=changed_settings(before, after),
+    )

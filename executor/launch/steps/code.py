@@ -80,10 +80,6 @@ def _pull(launch: Launch, reference: str) -> Image:
     job, state_dir = launch.job, launch.request.state_dir
     if is_local_image(reference):
         raise Invalid("`code.image` is a path", "Name an image in a registry, or use `code.archive`.")
-    if not launch.is_trusted:
-        from executor.launch import policy
-
-        policy.check_registry(reference, launch.config)
     own = job.image and not is_local_image(job.image) and Reference.parse(job.image).registry
     return resolve_image(
         ImageRequest(

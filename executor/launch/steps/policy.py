@@ -7,4 +7,8 @@ UNDONE_BY = ()
 
 
 def run(launch: Launch) -> None:
-    policy.check_job(launch.job, launch.request.has_image, launch.config)
+    request = launch.request
+    assert request.confinement
+    policy.check_as_written(
+        launch.job, request.has_image, request.confinement, launch.config, request.state_dir
+    )

@@ -32,5 +32,5 @@ def run(launch: Launch) -> None:
         if request.confinement and request.confinement.checks_user:
             from executor.launch import policy
 
-            policy.check_user(user, launch.config)
+            policy.check_ids(user.uid, {user.gid, *user.groups}, launch.config)
     launch.user, launch.owner = user, launch.backend.owner(user)
