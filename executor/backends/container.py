@@ -68,7 +68,9 @@ class Exec:
             # crun leaves it in the group that the runtime was started in, which is a new one too.
             os.killpg(os.getpgid(self.pid), number)
         elif top := process_tree.read(self.pid):
-            family = list(map(process_tree.with_habits, process_tree.families([top], self._everyone())))
+            family = list(
+                map(process_tree.with_signal_handling, process_tree.families([top], self._everyone()))
+            )
             for receiver in process_tree.receivers(family[0], number, family):
                 process_tree.send(receiver, number)
 

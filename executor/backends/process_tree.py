@@ -50,7 +50,7 @@ def has_started_a_program(pid: int) -> bool:
     return not any(int(value) & _FORKED_WITHOUT_EXEC for value in flags)
 
 
-def with_habits(process: LiveProcess) -> LiveProcess:
+def with_signal_handling(process: LiveProcess) -> LiveProcess:
     """Adds what only the passing on of a signal needs to know."""
     name = read_text(f"/proc/{process.pid}/comm").strip()
     # A script goes by its own name, so its program says more; but busybox is many programs.

@@ -10,7 +10,7 @@ from executor.config import Config
 from executor.doctor.findings import Finding, fault
 from executor.images.request import ImageRequest
 from executor.images.resolve import resolve_image
-from executor.launch.gpu_setup import judge_of
+from executor.launch.gpu_setup import requirements_check
 from executor.state import records
 from isolators.base import elf, linux, userns
 from isolators.base.child import Child, Message, Send
@@ -55,7 +55,7 @@ def _examine(
         why_not = compat.why_not(driver.version, found.gpus)
         use = f"is not used: {why_not}" if why_not else "is used in place of the host's libcuda"
         yield Finding("image", "ok", f"its compat driver {compat.version} {use}")
-    unmet = judge_of(Requirements(Needs(), env), driver.version, found.cuda_version, compat)
+    unmet = requirements_check(Requirements(Needs(), env), driver.version, found.cuda_version, compat)
     failures = [unmet(gpu) for gpu in found.gpus if not gpu.fault]
     if failures and all(failures) and failures[0]:
         yield fault("image", failures[0])

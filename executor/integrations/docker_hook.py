@@ -13,9 +13,9 @@ from contextlib import suppress
 import msgspec
 
 from executor.integrations.installation import HOOKS_MODULE, Installation
-from executor.integrations.oci_bundle import Bundle
+from executor.integrations.oci_bundle import OciBundle
 from executor.integrations.runtime_call import DOCKER_HOOK
-from executor.integrations.wanted_gpus import Ask, asked_of_docker
+from executor.integrations.wanted_gpus import WantedGpus, wanted_through_docker
 from isolators.base import programs, storage
 from isolators.errors import Failure, step
 
@@ -74,6 +74,6 @@ def _count_asked(container_id: str, mount_sources: Iterable[str]) -> int | None:
     return None
 
 
-def ask_of(bundle: Bundle, container_id: str) -> Ask | None:
+def wanted_by(bundle: OciBundle, container_id: str) -> WantedGpus | None:
     sources = (mount.host_path for mount in bundle.mounts if mount.host_path)
-    return asked_of_docker(bundle.env, _count_asked(container_id, sources))
+    return wanted_through_docker(bundle.env, _count_asked(container_id, sources))

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from executor import cleanup
 from executor.config import Config
-from executor.integrations.oci_bundle import Bundle
-from executor.integrations.wanted_gpus import Ask
+from executor.integrations.oci_bundle import OciBundle
+from executor.integrations.wanted_gpus import WantedGpus
 from executor.launch.gpu_setup import GpuSetup
 from isolators.base import storage
 from isolators.base.rootfs import Root
@@ -36,18 +36,18 @@ def edits_for(
     return GpuIsolator(grant, state_dir).prepare(container)
 
 
-class Guest:
+class EngineContainer:
     """A container that another engine is starting, and that is to get GPUs from us."""
 
     def __init__(
-        self, container_id: str, rootfs: Root, bundle: Bundle, config: Config, state_dir: str
+        self, container_id: str, rootfs: Root, bundle: OciBundle, config: Config, state_dir: str
     ) -> None:
         self._short_id = container_id[:_SHORT_ID]
         self._holder = f"the container {self._short_id!r}"
         self._rootfs, self._bundle, self._config, self._state_dir = rootfs, bundle, config, state_dir
         self.lease_id = storage.random_name()
 
-    def lease(self, ask: Ask, pid: int, cdi_capabilities: str | None = None) -> Grant:
+    def lease(self, wanted: WantedGpus, pid: int, cdi_capabilities: str | None = None) -> Grant:
         """The lease lasts as long as that process.
 
         Under CDI the spec has settled the nodes, whatever the container's variables."""
@@ -73,7 +73,7 @@ class Guest:
             claim = Claim(
                 task_id=self.lease_id,
                 holder=self._holder,
-                request=ask.request(setup.found.gpus),
+                request=wanted.request(setup.found.gpus),
                 unmet=setup.unmet,
                 tenant=Tenant(
                     ProcessId.of(pid),

@@ -24,9 +24,9 @@ def _admit(arguments: Sequence[str]) -> None:
     from executor.config import load_config
     from executor.integrations import created_container
     from executor.integrations.cdi import GRANT_PREFIX, Origin
-    from executor.integrations.engine_containers import Guest
-    from executor.integrations.oci_bundle import Bundle
-    from executor.integrations.wanted_gpus import Ask
+    from executor.integrations.engine_containers import EngineContainer
+    from executor.integrations.oci_bundle import OciBundle
+    from executor.integrations.wanted_gpus import WantedGpus
     from isolators.base.rootfs import Root
     from isolators.gpu.driver import locate
 
@@ -34,15 +34,15 @@ def _admit(arguments: Sequence[str]) -> None:
     config, state = load_config(config_path), msgspec.json.decode(sys.stdin.buffer.read(), type=_State)
     if (loaded := locate.loaded_version(config.gpu)) != version:
         raise Failure(f"the CDI spec is stale: it is for driver {version}, and {loaded} is loaded", _REWRITE)
-    bundle = Bundle(state.bundle, f"{state.bundle}/config.json")
+    bundle = OciBundle(state.bundle, f"{state.bundle}/config.json")
     uuids = [value for name, value in bundle.env.items() if name.startswith(GRANT_PREFIX)]
     if not uuids:
         raise Failure(
             f"the container has no {GRANT_PREFIX}* variable", "Leave those as the CDI spec sets them."
         )
     with Root(bundle.rootfs) as rootfs:
-        guest = Guest(state.id, rootfs, bundle, config, state_dir)
-        grant = guest.lease(Ask("the CDI spec", uuids), state.pid, origin.narrowed_to)
+        container = EngineContainer(state.id, rootfs, bundle, config, state_dir)
+        grant = container.lease(WantedGpus("the CDI spec", uuids), state.pid, origin.narrowed_to)
         moved = [device.path for device in grant.devices if device not in bundle.devices]
         if not any(device.path.startswith(_DRI) for device in bundle.devices):
             # Their module may have been loaded since the spec was written, and a container can do without.
@@ -50,8 +50,10 @@ def _admit(arguments: Sequence[str]) -> None:
         if moved:
             raise Failure(f"the CDI spec is stale: it lacks {moved[0]} as the kernel now has it", _REWRITE)
         bundle.refuse_other_gpus(grant.devices)
-        edits, made = guest.edits(grant), {(m.container_path, m.host_path) for m in bundle.mounts}
-        mounts = [m for m in edits.mounts if (m.container_path, m.host_path) not in made] + guest.write(edits)
+        edits, made = container.edits(grant), {(m.container_path, m.host_path) for m in bundle.mounts}
+        mounts = [m for m in edits.mounts if (m.container_path, m.host_path) not in made] + container.write(
+            edits
+        )
     created_container.add(state.pid, bundle.rootfs, mounts)
 
 
@@ -59,9 +61,9 @@ def _serve_docker(arguments: Sequence[str]) -> None:
     """Serves `docker run --gpus` for a container that has not come through the wrapper."""
     from executor.config import load_config
     from executor.integrations import created_container, docker_hook, end_waiter
-    from executor.integrations.engine_containers import Guest
+    from executor.integrations.engine_containers import EngineContainer
     from executor.integrations.installation import Installation
-    from executor.integrations.oci_bundle import Bundle
+    from executor.integrations.oci_bundle import OciBundle
     from isolators.base.cgroups import host_cgroups
     from isolators.base.rootfs import Root
     from isolators.gpu.driver.usual_paths import SHARED_VULKAN_ICD
@@ -72,10 +74,10 @@ def _serve_docker(arguments: Sequence[str]) -> None:
     if dockers != ["prestart"]:
         raise Failure("this hook is for Docker to call", "Use `docker run --gpus`.")
     state = msgspec.json.decode(sys.stdin.buffer.read(), type=_State)
-    bundle = Bundle(state.bundle, f"{state.bundle}/config.json")
+    bundle = OciBundle(state.bundle, f"{state.bundle}/config.json")
     if bundle.is_served:
         raise Failure("the container asks for GPUs both with --gpus and from the CDI spec", "Use only one.")
-    if (ask := docker_hook.ask_of(bundle, state.id)) is None:
+    if (wanted := docker_hook.wanted_by(bundle, state.id)) is None:
         return
     if host_cgroups.is_v2() and not bundle.is_privileged:
         raise Failure(
@@ -84,14 +86,14 @@ def _serve_docker(arguments: Sequence[str]) -> None:
         )
     installation = Installation.from_hook(state_dir, config_path)
     with Root(bundle.rootfs) as rootfs:
-        guest = Guest(state.id, rootfs, bundle, load_config(installation.config), state_dir)
-        grant = guest.lease(ask, state.pid)
-        end_waiter.release_at_end(installation, guest.lease_id, state.pid)
+        container = EngineContainer(state.id, rootfs, bundle, load_config(installation.config), state_dir)
+        grant = container.lease(wanted, state.pid)
+        end_waiter.release_at_end(installation, container.lease_id, state.pid)
         bundle.refuse_other_gpus(grant.devices)
-        edits = guest.edits(grant)
+        edits = container.edits(grant)
         # With no variable to choose between them, Vulkan would list each GPU for both of its ICD files.
         edits.files.pop(rootfs.resolved(SHARED_VULKAN_ICD), None)
-        edits.mounts += guest.write(edits)
+        edits.mounts += container.write(edits)
     if not bundle.is_privileged:
         created_container.allow(state.pid, grant.devices)
     created_container.add(state.pid, bundle.rootfs, edits.mounts, grant.devices)

@@ -77,7 +77,7 @@ def _part(parent: dict[str, Any], key: str, empty: Any) -> Any:
     return parent[key]
 
 
-class Bundle:
+class OciBundle:
     """The folder that an engine hands its runtime, with the container's spec open for editing."""
 
     def __init__(self, folder: str, spec_path: str) -> None:

@@ -7,7 +7,7 @@ that asks.
 import os
 import sys
 
-from executor.integrations.runtime_call import DOCKER_HOOK, OWN_FLAGS, Call, refuse
+from executor.integrations.runtime_call import DOCKER_HOOK, OWN_FLAGS, RuntimeCall, refuse
 
 _USAGE = """\
 usage: gpuexec-runtime [--gpuexec-runtime PROGRAM] [--gpuexec-config FILE] [--gpuexec-state-dir FOLDER] ...
@@ -21,7 +21,7 @@ _MARKS = (b"DOCKER_RESOURCE_", b"NVIDIA_VISIBLE_DEVICES=", b'"CUDA_VERSION=', DO
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def _may_ask(call: Call) -> bool:
+def _mentions_gpus(call: RuntimeCall) -> bool:
     try:
         with open(call.spec_path, "rb") as file:
             spec = file.read()
@@ -46,7 +46,7 @@ def main() -> int:
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         print(_USAGE)
         return 0
-    call = Call(sys.argv[1:])
+    call = RuntimeCall(sys.argv[1:])
     for name, value in call.flags.items():
         if name.startswith("gpuexec-") and not (name.removeprefix("gpuexec-") in OWN_FLAGS and value):
             return refuse(call, f"--{name} is unknown or has no value. See `gpuexec-runtime --help`.")
@@ -56,7 +56,7 @@ def main() -> int:
             f"no OCI runtime was found (looked for {chosen or 'runc and crun'}). "
             "Install one, or name it with --gpuexec-runtime.",
         )
-    if call.makes_container and _may_ask(call):
+    if call.makes_container and _mentions_gpus(call):
         from executor.integrations.wrapper import serve
 
         if (status := serve(call, runtime)) is not None:

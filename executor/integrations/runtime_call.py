@@ -13,7 +13,7 @@ _WITH_VALUE = (
 )
 
 
-class Call:
+class RuntimeCall:
     """A runtime's command line: flags, a verb, more flags, and a container's id."""
 
     def __init__(self, arguments: list[str]) -> None:
@@ -52,7 +52,7 @@ class Call:
         return os.path.join(self.bundle, self.flags.get("config") or self.flags.get("f") or "config.json")
 
 
-def refuse(call: Call, message: str) -> int:
+def refuse(call: RuntimeCall, message: str) -> int:
     """Engines show their user the last error in the runtime's log, and not its standard error."""
     import json
     from contextlib import suppress

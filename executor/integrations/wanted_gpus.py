@@ -17,7 +17,7 @@ _CDI_KIND = re.compile(r"^(runtime\.)?nvidia\.com/gpu=")
 _SHOWN = 100
 
 
-class Ask(Struct, frozen=True):
+class WantedGpus(Struct, frozen=True):
     """The GPUs that a container wants, and the variable that says so."""
 
     source: str
@@ -41,7 +41,7 @@ def _entries(value: str) -> list[str]:
     return [entry.strip() for entry in value.split(",") if entry.strip()]
 
 
-def _from_swarm(env: Mapping[str, str]) -> Ask | None:
+def _from_swarm(env: Mapping[str, str]) -> WantedGpus | None:
     """Operators call the resource gpu, NVIDIA-GPU and more, so a GPU is known by its UUID."""
     granted = {name: _entries(value) for name, value in env.items() if name.startswith(_SWARM)}
     names: dict[str, list[str]] = {}
@@ -50,36 +50,38 @@ def _from_swarm(env: Mapping[str, str]) -> Ask | None:
         is_for_gpus = variable.upper().endswith(("GPU", "GPUS"))
         # A node that lists `gpu=4` has its tasks told how many they got, and not which.
         if is_for_gpus and len(entries) == 1 and re.fullmatch("[0-9]{1,4}", entries[0]):
-            counted = Ask(variable, count=int(entries[0]))
+            counted = WantedGpus(variable, count=int(entries[0]))
         elif entries and (is_for_gpus or entries[0].upper().startswith(("GPU-", "MIG-"))):
             names[variable] = entries
     if names:
-        return Ask(" with ".join(names), [name for entries in names.values() for name in entries])
+        return WantedGpus(" with ".join(names), [name for entries in names.values() for name in entries])
     return counted
 
 
-def asked(env: Mapping[str, str], settings: WrapperSettings) -> Ask | None:
-    if ask := _from_swarm(env):
-        return ask if ask.count != 0 else None
+def wanted_by_variables(env: Mapping[str, str], settings: WrapperSettings) -> WantedGpus | None:
+    if wanted := _from_swarm(env):
+        return wanted if wanted.count != 0 else None
     value = env.get(_VISIBLE, "all" if is_legacy_image(env) else "")
     names = [_CDI_KIND.sub("", name) for name in _entries(value)]
     if (lowered := [name.lower() for name in names]) in ([], ["void"]):
         return None
     if lowered == ["none"]:
-        return Ask(_VISIBLE, count=0)
+        return WantedGpus(_VISIBLE, count=0)
     if lowered == ["all"]:
-        return Ask(_VISIBLE) if settings.accept_all else None
+        return WantedGpus(_VISIBLE) if settings.accept_all else None
     if not settings.accept_ids:
         raise Invalid(
             f"the container has {_VISIBLE}={env[_VISIBLE][:_SHOWN]!r}, which grants no GPU on this host",
             "Set wrapper.accept_ids = true in gpuexec's config, or set the variable to void.",
         )
-    return Ask(_VISIBLE, names)
+    return WantedGpus(_VISIBLE, names)
 
 
-def asked_of_docker(env: Mapping[str, str], count: int | None) -> Ask | None:
+def wanted_through_docker(env: Mapping[str, str], count: int | None) -> WantedGpus | None:
     """What `docker run --gpus` asks for. No image can make that request, so it needs no switch."""
-    ask = (
-        Ask("--gpus", count=count) if count else asked(env, WrapperSettings(accept_ids=True, accept_all=True))
+    wanted = (
+        WantedGpus("--gpus", count=count)
+        if count
+        else wanted_by_variables(env, WrapperSettings(accept_ids=True, accept_all=True))
     )
-    return replace(ask, source="--gpus") if ask and ask.source == _VISIBLE else ask
+    return replace(wanted, source="--gpus") if wanted and wanted.source == _VISIBLE else wanted

@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from executor.config import Config, load_config
 from executor.integrations import docker_hook
 from executor.integrations.installation import Installation
-from executor.integrations.oci_bundle import Bundle
-from executor.integrations.runtime_call import Call, refuse
-from executor.integrations.wanted_gpus import Ask, asked
+from executor.integrations.oci_bundle import OciBundle
+from executor.integrations.runtime_call import RuntimeCall, refuse
+from executor.integrations.wanted_gpus import WantedGpus, wanted_by_variables
 from isolators.base import process
 from isolators.errors import as_failure
 
 
-def _start_detached(call: Call, runtime: str) -> tuple[int, int | None]:
+def _start_detached(call: RuntimeCall, runtime: str) -> tuple[int, int | None]:
     """Returns the runtime's status, and the PID of the container's first process."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = list(call.passed_on)
@@ -29,23 +29,23 @@ def _start_detached(call: Call, runtime: str) -> tuple[int, int | None]:
             return 0, int(file.read())
 
 
-def _ask_of(bundle: Bundle, container_id: str, config: Config) -> Ask | None:
+def _wanted_by(bundle: OciBundle, container_id: str, config: Config) -> WantedGpus | None:
     if not bundle.docker_hook or not docker_hook.is_ours(bundle.docker_hook) or docker_hook.nvidias_own():
-        return asked(bundle.env, config.wrapper)
+        return wanted_by_variables(bundle.env, config.wrapper)
     # The wrapper does the hook's work, and can set variables and device rules, which a hook cannot.
     bundle.remove_docker_hook()
-    return docker_hook.ask_of(bundle, container_id)
+    return docker_hook.wanted_by(bundle, container_id)
 
 
-def _serve(call: Call, runtime: str) -> int | None:
-    bundle = Bundle(call.bundle, call.spec_path)
+def _serve(call: RuntimeCall, runtime: str) -> int | None:
+    bundle = OciBundle(call.bundle, call.spec_path)
     if bundle.is_served:
         return None
     installation = Installation.current(call.configs, call.flags.get("gpuexec-state-dir"))
     config = load_config(installation.config)
-    if (ask := _ask_of(bundle, call.words[-1], config)) is None:
+    if (wanted := _wanted_by(bundle, call.words[-1], config)) is None:
         return None
-    from executor.integrations.engine_containers import Guest
+    from executor.integrations.engine_containers import EngineContainer
     from isolators.base.rootfs import Root
     from isolators.gpu.driver.locate import DriverAbsent
     from isolators.leasing.leases import Leases
@@ -53,20 +53,20 @@ def _serve(call: Call, runtime: str) -> int | None:
 
     leases = Leases(installation.state_dir)
     with Root(bundle.rootfs) as rootfs, ExitStack() as undo:
-        guest = Guest(call.words[-1], rootfs, bundle, config, installation.state_dir)
-        undo.callback(leases.release, guest.lease_id)
+        container = EngineContainer(call.words[-1], rootfs, bundle, config, installation.state_dir)
+        undo.callback(leases.release, container.lease_id)
         try:
-            grant = guest.lease(ask, os.getpid())
+            grant = container.lease(wanted, os.getpid())
         except DriverAbsent:
             # Schedulers set NVIDIA_VISIBLE_DEVICES=none on hosts with no driver too.
-            if ask.count == 0:
+            if wanted.count == 0:
                 return None
             raise
         bundle.refuse_other_gpus(grant.devices)
-        edits = guest.edits(grant)
-        edits.mounts += guest.write(edits)
+        edits = container.edits(grant)
+        edits.mounts += container.write(edits)
         bundle.apply(edits)
-        bundle.add_hook("poststop", *installation.hook("release", guest.lease_id))
+        bundle.add_hook("poststop", *installation.hook("release", container.lease_id))
         bundle.save()
         if call.words[0] == "run" and not {"d", "detach"} & set(call.flags):
             # This process becomes the runtime, which stays for as long as the container.
@@ -74,12 +74,12 @@ def _serve(call: Call, runtime: str) -> int | None:
             return None
         status, pid = _start_detached(call, runtime)
         if pid:
-            leases.hand_over(guest.lease_id, ProcessId.of(pid))
+            leases.hand_over(container.lease_id, ProcessId.of(pid))
             undo.pop_all()
         return status
 
 
-def serve(call: Call, runtime: str) -> int | None:
+def serve(call: RuntimeCall, runtime: str) -> int | None:
     """Returns an exit status, or None if the runtime has yet to be run."""
     process.begin()
     try:

@@ -30,7 +30,7 @@ from isolators.gpu.settings import GpuSettings
 from isolators.security import plain_name
 
 
-def judge_of(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
+def requirements_check(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
     def unmet(gpu: Gpu) -> Failure | None:
         refusal = compat.why_not(driver, [gpu]) if compat else None
         return requirements.unmet(
@@ -65,7 +65,9 @@ class GpuSetup:
             in_use += filter(None, [driver.own_volume])
         self.found = grant.take_inventory(settings, state_dir, driver)
         self._compat = find_compat(image) if image and settings.forward_compatibility else None
-        self.unmet = judge_of(self._requirements, driver.version, self.found.cuda_version, self._compat)
+        self.unmet = requirements_check(
+            self._requirements, driver.version, self.found.cuda_version, self._compat
+        )
 
     def ask_again(self, boards: Collection[int]) -> None:
         """Has NVML look at these boards now, in place of what it said of them before."""

@@ -9,7 +9,7 @@ from executor import config as config_module
 from executor.config import Config, load_config, load_every_role
 from executor.documents import convert
 from executor.integrations.installation import Installation
-from executor.integrations.runtime_call import Call
+from executor.integrations.runtime_call import RuntimeCall
 from executor.job.model import Job
 from executor.launch import preview
 from isolators.errors import Invalid
@@ -135,7 +135,7 @@ def test_every_combination_of_the_profiles_loads_and_keeps_the_hardening():
 def test_the_layers_reach_an_engines_hook_and_wrapper(paths):
     installation = Installation("/state", paths)
     assert Installation.from_hook(*installation.hook("admit")[0][-2:]) == installation
-    assert Call([*installation.wrapper_flags, "create", "id"]).configs == list(paths)
+    assert RuntimeCall([*installation.wrapper_flags, "create", "id"]).configs == list(paths)
 
 
 @pytest.mark.parametrize(

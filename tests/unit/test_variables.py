@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from executor.config.wrapper import WrapperSettings
-from executor.integrations.wanted_gpus import asked, asked_of_docker
+from executor.integrations.wanted_gpus import wanted_by_variables, wanted_through_docker
 from isolators import resources
 from isolators.gpu.model import Gpu, MigInstance
 from isolators.gpu.visibility import cuda_visible_devices
@@ -50,19 +50,19 @@ def test_a_mig_instance_keeps_its_uuid():
     ],
 )
 def test_nvidia_visible_devices_goes_by_the_hosts_numbers(value, wanted):
-    ask = asked({"NVIDIA_VISIBLE_DEVICES": value}, OPEN)
+    ask = wanted_by_variables({"NVIDIA_VISIBLE_DEVICES": value}, OPEN)
     assert (ask and str(ask.request([*GPUS, SLICE]))) == wanted
 
 
 def test_an_image_from_before_the_variables_asks_for_all():
-    assert asked({"CUDA_VERSION": "8.0"}, OPEN).count is None
-    assert asked({"CUDA_VERSION": "8.0"}, WrapperSettings()) is None
-    assert asked({"CUDA_VERSION": "12.2", "NVIDIA_REQUIRE_CUDA": "cuda>=12.2"}, OPEN) is None
+    assert wanted_by_variables({"CUDA_VERSION": "8.0"}, OPEN).count is None
+    assert wanted_by_variables({"CUDA_VERSION": "8.0"}, WrapperSettings()) is None
+    assert wanted_by_variables({"CUDA_VERSION": "12.2", "NVIDIA_REQUIRE_CUDA": "cuda>=12.2"}, OPEN) is None
 
 
 def test_dockers_count_wins_over_the_numbers_that_it_was_turned_into():
     env = {"NVIDIA_VISIBLE_DEVICES": "2,3"}
-    assert [str(asked_of_docker(env, count).request(GPUS)) for count in (2, None)] == [
+    assert [str(wanted_through_docker(env, count).request(GPUS)) for count in (2, None)] == [
         "2",
         "device=GPU-2abc,GPU-3abc",
     ]

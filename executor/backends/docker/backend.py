@@ -164,7 +164,7 @@ class DockerBackend(WithCgroups):
         os.mkfifo(self._lifeline, 0o400)
         # Held until this process ends, which is after the supervisor has opened it too.
         os.open(self._lifeline, os.O_RDWR)
-        self._scout: str | None = None
+        self._image_container: str | None = None
 
     def _note(self, left: leftovers.Leftovers) -> None:
         storage.write_record(leftovers.path_of(self._request.state_dir, self._record.id), left)
@@ -188,7 +188,7 @@ class DockerBackend(WithCgroups):
         # The edits depend on the image's files, and only a container shows them under every storage driver.
         self._image = f"sha256:{image.id}"
         details = self._run("-image", "/", {"NetworkMode": "none", "ReadonlyRootfs": True, "Mounts": []})
-        self._scout = details["Id"]
+        self._image_container = details["Id"]
         return Root(f"/proc/{details['State']['Pid']}/root")
 
     def _run(
@@ -288,8 +288,8 @@ class DockerBackend(WithCgroups):
             mounts = [_as_restricted_here(mount, sources.get(mount.container_path)) for mount in mounts]
             edits = replace(edits, mounts=mounts, links={} if read_only else edits.links)
             binds, nodes = [mount for mount in edits.mounts if mount.host_path], self._nodes(edits)
-        if self._scout:
-            self._engine.remove(self._scout)
+        if self._image_container:
+            self._engine.remove(self._image_container)
         log.info("starting container gpuexec-%s with Docker", self._record.id)
         resources = resources_spec(edits, self._info["SwapLimit"])
         asked = host_config(edits, resources, sources, nodes)

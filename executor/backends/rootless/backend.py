@@ -147,7 +147,7 @@ class RootlessBackend(OciBackend):
         return spec
 
     def _init_input(self) -> int:
-        return pid_namespace.make_token(self._record.folder)
+        return pid_namespace.make_init_lock(self._record.folder)
 
     def _created(self, init: int) -> None:
         ending.note_init(self._record.folder, init)

@@ -8,7 +8,7 @@ import os
 import time
 from contextlib import suppress
 
-from executor.backends.rootless.pid_namespace import end_token_holders
+from executor.backends.rootless.pid_namespace import end_lock_holders
 from isolators.base import storage
 from isolators.base.child import wait_readable
 from isolators.leasing.record import ProcessId
@@ -27,7 +27,7 @@ def note_init(folder: str, pid: int) -> None:
 def rootless_task_has_ended(folder: str, seconds: float) -> bool:
     """Kills its init. From another PID namespace the init cannot be seen, and the lock is all there is."""
     deadline = time.monotonic() + seconds
-    if not end_token_holders(folder, seconds):
+    if not end_lock_holders(folder, seconds):
         return False
     if init := storage.read_record(f"{folder}/{_INIT_FILE}", _Init):
         with suppress(ProcessLookupError):

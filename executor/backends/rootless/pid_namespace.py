@@ -14,7 +14,7 @@ from contextlib import suppress
 from isolators.base.child import wait_readable
 from isolators.base.storage import read_text
 
-_TOKEN = "init.lock"
+_INIT_LOCK = "init.lock"
 
 
 def _having(link: str, wanted: os.stat_result) -> Iterator[tuple[int, int]]:
@@ -63,24 +63,24 @@ class PidNamespace:
         return self._sum(slice(21, 22)) * os.sysconf("SC_PAGE_SIZE")
 
 
-def make_token(folder: str) -> int:
-    fd = os.open(f"{folder}/{_TOKEN}", os.O_RDONLY | os.O_CREAT, 0o600)
+def make_init_lock(folder: str) -> int:
+    fd = os.open(f"{folder}/{_INIT_LOCK}", os.O_RDONLY | os.O_CREAT, 0o600)
     fcntl.flock(fd, fcntl.LOCK_EX)
     return fd
 
 
-def end_token_holders(folder: str, seconds: float) -> bool:
+def end_lock_holders(folder: str, seconds: float) -> bool:
     """Returns whether they are gone. The lock says so even of those that this process cannot see."""
     deadline = time.monotonic() + seconds
     try:
-        with open(f"{folder}/{_TOKEN}") as token:
+        with open(f"{folder}/{_INIT_LOCK}") as lock:
             while True:
                 with suppress(BlockingIOError):
-                    fcntl.flock(token, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     return True
                 if time.monotonic() > deadline:
                     return False
-                for _, pidfd in _having("fd/0", os.fstat(token.fileno())):
+                for _, pidfd in _having("fd/0", os.fstat(lock.fileno())):
                     with suppress(ProcessLookupError):
                         signal.pidfd_send_signal(pidfd, signal.SIGKILL)
                 # A lock's release gives no notice that can be waited for with a time limit.
