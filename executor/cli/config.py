@@ -6,7 +6,7 @@ import os
 from itertools import groupby
 
 from executor.cli.main import add_verb
-from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import config_files, load_config
 from executor.config.listing import settings_in_force
 from executor.config.schema import config_schema, job_schema

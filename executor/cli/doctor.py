@@ -2,7 +2,7 @@
 
 import argparse
 
-from executor.cli.tables import add_json_flag, print_json
+from executor.cli.printing.tables import add_json_flag, print_json
 from executor.config import Config, load_every_role, state_folder
 from executor.doctor.findings import attempt, fault
 from executor.doctor.host import Doctor

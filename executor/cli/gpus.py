@@ -3,29 +3,30 @@
 import argparse
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from executor import cleanup
-from executor.cli.flags.master_flags import add_master_flags
+from executor.cli.flags.master_flags import add_master_flags, destination_from
 from executor.cli.main import add_verb
-from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.framework.attributes import agent_attributes
 from executor.integrations import docker_hook
 from executor.integrations.docker_config import daemon_config, runtime_config
 from executor.integrations.installation import Installation
+from executor.observer import gpu_listing
+from isolators.base import log
 from isolators.base.cgroups import host_cgroups
 from isolators.base.units import Size
-from isolators.errors import EXIT_USAGE, Invalid, require_root, step
+from isolators.errors import EXIT_USAGE, Invalid, printable, require_root, step
 from isolators.gpu import allocator, grant
 from isolators.gpu.driver.locate import locate
-from isolators.gpu.inventory import topology
-from isolators.gpu.inventory.nvml_cache import NvmlCache
-from isolators.gpu.model import Gpu, Link
+from isolators.gpu.health import clearing
+from isolators.gpu.model import Gpu
 from isolators.leasing import shared_leases
 from isolators.leasing.leases import Leases
-from isolators.leasing.quarantine import Quarantine
 from isolators.leasing.record import SHARED_FOLDER
 
 _REPORT = "gpuexec-report.json"
@@ -55,28 +56,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     share.add_argument("--off", action="store_true", help="give each user leases of their own again")
 
 
-def _connection(link: Link) -> str:
-    return f"NV{link.nvlinks}" if link.nvlinks else link.pcie
-
-
-def _entry(gpu: Gpu, holder: str | None, leasable: bool, links: Sequence[Link]) -> dict[str, Any]:
-    objection = None if gpu.mig_enabled and not gpu.fault else allocator.objection(gpu, lambda _: None)
-    ends = ((link, {link.first, link.second}) for link in links)
-    return {
-        "id": gpu.label,
-        **{
-            key: getattr(gpu, key)
-            for key in ("uuid", "minor", "model", "pci", "memory", "compute_capability")
-        },
-        **{key: getattr(gpu, key) for key in ("brand", "numa_node", "mig_enabled")},
-        "mig_parent": gpu.mig.parent_uuid if gpu.mig else None,
-        "leasable": leasable,
-        "holder": holder,
-        "fault": gpu.fault or (objection.problem if objection else None),
-        "links": {(pair - {gpu.uuid}).pop(): _connection(link) for link, pair in ends if gpu.uuid in pair},
-    }
-
-
 def _print(entries: list[dict[str, Any]]) -> None:
     def use(entry: dict[str, Any]) -> str:
         return entry["holder"] or (
@@ -97,22 +76,40 @@ def _print(entries: list[dict[str, Any]]) -> None:
 
 
 def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
-    quarantine = Quarantine(state_dir)
-    faults = quarantine.faults()
-    uuids = set() if names else set(faults)
-    for name in names:
-        named = {uuid for uuid in faults if uuid.lower() == name.lower()}
-        named |= {gpu.uuid for gpu in gpus if gpu.is_called(name)}
-        if not named:
-            raise Invalid(f"this host has no GPU {name}", "`gpuexec gpus` lists them.", EXIT_USAGE)
-        uuids |= named | {gpu.uuid for gpu in gpus if gpu.board_uuid in named}
-    with step("clear the quarantine"):
-        NvmlCache(state_dir).forget(uuids)
-        for uuid in sorted(uuids & set(faults)):
-            quarantine.clear(uuid)
-            print(f"gpuexec: cleared {uuid}", file=sys.stderr)
-    if not uuids & set(faults):
+    cleared = clearing.clear(names, state_dir, gpus)
+    for uuid in cleared:
+        print(f"gpuexec: cleared {uuid}", file=sys.stderr)
+    if not cleared:
         print("gpuexec: nothing to clear", file=sys.stderr)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from executor.doctor.gpu_check import Check, check_gpus
+
+    def show(check: Check) -> None:
+        print(f"{'PASS' if check.passed else 'FAIL'}  {check.name}", flush=True)
+        if check.output:
+            print(textwrap.indent(printable(check.output), " " * 6), flush=True)
+
+    path = os.path.abspath(args.report)
+    if not os.access(os.path.dirname(path), os.W_OK) or (os.path.exists(path) and not os.path.isfile(path)):
+        raise Invalid(f"cannot write {path}", "Name a file in a writable folder with --report.", EXIT_USAGE)
+    if not args.verbose:
+        # Each warning would only repeat one of the doctor's findings.
+        log.show_from(log.ERROR)
+    has_passed = check_gpus(args.config, state_folder(), path, show)
+    print(printable(f"The report is in {path}. Please send it to us, whatever it says."))
+    return 0 if has_passed else 1
+
+
+def _list_cluster(args: argparse.Namespace) -> None:
+    from executor.cli.printing import cluster
+    from executor.framework.cluster_view import read_cluster
+
+    if args.verb or args.docker_config or args.mesos_attributes:
+        raise Invalid("--master only lists a cluster's GPUs", "Run the rest on an agent.", EXIT_USAGE)
+    agents = read_cluster(destination_from(args, load_config(args.config).submit))
+    cluster.print_gpus(agents, as_json=args.json)
 
 
 def _install_docker_hook(installation: Installation) -> None:
@@ -141,15 +138,10 @@ def _share(state_dir: str, is_off: bool) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if args.master is not None:
-        from executor.cli.cluster import list_gpus
-
-        if args.verb or args.docker_config or args.mesos_attributes:
-            raise Invalid("--master only lists a cluster's GPUs", "Run the rest on an agent.", EXIT_USAGE)
-        return list_gpus(args)
+        _list_cluster(args)
+        return 0
     if args.verb == "check":
-        from executor.cli import gpu_check
-
-        return gpu_check.main(args)
+        return _check(args)
     settings, state_dir = load_config(args.config).gpu, state_folder()
     if args.verb == "share":
         _share(state_dir, args.off)
@@ -159,8 +151,7 @@ def main(args: argparse.Namespace) -> int:
         return 0
     if args.docker_config:
         require_root("describe the state folder that Docker will use")
-    quarantine = Quarantine(state_dir)
-    if args.verb == "clear" and all(name in quarantine.faults() for name in args.gpus):
+    if args.verb == "clear" and not clearing.needs_gpu_list(args.gpus, state_dir):
         _clear(args.gpus, state_dir, [])
         return 0
     cleanup.recover(state_dir)
@@ -179,9 +170,7 @@ def main(args: argparse.Namespace) -> int:
     if args.docker_config:
         print_json(daemon_config(leasable, Installation.current(args.config)))
         return 0
-    links = topology.links(found.gpus)
-    holders = Leases(state_dir).holders()
-    entries = [_entry(gpu, holders.get(gpu.uuid), gpu in leasable, links) for gpu in found.gpus]
+    entries = gpu_listing.entries(found.gpus, leasable, state_dir)
     if args.json:
         print_json({"driver": driver.version, "cuda": found.cuda_version, "gpus": entries})
     else:

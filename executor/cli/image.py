@@ -1,25 +1,22 @@
 """`gpuexec image`: the image store."""
 
 import argparse
-import os
 import sys
 import time
-from typing import Any
+from functools import partial
 
 from executor import cleanup
+from executor.cli.flags.master_flags import deployment_from, destination_from
 from executor.cli.main import add_verb
-from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import Config, load_config, state_folder
-from executor.images.request import ImageRequest
-from executor.images.resolve import resolve_image, stored_name
-from executor.images.store.collect import Collector, collecting
+from executor.images import upkeep
 from executor.job.flags import argument_type, duration
-from executor.state import records
-from isolators.base import storage, userns
+from executor.launch import image_without_task
+from isolators.base import log
 from isolators.base.units import Size
-from isolators.errors import EXIT_USAGE, Invalid, one_line
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Invalid, one_line, step
 
-_SHORT_ID = 12
 _AS_FOR_SUBMIT = {
     "--role": "ROLE",
     "--credential": "FILE",
@@ -62,100 +59,72 @@ def configure(parser: argparse.ArgumentParser) -> None:
     gc.add_argument("--all", action="store_true", help="remove every image that is not in use")
 
 
+def _pull_on_agents(args: argparse.Namespace, config: Config) -> int:
+    from executor.framework import cluster_pull
+
+    destination, deployment = destination_from(args, config.submit), deployment_from(args, config.submit)
+    jobs = [cluster_pull.job_for(reference, args.user, args.constraints) for reference in args.images]
+    code = 0
+    for pulled in cluster_pull.pull(jobs, destination, deployment, args.gpus or 0, args.wait):
+        if pulled.problem:
+            log.error("%s", one_line(f"{pulled.hostname}: {pulled.problem}"))
+            code = EXIT_LAUNCH_FAILED
+        else:
+            print(one_line(f"{pulled.hostname} has {pulled.image}"), flush=True)
+    return code
+
+
 def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
     if args.constraints or args.gpus or args.role:
         raise Invalid("agents are chosen, but no cluster is", "Add --master HOST:PORT.", EXIT_USAGE)
-    if os.geteuid() != 0:
-        userns.enter()
     for reference in args.images:
-        with cleanup.stand_in(state_dir, "`gpuexec image pull`") as record:
-            hold = records.holder(state_dir, record.id)
-            request = ImageRequest(
-                reference=reference, state_dir=state_dir, settings=config.images, hold=hold, pull="always"
-            )
-            image = resolve_image(request)
-        print(
-            f"sha256:{image.id}"
-            if image.id
-            else one_line(
-                f"{reference} is a {'folder' if image.layers else 'squashfs file'}, which is used where it is"
-            )
-        )
+        image = image_without_task.pull(reference, config.images, state_dir)
+        if image.id:
+            print(f"sha256:{image.id}")
+        else:
+            kind = "folder" if image.layers else "squashfs file"
+            print(one_line(f"{reference} is a {kind}, which is used where it is"))
 
 
 def _export(args: argparse.Namespace, config: Config, state_dir: str) -> None:
-    from executor.cli.image_export import export
+    from executor.images.squashfs.export import export
 
-    export(args.image, args.output, config, state_dir)
+    holder = "`gpuexec image export`"
+    with (
+        step(f"write {args.output}"),
+        image_without_task.requesting(args.image, config.images, state_dir, holder) as request,
+    ):
+        export(partial(image_without_task.mount, request), args.output)
+
+
+def _row(image: upkeep.ListedImage) -> tuple[object, ...]:
+    used = "in use" if image.in_use else time.strftime("%Y-%m-%d %H:%M", time.localtime(image.last_used))
+    return image.reference, image.id.removeprefix("sha256:")[: upkeep.SHORT_ID], Size(image.size), used
 
 
 def _ls(args: argparse.Namespace, config: Config, state_dir: str) -> None:
-    with storage.locked(state_dir, shared=True):
-        store = Collector(state_dir, records.in_use(state_dir))
-    entries: list[dict[str, Any]] = [
-        {
-            "reference": image.record.reference,
-            "id": f"sha256:{image.record.id}",
-            "digest": image.record.stamp if image.record.stamp.startswith("sha256:") else None,
-            "size": image.size,
-            "layers": len(image.record.diff_ids),
-            "last_used": image.last_used,
-            "in_use": image.folder in store.in_use,
-        }
-        for image in reversed(store.images)
-    ]
+    size, images = upkeep.listing(state_dir)
     if args.json:
-        print_json({"size": store.size, "max_size": config.images.max_size, "images": entries})
+        print_json({"size": size, "max_size": config.images.max_size, "images": images})
         return
-
-    def used(entry: dict[str, Any]) -> str:
-        return (
-            "in use"
-            if entry["in_use"]
-            else time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"]))
-        )
-
-    rows = [(e["reference"], e["id"][7 : 7 + _SHORT_ID], Size(e["size"]), used(e)) for e in entries]
-    print_table(("IMAGE", "ID", "SIZE", "LAST USED"), rows)
-    print(f"gpuexec: the store holds {Size(store.size)} of {config.images.max_size}", file=sys.stderr)
+    print_table(("IMAGE", "ID", "SIZE", "LAST USED"), map(_row, images))
+    print(f"gpuexec: the store holds {Size(size)} of {config.images.max_size}", file=sys.stderr)
 
 
 def _rm(args: argparse.Namespace, config: Config, state_dir: str) -> None:
-    with collecting(state_dir) as store:
-        for name in args.images:
-            prefix = name.removeprefix("sha256:")
-            found = [
-                i
-                for i in store.images
-                if i.record.reference == name or (len(prefix) >= _SHORT_ID and i.record.id.startswith(prefix))
-            ]
-            if not (found := found or [i for i in store.images if i.record.reference == stored_name(name)]):
-                raise Invalid(f"the store has no image {name}", "`gpuexec image ls` lists them.")
-            for image in found:
-                store.remove(image)
-                print(one_line(image.record.reference))
+    upkeep.remove(state_dir, args.images, lambda reference: print(one_line(reference)))
 
 
 def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
-    with collecting(state_dir) as store:
-        store.shrink_to(
-            config.images.max_size if args.max_size is None else args.max_size,
-            # An archive that is gone can never be asked for again.
-            lambda i: (
-                not args.all
-                and (not i.record.reference.startswith("/") or os.path.exists(i.record.reference))
-            ),
-        )
-    for reference in store.removed:
+    max_size = config.images.max_size if args.max_size is None else args.max_size
+    for reference in upkeep.collect_garbage(state_dir, max_size, removes_all=args.all):
         print(one_line(reference))
 
 
 def main(args: argparse.Namespace) -> int:
     config = load_config(args.config)
     if args.verb == "pull" and args.master is not None:
-        from executor.cli import image_cluster
-
-        return image_cluster.pull(args, config)
+        return _pull_on_agents(args, config)
     cleanup.recover(state_dir := state_folder())
     {"pull": _pull, "export": _export, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

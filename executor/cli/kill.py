@@ -2,7 +2,7 @@
 
 import argparse
 
-from executor.cli.each import Each
+from executor.handles.batch import Batch
 from executor.job.flags import argument_type, duration
 from executor.job.keys.supervision import signal_named
 
@@ -21,10 +21,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    each = Each(args.tasks)
+    batch = Batch(args.tasks)
     if args.signal:
-        each.do(lambda handle: handle.send_signal(int(args.signal)))
+        batch.do(lambda handle: handle.send_signal(int(args.signal)))
     else:
-        each.do(lambda handle: handle.ask_to_stop(None if args.grace is None else float(args.grace)))
-        each.do(lambda handle: handle.await_stop())
-    return each.exit_code
+        batch.do(lambda handle: handle.ask_to_stop(None if args.grace is None else float(args.grace)))
+        batch.do(lambda handle: handle.await_stop())
+    return batch.exit_code

@@ -46,7 +46,7 @@ class _ParserWithExamples(Parser):
     """Its commands' parsers are of this class too."""
 
     def format_help(self) -> str:
-        from executor.cli.examples import EXAMPLES
+        from executor.cli.printing.examples import EXAMPLES
 
         lines = "".join(f"  {line}\n" for line in EXAMPLES.get(self.prog, ()))
         return super().format_help() + (lines and f"\nexamples:\n{lines}")

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 
 from executor import documents
-from executor.cli.cluster import destination_from
+from executor.cli.flags.master_flags import destination_from, master_address
 from executor.config import load_config, state_folder
 from executor.job.packing import secret_text
 from isolators.base import log
@@ -84,8 +84,7 @@ def main(args: argparse.Namespace) -> int:
             print(f"gpuexec: it asks for the token in {args.token_file}", file=sys.stderr)
         print(link + (f"?token={token}" if token and not args.token_file else ""), flush=True)
 
-    has_master = args.master or os.environ.get("GPUEXEC_MASTER") or config.submit.master
-    master = destination_from(args, config.submit) if has_master else None
+    master = destination_from(args, config.submit) if master_address(args, config.submit) else None
     names = [re.sub(r"^\w+://|(:[0-9]+)?/?$", "", name.strip()) for name in args.allow_host]
     serve(Options(host, port, token, names, state_folder(), args.config or (), master), announce)
     return 0

@@ -2,7 +2,7 @@
 
 import argparse
 
-from executor.cli.each import Each
+from executor.handles.batch import Batch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,9 +11,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    each = Each(args.tasks)
+    batch = Batch(args.tasks)
     if args.force:
-        each.stop(0, needs_results=False)
-    each.do(lambda handle: handle.remove())
-    each.print_names()
-    return each.exit_code
+        batch.stop(0, needs_results=False)
+    batch.do(lambda handle: handle.remove())
+    batch.print_names()
+    return batch.exit_code

@@ -64,7 +64,7 @@ def main(args: argparse.Namespace) -> int:
         )
     detach = None
     if args.detach and not args.dry_run:
-        from executor.cli.detach import into_background
+        from executor.supervisor.detach import into_background
 
         detach = into_background(keeps_input_open=args.interactive)
     holder = f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})"

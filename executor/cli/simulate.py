@@ -3,11 +3,9 @@
 import argparse
 import sys
 
-from executor import documents
-from executor.simulator import replay
 from executor.simulator.machine import simulate
-from executor.simulator.real_nvml import RealNvml
 from executor.simulator.scenario import Scenario
+from executor.simulator.scenario_file import read_scenario
 from isolators.errors import EXIT_USAGE, Invalid
 
 _KEYS = ("gpus", "driver", "layout", "open_time", "real_nvml")
@@ -34,19 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.command:
         raise Invalid("there is no command to run", "Give one after --, such as `-- nvidia-smi`.", EXIT_USAGE)
-    document = documents.read(args.scenario) if args.scenario else {}
-    if replay.is_report(document):
-        document = replay.scenario_of(document, args.scenario)
-    document |= {key: value for key in _KEYS if (value := getattr(args, key))}
-    if isinstance(folder := document.get("real_nvml"), str):
-        version = RealNvml.find(folder).version
-        if document.setdefault("driver", version) != version:
-            raise Invalid(f"the real NVML in {folder} is {version}", "Leave out the driver.", EXIT_USAGE)
-    scenario = documents.convert(document, Scenario, args.scenario or "the command line")
-    count = len(scenario.boards)
-    print(
-        f"gpuexec: simulated host: {count} GPU{'s' * (count != 1)}, driver {scenario.driver}", file=sys.stderr
-    )
+    scenario = read_scenario(args.scenario, {key: getattr(args, key) for key in _KEYS if getattr(args, key)})
+    gpus = "1 GPU" if len(scenario.boards) == 1 else f"{len(scenario.boards)} GPUs"
+    print(f"gpuexec: simulated host: {gpus}, driver {scenario.driver}", file=sys.stderr)
     # Whoever can reach that master can run anything as root.
     private_network = args.mesos if args.private_network is None else args.private_network
     return simulate(

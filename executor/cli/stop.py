@@ -2,7 +2,7 @@
 
 import argparse
 
-from executor.cli.each import Each
+from executor.handles.batch import Batch
 from executor.job.flags import argument_type
 from isolators.base.units import LONGEST_SECONDS, Duration
 
@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    (each := Each(args.tasks)).stop(None if args.grace is None else float(args.grace))
-    each.print_names()
-    return each.exit_code
+    batch = Batch(args.tasks)
+    batch.stop(None if args.grace is None else float(args.grace))
+    batch.print_names()
+    return batch.exit_code

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from executor import cleanup
-from executor.cli.tables import print_json, print_table
+from executor.cli.printing.tables import print_json, print_table
 from executor.config import state_folder
 from executor.observer import usage
 from executor.state.ledger import Ledger

@@ -5,7 +5,7 @@ from typing import Any
 
 from executor import cleanup
 from executor.cli.main import add_verb
-from executor.cli.tables import add_json_flag, print_json, print_table
+from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import state_folder
 from executor.state.volumes import Volumes
 from isolators.base import log, storage

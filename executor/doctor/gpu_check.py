@@ -8,12 +8,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
+from executor import __version__
+from executor.config import ConfigFlags, load_config
 from executor.doctor import cuda_kernel, driverless
+from executor.doctor.host import Doctor
+from isolators.base import storage
+from isolators.errors import step
+from isolators.gpu import report
 
 _TASK_SECONDS = 300
 _OUTPUT_KEPT = 4000
@@ -59,7 +66,7 @@ def _run(name: str, arguments: Sequence[str]) -> Check:
     return Check(name, passed, round(time.monotonic() - began, 2), output[-_OUTPUT_KEPT:].strip())
 
 
-def run_tasks(config_flags: Sequence[str]) -> Iterator[Check]:
+def _run_tasks(config_flags: Sequence[str]) -> Iterator[Check]:
     kernel = Path(cuda_kernel.__file__).read_text()
     tasks = {
         "nvidia-smi lists only the granted GPU": ("1", _ONLY_THE_GRANT),
@@ -72,3 +79,32 @@ def run_tasks(config_flags: Sequence[str]) -> Iterator[Check]:
             yield _run(
                 name, [*config_flags, *image.flags, f"--gpus={gpus}", "--", image.python, "-Sc", *script]
             )
+
+
+def _ask_doctor(doctor: Doctor) -> Check:
+    began, findings = time.monotonic(), doctor.examine()
+    lines = []
+    for finding in findings:
+        line = f"{finding.status:<9}{finding.check:<11}{finding.detail}"
+        lines.append(f"{line}. {finding.remedy}" if finding.remedy else line)
+    passed = all(finding.status != "fault" for finding in findings)
+    return Check("doctor finds no fault", passed, round(time.monotonic() - began, 2), "\n".join(lines))
+
+
+def check_gpus(config_flags: ConfigFlags, state_dir: str, path: str, show: Callable[[Check], None]) -> bool:
+    """Runs every check, writes the report to `path`, and returns whether all of them passed.
+
+    `show` is given each check as soon as it is done."""
+    config = load_config(config_flags)
+    doctor = Doctor(config, state_dir)
+    checks = [_ask_doctor(doctor)]
+    show(checks[0])
+    with step("run the checks"):
+        for check in _run_tasks([f"--config={layer}" for layer in config_flags or ()]):
+            checks.append(check)
+            show(check)
+    with step(f"write {path}"):
+        host = report.describe_host(config.gpu, state_dir, doctor.driver, doctor.inventory)
+        document = {"format": storage.FORMAT, "gpuexec": __version__, "checks": checks, report.KEY: host}
+        storage.write_atomically(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    return all(check.passed for check in checks)

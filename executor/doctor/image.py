@@ -1,18 +1,14 @@
 """Checks what an image needs of this host, and what in it would get in the driver's way."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 
-from executor import cleanup
-from executor.backends.oci import overlay
 from executor.config import Config
 from executor.doctor.findings import Finding, fault
 from executor.images.request import ImageRequest
-from executor.images.resolve import resolve_image
+from executor.launch import image_without_task
 from executor.launch.gpu_setup import requirements_check
-from executor.state import records
-from isolators.base import elf, linux, userns
+from isolators.base import elf
 from isolators.base.child import Child, Message, Send
 from isolators.base.rootfs import Root
 from isolators.errors import Failure
@@ -67,30 +63,19 @@ def _examine(
 def examine_image(
     reference: str, config: Config, state_dir: str, driver: Driver | None, found: Inventory | None
 ) -> Iterator[Finding]:
-    def work(record: records.TaskRecord, send: Send) -> None:
-        if is_unprivileged := os.geteuid() != 0:
-            userns.enter()
-        linux.enter_private_mounts()
-        hold = records.holder(state_dir, record.id)
-        image = resolve_image(
-            ImageRequest(
-                reference=reference,
-                state_dir=state_dir,
-                settings=config.images,
-                hold=hold,
-                scratch=record.scratch,
-            )
-        )
+    """Opens the image in a child, and yields what it needs of this host and what would get in its way."""
+
+    def work(request: ImageRequest, send: Send) -> None:
+        image, root = image_without_task.mount(request)
         if driver is None or found is None:
             raise Failure(
                 "the image opens, but with no driver its needs cannot be judged", "Mend the faults above."
             )
-        rootfs = Root(overlay.mount(image.layers, record.scratch, rootless=is_unprivileged))
-        for finding in _examine(rootfs, image.config.variables, config, driver, found):
+        for finding in _examine(Root(root), image.config.variables, config, driver, found):
             send(_Found(finding))
 
     with (
-        cleanup.stand_in(state_dir, "`gpuexec doctor`") as record,
-        Child(partial(work, record), "examine the image", _Found) as child,
+        image_without_task.requesting(reference, config.images, state_dir, "`gpuexec doctor`") as request,
+        Child(partial(work, request), "examine the image", _Found) as child,
     ):
         yield from (message.finding for message in child.messages(None))

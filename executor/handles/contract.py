@@ -1,9 +1,9 @@
 """What a command can ask of a task of this host and of a submitted job alike."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from isolators.base.paths import is_within
 from isolators.edits import plain_path
@@ -11,11 +11,18 @@ from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 from isolators.filesystem import SANDBOX_PATH
 
 if TYPE_CHECKING:
+    from executor.config import ConfigFlags
     from executor.results.tree import Tree
+    from executor.state.history import Summary
+    from executor.supervisor.control import TaskUsage
+
+
+class Absent(Failure):
+    """The task does not have the file, folder or log that was asked for, or no longer has it."""
 
 
 class End(NamedTuple):
-    """How it ended, and whether the results that `--output` promised are in place."""
+    """How a task or job ended. `missing` says which of the results that `--output` promised are absent."""
 
     own_code: int
     missing: Failure | None = None
@@ -25,11 +32,65 @@ class End(NamedTuple):
         return self.own_code or (EXIT_LAUNCH_FAILED if self.missing else 0)
 
 
+def outcome_fields(own_code: int | None, missing: Failure | None, *, owes_results: bool) -> dict[str, Any]:
+    """Returns the keys of `ps --json` that tell of an end. The exit code is 0 only once results are in."""
+    results = "missing" if missing else "coming" if owes_results else None
+    is_open = own_code is None or (own_code == 0 and results == "coming")
+    return {
+        "exit_code": None if is_open else End(own_code or 0, missing).exit_code,
+        "results": results,
+        "missing": missing and missing.problem,
+    }
+
+
+class Measurements(NamedTuple):
+    """Some of this host's tasks, and by id what their supervisors say that they use."""
+
+    tasks: Sequence["Summary"]
+    usages: Mapping[str, "TaskUsage"]
+
+
+class Status(NamedTuple):
+    """What `ps` shows: `entries` for programs, and the same as a table for people."""
+
+    entries: Sequence[object]
+    headings: Sequence[str]
+    rows: Iterable[Sequence[object]]
+    missing: Failure | None = None
+    """Says which results have failed to come, for the command to report after the listing."""
+    measurements: Measurements | None = None
+    """The source of metrics. It is None for what runs on other hosts."""
+
+
 class LogChoice(NamedTuple):
+    """Which logs to show, and how much of them."""
+
     follows: bool = False
     tail: int | None = None
     process: str | None = None
     is_executors: bool = False
+    """Shows gpuexec's own log in place of the task's output."""
+
+
+class FollowChoice(NamedTuple):
+    """How `attach` and `retry` stay with a job."""
+
+    detaches: bool = False
+    keeps_running: bool = False
+    """A signal then ends only the command, and leaves the job running."""
+    wait: float | None = None
+    """The command gives up after this many seconds with nothing running and no offer that fits."""
+
+
+class Command(NamedTuple):
+    """A command to run inside a running task. The user and the folder are by default the task's own."""
+
+    argv: list[str]
+    env: dict[str, str]
+    user: str | None = None
+    workdir: str | None = None
+    interactive: bool = False
+    tty: bool = False
 
 
 class Place(NamedTuple):
@@ -57,7 +118,7 @@ class Source(NamedTuple):
 
 
 class Handle(Protocol):
-    """Each method raises a Failure where it cannot do its work."""
+    """A task of this host or a submitted job. Each method raises a Failure where it cannot do its work."""
 
     @property
     def id(self) -> str: ...
@@ -65,21 +126,34 @@ class Handle(Protocol):
     @property
     def has_ended(self) -> bool: ...
 
-    def wait(self) -> End:
-        """Returns once it has ended, and its results have come or have failed to."""
-
-    def ask_to_stop(self, grace: float | None) -> None: ...
-
-    def await_stop(self) -> None:
-        """Follows `ask_to_stop`. Returns only once it has ended and its results are in place."""
-
-    def send_signal(self, number: int) -> None: ...
+    def status(self) -> Status:
+        """Describes the task, or each of the job's instances."""
 
     def show_logs(self, choice: LogChoice) -> int:
-        """Returns the command's exit code."""
+        """Prints the chosen logs, and returns the exit code for `gpuexec logs`."""
 
-    def sources(self, place: Place) -> Iterator[Source]:
-        """The trees that hold that place."""
+    def files(self, place: Place) -> Iterator[Source]:
+        """Yields a way to open the tree that holds `place`: one for a task, and one for each instance."""
+
+    def execute(self, command: Command, config_flags: "ConfigFlags") -> int:
+        """Runs a command inside the task, on this process's standard streams, and returns its exit code.
+
+        The config says how to reach another host."""
+
+    def send_signal(self, number: int) -> None:
+        """Sends a signal to the task's command, and does not begin a stop."""
+
+    def ask_to_stop(self, grace: float | None) -> None:
+        """Begins a stop and returns at once. With no `grace`, the job's own applies."""
+
+    def await_stop(self) -> None:
+        """Waits until the stop that `ask_to_stop` began is complete, and the results are in place."""
+
+    def wait(self) -> End:
+        """Waits until the task or job has ended, and its results have come or have failed to."""
+
+    def attach(self, choice: FollowChoice) -> int:
+        """Shows the output until the end, fetches any results that are missing, and returns the exit code."""
 
     def remove(self) -> int:
-        """Removes all that this host keeps of one that has ended. Returns the bytes that this frees."""
+        """Removes all that this host keeps of an ended task or job, and returns the bytes freed."""

@@ -1,4 +1,7 @@
-"""Finds the task of this host, or the submitted job, that an id or a name stands for."""
+"""Finds the task of this host, or the submitted job, that an id or a name stands for.
+
+Only this module tells the two apart. It imports the code for jobs only when a job is meant.
+"""
 
 import os
 import re
@@ -6,14 +9,15 @@ from collections.abc import Iterator
 
 from executor import cleanup
 from executor.config import state_folder
-from executor.handles.contract import Handle
-from executor.handles.task import TaskHandle
+from executor.handles.contract import Handle, Status
+from executor.handles.task import status as task_status
+from executor.handles.task.handle import TaskHandle
 from executor.job.references import is_job_reference
 from executor.state.history import History
 
 
-def names_a_job(text: str) -> bool:
-    """Where both have the name, a running task comes first, then a job that is not over, then the newer."""
+def _names_a_job(text: str) -> bool:
+    """Decides between a task and a job of one name: a running task, else a job not over, else the newer."""
     if is_job_reference(text):
         return True
     if not text or not os.path.isdir(f"{(state_dir := state_folder())}/jobs"):
@@ -33,25 +37,38 @@ def names_a_job(text: str) -> bool:
     return is_newer or not all(job.progress().is_over for job in jobs)
 
 
-def find(text: str) -> Handle:
-    """The code for jobs is imported only when one is named."""
-    if names_a_job(text):
-        from executor.handles.job import JobHandle, find_job
-
-        return JobHandle(find_job(text, any_attempt=True))
-    return find_task(text)
-
-
-def find_task(text: str) -> TaskHandle:
+def find(text: str, *, takes_over: bool = False) -> Handle:
+    """Returns the task or job that `text` names. `takes_over` says that the caller is about to attach."""
+    if _names_a_job(text):
+        return find_job(text, takes_over=takes_over)
     cleanup.recover(state_dir := state_folder())
     return TaskHandle(state_dir, History(state_dir).find(text))
 
 
+def find_job(text: str, *, takes_over: bool = False) -> Handle:
+    """Returns the submitted job that `text` names, even if a task of this host has the same name."""
+    from executor.handles.job.handle import JobHandle
+    from executor.handles.job.targets import find_target
+
+    return JobHandle(find_target(text, takes_over=takes_over, any_attempt=not takes_over))
+
+
+def status_of_tasks(*, ended_too: bool) -> Status:
+    cleanup.recover(state_dir := state_folder())
+    return task_status.of_all(state_dir, ended_too=ended_too)
+
+
+def status_of_jobs(*, ended_too: bool) -> Status:
+    from executor.handles.job import status as job_status
+
+    return job_status.of_all(state_folder(), ended_too=ended_too)
+
+
 def every_ended() -> Iterator[tuple[Handle, float]]:
-    """This host's ended tasks and the submitted jobs that are over, each with the time of its end."""
+    """Yields this host's ended tasks and the jobs that are over, each with the time of its end."""
     cleanup.recover(state_dir := state_folder())
     yield from ((TaskHandle(state_dir, task), task.ended) for task in History(state_dir).all() if task.ended)
     if os.path.isdir(f"{state_dir}/jobs"):
-        from executor.handles.job import ended_jobs
+        from executor.handles.job.handle import ended_jobs
 
         yield from ended_jobs(state_dir)

@@ -8,8 +8,8 @@ from itertools import islice
 
 from msgspec import Struct
 
-from executor.handles.task_files import Absent
-from executor.observer.live import live_tasks
+from executor.handles.contract import Absent
+from executor.handles.task.live import live_tasks
 from executor.state import accounts, records, tenants, traces
 from executor.state.history import LOST, History, Summary
 from executor.state.ledger import Entry, Ledger
@@ -19,10 +19,6 @@ from isolators.leasing.leases import Leases
 
 MOST_ENDED = 20_000
 _FILES_READ = 4
-
-
-class NotFound(Absent):
-    """The address names a task, log or file that is not here."""
 
 
 class Row(Struct, gc=False):
@@ -184,7 +180,7 @@ class Catalog:
         found = found or next((row for row in rows if name == row.name), None)
         found = found or next((row for row in rows if len(name) >= 4 and row.id.startswith(name)), None)
         if found is None:
-            raise NotFound(
+            raise Absent(
                 "this host knows no such task", "It may have run on another host, or not have begun."
             )
         return found
@@ -193,7 +189,7 @@ class Catalog:
         """Of a task whose logs are still kept."""
         if summary := (name.isalnum() and self.history.get(name)) or self.history.get(self.find(name).id):
             return summary
-        raise NotFound(
+        raise Absent(
             "this task's logs and files are not kept", "`history` in the config says how many tasks' are."
         )
 

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from executor.config import Config, ConfigFlags, load_config
 from executor.doctor.findings import Finding, fault
+from executor.handles.task.live import live_tasks
 from executor.observer.inventory import HostGpus, read_inventory
-from executor.observer.live import live_tasks
 from isolators.base import log
 from isolators.errors import Failure
 from isolators.gpu.health.judgement import Sample

@@ -15,13 +15,14 @@ import msgspec
 from aiohttp import web
 
 from executor import __version__
+from executor.handles.contract import Absent
 from executor.handles.logs import window
 from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of
+from executor.handles.task.live import ask_usage, live_tasks
 from executor.observer import metrics, sandbox_view, usage, views
-from executor.observer.catalog import Catalog, NotFound
+from executor.observer.cached import Cached
+from executor.observer.catalog import Catalog
 from executor.observer.inventory import HostGpus
-from executor.observer.kept import Kept
-from executor.observer.live import ask_usage, live_tasks
 from executor.observer.probe import Look
 from executor.observer.watch import Watch
 from executor.state.history import Summary
@@ -49,7 +50,7 @@ def _log_named(task: Summary, query: Mapping[str, str]) -> Log:
     if stream not in STREAMS or (
         process and not (process in task.processes and re.fullmatch("[0-9]{1,9}", run))
     ):
-        raise NotFound("the task has no such log", "Choose one from its page.")
+        raise Absent("the task has no such log", "Choose one from its page.")
     return log_of(stream, process, int(run) if process else 0)
 
 
@@ -58,20 +59,20 @@ def _number(request: web.Request, key: str, default: int, least: int, most: int)
     return min(max(int(text), least), most) if re.fullmatch("-?[0-9]{1,9}", text) else default
 
 
-def _kept(kept: Kept[Any]) -> dict[str, Any]:
-    failure = kept.failure
+def _with_its_age(cached: Cached[Any]) -> dict[str, Any]:
+    failure = cached.failure
     return {
-        "value": kept.value,
-        "at": kept.at,
+        "value": cached.value,
+        "at": cached.at,
         "problem": failure and failure.problem,
         "remedy": failure and failure.remedy,
     }
 
 
-def _gpus_in(kept: Kept[Look]) -> HostGpus | None:
-    if kept.failure:
-        return HostGpus(problem=kept.failure.problem, remedy=kept.failure.remedy)
-    return kept.value.host if kept.value else None
+def _gpus_in(cached: Cached[Look]) -> HostGpus | None:
+    if cached.failure:
+        return HostGpus(problem=cached.failure.problem, remedy=cached.failure.remedy)
+    return cached.value.host if cached.value else None
 
 
 def _attachment(name: str) -> dict[str, str]:
@@ -128,7 +129,7 @@ class Routes:
         if name := request.match_info.get("task"):
             try:
                 await to_thread(self.catalog.find, name)
-            except NotFound:
+            except Absent:
                 status = 404
         return web.Response(status=status, body=self._page, content_type="text/html")
 
@@ -147,7 +148,7 @@ class Routes:
         spans = {uuid: list(each) for uuid, each in watch.spans.items()}
         seconds = _number(request, "range", 300, 60, 86400)
         view = await to_thread(views.host, self.catalog, self._state_dir, found or HostGpus(), spans, seconds)
-        return as_json(view | {"is_pending": found is None, "doctor": _kept(watch.doctor)})
+        return as_json(view | {"is_pending": found is None, "doctor": _with_its_age(watch.doctor)})
 
     async def tasks(self, request: web.Request) -> web.Response:
         query, page = request.query, _number(request, "page", 1, 1, 10**6)
@@ -236,7 +237,7 @@ class Routes:
             return as_json({"master": None})
         await cluster.get(_GLANCE)
         port = request.transport.get_extra_info("sockname")[1] if request.transport else None
-        return as_json(_kept(cluster) | {"master": self._watch.master, "port": port})
+        return as_json(_with_its_age(cluster) | {"master": self._watch.master, "port": port})
 
     async def metrics(self, request: web.Request) -> web.Response:
         await self._watch.gpus.get(_SCRAPE_PATIENCE, await self._quarantines())

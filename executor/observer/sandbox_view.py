@@ -8,12 +8,13 @@ from itertools import islice
 from typing import Any
 from urllib.parse import quote, unquote
 
-from executor.handles.task_files import sandbox_of
-from executor.observer.catalog import NotFound
+from executor.handles.contract import Absent, Place
+from executor.handles.files import find_file
+from executor.handles.task.files import sandbox_of
 from executor.results.folder import FolderTree
 from executor.results.tree import Node, resolve
 from executor.state.history import Summary
-from isolators.errors import one_line
+from isolators.errors import Failure, one_line
 
 MOST_NAMES, PREVIEW_BYTES = 2000, 128 << 10
 
@@ -29,20 +30,18 @@ def path_in(address: str) -> str:
     return os.path.normpath(f"/{path}").strip("/")
 
 
-def _absent() -> NotFound:
-    return NotFound(
+def _absent() -> Absent:
+    return Absent(
         "the sandbox has no such file", "It may have been removed, or be a link that leads outside."
     )
 
 
 def _found(tree: FolderTree, path: str) -> Node:
     try:
-        node = resolve(tree, tree.top, os.fsencode(path))
-    except OSError:
-        node = None
-    if node is None:
-        raise _absent()
-    return node
+        return find_file(tree, Place(path, is_in_sandbox=True))
+    except Failure:
+        # The words for a command's user speak of flags and paths that the page does not have.
+        raise _absent() from None
 
 
 def _facts(node: Node | None, path: str) -> dict[str, Any]:

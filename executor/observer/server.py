@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from executor.framework.access import Destination
-from executor.handles.task_files import Absent
+from executor.handles.contract import Absent
 from executor.observer.gate import Gate
 from executor.observer.routes import STATIC, Routes, as_json
 from executor.observer.watch import Watch

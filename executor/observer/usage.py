@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from executor.observer.live import live_tasks
+from executor.handles.task.live import live_tasks
 from executor.state import accounts, records, tenants
 from executor.state.history import History
 from executor.state.ledger import Entry, Ledger

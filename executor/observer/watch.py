@@ -19,8 +19,8 @@ from executor.doctor.findings import Finding
 from executor.framework.access import Destination
 from executor.framework.cluster_view import read_cluster
 from executor.framework.master_api import Master
-from executor.observer.kept import Kept
-from executor.observer.live import ask_usage, live_tasks
+from executor.handles.task.live import ask_usage, live_tasks
+from executor.observer.cached import Cached
 from executor.observer.probe import Look
 from executor.observer.series import Span
 from executor.state.traces import Point
@@ -38,13 +38,13 @@ class Watch:
 
     def __init__(self, state_dir: str, config_files: Sequence[str], master: Destination | None) -> None:
         self._arguments, self._state_dir = (state_dir, *config_files), state_dir
-        self.gpus = Kept("list the GPUs", partial(self._probe, "gpus", Look), _GPUS_SECONDS)
-        self.sampled_gpus = Kept("sample the GPUs", self._sample_gpus, _GPUS_SECONDS)
-        self.doctor = Kept("check the host", partial(self._probe, "doctor", list[Finding]), _DOCTOR_SECONDS)
-        self.tasks = Kept("sample the tasks", self._sample_tasks, _TASKS_SECONDS)
+        self.gpus = Cached("list the GPUs", partial(self._probe, "gpus", Look), _GPUS_SECONDS)
+        self.sampled_gpus = Cached("sample the GPUs", self._sample_gpus, _GPUS_SECONDS)
+        self.doctor = Cached("check the host", partial(self._probe, "doctor", list[Finding]), _DOCTOR_SECONDS)
+        self.tasks = Cached("sample the tasks", self._sample_tasks, _TASKS_SECONDS)
         self.master = master and master.master
         ask = master and partial(asyncio.to_thread, read_cluster, Master(master))
-        self.cluster = ask and Kept("ask the master", ask, _CLUSTER_SECONDS)
+        self.cluster = ask and Cached("ask the master", ask, _CLUSTER_SECONDS)
         self.spans: dict[str, deque[Span]] = {}
         """By UUID, for GPUs that no task of gpuexec's was sampling."""
         self.points: dict[str, deque[Point]] = {}

@@ -5,8 +5,8 @@ import argparse
 from argparse_manpage.manpage import Manpage
 
 from executor import __version__
-from executor.cli.examples import EXAMPLES
 from executor.cli.main import every_parser
+from executor.cli.printing.examples import EXAMPLES
 from executor.mesos.arguments import executor_parser
 
 _FILES = r""".TP

@@ -7,8 +7,8 @@ from support import need
 from support.host import BIN
 
 from executor.cli.completion import script_for
-from executor.cli.examples import EXAMPLES
 from executor.cli.main import every_parser
+from executor.cli.printing.examples import EXAMPLES
 
 # Each prints what its shell offers at the end of the line that is its argument.
 COMPLETERS = {

@@ -7,7 +7,8 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from executor.handles.task_files import Absent, folder_beneath
+from executor.handles.contract import Absent
+from executor.handles.task.files import folder_beneath
 from executor.state.history import LOG_FILE, LOGS_FOLDER, Summary
 
 STREAMS = "stdout", "stderr"

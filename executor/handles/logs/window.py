@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from executor.handles.logs.files import Log, open_part, part_numbers
-from executor.handles.task_files import folder_beneath
+from executor.handles.task.files import folder_beneath
 from executor.state.history import Summary
 
 WINDOW = 64 << 10

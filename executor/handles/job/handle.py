@@ -3,67 +3,32 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 
-from executor.config import state_folder
+from executor.config import ConfigFlags, load_config, state_folder
+from executor.config.submit import SubmitSettings
 from executor.framework import background
 from executor.framework.agent_files import AgentFiles
-from executor.framework.instance import FINAL, LIVE, Instance
+from executor.framework.instance import FINAL, LIVE, Instance, State, task_id_of
 from executor.framework.observe import Observer
 from executor.framework.progress import Progress
-from executor.framework.record import JobRecord, Jobs, Request, Target
+from executor.framework.record import Request, Target
 from executor.framework.user_interface import Mode
-from executor.handles import agent_trees
-from executor.handles.contract import End, LogChoice, Place, Source
-from executor.handles.fetching import Fetched
-from executor.handles.job_client import attend
-from executor.handles.logs import job_logs
+from executor.handles.contract import Command, End, FollowChoice, LogChoice, Place, Source, Status
+from executor.handles.job import agent_trees, logs, remote_shell, status
+from executor.handles.job.client import attend, mode_of
+from executor.handles.job.fetching import Fetched
+from executor.handles.job.retention import ended_records
+from executor.handles.job.targets import check_attempt, why_unattended
+from executor.handles.task.handle import TaskHandle
 from executor.results.tally import Tally
+from executor.state.history import History
 from isolators.base import log
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 
 _LOOK_SECONDS = 0.5
 _CLIENT_SECONDS = 20.0
 _QUIET_SECONDS = 5.0
-
-
-def _unattended(record: JobRecord) -> str:
-    said = background.last_words(record)
-    why = f" ({said})" if said and not said.startswith("warning: ") else ""
-    return f"the client of {record.id} has ended{why}, so its queue, retries and results wait"
-
-
-def warn_if_unattended(record: JobRecord) -> None:
-    if not record.has_client and not record.progress().is_over:
-        log.warning("%s: `gpuexec attach -d %s` resumes it", _unattended(record), record.id)
-
-
-def _check_attempt(target: Target, *, any_attempt: bool) -> None:
-    record, number, attempt = target
-    if number is not None and attempt is not None:
-        latest = record.progress().instances[number].attempt
-        if not 1 <= attempt <= latest or (attempt < latest and not any_attempt):
-            why = "has ended" if 1 <= attempt < latest else "does not exist"
-            problem = f"attempt {attempt} of {record.id}.{number} {why}"
-            raise Invalid(problem, f"`gpuexec ps {record.id}.{number}` lists them.", EXIT_USAGE)
-
-
-def find_job(text: str, *, takes_over: bool = False, any_attempt: bool = False) -> Target:
-    """Says so if the job has lost its client. Without `any_attempt`, only the latest one can be named."""
-    record = (target := Jobs(state_folder()).target(text)).record
-    _check_attempt(target, any_attempt=any_attempt)
-    if not takes_over:
-        warn_if_unattended(record)
-    elif not record.has_client and not record.progress().is_over:
-        log.warning("the client of %s has ended, so this one takes over", record.id)
-    return target
-
-
-def missing_results(record: JobRecord, instances: Sequence[Instance]) -> Failure | None:
-    """Those that a client is still at work on are not missing."""
-    owed = (fetched := Fetched(record)).owed(instances)
-    return fetched.failure(filter(fetched.failed_try, owed) if owed and record.has_client else owed)
 
 
 class JobHandle:
@@ -79,7 +44,7 @@ class JobHandle:
     def _chosen(self, progress: Progress) -> Sequence[Instance]:
         return progress.instances if self._number is None else [progress.instances[self._number]]
 
-    def instances(self) -> Sequence[Instance]:
+    def _instances(self) -> Sequence[Instance]:
         """Each at its latest attempt, unless another is named."""
         instances, attempt = self._chosen(self._observer.progress()), self._target.attempt
         if self._number is None or attempt is None or attempt == instances[0].attempt:
@@ -90,8 +55,46 @@ class JobHandle:
     def has_ended(self) -> bool:
         return self._record.progress().is_over and (self._record.is_closed or not self._record.framework_id)
 
+    def status(self) -> Status:
+        return status.of_instances(self._target, self._instances())
+
+    def _running_instance(self) -> Instance:
+        job = self._record.job
+        if self._number is None and job.instances > 1:
+            remedy = f"Name one, as in {self.id}.0."
+            raise Invalid(f"{self.id} has {job.instances} instances", remedy, EXIT_USAGE)
+        instance = self._observer.progress().instances[self._number or 0]
+        if instance.state is not State.RUNNING:
+            problem = f"{self.id}.{instance.number} is not running: it is {instance.state}"
+            raise Failure(problem, "`gpuexec logs` and `cp` reach what it has left.")
+        return instance
+
+    def execute(self, command: Command, config_flags: ConfigFlags) -> int:
+        """Runs the command directly if this host is the agent and the caller can see the task there.
+        Otherwise it goes through ssh."""
+        check_attempt(self._target, any_attempt=False)
+        instance, state_dir = self._running_instance(), state_folder()
+        for task in History(state_dir).all():
+            if task.mesos_task_id == task_id_of(self.id, instance):
+                return TaskHandle(state_dir, task).execute(command, config_flags)
+        return remote_shell.execute(self.id, instance, command, load_config(config_flags).submit)
+
+    def execute_through_ssh(self, command: Command, settings: SubmitSettings) -> int:
+        return remote_shell.execute(self.id, self._running_instance(), command, settings)
+
+    def attach(self, choice: FollowChoice) -> int:
+        """Follows the whole job, and takes it over if it has no client."""
+        record = self._record
+        if not record.attach():
+            if choice.detaches:
+                return 0
+            if not (background.pid_of(record) or record.progress().is_over):
+                problem = f"another client is attached to {self.id}"
+                raise Failure(problem, "`gpuexec logs -f` works beside it.")
+        return attend(record, mode_of(choice), choice.wait)
+
     def wait(self) -> End:
-        _check_attempt(self._target, any_attempt=False)
+        check_attempt(self._target, any_attempt=False)
         record, progress = self._record, self._record.progress()
         while True:
             if has_client := record.has_client:
@@ -106,14 +109,14 @@ class JobHandle:
                 if not has_client or not (is_closing or self._fetched.are_awaited(chosen)):
                     break
             elif not has_client and not any(each.state in LIVE for each in chosen):
-                raise Failure(_unattended(record), f"`gpuexec attach -d {record.id}` resumes it.")
+                raise Failure(why_unattended(record), f"`gpuexec attach -d {record.id}` resumes it.")
             time.sleep(_LOOK_SECONDS / (5 if has_client else 1))
         ending = (known.deciding() if self._number is None else chosen[0]).ending
         code = ending.known_code if ending else 0
         return End(EXIT_LAUNCH_FAILED if code is None else code, self._fetched.failure(chosen))
 
     def ask_to_stop(self, grace: float | None) -> None:
-        _check_attempt(self._target, any_attempt=False)
+        check_attempt(self._target, any_attempt=False)
         self._grace = grace or 0
         if self._number is None:
             self._record.ask_to_stop(grace)
@@ -174,11 +177,11 @@ class JobHandle:
         )
 
     def show_logs(self, choice: LogChoice) -> int:
-        return job_logs.show(self._target, self.instances, self._observer.access, choice)
+        return logs.show(self._target, self._instances, self._observer.access, choice)
 
-    def sources(self, place: Place) -> Iterator[Source]:
+    def files(self, place: Place) -> Iterator[Source]:
         record = self._record
-        if not (launched := [each for each in self.instances() if each.agent]):
+        if not (launched := [each for each in self._instances() if each.agent]):
             raise Failure(f"{self.id} has not been launched", "`gpuexec ps` shows its state.")
         for instance in launched:
             files = AgentFiles(record, instance, self._observer.access)
@@ -204,36 +207,5 @@ class JobHandle:
         return size
 
 
-def _ended_records(state_dir: str) -> list[JobRecord]:
-    """The one that ended last comes first. One that cannot be read is left alone."""
-    ended = []
-    for record in Jobs(state_dir).all():
-        with suppress(OSError, Failure):
-            if record.progress().is_over and (record.is_closed or not record.framework_id):
-                ended.append((record.last_step, record))
-    return [record for _, record in sorted(ended, key=lambda pair: -pair[0])]
-
-
 def ended_jobs(state_dir: str) -> Iterator[tuple[JobHandle, float]]:
-    return ((JobHandle(Target(each, None, None)), each.last_step) for each in _ended_records(state_dir))
-
-
-def _is_dispensable(record: JobRecord) -> bool:
-    """A job's record is the only way to the logs and files on its agents."""
-    fetched = Fetched(record)
-    for attempt in (each for own in record.attempts().values() for each in own.values() if each.has_run):
-        kept = attempt.ending and attempt.ending.kept
-        if background.is_unwatched(record) or not kept or kept.has_more:
-            return False
-        if kept.has_output and not fetched.has_come(attempt):
-            return False
-    return True
-
-
-def forget_old_jobs(state_dir: str, keep: int) -> None:
-    """Beyond the `keep` that ended last, a job stays only if its user may still want something of it."""
-    if Jobs(state_dir).count() > keep:
-        for record in _ended_records(state_dir)[keep:]:
-            with suppress(OSError, Failure):
-                if _is_dispensable(record) and not record.has_client:
-                    record.remove()
+    return ((JobHandle(Target(each, None, None)), each.last_step) for each in ended_records(state_dir))

@@ -8,19 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
-from msgspec.structs import replace
 
-from executor.config import state_folder
 from executor.config.submit import SubmitSettings
-from executor.framework.instance import Instance, State, task_id_of
-from executor.framework.observe import Observer
-from executor.framework.record import JobRecord
-from executor.job import templates
-from executor.job.keys.program import argv_of
-from executor.job.model import Job
-from executor.state.history import History
+from executor.framework.instance import Instance, task_id_of
+from executor.handles.contract import Command
 from isolators.base import log
-from isolators.errors import EXIT_USAGE, Failure, Invalid
+from isolators.errors import Failure
 
 _SSH_FAILED = 255
 _LOGOUT_SECONDS = 2.0
@@ -32,24 +25,6 @@ _HOLD = (
     'file=$(mktemp -p /dev/shm) && exec 3>"$file" && rm "$file" && head -n 1 >&3 '
     '&& echo "gpuexec-held /proc/$$/fd/3" && read -r end'
 )
-_SHELL = "command -v bash >/dev/null && exec bash; exec sh"
-_IDLE = "trap 'exit 0' TERM; while :; do sleep 3600 & wait $! || exit; done"
-
-
-def running_instance(record: JobRecord, number: int | None) -> Instance:
-    if number is None and record.job.instances > 1:
-        remedy = f"Name one, as in {record.id}.0."
-        raise Invalid(f"{record.id} has {record.job.instances} instances", remedy, EXIT_USAGE)
-    if (instance := Observer(record).progress().instances[number or 0]).state is not State.RUNNING:
-        problem = f"{record.id}.{instance.number} is not running: it is {instance.state}"
-        raise Failure(problem, "`gpuexec logs` and `cp` reach what it has left.")
-    return instance
-
-
-def local_task(record: JobRecord, instance: Instance) -> str | None:
-    """Its id here, if this machine is its agent and the caller may see it."""
-    wanted = task_id_of(record.id, instance)
-    return next((task.id for task in History(state_folder()).all() if task.mesos_task_id == wanted), None)
 
 
 def _start_ssh(
@@ -93,24 +68,33 @@ def _held_on(host: str, env: Mapping[str, str], settings: SubmitSettings) -> Ite
         holder.stdout.close()
 
 
-def execute(
-    record: JobRecord,
-    instance: Instance,
-    flags: Sequence[str],
-    argv: Sequence[str],
-    settings: SubmitSettings,
-    env: Mapping[str, str] | None = None,
-) -> int:
-    """`flags` are those of `gpuexec exec`, and `env` its variables. Returns the command's exit code."""
+def _flags(command: Command) -> list[str]:
+    """Returns the flags with which `gpuexec exec` on the agent runs the same command, less its variables."""
+    flags = []
+    if command.interactive:
+        flags.append("--interactive")
+    if command.tty:
+        flags.append("--tty")
+    if command.user:
+        flags.append(f"--user={command.user}")
+    if command.workdir:
+        flags.append(f"--workdir={command.workdir}")
+    return flags
+
+
+def execute(job_id: str, instance: Instance, command: Command, settings: SubmitSettings) -> int:
+    """Runs `gpuexec exec` on the agent of a running instance, and returns the command's exit code."""
     assert instance.agent
     # The agent has chosen its name, and ssh would take some characters for more than that.
     is_plain = instance.agent.hostname.replace("-", "").replace(".", "").replace("_", "").isalnum()
     host = instance.agent.hostname if is_plain else instance.agent.host.strip("[]")
-    options = ["-tt" if "--tty" in flags else "-T", *["-n"] * ("--interactive" not in flags)]
+    options, flags = ["-tt" if command.tty else "-T"], _flags(command)
+    if not command.interactive:
+        options.append("-n")
     with ExitStack() as stack:
-        if env:
-            flags = [*flags, f"--env-json={stack.enter_context(_held_on(host, env, settings))}"]
-        words = ["exec", *flags, task_id_of(record.id, instance), "--", *argv]
+        if command.env:
+            flags.append(f"--env-json={stack.enter_context(_held_on(host, command.env, settings))}")
+        words = ["exec", *flags, task_id_of(job_id, instance), "--", *command.argv]
         remote = f"{settings.agent_gpuexec or shlex.join(_AS_ROOT)} {shlex.join(words)}"
         return _exit_code_of(_start_ssh(settings, options, host, remote), host)
 
@@ -133,16 +117,3 @@ def _exit_code_of(ssh: "subprocess.Popen[bytes]", host: str) -> int:
     if code == _SSH_FAILED:
         log.warning("if ssh has failed, make `ssh %s` work, or set submit.ssh in the config", host)
     return code if code >= 0 else 128 - code
-
-
-def as_session(job: Job) -> tuple[Job, list[str]]:
-    """For `submit -it`: a job that only holds its place, and the command to run in that."""
-    if job.instances > 1 or job.processes or job.retries:
-        remedy = "Submit it with --detach, and use `gpuexec exec -it JOB.N`."
-        raise Invalid(
-            "-i and -t are for one instance of a single command, with no retries", remedy, EXIT_USAGE
-        )
-    filled = templates.with_params(job)
-    entrypoint = [job.entrypoint] if isinstance(job.entrypoint, str) else job.entrypoint or ()
-    argv = [*filter(None, entrypoint), *(argv_of(filled.command) if filled.command else ())]
-    return replace(job, command=_IDLE, entrypoint=""), argv or argv_of(_SHELL)

@@ -16,7 +16,7 @@ from executor.framework.access import Access
 from executor.framework.agent_files import AgentFiles
 from executor.framework.instance import FINAL, Fate, Instance
 from executor.framework.record import JobRecord
-from executor.handles import agent_trees
+from executor.handles.job import agent_trees
 from executor.job.keys.program import OUTPUT_FOLDER
 from executor.results.delivery import Delivery, ResultsMissing, deliver
 from executor.results.provisional import Provisional

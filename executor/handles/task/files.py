@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from executor.handles.contract import Absent
 from executor.job.request import KEPT_FOLDER
 from executor.results import written
 from executor.results.delivery import SEEN_AT
@@ -14,11 +15,6 @@ from executor.state import records
 from executor.state.history import History, Summary
 from executor.supervisor import control
 from executor.supervisor.logs import open_beneath
-from isolators.errors import Failure
-
-
-class Absent(Failure):
-    """The task has no such folder, or has it no more."""
 
 
 @contextmanager

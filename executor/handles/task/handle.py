@@ -9,9 +9,11 @@ from contextlib import suppress
 from functools import partial
 
 from executor import cleanup
-from executor.handles import task_files
-from executor.handles.contract import End, LogChoice, Place, Source
-from executor.handles.logs import task_logs
+from executor.config import ConfigFlags
+from executor.handles.contract import Command, End, FollowChoice, LogChoice, Place, Source, Status
+from executor.handles.task import files, logs, status
+from executor.handles.task.live import is_supervised
+from executor.handles.task.status import missing_results
 from executor.results import written
 from executor.results.delivery import TaskOutput, become_owner_of_own_files
 from executor.results.holdings import Holdings
@@ -20,7 +22,7 @@ from executor.state.history import UNKILLABLE, History, Summary
 from executor.supervisor import control
 from isolators.base import log, storage
 from isolators.base.child import wait_readable
-from isolators.errors import Failure
+from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 # A supervisor closes its socket at the task's end. This is for one that is killed, or cannot be reached.
 _LOOK_SECONDS = 0.2
@@ -42,25 +44,17 @@ class TaskHandle:
     def has_ended(self) -> bool:
         return self._task.ended is not None
 
-    @property
-    def is_supervised(self) -> bool:
-        return os.path.exists(self._folder) and not records.supervisor_is_gone(self._state_dir, self.id)
+    def status(self) -> Status:
+        return status.of_one(self._state_dir, self._task)
 
-    @property
-    def owes_results(self) -> bool:
-        return (delivery := self._output.delivery()) is not None and not delivery.is_complete
+    def execute(self, command: Command, config_flags: ConfigFlags) -> int:
+        from executor.handles.task.execution import execute
 
-    def missing_results(self) -> Failure | None:
-        """None while they may yet come."""
-        # The supervisor is looked for first, because one that has left has recorded all that it will.
-        is_supervised, delivery = self.is_supervised, self._output.delivery()
-        if delivery is None or delivery.is_complete or (is_supervised and not delivery.missing):
-            return None
-        return self._output.failure(delivery)
+        return execute(self._state_dir, self.id, command)
 
     def _await_supervisor(self, seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
-        while self.is_supervised and time.monotonic() < deadline:
+        while is_supervised(self._state_dir, self.id) and time.monotonic() < deadline:
             records.supervisor_is_gone(self._state_dir, self.id, _LOOK_SECONDS)
 
     def wait(self) -> End:
@@ -78,11 +72,13 @@ class TaskHandle:
         if latest.exit_code is None:
             log.warning("task %s: %s", self.id, latest.message)
         return End(
-            128 + signal.SIGKILL if latest.exit_code is None else latest.exit_code, self.missing_results()
+            128 + signal.SIGKILL if latest.exit_code is None else latest.exit_code,
+            missing_results(self._state_dir, self.id),
         )
 
-    def attach(self) -> int:
-        """Follows it to its end, copies again any results that are missing, and returns its exit code."""
+    def attach(self, choice: FollowChoice) -> int:
+        if choice.detaches:
+            raise Invalid("--detach is for a submitted job", "Leave it out.", EXIT_USAGE)
         if not self.has_ended:
             self.show_logs(LogChoice(follows=True))
         end = self.wait()
@@ -135,7 +131,7 @@ class TaskHandle:
                 self._await_close(self._stopping)
         if self._output.delivery():
             self._await_supervisor()
-            if missing := self.missing_results():
+            if missing := missing_results(self._state_dir, self.id):
                 raise missing
 
     def send_signal(self, number: int) -> None:
@@ -148,19 +144,19 @@ class TaskHandle:
                 raise Failure(done.error, "Try again in a moment.")
 
     def show_logs(self, choice: LogChoice) -> int:
-        task_logs.show(self._state_dir, self._task, choice)
+        logs.show(self._state_dir, self._task, choice)
         return 0
 
-    def sources(self, place: Place) -> Iterator[Source]:
+    def files(self, place: Place) -> Iterator[Source]:
         become_owner_of_own_files()
-        opened = task_files.sandbox_with_root if place.is_in_sandbox else task_files.root_of
+        opened = files.sandbox_with_root if place.is_in_sandbox else files.root_of
         yield Source(None, partial(opened, self._state_dir, self._task))
 
     def remove(self) -> int:
         if (latest := self._history.get(self.id)) and latest.ended is None:
             raise Failure(f"task {self.id} has not ended", "Stop it first, or give --force.")
         self._await_supervisor(_QUIET_SECONDS)
-        if self.is_supervised:
+        if is_supervised(self._state_dir, self.id):
             raise Failure(
                 f"the files of task {self.id} are still being copied", "`gpuexec wait` waits for that."
             )

@@ -11,7 +11,7 @@ from isolators.errors import Failure, as_failure
 T = TypeVar("T")
 
 
-class Kept(Generic[T]):
+class Cached(Generic[T]):
     """The last answer stays in `value` even when a later try ends in `failure`."""
 
     def __init__(self, doing: str, fetch: Callable[[], Awaitable[T]], lifetime: float) -> None:

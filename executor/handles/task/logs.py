@@ -7,7 +7,7 @@ from executor import cleanup
 from executor.handles.contract import LogChoice
 from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of, runs_with_logs
 from executor.handles.logs.reader import LogReader
-from executor.handles.task_files import folder_beneath
+from executor.handles.task.files import folder_beneath
 from executor.state import records
 from executor.state.history import Summary
 from isolators.base.child import wait_readable

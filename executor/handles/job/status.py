@@ -1,24 +1,28 @@
-"""`gpuexec ps` of submitted jobs, and of one job's instances."""
+"""Describes submitted jobs, or one job's instances, for `ps`."""
 
-import argparse
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from executor.cli.tables import print_json, print_table
-from executor.config import state_folder
 from executor.framework import background, wording
 from executor.framework.instance import Ending, Fate, Instance, State, task_id_of
 from executor.framework.observe import Observer
 from executor.framework.progress import Progress
-from executor.framework.record import JobRecord, Jobs
-from executor.handles.contract import End
-from executor.handles.fetching import Fetched
-from executor.handles.job import JobHandle, find_job, missing_results, warn_if_unattended
+from executor.framework.record import JobRecord, Jobs, Target
+from executor.handles.contract import Status, outcome_fields
+from executor.handles.job.fetching import Fetched
+from executor.handles.job.targets import warn_if_unattended
 from executor.job.sweeps import values_of
 from isolators.base.units import Size
+from isolators.errors import Failure
+
+
+def _missing_results(record: JobRecord, instances: Sequence[Instance]) -> Failure | None:
+    """Those that a client is still at work on are not missing."""
+    owed = (fetched := Fetched(record)).owed(instances)
+    return fetched.failure(filter(fetched.failed_try, owed) if owed and record.has_client else owed)
 
 
 def _size(instances: Sequence[Instance]) -> Size | None:
@@ -28,16 +32,9 @@ def _size(instances: Sequence[Instance]) -> Size | None:
 
 
 def _outcome(record: JobRecord, instances: Sequence[Instance], ending: Ending | None) -> dict[str, Any]:
-    """The exit code is 0 only once the results are in place."""
-    missing, code = missing_results(record, instances), ending.known_code if ending else None
-    results = "missing" if missing else "coming" if Fetched(record).owed(instances) else None
-    is_open = code is None or (code == 0 and results == "coming")
-    return {
-        "exit_code": None if is_open else End(code or 0, missing).exit_code,
-        "results": results,
-        "missing": missing and missing.problem,
-        "size": _size(instances),
-    }
+    code, missing = ending.known_code if ending else None, _missing_results(record, instances)
+    outcome = outcome_fields(code, missing, owes_results=bool(Fetched(record).owed(instances)))
+    return outcome | {"size": _size(instances)}
 
 
 def _tally(record: JobRecord, progress: Progress) -> str:
@@ -66,14 +63,11 @@ def _job_entry(record: JobRecord, progress: Progress) -> dict[str, Any]:
     } | _outcome(record, progress.instances, ending)
 
 
-def list_jobs(args: argparse.Namespace) -> None:
-    records = [record for record in Jobs(state_folder()).all() if args.all or _is_current(record)]
+def of_all(state_dir: str, *, ended_too: bool) -> Status:
+    records = [record for record in Jobs(state_dir).all() if ended_too or _is_current(record)]
     for record in records:
         warn_if_unattended(record)
     jobs = [(record, Observer(record).progress()) for record in records]
-    if args.json:
-        print_json([_job_entry(*job) for job in jobs])
-        return
     rows = (
         (
             record.id,
@@ -86,7 +80,8 @@ def list_jobs(args: argparse.Namespace) -> None:
         )
         for record, progress in jobs
     )
-    print_table(("ID", "NAME", "AGE", "ATTACHED", "INSTANCES", "SUBMITTER", "SIZE"), rows)
+    headings = "ID", "NAME", "AGE", "ATTACHED", "INSTANCES", "SUBMITTER", "SIZE"
+    return Status([_job_entry(*job) for job in jobs], headings, rows)
 
 
 def _instance_entry(record: JobRecord, instance: Instance) -> dict[str, Any]:
@@ -119,18 +114,17 @@ def _as_it_ended(attempt: Instance) -> Instance:
     )
 
 
-def list_instances(args: argparse.Namespace) -> None:
-    record, number, attempt = target = find_job(args.task, any_attempt=True)
-    instances = list(chosen := JobHandle(target).instances())
-    if attempt is not None:
-        instances = [_as_it_ended(instances[0])]
-    if args.json:
-        print_json([_instance_entry(record, instance) for instance in instances])
-    else:
-        if number is not None and attempt is None:
-            attempts = record.attempts().get(number, {}).values()
-            instances[:0] = (_as_it_ended(each) for each in attempts if each.attempt < instances[-1].attempt)
-        rows = (wording.row(record.job, each, time.time()) for each in instances)
-        print_table(wording.headings(record.job), rows)
-    if missing := missing_results(record, chosen):
-        raise missing
+def of_instances(target: Target, chosen: Sequence[Instance]) -> Status:
+    """Describes the instances that `target` chooses. The table of one instance has all of its attempts."""
+    record, number, attempt = target
+    instances = list(chosen) if attempt is None else [_as_it_ended(chosen[0])]
+    earlier = []
+    if number is not None and attempt is None:
+        attempts = record.attempts().get(number, {}).values()
+        earlier = [_as_it_ended(each) for each in attempts if each.attempt < instances[-1].attempt]
+    return Status(
+        [_instance_entry(record, instance) for instance in instances],
+        wording.headings(record.job),
+        (wording.row(record.job, each, time.time()) for each in (*earlier, *instances)),
+        _missing_results(record, chosen),
+    )

@@ -14,12 +14,19 @@ from executor.framework.record import JobRecord, Jobs
 from executor.framework.storing import job_to_launch
 from executor.framework.user_interface import Mode, UserInterface
 from executor.framework.watching import watch
-from executor.handles.fetching import Fetched, Fetcher
+from executor.handles.contract import FollowChoice
+from executor.handles.job.fetching import Fetched, Fetcher
 from executor.job.model import Job
 from isolators.base import log, process
 from isolators.errors import as_failure
 
-_MODULE = "executor.handles.job_client"
+_MODULE = "executor.handles.job.client"
+
+
+def mode_of(choice: FollowChoice) -> Mode:
+    if choice.detaches:
+        return Mode.DETACH
+    return Mode.WATCH if choice.keeps_running else Mode.FOLLOW
 
 
 def _say_it_goes_on(record: JobRecord, progress: Progress) -> None:

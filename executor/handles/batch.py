@@ -10,7 +10,7 @@ from isolators.base import log
 from isolators.errors import Failure, one_line
 
 
-class Each:
+class Batch:
     """The tasks and jobs that a command was given, less those that a step has failed for."""
 
     def __init__(self, names: Sequence[str]) -> None:

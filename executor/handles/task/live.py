@@ -1,5 +1,6 @@
 """Finds the tasks that are live, and asks their supervisors what they use."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -16,6 +17,12 @@ def live_tasks(state_dir: str) -> list[Summary]:
     """Newest first. It may include crashed ones that nobody has cleaned up yet."""
     found = filter(None, map(History(state_dir).get, records.live_ids(state_dir)))
     return sorted((task for task in found if task.ended is None), key=lambda s: -(s.stamp or s.created))
+
+
+def is_supervised(state_dir: str, task_id: str) -> bool:
+    """Says whether the task's supervisor still lives. It outlives the task while it copies the results."""
+    has_folder = os.path.exists(records.folder_of(state_dir, task_id))
+    return has_folder and not records.supervisor_is_gone(state_dir, task_id)
 
 
 def ask_usage(task_ids: Sequence[str], state_dir: str) -> tuple[dict[str, control.TaskUsage], list[str]]:

@@ -1,0 +1,1 @@
+"""A submitted job, reached through its record, its master and its agents."""

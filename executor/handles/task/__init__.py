@@ -1,0 +1,1 @@
+"""A task of this host, reached through the state folder and its supervisor's socket."""
