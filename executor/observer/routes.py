@@ -17,7 +17,7 @@ from aiohttp import web
 from executor import __version__
 from executor.handles.contract import Absent
 from executor.handles.logs import window
-from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of
+from executor.handles.logs.names import EXECUTORS_LOG, STREAMS, Log, log_of
 from executor.handles.task.live import ask_usage, live_tasks
 from executor.observer import metrics, sandbox_view, usage, views
 from executor.observer.cached import Cached

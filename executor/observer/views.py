@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from executor.handles.logs.files import runs_with_logs
+from executor.handles.logs.names import runs_with_logs
 from executor.observer import series, usage
 from executor.observer.catalog import FILTERS, Catalog, Row
 from executor.observer.inventory import HostGpus, quarantine_of, state_of

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 
 from executor import cleanup
-from executor.handles.logs.files import Log
-from executor.handles.logs.reader import LogReader
+from executor.handles.logs.follower import LogFollower
+from executor.handles.logs.names import Log
 from executor.job.keys.supervision import LogSettings
 from executor.mesos import statuses
 from executor.mesos.outbox import Outbox
@@ -94,7 +94,7 @@ def test_a_flapping_check_does_not_fill_the_outbox():
 def test_a_log_is_read_whole_and_once_across_rotations(tmp_path, capsysbinary, backups, burst):
     top = os.open(tmp_path, os.O_RDONLY)
     file = LogFile(top, (), "stdout", LogSettings(max_size=Size(10), backups=backups))
-    reader, lines = LogReader(top, {}), [b"%09d\n" % n for n in range(burst + 40)]
+    reader, lines = LogFollower(top, {}), [b"%09d\n" % n for n in range(burst + 40)]
     for count, line in enumerate(lines):
         if count % burst == 0:
             reader.show(Log((), "stdout"))

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from executor.handles.logs import window as log_window
-from executor.handles.logs.files import log_of
+from executor.handles.logs.names import log_of
 from executor.observer import series
 from executor.state.history import Summary
 from executor.state.traces import GpuPoint, Point
@@ -50,6 +50,16 @@ def test_a_follower_misses_nothing_through_a_rotation_or_half_a_character(tmp_pa
     path.write_bytes("one €\n".encode()), path.rename(tmp_path / "stdout.1"), path.write_text("two\n")
     with opened() as log:
         assert log.after(log.position(cursor))["text"] == "€\ntwo\n"
+
+
+def test_only_the_oldest_file_begins_with_what_the_agent_wrote(tmp_path, opened):
+    (path := tmp_path / "stdout").write_text("agent's\none\n")
+    with opened(output_offsets={"stdout": 8}) as log:
+        cursor = log.before(log.size)["end"]
+    path.rename(tmp_path / "stdout.1"), path.write_text("two\nthree\nfour\n")
+    with opened(output_offsets={"stdout": 8}) as log:
+        assert log.before(log.size)["text"] == "one\ntwo\nthree\nfour\n"
+        assert log.after(log.position(cursor))["text"] == "two\nthree\nfour\n"
 
 
 def test_a_search_finds_each_line_once_wherever_blocks_end(tmp_path, opened, monkeypatch):

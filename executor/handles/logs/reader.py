@@ -1,76 +1,107 @@
-"""Reads a task's logs while they are written and rotated, showing each byte once and in order.
+"""Opens a log of a task of this host, together with its rotated files. `logs` and the observer both read
+through this module.
 
-Rotation renames files, so a name says nothing of which file it is. Nor does an inode number, once its file
-is deleted. So the reader keeps open the file that it read last, which keeps that number from being reused,
-and what is new is the rest of that file and every file with a lower suffix.
+The task can write these folders, so no link is followed and only regular files are opened.
 """
 
 import os
-import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from functools import partial
+import re
+import stat
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
 from typing import NamedTuple
 
-from executor.handles.logs.files import Log, open_part, part_numbers
+from executor.handles.logs.names import Log
 from executor.supervisor.logs import open_beneath
-from isolators.base import linux
-from isolators.errors import one_line
 
-_CHUNK = 1 << 16
-# Together they stay well below the usual limit of 1024 descriptors.
-_MOST_KEPT_OPEN, _MOST_OPENED_AT_ONCE = 512, 256
+CHUNK = 1 << 16
+_MOST_OPENED_AT_ONCE = 256
 _MOST_TRIES = 100
 
 
-class _Place(NamedTuple):
+class Part(NamedTuple):
+    """One of a log's files, open for reading."""
+
+    fd: int
     file: os.stat_result
-    offset: int
+    start: int
+    """The task's own output begins at this offset. What comes before it is the Mesos agent's."""
 
 
-def _is_at(folder: int, name: str, number: int, file: os.stat_result) -> bool:
-    if (handle := open_part(folder, name, number)) is None:
-        return False
+class Opened(NamedTuple):
+    """Consecutive files of a log, oldest first."""
+
+    parts: list[Part]
+    has_newer: bool
+    """The log has newer files than these, which could not all be open at once."""
+
+
+def _open_file(folder: int, name: str, number: int) -> int | None:
+    """Opens the file that has been rotated `number` times, if that is a regular file."""
     try:
-        return os.path.samestat(os.fstat(handle), file)
+        handle = os.open(f"{name}.{number}" if number else name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    except FileNotFoundError:
+        return None
+    try:
+        is_regular = stat.S_ISREG(os.fstat(handle).st_mode)
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY) if is_regular else None
     finally:
         os.close(handle)
 
 
-def _unread(folder: int, name: str, last: os.stat_result | None) -> tuple[list[int], bool]:
-    """Opens the files from `last` on, oldest first. Also says whether more follow than could be opened.
+def _numbers(folder: int, name: str) -> list[int]:
+    """Returns the suffixes to try, newest first. A rotation moves files in that direction, so none can slip
+    past. Each suffix comes with its neighbours, to which a rotation may be moving the file."""
+    found = (re.fullmatch(rf"{re.escape(name)}\.([0-9]{{1,9}})", entry) for entry in os.listdir(folder))
+    return sorted({0, 1, *(int(match[1]) + step for match in found if match for step in (-1, 0, 1))} - {-1})
 
-    It looks from the newest to the oldest, the way that a rotation moves them, so that none slips past."""
-    handles: dict[int, int] = {}
-    has_more = False
-    for _ in range(_MOST_TRIES):
-        for stale in handles.values():
-            os.close(stale)
-        handles, has_more, newest = {}, False, None
-        for number in part_numbers(folder, name):
-            if (handle := open_part(folder, name, number)) is None:
+
+def _walk(folder: int, name: str, own_start: int) -> Generator[tuple[int, Part], None, None]:
+    """Yields each file once with its suffix, newest first. A file is closed when the next is asked for.
+
+    The walk keeps one file ahead, because only the oldest can begin with what the agent wrote."""
+    held: list[tuple[int, Part]] = []
+    seen = set[int]()
+    try:
+        for number in _numbers(folder, name):
+            fd = _open_file(folder, name, number)
+            if fd is None:
                 continue
-            file = os.fstat(handle)
-            newest = newest or (number, file)
-            if handles.setdefault(file.st_ino, handle) != handle:
-                os.close(handle)
-            if len(handles) > _MOST_OPENED_AT_ONCE:
-                os.close(handles.pop(next(iter(handles))))
-                has_more = True
-            if last and os.path.samestat(file, last):
-                break
-        # The newest is the last to be renamed. If it has been, a newer one may have been met out of turn.
-        if newest is None or _is_at(folder, name, *newest):
-            break
-    return list(reversed(handles.values())), has_more
+            file = os.fstat(fd)
+            if file.st_ino in seen:
+                os.close(fd)
+                continue
+            seen.add(file.st_ino)
+            held.append((number, Part(fd, file, 0)))
+            if len(held) > 1:
+                yield held[0]
+                os.close(held.pop(0)[1].fd)
+        for number, oldest in held:
+            yield number, oldest._replace(start=own_start if own_start <= oldest.file.st_size else 0)
+    finally:
+        for _, part in held:
+            os.close(part.fd)
+
+
+def _is_still_at(folder: int, name: str, number: int, file: os.stat_result) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.lstat(f"{name}.{number}" if number else name, dir_fd=folder), file)
+    return False
+
+
+def _close_all(parts: deque[Part]) -> None:
+    while parts:
+        os.close(parts.pop().fd)
 
 
 def start_of_last(lines: int, read: Callable[[int, int], bytes], low: int, high: int) -> tuple[int, int]:
-    """Looks back from `high` for that many line ends. Returns where it stopped, and how many it lacks.
+    """Finds where the last `lines` lines before the offset `high` begin, looking no further back than `low`.
 
-    `read` takes a length and an offset."""
+    Returns that offset, and how many lines are lacking. `read` takes a length and an offset."""
     while high > low:
-        start = max(high - _CHUNK, low)
+        start = max(high - CHUNK, low)
         data = read(high - start, start)
         if (count := data.count(b"\n")) >= lines:
             return start + len(data.rsplit(b"\n", lines)[0]) + 1, 0
@@ -79,85 +110,64 @@ def start_of_last(lines: int, read: Callable[[int, int], bytes], low: int, high:
 
 
 class LogReader:
-    """The task can write these folders, so no link is followed and only regular files are read."""
+    """Opens the logs in one task's folder. A log that does not exist has no files."""
 
-    def __init__(self, top: int, skip: Mapping[str, int]) -> None:
-        """`skip` says where the task's own output begins in the files at the top."""
-        self._top, self._skip = top, skip
-        self._places: dict[Log, _Place] = {}
-        self._kept: dict[Log, int] = {}
-        self._heading: tuple[str, ...] = ()
-        self.changes = linux.watch_folder(f"/proc/self/fd/{top}", writes=True)
+    def __init__(self, top: int, output_offsets: Mapping[str, int]) -> None:
+        """`top` is the task's folder, and `output_offsets` says where the task's own output begins in the
+        logs that lie directly in it."""
+        self._top, self._output_offsets = top, output_offsets
 
-    def skip_to_last(self, log: Log, lines: int) -> None:
-        """Has `show` begin that many lines from the end, in whichever rotated file that is."""
-        with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
-            stack.callback(os.close, folder := open_beneath(self._top, log.folders))
-            is_at_end = True
-            for number in part_numbers(folder, log.name):
-                if (handle := open_part(folder, log.name, number)) is None:
-                    continue
-                self._keep(log, handle)
-                with open(f"/proc/self/fd/{handle}", "rb") as source:
-                    offset = (file := os.fstat(handle)).st_size
-                    if lines:
-                        # The end of the last line does not start another.
-                        high = offset - is_at_end if offset else 0
-                        low = 0 if log.folders or number else self._skip.get(log.name, 0)
-                        offset, lines = start_of_last(lines, partial(os.pread, source.fileno()), low, high)
-                is_at_end = is_at_end and not file.st_size
-                self._places[log] = _Place(file, offset)
-                if not lines:
-                    return
+    def _folder(self, log: Log, stack: ExitStack) -> int | None:
+        try:
+            folder = open_beneath(self._top, log.folders)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        stack.callback(os.close, folder)
+        return folder
 
-    def show(self, log: Log) -> None:
-        """Prints what is new."""
-        with suppress(FileNotFoundError, NotADirectoryError), ExitStack() as stack:
-            stack.callback(os.close, folder := open_beneath(self._top, log.folders))
-            while self._show_some(folder, log):
-                pass
+    def _walk(self, folder: int, log: Log) -> closing[Generator[tuple[int, Part], None, None]]:
+        return closing(_walk(folder, log.name, 0 if log.folders else self._output_offsets.get(log.name, 0)))
 
-    def _show_some(self, folder: int, log: Log) -> bool:
-        place = self._places.get(log)
-        handles, has_more = _unread(folder, log.name, place.file if place else None)
+    @contextmanager
+    def newest_first(self, log: Log) -> Iterator[Iterator[Part]]:
+        """Goes back through any number of files. Each is open only until the next is asked for."""
         with ExitStack() as stack:
-            for handle in handles:
-                stack.callback(os.close, handle)
-            # The file that was read last may have been deleted since, with its end unread.
-            if log in self._kept:
-                self._copy(log, self._kept[log])
-            for handle in handles:
-                self._copy(log, handle)
-        return has_more
+            folder = self._folder(log, stack)
+            files = () if folder is None else stack.enter_context(self._walk(folder, log))
+            yield (part for _, part in files)
 
-    def _copy(self, log: Log, handle: int) -> None:
-        file, place = os.fstat(handle), self._places.get(log)
-        is_same = place is not None and os.path.samestat(file, place.file)
-        offset = self._skip.get(log.name, 0) if place is None and not log.folders else 0
-        if place and is_same:
-            if place.offset == file.st_size:
-                return
-            offset = place.offset
-        out = sys.stderr.buffer if log.name == "stderr" else sys.stdout.buffer
-        with open(f"/proc/self/fd/{handle}", "rb") as source:
-            source.seek(offset if offset <= file.st_size else 0)
-            # Only as far as it went just now, or a fast writer would keep every other log waiting.
-            while data := source.read(min(_CHUNK, file.st_size - source.tell())):
-                self._print_heading(log.folders)
-                out.write(data)
-                out.flush()
-            self._places[log] = _Place(file, source.tell())
-        self._keep(log, os.dup(handle))
+    @contextmanager
+    def opened(
+        self, log: Log, *, since: os.stat_result | None = None, most: int | None = None
+    ) -> Iterator[Opened]:
+        """Opens the log's files together, in an order that holds even if a rotation is under way.
 
-    def _keep(self, log: Log, handle: int) -> None:
-        """The log that has been quiet the longest gives way."""
-        if log in self._kept:
-            os.close(self._kept.pop(log))
-        self._kept[log] = handle
-        if len(self._kept) > _MOST_KEPT_OPEN:
-            os.close(self._kept.pop(next(iter(self._kept))))
+        It goes back as far as the file `since`, and no further than the newest `most`."""
+        parts, has_newer = deque[Part](), False
+        with ExitStack() as stack:
+            stack.callback(_close_all, parts)
+            folder = self._folder(log, stack)
+            if folder is not None:
+                has_newer = self._open_into(parts, folder, log, since, most)
+            yield Opened(list(parts), has_newer)
 
-    def _print_heading(self, folders: tuple[str, ...]) -> None:
-        if folders != self._heading:
-            self._heading = folders
-            print(one_line(f"==> {folders[-2]}, run {folders[-1]}"), file=sys.stderr, flush=True)
+    def _open_into(
+        self, parts: deque[Part], folder: int, log: Log, since: os.stat_result | None, most: int | None
+    ) -> bool:
+        """Fills `parts`, oldest first, and returns whether newer files had to be left out."""
+        for _ in range(_MOST_TRIES):
+            _close_all(parts)
+            has_newer, newest = False, None
+            with self._walk(folder, log) as files:
+                for number, part in islice(files, most):
+                    newest = newest or (number, part.file)
+                    parts.appendleft(part._replace(fd=os.dup(part.fd)))
+                    if len(parts) > _MOST_OPENED_AT_ONCE:
+                        os.close(parts.pop().fd)
+                        has_newer = True
+                    if since and os.path.samestat(part.file, since):
+                        break
+            # The newest file is the last to be renamed. If it has been, a newer may have come out of turn.
+            if newest is None or _is_still_at(folder, log.name, *newest):
+                break
+        return has_newer

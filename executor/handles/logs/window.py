@@ -9,10 +9,11 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
-from executor.handles.logs.files import Log, open_part, part_numbers
+from executor.handles.logs.names import Log
+from executor.handles.logs.reader import LogReader, Part
 from executor.handles.task.files import folder_beneath
 from executor.state.history import Summary
 
@@ -22,11 +23,8 @@ _MOST_FILES, _MOST_HITS = 64, 100
 _SEARCH_SECONDS = 0.5
 
 
-class _Part(NamedTuple):
-    fd: int
-    inode: int
-    first: int
-    size: int
+def _length(part: Part) -> int:
+    return part.file.st_size - part.start
 
 
 def _text(data: bytes) -> str:
@@ -34,35 +32,39 @@ def _text(data: bytes) -> str:
 
 
 class Window:
-    """A log's files, oldest first, as they were when they were opened."""
+    """A log and its rotated files as one run of bytes, with the sizes that they had when they were opened."""
 
-    def __init__(self, parts: list[_Part]) -> None:
-        self._parts, self.size = parts, sum(part.size for part in parts)
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts, self.size = parts, sum(map(_length, parts))
 
-    def _placed(self) -> Iterator[tuple[int, _Part]]:
+    def _placed(self) -> Iterator[tuple[int, Part]]:
+        """Yields each file with the position in the whole log at which it begins."""
         position = 0
         for part in self._parts:
             yield position, part
-            position += part.size
+            position += _length(part)
 
     def read(self, start: int, end: int) -> bytes:
-        ranges = ((part, max(start - at, 0), min(end - at, part.size)) for at, part in self._placed())
+        ranges = ((part, max(start - at, 0), min(end - at, _length(part))) for at, part in self._placed())
         return b"".join(
-            os.pread(part.fd, high - low, part.first + low) for part, low, high in ranges if low < high
+            os.pread(part.fd, high - low, part.start + low) for part, low, high in ranges if low < high
         )
 
     def cursor(self, position: int) -> str:
-        places = [f"{part.inode}-{position - at}" for at, part in self._placed() if at <= position]
-        return places[-1] if places else "0-0"
+        cursor = "0-0"
+        for at, part in self._placed():
+            if at <= position:
+                cursor = f"{part.file.st_ino}-{part.start + position - at}"
+        return cursor
 
     def position(self, cursor: str) -> int:
-        """A place that has been rotated away is taken for the start."""
-        inode, offset = (
-            map(int, match.groups()) if (match := re.fullmatch(r"(\d{1,20})-(\d{1,20})", cursor)) else (0, 0)
-        )
-        return next(
-            (at + offset for at, part in self._placed() if part.inode == inode and offset <= part.size), 0
-        )
+        """Returns the position that a cursor names, or 0 if its file has been rotated away."""
+        match = re.fullmatch(r"(\d{1,20})-(\d{1,20})", cursor)
+        inode, offset = map(int, match.groups()) if match else (0, 0)
+        for at, part in self._placed():
+            if part.file.st_ino == inode and offset <= part.file.st_size:
+                return at + max(offset - part.start, 0)
+        return 0
 
     def _window(self, start: int, data: bytes) -> dict[str, Any]:
         # A character that is only half written is left for the next read.
@@ -77,17 +79,21 @@ class Window:
         }
 
     def after(self, start: int) -> dict[str, Any]:
+        """Returns the text from `start` on, ending with a whole line if more follows."""
         data = self.read(start, start + WINDOW)
         is_cut = start + WINDOW < self.size
         return self._window(start, data[: data.rfind(b"\n") + 1 or None] if is_cut else data)
 
     def before(self, end: int) -> dict[str, Any]:
+        """Returns the text up to `end`, beginning with a whole line where it can."""
         data = self.read(start := max(end - WINDOW, 0), end)
         skipped = data.find(b"\n", 0, -1) + 1 if start else 0
         return self._window(start + skipped, data[skipped:])
 
     def search(self, needle: bytes, end: int) -> dict[str, Any]:
-        """Finds lines, last first, whatever their ASCII case. If it stops early, `resume` says where."""
+        """Finds the lines before `end` that hold `needle` in any ASCII case, the last first.
+
+        The search is bounded in time and in hits. If it stops early, `resume` says where to go on."""
         hits: list[dict[str, str]] = []
         needle, deadline = needle.lower(), time.monotonic() + _SEARCH_SECONDS
         while end > 0 and len(hits) < _MOST_HITS and time.monotonic() < deadline:
@@ -105,17 +111,9 @@ class Window:
 
 @contextmanager
 def opened(task: Summary, log: Log) -> Iterator[Window]:
-    parts: dict[int, _Part] = {}
-    with ExitStack() as stack:
-        with suppress(FileNotFoundError, NotADirectoryError), folder_beneath(task, log.folders) as folder:
-            for number in part_numbers(folder, log.name)[:_MOST_FILES]:
-                if (handle := open_part(folder, log.name, number)) is None:
-                    continue
-                stack.callback(os.close, handle)
-                if (file := os.fstat(handle)).st_ino not in parts:
-                    stack.callback(os.close, fd := os.open(f"/proc/self/fd/{handle}", os.O_RDONLY))
-                    # What the agent wrote before the task began is not the task's.
-                    first = 0 if log.folders or number else task.output_offsets.get(log.name, 0)
-                    first = first if first <= file.st_size else 0
-                    parts[file.st_ino] = _Part(fd, file.st_ino, first, file.st_size - first)
-        yield Window(list(reversed(parts.values())))
+    """Opens one of a task's logs. Of a log with very many rotated files, only the newest are read."""
+    with (
+        folder_beneath(task, ()) as top,
+        LogReader(top, task.output_offsets).opened(log, most=_MOST_FILES) as files,
+    ):
+        yield Window(files.parts)

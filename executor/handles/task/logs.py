@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from executor import cleanup
 from executor.handles.contract import LogChoice
-from executor.handles.logs.files import EXECUTORS_LOG, STREAMS, Log, log_of, runs_with_logs
-from executor.handles.logs.reader import LogReader
+from executor.handles.logs.follower import LogFollower
+from executor.handles.logs.names import EXECUTORS_LOG, STREAMS, Log, log_of, runs_with_logs
 from executor.handles.task.files import folder_beneath
 from executor.state import records
 from executor.state.history import Summary
@@ -42,17 +42,17 @@ def show(state_dir: str, task: Summary, choice: LogChoice) -> None:
     if task.is_forgotten and task.ended and not choice.is_executors:
         raise Failure("the task's logs went when it ended, because of --rm", "Leave that out to keep them.")
     with folder_beneath(task, ()) as top:
-        reader = LogReader(top, task.output_offsets)
+        follower = LogFollower(top, task.output_offsets)
         if choice.tail is not None:
             for log in _logs(task, choice):
-                reader.skip_to_last(log, choice.tail)
+                follower.skip_to_last(log, choice.tail)
         while True:
             is_over = not choice.follows or _has_ended(task.id, state_dir)
             for log in _logs(task, choice):
-                reader.show(log)
+                follower.show(log)
             if is_over:
                 return
-            if wait_readable(reader.changes, _LOOK_SECONDS):
-                os.read(reader.changes, _CHUNK)
+            if wait_readable(follower.changes, _LOOK_SECONDS):
+                os.read(follower.changes, _CHUNK)
             else:
                 cleanup.recover(state_dir)
