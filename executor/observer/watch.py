@@ -17,7 +17,7 @@ import msgspec
 
 from executor.doctor.findings import Finding
 from executor.framework.access import Destination
-from executor.framework.cluster_view import read_cluster
+from executor.framework.cluster_view import AgentView, read_cluster
 from executor.framework.master_api import Master
 from executor.handles.task.live import ask_usage, live_tasks
 from executor.observer.cached import Cached
@@ -42,9 +42,11 @@ class Watch:
         self.sampled_gpus = Cached("sample the GPUs", self._sample_gpus, _GPUS_SECONDS)
         self.doctor = Cached("check the host", partial(self._probe, "doctor", list[Finding]), _DOCTOR_SECONDS)
         self.tasks = Cached("sample the tasks", self._sample_tasks, _TASKS_SECONDS)
-        self.master = master and master.master
-        ask = master and partial(asyncio.to_thread, read_cluster, Master(master))
-        self.cluster = ask and Cached("ask the master", ask, _CLUSTER_SECONDS)
+        self.master = master.master if master else None
+        self.cluster: Cached[list[AgentView]] | None = None
+        if master:
+            ask = partial(asyncio.to_thread, read_cluster, Master(master))
+            self.cluster = Cached("ask the master", ask, _CLUSTER_SECONDS)
         self.spans: dict[str, deque[Span]] = {}
         """By UUID, for GPUs that no task of gpuexec's was sampling."""
         self.points: dict[str, deque[Point]] = {}
