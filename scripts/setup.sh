@@ -78,7 +78,7 @@ other_python() { # VERSION
   fi
 }
 
-# The installer builds the lab again if its sources have changed. Any other Mesos on PATH is used as it is.
+# Installs Mesos in .lab, and again when the installer's sources change. Another Mesos on PATH comes first.
 mesos() {
   local agent
   agent=$(command -v mesos-master >/dev/null && command -v mesos-agent || :)
@@ -88,7 +88,7 @@ mesos() {
   .venv/bin/python scripts/mesos-lab/install .lab/mesos >/dev/null
 }
 
-# Debian's kernel, unpacked and not installed, for a guest that has only cgroup v2.
+# Unpacks the distribution's kernel, without installing it, for a guest that has only cgroup v2.
 guest_kernel() {
   [ "$(uname -m)" = x86_64 ] || return 0
   [ -d .lab/kernel ] && return
@@ -103,7 +103,7 @@ guest_kernel() {
   mv "$download/kernel" .lab/kernel && rm -r "$download"
 }
 
-# A third party's framework for the tests. It installs only on Python 3.10.
+# Installs pymesos, a third party's Mesos library, for the tests. It installs only on Python 3.10.
 pymesos() {
   .lab/pymesos/bin/python -c 'import pymesos' 2>/dev/null && return
   other_python 3.10
@@ -112,7 +112,7 @@ pymesos() {
   .lab/pymesos/bin/pip -qq install "$pinned" pymesos==0.3.15
 }
 
-# Yelp's framework, which sends plain commands through pymesos.
+# Installs Yelp's framework, which sends plain commands through pymesos.
 task_processing() {
   .lab/task-processing/bin/python -c 'import task_processing.plugins.mesos' 2>/dev/null && return
   other_python 3.10
@@ -121,7 +121,7 @@ task_processing() {
   .lab/task-processing/bin/pip -qq install "$pinned" task-processing==1.4.0 pymesos==0.3.15 addict requests
 }
 
-# The files of a real GPU image, for the benchmark of the unpacker.
+# Installs PyTorch, which stands for the files of a real GPU image, for the benchmark of the unpacker.
 pytorch() {
   [ -d .lab/torch ] && return
   say "installing PyTorch in .lab/torch"
@@ -130,7 +130,7 @@ pytorch() {
   mv .lab/torch.partial .lab/torch
 }
 
-# Unpacked and not installed, because the package would start a server on this machine's port 22.
+# Unpacks OpenSSH's server. Installing the package would start a server on this machine's port 22.
 ssh_server() {
   system_packages openssh-client libwrap0
   [ -d .lab/sshd ] && return
@@ -149,12 +149,12 @@ conda_program() { # NAME
   micromamba create -qy -p "$PWD/.lab/$1" -c conda-forge "$1"
 }
 
-# Prometheus's own checker, unpacked and not installed, since the package would start a server.
+# Unpacks promtool, Prometheus's checker of metrics and rules. Installing the package would start a server.
 prometheus_tool() {
   [ -x .lab/promtool ] && return
   local download package=prometheus
   apt-cache show prometheus >/dev/null 2>&1 || as_root apt-get update -qq
-  # Later releases have it in a package of its own.
+  # Later releases have promtool in a package of its own.
   [ -z "$(apt-cache search --names-only '^promtool$')" ] || package=promtool
   say "unpacking promtool in .lab"
   mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
@@ -162,7 +162,7 @@ prometheus_tool() {
   mv "$download/usr/bin/promtool" .lab/promtool && rm -r "$download"
 }
 
-# NVIDIA's forward-compatible CUDA driver, as NGC's images carry it.
+# Installs NVIDIA's forward-compatible CUDA driver, as NGC's images carry it.
 cuda_compat() {
   [ -d .lab/cuda-compat-595/cuda-compat ] || [ "$(uname -m)" != x86_64 ] && return
   command -v micromamba >/dev/null || { say "the tests of the compat driver need micromamba"; return; }
@@ -170,7 +170,7 @@ cuda_compat() {
   micromamba create -qy -p "$PWD/.lab/cuda-compat-595" --no-deps -c conda-forge cuda-compat-impl=595.45.04
 }
 
-# For the observer's tests. Ubuntu has Chromium only as a snap.
+# Installs Debian's Chromium for the observer's tests. Ubuntu has Chromium only as a snap, which is not used.
 headless_chromium() {
   command -v chromium-headless-shell >/dev/null && return
   apt-cache show chromium-headless-shell >/dev/null 2>&1 || as_root apt-get update -qq
@@ -178,7 +178,7 @@ headless_chromium() {
   system_packages chromium-headless-shell fonts-dejavu-core
 }
 
-# The published schema, out of the distribution's package of the reference library, which has had two names.
+# Unpacks CDI's JSON schema from the distribution's package of the reference library, which has had two names.
 cdi_schema() {
   [ -f .lab/cdi/schema.json ] && return
   local pattern='^golang-.*container-device-interface-dev$' package download
@@ -192,46 +192,49 @@ cdi_schema() {
   rm -r "$download"
 }
 
-# Another Debian release's glibc, unpacked and not installed, for images that the single file must run in.
-other_glibc() { # NAME SUITE
-  [ -d ".lab/glibc-$1" ] && return
-  local download options mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+# Prints the address of a Debian mirror among apt's sources, or nothing if there is none.
+debian_mirror() {
   local ask=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian')
-  [ -n "$("${ask[@]}")" ] || as_root apt-get update -qq
-  mirror=$("${ask[@]}" | sed -n 1p)
-  [ -n "$mirror" ] || { say "the tests of the $1 glibc need a Debian mirror among apt's sources"; return; }
-  system_packages debian-archive-keyring
-  say "unpacking the glibc of Debian $2 in .lab/glibc-$1"
-  mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
-  mkdir -p "$download/lists/partial" "$download/none"
-  echo "deb [signed-by=$keyring] $mirror $2 main" >"$download/sources.list"
-  options=(-qq -o "Dir::Etc::SourceList=$download/sources.list" -o "Dir::Etc::SourceParts=$download/none"
-    -o "Dir::State::Lists=$download/lists" -o "Dir::Cache=$download" -o Dir::State::status=/dev/null
-    -o Acquire::Languages=none -o APT::Sandbox::User=root)
-  (cd "$download" && apt-get "${options[@]}" update && apt-get "${options[@]}" download libc6 libc-bin &&
-    for package in *.deb; do dpkg -x "$package" root; done)
-  mv "$download/root" ".lab/glibc-$1" && rm -r "$download"
+  [ -n "$("${ask[@]}")" ] || as_root apt-get update -qq >&2
+  "${ask[@]}" | sed -n 1p
 }
 
-# NVIDIA's own libnvidia-ml and nvidia-smi, unpacked and not installed. They are in Debian's non-free, which
-# the machine's sources may lack, so apt gets lists of its own.
+# Unpacks packages of any Debian release into FOLDER, unless that exists, and installs nothing. apt gets
+# package lists of its own, because the machine's sources may lack that suite or component.
+unpack_debian() { # FOLDER "SUITE COMPONENT" PACKAGE...
+  [ -d "$1" ] && return
+  local download packages=("${@:3}") status=0
+  system_packages debian-archive-keyring
+  say "unpacking ${packages[*]} of Debian $2 in $1"
+  mkdir -p "$(dirname "$1")" && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  mkdir -p "$download/lists/partial"
+  local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  echo "deb [signed-by=$keyring] $(debian_mirror) $2" >"$download/sources.list"
+  local apt=(-qq -o "Dir::Etc::sourcelist=$download/sources.list" -o Dir::Etc::sourceparts=-
+    -o "Dir::State::lists=$download/lists" -o "Dir::Cache=$download" -o Dir::State::status=/dev/null
+    -o Acquire::Languages=none -o APT::Sandbox::User=root)
+  apt-get "${apt[@]}" update
+  # linux-image-amd64 is empty, and only depends on the current kernel's package.
+  [ "$3" != linux-image-amd64 ] ||
+    packages=("$(apt-cache "${apt[@]:1}" depends "$3" | grep -o 'linux-image-[0-9].*')")
+  (cd "$download" && apt-get "${apt[@]}" download "${packages[@]}" &&
+    for package in *.deb; do dpkg -x "$package" tree || exit; done) && mv "$download/tree" "$1" || status=$?
+  rm -r "$download"
+  return $status
+}
+
+# Unpacks another Debian release's glibc, for the images in which the single-file executor is tested.
+other_glibc() { # NAME SUITE
+  [ -d ".lab/glibc-$1" ] && return
+  [ -n "$(debian_mirror)" ] ||
+    { say "the tests of the $1 glibc need a Debian mirror among apt's sources"; return; }
+  unpack_debian ".lab/glibc-$1" "$2 main" libc6 libc-bin
+}
+
+# Unpacks NVIDIA's own libnvidia-ml and nvidia-smi, which tests run on the simulated kernel module.
 real_nvml() { # SERIES SUITE
   [ -d ".lab/nvml/$1" ] || [ "$(uname -m)" != x86_64 ] && return
-  local query=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian') mirror download
-  [ -n "$("${query[@]}")" ] || as_root apt-get update -qq
-  mirror=$("${query[@]}" | sed -n 1p)
-  [ -n "$mirror" ] || { say "the tests on the real NVML need Debian's packages"; return; }
-  say "unpacking NVIDIA's NVML $1 in .lab/nvml"
-  mkdir -p .lab/nvml && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
-  mkdir -p "$download/lists/partial"
-  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $2 non-free" >"$download/sources.list"
-  local apt=(apt-get -qq -o "Dir::Etc::sourcelist=$download/sources.list" -o Dir::Etc::sourceparts=-
-    -o "Dir::State::lists=$download/lists" -o "Dir::Cache=$download" -o APT::Sandbox::User=root)
-  if (cd "$download" && "${apt[@]}" update && "${apt[@]}" download libnvidia-ml1 nvidia-smi &&
-    for package in *.deb; do dpkg -x "$package" tree; done); then
-    mv "$download/tree" ".lab/nvml/$1"
-  else
+  [ -n "$(debian_mirror)" ] || { say "the tests on the real NVML need Debian's packages"; return; }
+  unpack_debian ".lab/nvml/$1" "$2 non-free" libnvidia-ml1 nvidia-smi ||
     say "Debian's $2 has no NVML for this machine"
-  fi
-  rm -r "$download"
 }

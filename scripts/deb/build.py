@@ -51,7 +51,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def build_wheel(work: Path) -> Path:
-    """From a copy, because setuptools would put in what an earlier build had left in the checkout."""
+    """Builds the wheel from a copy of the source, or setuptools would add what an earlier build had left."""
     source = work / "source"
     for name in "executor", "isolators":
         shutil.copytree(CHECKOUT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -74,13 +74,14 @@ def add_packages(root: Path, wheel: Path) -> None:
         target = root / PREFIX / f"lib/python3.{minor}/site-packages"
         run(*pip, "install", f"--target={target}", f"--python-version=3.{minor}", *options, *wanted)
         shutil.rmtree(target / "bin")
-        # The first names this build's folder, and the second is for PyPy.
+        # direct_url.json names this build's folder, and only PyPy loads zstandard's _cffi.
         for path in *target.glob("gpuexec-*/direct_url.json"), *target.glob("zstandard/_cffi*"):
             path.unlink()
         run("strip", "--strip-debug", *target.rglob("*.cpython-*.so"))
 
 
 def link_duplicates(folder: Path) -> None:
+    """Replaces identical files with hard links, since most are the same for every Python version."""
     first: dict[bytes, Path] = {}
     for path in files_in(folder):
         if (original := first.setdefault(hashlib.sha256(path.read_bytes()).digest(), path)) != path:

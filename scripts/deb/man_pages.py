@@ -1,4 +1,4 @@
-"""A man page for each program, command and verb, made from its parser."""
+"""Makes a man page for each program, command and verb, from its parser."""
 
 import argparse
 
