@@ -28,7 +28,7 @@ from isolators.base import elf, ldcache, programs
 from isolators.errors import Failure
 from isolators.gpu.driver.locate import MOUNT_POINT
 
-# Mesos mounts the driver only into an image that sets this.
+# Mesos mounts the driver only into an image that sets NVIDIA_VISIBLE_DEVICES.
 ENVIRONMENT = (f"PATH={programs.SYSTEM_PATH}", "NVIDIA_VISIBLE_DEVICES=all")
 
 PREFIX = "/opt/gpuexec"
@@ -58,7 +58,7 @@ _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
 def _bytecode(source: Path, path_in_image: str) -> bytes:
-    """Without it every executor would compile all that it imports."""
+    """Returns a module's .pyc for the bundle. Without those, each executor would compile all its imports."""
     cached, found = Path(importlib.util.cache_from_source(str(source))), source.stat()
     current = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, int(found.st_mtime) % 2**32, found.st_size)
     if cached.is_file() and (content := cached.read_bytes()).startswith(current):
@@ -74,11 +74,12 @@ def _python() -> Tree:
     tree |= {f"{PREFIX}/site-packages/{path}": source for path, source in package_files().items()}
     for path, source in list(tree.items()):
         if path.endswith(".py") and isinstance(source, Path):
-            # A package may ship a template under such a name.
+            # A package may ship a template that is named .py, but is not Python.
             with suppress(SyntaxError):
                 tree[importlib.util.cache_from_source(path, optimization="")] = _bytecode(source, path)
     tree[f"{PREFIX}/bin/python3"] = Path(sys.executable).resolve()
-    # Python finds its prefix by these two, and this file adds our packages whatever its distribution patched.
+    # Python finds its prefix by looking for os.py and lib-dynload. sitecustomize.py then adds our packages,
+    # however the distribution has patched the search for site-packages.
     tree[f"{home}/lib-dynload/.keep"] = b""
     tree[f"{home}/sitecustomize.py"] = SITE_CUSTOMIZE
     for command, module in _COMMANDS.items():
@@ -93,7 +94,9 @@ def _is_elf(path: Path) -> bool:
 
 
 def linked_with(binaries: list[Path]) -> tuple[list[str], dict[str, Path]]:
-    """Their loaders, and by name every library that they need. Static programs have neither."""
+    """Returns the programs' dynamic loaders, and by name every library that they need.
+
+    A static program has neither."""
     if (ldd := programs.find_program("ldd")) is None:
         raise Failure("ldd was not found", "Install it: `apt-get install libc-bin`.")
     listing = subprocess.run([ldd, *binaries], capture_output=True, text=True, check=False).stdout
@@ -102,6 +105,7 @@ def linked_with(binaries: list[Path]) -> tuple[list[str], dict[str, Path]]:
 
 
 def shared_libraries(binaries: list[Path]) -> Tree:
+    """Returns the libraries, the loaders and the ld.so.cache that the programs need in an image."""
     loaders, found = linked_with(binaries)
     if "libc.so.6" not in found:
         raise Failure("this Python is not linked against glibc", "Build the bundle on a glibc host.")
@@ -114,7 +118,9 @@ def shared_libraries(binaries: list[Path]) -> Tree:
 
 
 def _runtimes_and_inits(settings: RuntimeSettings) -> Tree:
-    """All that are installed, since an agent's config may name any. This machine's choice is the default."""
+    """Returns every installed runtime and init, since an agent's config may name any of them.
+
+    Those that this machine would choose are the bundle's defaults."""
     chosen = {DEFAULT_RUNTIME: find_runtime(settings), DEFAULT_INIT: find_init(settings)}
     found = {os.path.basename(path): Path(path) for path in (*every_program(), *chosen.values())}
     tree: Tree = {f"{PROGRAMS}/{name}": path for name, path in found.items()}

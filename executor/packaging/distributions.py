@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from isolators.contract import PLUGIN_GROUP
 from isolators.errors import Failure
 
-# Scripts, bytecode, and the copy of zstandard that only PyPy loads.
+# A bundle leaves out scripts, bytecode, and the copy of zstandard that only PyPy loads.
 _UNUSED = re.compile(r"^\.\./|\.pyc$|^zstandard/_cffi")
 _CACHES = re.compile(r"__pycache__|\.git")
 
@@ -63,7 +63,9 @@ def _is_editable(distribution: metadata.Distribution) -> bool:
 
 
 def _top_modules(distribution: metadata.Distribution) -> set[str]:
-    """Only setuptools lists them. Other builders leave a .pth file that names the source folder."""
+    """Returns the names of a distribution's top-level modules.
+
+    Only setuptools lists them. Other builders leave a .pth file that names the source folder."""
     names = {entry.module.partition(".")[0] for entry in distribution.entry_points.select(group=PLUGIN_GROUP)}
     if listed := distribution.read_text("top_level.txt"):
         return names | set(listed.split())
@@ -89,7 +91,7 @@ def _files(name: str, distribution: metadata.Distribution) -> Iterator[tuple[str
             if not _UNUSED.search(str(file)) and (source := Path(str(file.locate()))).is_file():
                 yield str(file), source
         return
-    # An editable install, or a distribution's own package, does not list its files.
+    # An editable install, or a package of the operating system's, does not list its files.
     for module in _top_modules(distribution):
         yield from _module_files(module).items()
     folder = f"{name.replace('-', '_')}-{distribution.version}.dist-info"
@@ -99,5 +101,5 @@ def _files(name: str, distribution: metadata.Distribution) -> Iterator[tuple[str
 
 
 def package_files() -> dict[str, Path | bytes]:
-    """By their paths below site-packages."""
+    """Returns the files of every package that a bundle needs, by their paths below site-packages."""
     return dict(file for name, distribution in _needed().items() for file in _files(name, distribution))

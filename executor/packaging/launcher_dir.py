@@ -1,4 +1,6 @@
-"""A folder for an agent's --launcher_dir: links to Mesos's own programs, and gpuexec as `mesos-executor`."""
+"""Makes the launcher folder, for an agent's --launcher_dir.
+
+The folder has links to Mesos's own programs, and a script that starts gpuexec as `mesos-executor`."""
 
 import os
 import shlex
@@ -15,7 +17,8 @@ EXECUTOR = "mesos-executor"
 _NEEDED = "mesos-containerizer"
 _RECORD = ".gpuexec.json"
 _IMPORT_SECONDS = 60.0
-# It sets no variable but to put one aside, since Mesos's executor passes its environment on to the task.
+# The script sets no variable before it starts Mesos's executor, which passes its environment on to the task.
+# For gpuexec it only puts the loader's variables aside.
 _SCRIPT = """#!/bin/sh
 # gpuexec runs a task that has a GPU, and Mesos's own executor any other.
 # `gpuexec bundle launcher-dir` wrote this file.
@@ -40,16 +43,18 @@ exec {python} -I -X utf8 -m executor.mesos.command {own} "$@"
 
 
 class _Origin(storage.Record):
-    """What the folder was made from. It is kept in the folder."""
+    """What a launcher folder was made from. The record is kept in that folder."""
 
     source: str
     python: str
     package: str
     programs: dict[str, tuple[int, int]]
-    """The size and the time of each of Mesos's files."""
+    """The size and the modification time of each of Mesos's files, by name."""
 
 
 class _Location(storage.Record):
+    """Where a launcher folder was made. The record is in the state folder, so that `doctor` finds it."""
+
     path: str
 
 
@@ -60,7 +65,7 @@ def _programs_in(source: str) -> dict[str, tuple[int, int]]:
 
 
 def _package() -> str:
-    """Where the code is that the script will run, whose Python ignores PYTHONPATH and the user's site."""
+    """Returns the file that the script's Python will import, which ignores PYTHONPATH and the user's site."""
     words = [sys.executable, "-I", "-c", "import executor.mesos.command as c; print(c.__file__)"]
     if (found := programs.run(words, _IMPORT_SECONDS)).status != 0:
         remedy = "Install it in a virtual environment, or from its package."
@@ -69,7 +74,9 @@ def _package() -> str:
 
 
 def _check(source: str, folder: str) -> _Origin | None:
-    """Returns what an earlier one was made from."""
+    """Refuses a source that is not Mesos's, or a folder that is someone else's.
+
+    Returns the folder's record if it is a launcher folder already."""
     if os.path.exists(f"{source}/{_RECORD}") or not os.path.isfile(f"{source}/{_NEEDED}"):
         remedy = f"Name the one that has Mesos's own {_NEEDED}, which is usually /usr/libexec/mesos."
         raise Invalid(f"{source} is not the folder of Mesos's programs", remedy, EXIT_USAGE)
@@ -82,7 +89,7 @@ def _check(source: str, folder: str) -> _Origin | None:
 
 
 def _put(path: str, content: bytes, mode: int) -> None:
-    """An agent may start it at any moment, so it has its mode before its name."""
+    """Writes a file that gets its mode before its name, because an agent may start it at any moment."""
     new = f"{os.path.dirname(path)}/.new"
     storage.write_atomically(new, content)
     os.chmod(new, mode)
@@ -90,7 +97,9 @@ def _put(path: str, content: bytes, mode: int) -> None:
 
 
 def write(source: str, folder: str, state_dir: str) -> bool:
-    """Makes it, or renews it beneath a running agent. Returns whether Mesos has its own executor."""
+    """Makes a launcher folder from Mesos's programs in `source`, or renews one that an agent is using.
+
+    Returns whether `source` has Mesos's own executor."""
     source, folder = os.path.abspath(source), os.path.abspath(folder)
     with step(f"write {folder}"):
         earlier = _check(source, folder)
@@ -98,7 +107,7 @@ def write(source: str, folder: str, state_dir: str) -> bool:
         os.makedirs(folder, exist_ok=True)
         os.chmod(folder, 0o755)
         if earlier is None:
-            # A folder that has only this is known for ours, if the rest is cut short.
+            # An empty record marks the folder as gpuexec's, so that a run that is cut short can be repeated.
             _put(f"{folder}/{_RECORD}", b"", 0o644)
         for name in origin.programs.keys() - {EXECUTOR}:
             new = f"{folder}/.new"
@@ -118,7 +127,7 @@ def write(source: str, folder: str, state_dir: str) -> bool:
 
 
 def known_folders(state_dir: str) -> Iterator[str]:
-    """The folders that were made on this host, and are still there."""
+    """Yields the launcher folders that were made on this host, and still exist."""
     notes = f"{state_dir}/launchers"
     for name in storage.list_folder(notes):
         if (note := storage.read_record(f"{notes}/{name}", _Location)) and os.path.isdir(note.path):
@@ -126,7 +135,7 @@ def known_folders(state_dir: str) -> Iterator[str]:
 
 
 def staleness(folder: str) -> tuple[str, str] | None:
-    """Why the folder must be made again, and the command that does it."""
+    """Returns why a launcher folder must be made again and the command to do so, or None if it need not."""
     origin = storage.read_record(f"{folder}/{_RECORD}", _Origin)
     source = origin.source if origin else "MESOS_DIR"
     command = shlex.join(["gpuexec", "bundle", "launcher-dir", "--from", source, "-o", folder])

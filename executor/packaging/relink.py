@@ -1,8 +1,7 @@
 """Ties a program to the loader and libraries at given paths, so that it runs where there are no others.
 
-Starting it through the loader would not do for crun or runc: each starts itself again, with an empty
-environment, from a copy in memory. Only 64-bit little-endian programs are handled.
-"""
+Starting the program through the loader would not do for crun or runc: each starts itself again, with an empty
+environment, from a copy in memory. Only 64-bit little-endian programs are handled."""
 
 import os
 import struct
@@ -32,10 +31,11 @@ def _page_after(position: int) -> int:
 
 
 def relinked(program: bytes, loader: str, libraries: Sequence[str]) -> bytes:
-    """Appends a segment with the paths and a longer dynamic table; it takes the header of a note.
+    """Returns the program, changed to use this loader and these libraries.
 
-    The libraries are named in full, because a search path cannot hold the colon that a sandbox's may. Being
-    loaded first, they answer every later request for their names."""
+    A new segment at its end holds the paths and a longer dynamic table, and takes the place of a note in the
+    table of segments. The libraries are named in full, because a search path cannot hold a colon, which a
+    sandbox's path may have. They are loaded first, and so answer every later request for their names."""
     table_at, count = _HEADER.unpack_from(program)
     table = slice(table_at, table_at + count * _SEGMENT.size)
     segments = [_Segment(*fields) for fields in _SEGMENT.iter_unpack(program[table])]

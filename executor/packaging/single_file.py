@@ -1,8 +1,7 @@
 """Writes the executor as one executable file: the script single_file.sh, with an archive behind it.
 
-It runs in any image, so it has its own loader and glibc. Python is started through that loader, and the
-runtimes are relinked to it when they are unpacked; no variable is set that a task could inherit.
-"""
+The file must run in any image, so it has its own loader and glibc. Python is started through that loader, and
+the runtimes are relinked to it when they are unpacked. No variable is set that a task could inherit."""
 
 import gzip
 import hashlib
@@ -29,7 +28,8 @@ from isolators.base import elf, programs, storage
 _GLIBC = re.compile(r"lib(c|m|dl|rt|pthread|resolv|util|nss_\w+)\.so\.[0-9]+")
 _LOADER = f"{LIBRARIES}/glibc/ld.so"
 _PYTHON = f"{PREFIX}/bin/python"
-# A newer glibc is preferred, because the name services and the driver beside it may need it.
+# Python uses the system's glibc if that is newer than ours, because the system's name services and driver
+# may need it.
 _PYTHON_SCRIPT = """#!/bin/sh
 # What the job preloads was built for its image's libc.
 [ -z "$LD_PRELOAD" ] || {{ export GPUEXEC_ORIGINAL_LD_PRELOAD="$LD_PRELOAD"; unset LD_PRELOAD; }}
@@ -44,6 +44,7 @@ _OFFSET = "@OFFSET@"
 
 
 def _moved(path: str) -> str:
+    """Returns a file's path in the single file, where glibc has a folder apart from the other libraries."""
     folder, name = os.path.split(path)
     return f"{folder}/glibc/{name}" if folder == LIBRARIES and _GLIBC.fullmatch(name) else path
 
@@ -67,7 +68,7 @@ def _relocated(image: Tree) -> Tree:
         python=_PYTHON,
         loader=_LOADER,
     ).encode()
-    # The guard starts sys.executable.
+    # The guard starts sys.executable, which must therefore be the script that chooses a loader.
     tree[f"{STANDARD_LIBRARY}/sitecustomize.py"] = (
         SITE_CUSTOMIZE + b"sys.executable = sys.prefix + '/bin/python'\n"
     )

@@ -1,10 +1,11 @@
 #!/bin/sh
-# gpuexec-executor, or gpuexec when it is called by that name. A gzipped tar follows this script.
-# The environment is the task's, so all that sets a variable runs in a subshell.
+# This file is gpuexec-executor, or gpuexec when it is called by that name. A gzipped tar follows this script.
+# The environment is the task's, so everything that sets a variable runs in a subshell.
 
+# Notes why a folder cannot be used, for the final message, and fails.
 refuse() { reasons="$reasons; $1"; return 1; }
 
-# Whether only root and this user can have put things in the folder $1, or in those above it.
+# Succeeds if only root and this user can have put things in the folder $1, and in those above it.
 is_safe() {
   while [ -n "$1" ]; do set -- "${1%/*}" "$@"; done
   shift
@@ -20,7 +21,7 @@ $found
 END
 }
 
-# Unpacks into a new folder in $1, which becomes $2 if that is given. Sets home.
+# Unpacks the archive into a new folder in $1, renames that to $2 if given, and sets $home to the result.
 unpack() {
   for tool in mktemp chmod tail tar gzip rm; do
     command -v $tool >/dev/null || { echo "gpuexec: cannot unpack $0: $tool is not installed. Add it to this image or host, or use the executor's own image." >&2; exit 125; }
@@ -44,7 +45,7 @@ unpack() {
   return "$1"
 }
 
-# One copy in the folder $1 serves every later start.
+# Uses the copy that an earlier start unpacked in the folder $1, or unpacks one there for later starts.
 keep_in() {
   top=$(mkdir -p "$1" 2>/dev/null && cd -P "$1" 2>/dev/null && pwd) || refuse "$1 is not writable" || return
   home=$top/@DIGEST@
@@ -55,20 +56,21 @@ keep_in() {
   "$home/probe" 2>/dev/null || refuse "$top is mounted noexec"
 }
 
-# What Mesos fetched could pose as an earlier copy, so this one is always new.
+# Unpacks in the Mesos sandbox. The copy is always new, because a fetched file could pose as an earlier one.
 in_sandbox() {
   top=$(cd -P "$MESOS_SANDBOX" 2>/dev/null && pwd)/.gpuexec && mkdir -p "$top" 2>/dev/null || refuse "the sandbox is not writable" || return
   [ ! -L "$top" ] && [ -O "$top" ] && chmod 700 "$top" || refuse "$top is not the executor's own folder" || return
   unpack "$top"
 }
 
+# Sets $home to an unpacked copy, trying the state folder, then the sandbox or the user's cache, then /tmp.
 find_home() {
   PATH=@SYSTEM_PATH@:$PATH IFS=' ' reasons= work=
   unset CDPATH GZIP TAR_OPTIONS
   umask 077
   trap '[ -z "$work" ] || rm -rf "$work"; exit 125' HUP INT TERM
   user=$(id -u) state=${GPUEXEC_STATE_DIR:-@STATE@}
-  # In an image, the executor takes a state folder that exists for the host's.
+  # In its own image, the executor takes any state folder that exists to be the host's, so none is made there.
   if [ -n "$GPUEXEC_STATE_DIR" ] || { [ "$user" = 0 ] && { [ -d "$state" ] || [ "$MESOS_SANDBOX" = "${MESOS_DIRECTORY:-$MESOS_SANDBOX}" ]; }; }; then
     keep_in "$state/executors" && return
   fi

@@ -1,23 +1,25 @@
-"""The single file's first step in Python: it completes what its script has unpacked."""
+"""Completes the folder that the single file's script has unpacked. This is the first Python that it runs."""
 
 import errno
 import os
 import sys
 
 LINKS = "links.json"
-"""For each program to relink, its loader and then its libraries, all as paths in the unpacked folder."""
+"""The file that lists each program to relink, with its loader and libraries, all relative to `home()`."""
 CERTIFICATES = "certificates.pem"
 CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 TEMPORARY = "temporary"
 
 
 def home() -> str:
+    """Returns the unpacked folder that this Python runs from."""
     return os.path.dirname(os.path.dirname(sys.prefix))
 
 
 def finish(final: str) -> None:
-    """Makes the unpacked folder ready to be used as `final`, and moves it there. One that is there already
-    is for this process alone."""
+    """Relinks the unpacked programs for the path `final`, and moves the unpacked folder there.
+
+    If the folder is `final` already, it serves only this start, and is marked as temporary."""
     import json
     from pathlib import Path
 
@@ -35,6 +37,6 @@ def finish(final: str) -> None:
     try:
         work.rename(final)
     except OSError as error:
-        # Another executor was quicker.
+        # Another executor has put its copy there first, and that copy serves.
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise

@@ -1,1 +1,1 @@
-"""What a task has made, from the moment that it is written until its user has it."""
+"""Keeps, lists and copies the files that a task has made, until its user has them."""

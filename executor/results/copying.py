@@ -1,4 +1,6 @@
-"""Copies part of a tree to a folder, each entry as it was. One that fails is named, and stops no other."""
+"""Copies part of a task's files to a folder, with their modes, times, holes and links.
+
+An entry that cannot be copied is reported, and does not stop the others."""
 
 import os
 from collections.abc import Iterator
@@ -20,17 +22,17 @@ _ENTRY_ERRORS = OSError, Failure, ValueError, OverflowError
 
 
 class Links(Enum):
-    """What becomes of a symbolic link."""
+    """What a copy does with a symbolic link. KEPT copies every link with its text unchanged."""
 
     KEPT = auto()
     FILLED = auto()
-    """One that leads out of the copy, to something else in the tree, is replaced by what it leads to."""
+    """A link that leads out of the copy, to something else in the tree, is replaced by its target."""
     FOLLOWED = auto()
-    """As FILLED, and an absolute one that leads into the copy is made relative."""
+    """Links are treated as for FILLED, and an absolute link that leads into the copy is made relative."""
 
 
 class Missing(msgspec.Struct):
-    """What a copy lacks. The first entries are named, each with its reason."""
+    """The entries that a copy lacks. All are counted, and the first ones are named with their reasons."""
 
     count: int = 0
     named: list[str] = []
@@ -50,14 +52,14 @@ class Missing(msgspec.Struct):
 
 
 class _Part(NamedTuple):
-    """Something that is copied with all that it holds: what was asked for, or what a link leads to."""
+    """A file or folder that is copied with all that it holds: the one asked for, or a link's target."""
 
     source: Node
     copy: Node
 
 
 def _stays_within(link: Node, top: Node) -> bool:
-    """Whether its text alone shows that the link leads to something below that folder."""
+    """Whether the link's text alone shows that it leads to something below the folder `top`."""
     text = link.entry.link
     steps = (-1 if name == b".." else 1 for name in text.split(b"/") if name not in (b"", b"."))
     return not text.startswith(b"/") and min(accumulate(steps, initial=link.depth - 1)) >= top.depth
@@ -83,7 +85,7 @@ class _Copy:
             self.missing.add(node.path, failure)
 
     def _full_names(self, node: Node) -> tuple[bytes, ...]:
-        """Its names, after one that tells a task's root from its sandbox."""
+        """Returns the names on the way to a node, after one that tells the task's root from its sandbox."""
         return (b"" if node.top is self._tree.top else b"/", *node.names)
 
     def _add(self, part: _Part) -> None:
@@ -139,6 +141,7 @@ class _Copy:
             self._first_copies[inode] = copy
 
     def _part_with(self, names: tuple[bytes, ...]) -> _Part | None:
+        """Returns the part of the copy that already holds the entry with these full names, if any."""
         found = (self._parts.get(names[:depth]) for depth in range(len(names) + 1))
         return next((part for part in found if part), None)
 
@@ -147,7 +150,7 @@ class _Copy:
         if self._links is not Links.KEPT and not _stays_within(source, part.source):
             assert source.parent
             target = made_at(self._tree, source.parent, text)
-        # A link to a folder that holds the whole copy has nothing of its own to bring.
+        # A link to a folder above the one being copied stays a link, or the copy would contain itself.
         if target and (names := self._full_names(target)) != self._asked[:-1][: len(names)]:
             if (holder := self._part_with(names)) is None:
                 self._add(_Part(target, Node(copy.parent, target.entry, copy.name)))
@@ -168,7 +171,9 @@ def copy(
     links: Links,
     on_placing: OnPlacing = lambda *_: None,
 ) -> Missing:
-    """Copies `source` into the folder under that name. With no name, it copies a folder's contents."""
+    """Copies `source` into `folder` under `name`, and returns what could not be copied.
+
+    With no name, `source` must be a folder, and its contents are copied."""
     with closing(Destination(folder, on_placing)) as destination:
         top = destination.top
         work = _Copy(tree, destination, links)

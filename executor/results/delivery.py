@@ -24,18 +24,18 @@ _OUTPUT = OUTPUT_FOLDER.encode()
 
 
 class ResultsMissing(Failure):
-    """A task has ended, and not all that `--output` promised is in place."""
+    """A task has ended, and some of its results have not reached the `--output` folder."""
 
 
 class Delivery(storage.Record):
-    """How far one task's results have come. It is complete only once they are all on the user's disk."""
+    """The progress of copying one task's results. It is complete once all are on the user's disk."""
 
     folder: bytes
     is_complete: bool = False
     missing: Missing = msgspec.field(default_factory=Missing)
-    """What the last try could not bring."""
+    """The entries that the last try could not copy."""
     is_given_up: bool = False
-    """The task's files were removed before they had all come."""
+    """The task's files were removed before all of its results had been copied."""
 
     @property
     def path(self) -> str:
@@ -58,14 +58,16 @@ def _output_of(tree: Tree) -> Node | None:
 
 
 def deliver(tree: Tree, folder: str, on_placing: OnPlacing = lambda *_: None) -> Delivery:
-    """`tree` is the task's sandbox. It raises nothing for a file's sake."""
+    """Copies the $GPUEXEC_OUTPUT of the sandbox `tree` into `folder`, and flushes it to disk.
+
+    A file that cannot be copied raises nothing: the returned Delivery names it."""
     missing = Missing()
     try:
         if (output := _output_of(tree)) and not (output.is_folder and not any(tree.children(output))):
             os.makedirs(folder, exist_ok=True)
             name = None if output.is_folder else OUTPUT_FOLDER
             missing = copy(tree, output, folder, name, links=Links.FILLED, on_placing=on_placing)
-            # The task's own copy may be removed on the strength of this one.
+            # A complete delivery lets the task's own files be removed, so the copy must be on disk.
             linux.sync_filesystem(folder)
     except (OSError, Failure) as error:
         missing.add(OUTPUT_FOLDER, error)
@@ -73,14 +75,16 @@ def deliver(tree: Tree, folder: str, on_placing: OnPlacing = lambda *_: None) ->
 
 
 def become_owner_of_own_files() -> None:
-    """A task may close a file even to its owner. In a user namespace the owner can read it all the same."""
+    """Lets a caller who is not root read files that its task has made unreadable even to their owner.
+
+    The process enters a user namespace for good, in which a file's owner may ignore its mode."""
     if os.geteuid() != 0:
         with suppress(Failure):
             userns.enter()
 
 
 class TaskOutput:
-    """The delivery of a task of this host, which is recorded in history/ID/delivery.json."""
+    """The `--output` of a task of this host. Its progress is recorded in history/ID/delivery.json."""
 
     def __init__(self, state_dir: str, task_id: str) -> None:
         self._state_dir, self._task_id = state_dir, task_id
@@ -89,14 +93,16 @@ class TaskOutput:
         self.remedy = f"They are kept in {self._folder}/sandbox, and `gpuexec attach {task_id}` tries again."
 
     def promise(self, folder: str) -> None:
+        """Records that the task's results are due in `folder`, and have not arrived yet."""
         with step(f"use the state folder {self._folder}"):
             storage.write_record(self._path, Delivery(os.fsencode(folder)))
 
     def delivery(self) -> Delivery | None:
-        """None if the task was given no `--output`."""
+        """Returns the recorded progress, or None if the task was given no `--output`."""
         return storage.read_record(self._path, Delivery)
 
     def give_up(self) -> None:
+        """Records that an unfinished delivery can never finish, because the task's files are going."""
         if (delivery := self.delivery()) and not delivery.is_complete:
             storage.write_record(self._path, replace(delivery, is_given_up=True))
 
@@ -111,7 +117,9 @@ class TaskOutput:
         )
 
     def deliver(self, folder: str) -> None:
-        """Only for an ended task, and in a process that has nothing else to do. Raises if any is missing."""
+        """Copies an ended task's results to `folder`, and raises ResultsMissing if any do not arrive.
+
+        Call it in a process that has nothing else to do, because it blocks and may enter a user namespace."""
         if (earlier := self.delivery()) and earlier.is_given_up:
             raise self.failure(earlier)
         done = Delivery(os.fsencode(folder), is_complete=True)

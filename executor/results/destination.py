@@ -1,4 +1,4 @@
-"""The folder that a copy goes to. Nothing lands outside it, and nothing appears in it until it is whole."""
+"""Writes a copy's entries into a folder. Nothing lands outside it, and no file appears until it is whole."""
 
 import errno
 import fcntl
@@ -26,7 +26,9 @@ def _partial_name() -> bytes:
 
 @contextmanager
 def _if_the_filesystem_can() -> Iterator[None]:
-    """Some filesystems have no modes, times or locks, and a shared folder may be another user's."""
+    """Ignores a refusal to set a mode or a time, or to take a lock.
+
+    Some filesystems have none of those, and a shared folder may belong to another user."""
     try:
         yield
     except OSError as error:
@@ -35,7 +37,7 @@ def _if_the_filesystem_can() -> Iterator[None]:
 
 
 def _remove_partials(folder: int) -> None:
-    """A writer holds a lock on its partial file, so one that can be locked is a killed copy's."""
+    """Removes the partial files that killed copies left. A live copy holds a lock on its own, which stay."""
     with suppress(OSError), os.scandir(b"/proc/self/fd/%d" % folder) as entries:
         for entry in (each for each in entries if each.name.startswith(_PARTIAL)):
             with suppress(OSError):
@@ -55,14 +57,16 @@ def _write(fd: int, pieces: Iterable[tuple[int, bytes]]) -> None:
         while rest:
             written = os.pwrite(fd, rest, offset)
             rest, offset = rest[written:], offset + written
-        # The disk works meanwhile, so that little is left to wait for at the end.
+        # The disk starts writing now, so that the flush at the end has little left to wait for.
         if offset - flushed >= _WRITEBACK_BYTES:
             linux.start_writeback(fd, flushed, offset - flushed)
             flushed = offset
 
 
 class Destination:
-    """Makes each entry at the place that its node names. `on_placing` hears of each just before."""
+    """The folder that a copy goes to. Each method makes one entry, at the place that its node names.
+
+    `on_placing` is called for each entry that is made, and for a regular file before that has its name."""
 
     def __init__(self, path: str, on_placing: OnPlacing = lambda *_: None) -> None:
         self.top, self._cursor, self._other_cursor = top_folder(), Cursor(path), Cursor(path)
@@ -71,7 +75,7 @@ class Destination:
         _remove_partials(self._cursor.at(self.top))
 
     def _put(self, node: Node, make: Callable[[bytes, int], None]) -> None:
-        """`make` is given a name and a folder. What has the name already stays until it is replaced."""
+        """Calls `make(name, folder_fd)` to make an entry, atomically replacing any that has its name."""
         folder = self._cursor.at_parent(node)
         with suppress(FileExistsError):
             make(node.name, folder)
@@ -93,7 +97,7 @@ class Destination:
         self._on_placing(node, os.fstat(fd))
 
     def file(self, node: Node, pieces: Iterable[tuple[int, bytes]]) -> None:
-        """It is written with no name, so that the kernel removes it if this process is killed."""
+        """Writes a file. It has no name until it is whole, so the kernel removes it if we are killed."""
         folder = self._cursor.at_parent(node)
         try:
             fd = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder)
@@ -109,7 +113,7 @@ class Destination:
             os.close(fd)
 
     def _file_by_partial_name(self, node: Node, folder: int, pieces: Iterable[tuple[int, bytes]]) -> None:
-        """For a filesystem, such as NFS, that has no files without names."""
+        """Writes a file under a temporary name, on a filesystem such as NFS that lacks O_TMPFILE."""
         partial = _partial_name()
         fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         try:
@@ -145,7 +149,7 @@ class Destination:
         self._placed(node)
 
     def special(self, node: Node) -> None:
-        """A FIFO or a socket has no content, and gives no access to anything."""
+        """Makes a FIFO or a socket, neither of which gives access to anything. A device is refused."""
         mode = node.entry.mode
         if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
             raise Invalid("it is a device", "")
@@ -158,7 +162,7 @@ class Destination:
         self._placed(node)
 
     def folder(self, node: Node) -> None:
-        """It gets its mode from `finish`, since that may forbid writing to it."""
+        """Makes a folder, or uses an existing one. `finish` sets its mode, which may forbid writing."""
         parent = self._cursor.at_parent(node)
         try:
             os.mkdir(node.name, 0o700, dir_fd=parent)

@@ -15,8 +15,9 @@ _MOST_EXTENTS = 100_000
 
 
 class Cursor:
-    """Holds one folder of a tree open at a time, so that no depth runs out of descriptors. It follows no
-    link, and so never leaves the tree."""
+    """Moves through a folder tree with one folder open at a time, so no depth runs out of descriptors.
+
+    A cursor follows no link, and so never leaves the tree."""
 
     def __init__(self, path: str) -> None:
         self._top = os.open(path, os.O_PATH | os.O_DIRECTORY)
@@ -28,7 +29,7 @@ class Cursor:
         self._fd = fd
 
     def _climb(self) -> None:
-        """If the folder has been moved or closed meanwhile, the way starts again at the top."""
+        """Goes up one folder, or back to the top if the parent has been replaced or cannot be opened."""
         self._trail.pop()
         with suppress(OSError):
             if self._trail:
@@ -39,7 +40,7 @@ class Cursor:
         self._move(os.dup(self._top))
 
     def at(self, folder: Node) -> int:
-        """A descriptor of that folder, which lasts until the next call."""
+        """Returns a descriptor of the folder, which is valid until the cursor's next move."""
         way_down = []
         while True:
             while len(self._trail) > folder.depth:
@@ -54,7 +55,7 @@ class Cursor:
         return self._fd
 
     def at_parent(self, node: Node) -> int:
-        """A descriptor of the folder that holds it."""
+        """Returns a descriptor of the folder that holds the node, valid until the cursor's next move."""
         assert node.parent
         return self.at(node.parent)
 
@@ -64,7 +65,9 @@ class Cursor:
 
 
 def extents_of(fd: int) -> list[tuple[int, int]] | None:
-    """Where a file has data; None if it has no holes. Past the limit, the holes count as data."""
+    """Returns the offset and length of each part of a file that has data, or None if it has no holes.
+
+    After _MOST_EXTENTS parts, the rest of the file counts as data."""
     size = os.fstat(fd).st_size
     if not size or os.lseek(fd, 0, os.SEEK_HOLE) >= size:
         return None
@@ -82,7 +85,10 @@ def extents_of(fd: int) -> list[tuple[int, int]] | None:
 
 
 class FolderTree:
-    """`is_overlay` is for what a task wrote in its root, where a device stands for a deleted file."""
+    """A Tree that reads a folder of this host.
+
+    `is_overlay` says that the folder is an overlay's upper layer. There a device with the number 0 stands for
+    a deleted file, and is left out."""
 
     def __init__(self, path: str, seen_at: Sequence[str] = (), *, is_overlay: bool = False) -> None:
         self.top, self.seen_at, self.cursor = top_folder(), seen_at, Cursor(path)
@@ -96,7 +102,9 @@ class FolderTree:
         self.cursor.close()
 
     def keep_out_of_the_kernel(self) -> None:
-        """For a running task's root. Reading /proc or /sys as root can block, or take what is the host's."""
+        """Refuses from now on to read the /proc and /sys of a running task's root.
+
+        Reading those as root can block, or take data that is the host's."""
         top = self.cursor.at(self.top)
         mounted = {os.lstat(name, dir_fd=top).st_dev for name in ("proc", "sys")}
         self._kernel_filesystems = mounted - {os.fstat(top).st_dev}
@@ -125,7 +133,7 @@ class FolderTree:
 
     @contextmanager
     def opened(self, file: Node) -> Iterator[int]:
-        """Only a regular file is opened, because opening a FIFO or a device could block or act."""
+        """Opens a regular file. Anything else is refused, as opening a FIFO or device could block or act."""
         handle = os.open(file.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self.cursor.at_parent(file))
         try:
             if not stat.S_ISREG(os.fstat(self._check(handle)).st_mode):
@@ -144,7 +152,7 @@ class FolderTree:
 
 
 def pieces_of(fd: int, extents: Sequence[tuple[int, int]] | None) -> Iterator[tuple[int, bytes]]:
-    """A file that still grows is read as far as it went at the start."""
+    """Yields a file's data as `Tree.read` does. A growing file is read only to the size it had at first."""
     size = os.fstat(fd).st_size
     for offset, length in [(0, size)] if extents is None else extents:
         end = offset + length

@@ -1,7 +1,6 @@
-"""Moves what an ended task wrote outside its sandbox to where that is kept, before its container's files go.
+"""Moves what an ended task wrote outside its sandbox to where it is kept, before its container is removed.
 
-It can be repeated, by any process. Nothing is removed that has not arrived.
-"""
+Any process may repeat the move. Nothing is removed from its old place until it has arrived in the new one."""
 
 import errno
 import os
@@ -20,7 +19,7 @@ from isolators.errors import Failure, step
 
 
 def _written(state_dir: str, task_id: str) -> Written | None:
-    """If a power cut has torn the record, the folders are looked for where they are by default."""
+    """Reads the task's written.json. If a power cut has torn that, returns the folders' usual places."""
     if not os.path.exists(written.path_of(state_dir, task_id)):
         return None
     if noted := written.read(state_dir, task_id):
@@ -31,7 +30,7 @@ def _written(state_dir: str, task_id: str) -> Written | None:
 
 
 def _plan(state_dir: str, task_id: str) -> tuple[list[tuple[str, str]], str]:
-    """The folders that are yet to move, the outermost first, and the folder that is to hold the root."""
+    """Returns the folders that have yet to move, outermost first, and the folder that will hold `root/`."""
     history = History(state_dir).folder_of(task_id)
     if (noted := _written(state_dir, task_id)) is None:
         return [], history
@@ -40,7 +39,7 @@ def _plan(state_dir: str, task_id: str) -> tuple[list[tuple[str, str]], str]:
 
 
 def needs_copying(state_dir: str, task_id: str) -> bool:
-    """Whether it will take longer than a few renames."""
+    """Whether `gather` must copy between filesystems, and so will take longer than a few renames."""
     folders, kept_folder = _plan(state_dir, task_id)
     return any(storage.mount_of(folder) != storage.mount_of(kept_folder) for _, folder in folders)
 
@@ -52,7 +51,7 @@ def _move(folder: str, parent: int, name: str) -> None:
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.ENOTEMPTY, errno.EEXIST, errno.EACCES):
             raise
-    # Every later command tries again, and none of them may fill the disk in vain.
+    # Every later command tries the move again, so a copy that cannot fit is not even begun.
     target = f"/proc/self/fd/{parent}"
     disk, size = os.statvfs(target), Tally().add(folder).size
     free = disk.f_bavail * disk.f_frsize
@@ -70,7 +69,7 @@ def _move(folder: str, parent: int, name: str) -> None:
 
 
 def gather(state_dir: str, task_id: str) -> None:
-    """Only for a task whose processes have ended, or have been sent SIGKILL."""
+    """Moves what a task wrote into its kept `root/`. Its processes must have ended or been sent SIGKILL."""
     if not _plan(state_dir, task_id)[0]:
         return
     with step("keep what the task wrote"), storage.locked(History(state_dir).folder_of(task_id)):

@@ -1,4 +1,5 @@
-"""What an ended task of this host holds in the state folder, and whether any of that is its user's alone."""
+"""Measures and removes the files that an ended task keeps in the state folder, and tells which have
+copies."""
 
 import os
 from collections.abc import Iterator
@@ -28,7 +29,9 @@ class _Measured(storage.Record):
 
 
 def measure(sandbox: str, root: str, fingerprint_at_start: int | None, *, is_brief: bool = False) -> Kept:
-    """What cannot be read counts as the user's."""
+    """Returns the size of a task's sandbox and kept root, and whether the task has made files there.
+
+    A file that cannot be read counts as one that the task made, so that it is never removed unasked."""
     output = Tally(is_brief=is_brief).add(f"{sandbox}/{OUTPUT_FOLDER}")
     rest = written.tally_other_files(sandbox, [root], is_brief=is_brief)
     logs = Tally(is_brief=is_brief).add(f"{sandbox}/{LOGS_FOLDER}")
@@ -39,7 +42,7 @@ def measure(sandbox: str, root: str, fingerprint_at_start: int | None, *, is_bri
 
 
 def _is_copied(output: str, copy: str) -> bool:
-    """Whether each file still has its like there, by size and time, as `rsync` judges."""
+    """Whether each file in `output` is still in `copy` with the same size and time, as `rsync` judges."""
     with FolderTree(output) as ours, FolderTree(copy) as theirs:
         way: list[Node] = [theirs.top]
         for node in walk(ours, ours.top):
@@ -53,7 +56,7 @@ def _is_copied(output: str, copy: str) -> bool:
 
 
 class Holdings:
-    """The files in one ended task's folder of the history."""
+    """The files that one ended task keeps in its folder of the history."""
 
     def __init__(self, state_dir: str, task: Summary) -> None:
         self.task, self._state_dir = task, state_dir
@@ -72,7 +75,7 @@ class Holdings:
         noted = written.read(self._state_dir, self.task.id)
         kept = measure(self._sandbox, self._root, noted.fingerprint if noted else 0)
         if noted is None and self.task.started is None and self.task.exit_code is not None:
-            # A launch that failed has only what was sent to it.
+            # The launch failed, so the sandbox has only the files that were sent to it.
             kept = replace(kept, has_more=False)
         elif noted and noted.has_unseen_logs and self._has_logs():
             kept = replace(kept, has_more=True)
@@ -81,7 +84,9 @@ class Holdings:
 
     @contextmanager
     def _keeping_its_age(self) -> Iterator[None]:
-        """The folder's time is that of the task's end. Another process may remove the folder meanwhile."""
+        """Restores the folder's time after a change, because that time says when the task ended.
+
+        An OSError in the block is ignored, since another process may remove the folder meanwhile."""
         times = None
         with suppress(OSError):
             times = os.stat(self.folder)
@@ -91,14 +96,14 @@ class Holdings:
                 os.utime(self.folder, ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def _stored(self, measured: _Measured) -> _Measured:
-        """Files may still arrive until the task has been cleaned up after."""
+        """Returns the measurement, and stores it once clean-up is over and no more files can arrive."""
         if not os.path.exists(records.folder_of(self._state_dir, self.task.id)):
             with self._keeping_its_age():
                 storage.write_record(self._path, measured)
         return measured
 
     def _measured(self) -> _Measured:
-        """An ended task's files no longer change, so they are measured once."""
+        """Returns the stored measurement, or makes one. An ended task's files no longer change."""
         return storage.read_record(self._path, _Measured) or self._measure()
 
     @property
@@ -106,7 +111,7 @@ class Holdings:
         return self._measured().kept
 
     def has_copy_of_output(self) -> bool:
-        """Whether `--output` has had it, and it has not been moved or replaced there since."""
+        """Whether the results were copied to `--output`, and have not been moved or replaced there since."""
         measured, delivery = self._measured(), TaskOutput(self._state_dir, self.task.id).delivery()
         if measured.has_lost_its_copy or not (delivery and delivery.is_complete):
             return False
@@ -118,6 +123,7 @@ class Holdings:
 
     @property
     def is_dispensable(self) -> bool:
+        """Whether removing the task would lose nothing that its user has nowhere else."""
         kept = self.kept
         return not kept.has_more and (not kept.has_output or self.has_copy_of_output())
 
@@ -137,22 +143,24 @@ class Holdings:
         self._remove(self._output)
 
     def remove_files(self) -> None:
-        """Its logs and its summary stay."""
+        """Removes the task's sandbox and kept root. Its logs and its summary stay."""
         with self._keeping_its_age():
             TaskOutput(self._state_dir, self.task.id).give_up()
         self._remove(self._root, *self._in_the_sandbox(LOGS_FOLDER))
 
     def remove(self) -> None:
-        """The summary goes last, so that a task whose removal is cut short is still listed."""
+        """Removes the task. Its summary goes last, so a removal that is cut short leaves it listed."""
         self.remove_files()
         storage.remove_tree(self.folder)
 
     def forget(self) -> None:
-        """For `--rm`. Its summary stays, for whoever awaits its exit code, and so do results with no copy."""
+        """Removes what `--rm` asks for: the task's logs and files, except for results that have no copy.
+
+        The summary stays too, for whoever awaits the exit code."""
         delivery = TaskOutput(self._state_dir, self.task.id).delivery()
         paths = [f"{self.folder}/{n}" for n in os.listdir(self.folder) if n.startswith(("stdout", "stderr"))]
         if delivery and not delivery.is_complete:
-            # Its results may be links to its other files.
+            # The undelivered results may be links to the task's other files, so those stay too.
             paths.append(f"{self._sandbox}/{LOGS_FOLDER}")
         elif delivery or Tally().add(self._output).fingerprint == 0:
             paths += self._sandbox, self._root

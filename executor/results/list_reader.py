@@ -1,7 +1,6 @@
-"""An ended task's files, read by the list that its executor wrote. Each file is checked against the list.
+"""Reads an ended task's files through the list that its executor wrote, and checks each against that list.
 
-The list comes from a machine that ran the task, so it is trusted no more than the task is.
-"""
+The list comes from a machine that ran the task, so it is trusted no more than the task is."""
 
 import hashlib
 import re
@@ -25,12 +24,12 @@ _COST_OF_OFFSETS = 16
 
 
 class Files(Protocol):
-    """Whoever serves the folder that holds the list and the files."""
+    """Access to the folder that holds the list and the task's files, such as through a Mesos agent."""
 
     def size(self, path: str) -> int: ...
 
     def read(self, path: str, offset: int) -> bytes:
-        """Some bytes from that offset on; none only at the end of the file."""
+        """Returns some bytes from the offset on. The answer is empty only at the end of the file."""
 
     def download(self, path: str) -> Iterator[bytes]: ...
 
@@ -51,7 +50,7 @@ def _read_at(files: Files, path: str, offset: int, length: int) -> Iterator[tupl
 
 
 def _cut_to(extents: Sequence[tuple[int, int]], chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
-    """The parts of a whole file that are not holes."""
+    """Yields, with their offsets, the parts of a downloaded file that lie within the extents."""
     position, index = 0, 0
     for chunk in chunks:
         end = position + len(chunk)
@@ -64,7 +63,7 @@ def _cut_to(extents: Sequence[tuple[int, int]], chunks: Iterator[bytes]) -> Iter
 
 
 class FileList:
-    """The list in that folder, read in parts as they are needed."""
+    """The list of a task's files in `folder`. Its parts are fetched only when they are needed."""
 
     def __init__(self, files: Files, folder: str) -> None:
         self.files, self.folder = files, folder
@@ -94,7 +93,7 @@ class FileList:
 
 
 class ListedTree:
-    """One of the trees in a list. Its files are served below `path`."""
+    """A Tree of the sandbox or the kept root in a FileList. The files' data is served below `path`."""
 
     def __init__(self, listed: FileList, top: Entry, path: str, seen_at: Sequence[str]) -> None:
         self._list, self._path = listed, path

@@ -1,9 +1,8 @@
-"""Writes the list of an ended task's files, by which a client fetches them through a Mesos agent.
+"""Writes the list of an ended task's files, by which a command fetches them through a Mesos agent.
 
-An agent hides links, holes and inodes, and cannot serve every name, so the list says what there is. It is one
-file, which a client reads in parts: blocks of a folder's entries in MessagePack, the contents of small
-results, and last a head and that head's length. Each block comes after all that it refers to.
-"""
+An agent hides links, holes and inodes, and cannot serve every name, so the list says what there is. The list
+is one file, which is read in parts: blocks of a folder's entries in MessagePack, the contents of small
+results, and last a Head and that head's length. Each block comes after all that it refers to."""
 
 import hashlib
 import io
@@ -24,7 +23,8 @@ LENGTH_BYTES = 4
 
 _BLOCK_BYTES = 48 << 10
 _SMALL_BYTES = 16 << 10
-# An agent resolves a path in one call, and puts a file's name in a header as it is.
+# An agent cannot serve a longer path, which it resolves in one system call. Nor can it serve an unprintable
+# name, which it puts in an HTTP header as it is.
 _LONGEST_PATH = 2048
 
 
@@ -36,6 +36,8 @@ class Block(msgspec.Struct, array_like=True):
 
 
 class Head(storage.Record):
+    """The last part of a list, from which a reader finds the rest. `began` is as in `Written`."""
+
     sandbox: Entry
     root: Entry | None
     sandbox_seen_at: str
@@ -53,7 +55,7 @@ class _OpenFolder:
         self.size = 0
 
     def length_with(self, name: bytes) -> int:
-        """The length of that entry's path. A name that is not printable text counts as too long."""
+        """Returns the length of an entry's path. A name that is not printable text counts as too long."""
         return self.path_bytes + 1 + (len(name) if os.fsdecode(name).isprintable() else _LONGEST_PATH)
 
 
@@ -106,7 +108,9 @@ class _Writer:
             entry.place, self._room = self.append(small), self._room - len(small)
 
     def tree(self, tree: FolderTree, result: Node | None = None) -> Entry:
-        """Returns the entry of its top. Only the files of `result` are read, since the rest may be vast."""
+        """Lists a tree, and returns the entry of its top.
+
+        Only the files below `result` are read for their digests, since the rest may be vast."""
         top = _OpenFolder(tree.top, tree.children(tree.top), None)
         top.is_result, open_folders = bool(result and not result.parent), [top]
         while open_folders:
@@ -134,7 +138,9 @@ class _Writer:
 
 
 def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int, began: int = 0) -> None:
-    """Writes it in `folder`. Up to `room` bytes of small results go in it, to spare a call for each."""
+    """Writes the list of a task's sandbox and kept root into `folder`.
+
+    Up to `room` bytes of small results go in the list itself, which saves the reader a request for each."""
     unfinished = f"{storage.make_folder(folder)}/.{LIST_FILE}.{storage.random_name()}"
     with ExitStack() as stack:
         stack.callback(storage.remove_file, unfinished)

@@ -26,19 +26,20 @@ class _Placed(msgspec.Struct, array_like=True):
 
 
 def _facts(node: Node, found: os.stat_result) -> _Placed:
-    """A folder's size and time change as it is filled."""
+    """Returns what identifies a placed entry. A folder's size and time change, and so are left out."""
     is_folder = stat.S_ISDIR(found.st_mode)
     return _Placed(node.names, found.st_ino, *((0, 0) if is_folder else (found.st_size, found.st_mtime_ns)))
 
 
 class Provisional:
-    """The files that one attempt has put in one folder. `path` has a line of JSON for each."""
+    """The files that one attempt has put in one folder. The file `path` has a line of JSON for each."""
 
     def __init__(self, path: str, folder: str) -> None:
         self._path, self._folder = path, folder
 
     @contextmanager
     def noting(self) -> Iterator[OnPlacing]:
+        """Yields the callback with which a delivery notes each entry that it places."""
         with open(self._path, "ab", buffering=0) as file:
 
             def note(node: Node, found: os.stat_result) -> None:
@@ -47,10 +48,10 @@ class Provisional:
             yield note
 
     def _find(self, cursor: Cursor, placed: _Placed) -> Node | None:
-        """None if the user has changed it."""
+        """Returns the node of a placed entry, or None if the user has changed that entry since."""
         node = top_folder()
         for name in placed.names:
-            # Its mode may forbid the removal. The next delivery sets that anew.
+            # A folder's mode may forbid the removal. The next delivery sets the mode again.
             if node.parent and (mode := os.fstat(at := cursor.at(node)).st_mode) & 0o700 != 0o700:
                 os.chmod(f"/proc/self/fd/{at}", mode | 0o700)
             node = Node(node, Entry(name, 0))
@@ -74,7 +75,7 @@ class Provisional:
             os.close(parent)
 
     def take_back(self, aside: str | None) -> None:
-        """Removes them, or moves them to the folder of that name. What the user has changed stays."""
+        """Removes the attempt's files, or moves them to the subfolder `aside`. Changed files stay."""
         with (
             suppress(FileNotFoundError),
             open(self._path, "rb") as file,

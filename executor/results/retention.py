@@ -12,9 +12,9 @@ from isolators.base.units import Size
 
 
 def _oldest_first(state_dir: str, spared: int = 0) -> Iterator[Holdings]:
-    """By their ends, and less that many of the newest."""
+    """Yields the ended tasks in the order of their ends, leaving out the newest `spared`."""
     history = History(state_dir)
-    # A task's live folder is made before its history, so it is listed after.
+    # A task's live folder is made before its history. In this order, a new task cannot pass for an ended one.
     ended = set(history.ids()) - set(records.live_ids(state_dir))
     ends = {}
     for task_id in ended if len(ended) > spared else ():
@@ -30,14 +30,17 @@ def ended_tasks(state_dir: str) -> list[Holdings]:
 
 
 def forget_old_tasks(state_dir: str, keep: int) -> None:
-    """Beyond the newest `keep`, a task stays only if it holds something that its user has nowhere else."""
+    """Removes all but the newest `keep` ended tasks, except those with files that have no other copy."""
     for holdings in _oldest_first(state_dir, keep):
         if holdings.is_dispensable:
             holdings.remove()
 
 
 def keep_within(state_dir: str, limit: Size, newest: str) -> None:
-    """For an operator's `history_output`. What has a copy goes first, and then the oldest but `newest`."""
+    """Removes ended tasks' files until they fit in `limit`, the operator's `history_output`.
+
+    Results that have a copy go first, and then the oldest tasks' files. Those of the task `newest` that have
+    no copy always stay."""
     tasks = [each for each in _oldest_first(state_dir) if each.kept.has_output or each.kept.has_more]
     excess = sum(each.kept.size for each in tasks) - limit
     for each in tasks:

@@ -15,7 +15,7 @@ _FEW_ENTRIES, _FEW_BYTES = 1000, 4 << 20
 
 
 class TooMuch(Exception):
-    """There is more than a brief look can take in."""
+    """A brief Tally has met more files or bytes than it may count."""
 
 
 class Tally:
@@ -44,7 +44,7 @@ class Tally:
             ) % _WORD
 
     def add(self, path: str, left_out: Collection[str] = ()) -> "Tally":
-        """Adds what is at that path, if anything, less those names at its top."""
+        """Counts the file or folder at `path`, if there is one, without the top-level names in `left_out`."""
         try:
             if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
                 self._count(found, "")

@@ -1,7 +1,7 @@
-"""A task's files, wherever they are kept. The task chose every name, link and depth, so all are hostile.
+"""The one interface to a task's files, wherever they are kept.
 
-A file is known by the folder that holds it, and not by a path, which could be longer than the kernel takes.
-"""
+The task chose every name, link and depth, so all of those are hostile. A file is known by the folder that
+holds it, and not by a path, which could be longer than the kernel takes."""
 
 import os
 import stat
@@ -17,30 +17,30 @@ _MOST_LINKS = 40
 
 
 class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """One name in a folder. The order of the fields is the format of a list of results."""
+    """One name in a folder. The order of the fields is the stored format of list_writer.py's lists."""
 
     name: bytes
     mode: int
     size: int = 0
     modified: int = 0
-    """In nanoseconds."""
+    """The time of the last modification, in nanoseconds."""
     inode: tuple[int, int] | None = None
-    """Set for a file that has further names."""
+    """The device and inode numbers of a file that has several hard links."""
     link: bytes = b""
     extents: list[tuple[int, int]] | None = None
     """For a file with holes, the offset and the length of each part that has data."""
     digest: bytes = b""
-    """The SHA-256 of its data, less any holes."""
+    """The SHA-256 of a result's data, without its holes."""
     place: tuple[int, int] | None = None
     """The offset and length, in the list itself, of a small file's content or of a folder's entries."""
     alias: str = ""
-    """A hard link beside the list, for a file whose own path an agent cannot serve."""
+    """The name of a hard link beside the list, for a file whose own path an agent cannot serve."""
     problem: str = ""
-    """Why it could not be read."""
+    """Why the entry could not be read when the list was written."""
 
 
 class Node:
-    """An entry, and the way to it from the top of its tree."""
+    """An entry, with the chain of folders that leads to it from the top of its tree."""
 
     __slots__ = ("depth", "entry", "name", "parent", "top")
 
@@ -79,7 +79,7 @@ def top_folder() -> Node:
 
 
 class Interrupted(Failure):
-    """A read broke off, and the same read may work now."""
+    """A read broke off, and may succeed if it is tried again."""
 
 
 class TreeLost(Failure):
@@ -87,22 +87,24 @@ class TreeLost(Failure):
 
 
 class Tree(Protocol):
-    """Each method raises OSError or Failure for an entry that it cannot read."""
+    """A task's files, for reading. Each method raises OSError or Failure for an entry that it cannot read."""
 
     top: Node
     seen_at: Sequence[str]
-    """Where the task saw the top, which tells where its absolute links lead."""
+    """The paths at which the task saw the tree's top, which tell where its absolute links lead."""
 
     def children(self, folder: Node) -> Iterator[Node]: ...
 
     def child(self, folder: Node, name: bytes) -> Node | None: ...
 
     def read(self, file: Node) -> Iterator[tuple[int, bytes]]:
-        """Yields its data in order, each piece with its offset. An empty piece ends a last hole."""
+        """Yields a file's data in order, each piece with its offset, and skips its holes.
+
+        An empty piece marks the end of a file that may end in a hole."""
 
 
 class WithRoot:
-    """An ended task's sandbox, whose links may also lead to what the task wrote in its root.
+    """An ended task's sandbox as a Tree whose links may also lead to what the task wrote in its root.
 
     `began` is a time, in nanoseconds, by which gpuexec had put its own files in that root."""
 
@@ -123,6 +125,7 @@ class WithRoot:
         return self._tree_of(file).read(file)
 
     def has_made(self, node: Node) -> bool:
+        """Whether the entry is the task's own, and not one that was in its root before it began."""
         return node.top is self.top or (node.depth > 0 and node.entry.modified > self._began)
 
 
@@ -132,7 +135,9 @@ def _below_top(tree: Tree, path: bytes) -> bytes | None:
 
 
 def resolve(tree: Tree, start: Node, path: bytes, *, follows_last: bool = True) -> Node | None:
-    """What the task would have found at that path. None if that is nothing, or is outside the tree."""
+    """Returns what the task would have found at `path`, following links as it would have.
+
+    Returns None if there is nothing there, or if the path leads out of the tree."""
     node: Node | None = start
     pending, links = list[bytes](), 0
     while node:
@@ -159,13 +164,13 @@ def resolve(tree: Tree, start: Node, path: bytes, *, follows_last: bool = True) 
 
 
 def made_at(tree: Tree, start: Node, path: bytes) -> Node | None:
-    """As `resolve`, but None for a file of the image's or of gpuexec's."""
+    """Resolves a path as `resolve` does, but returns None for a file of the image's or of gpuexec's."""
     node = resolve(tree, start, path)
     return None if node and isinstance(tree, WithRoot) and not tree.has_made(node) else node
 
 
 def walk(tree: Tree, top: Node) -> Iterator[Node]:
-    """Everything below a folder, each folder before what it holds. No link is followed."""
+    """Yields everything below a folder, each folder before what it holds. No link is followed."""
     open_folders = [tree.children(top)]
     while open_folders:
         if (node := next(open_folders[-1], None)) is None:
@@ -177,7 +182,7 @@ def walk(tree: Tree, top: Node) -> Iterator[Node]:
 
 
 def content(tree: Tree, file: Node) -> Iterator[bytes]:
-    """A file's bytes, with zeros for its holes."""
+    """Yields a file's bytes, with zeros for its holes."""
     position = 0
     for offset, data in tree.read(file):
         yield from (bytes(min(CHUNK, offset - at)) for at in range(position, offset, CHUNK))

@@ -1,7 +1,6 @@
-"""Where a task's writes go, and what was there before it began: history/ID/written.json.
+"""Records, in history/ID/written.json, which folders take a task's writes and what they held at first.
 
-The launcher notes this before the task starts, so that whichever process cleans up can keep its files.
-"""
+The launcher notes this before the task starts, so that whichever process cleans up can keep its files."""
 
 import os
 import time
@@ -16,7 +15,7 @@ from isolators.base import storage
 from isolators.base.host_view import HOST_ROOT
 
 ROOT_FOLDER = "root"
-"""What an ended task wrote outside its sandbox, each file at the path where the task had it."""
+"""The folder that keeps what an ended task wrote outside its sandbox, each file at its path in the task."""
 
 # Files get their times from CLOCK_REALTIME_COARSE, which Python has no name for.
 _FILES_CLOCK = 5
@@ -24,14 +23,15 @@ _FILES_CLOCK = 5
 
 class Written(storage.Record):
     folders: dict[str, str]
-    """By their paths in the task. The one for / takes what is written anywhere else."""
+    """Maps a path in the task to the folder that takes the writes below it. That of / takes all the rest."""
     fingerprint: int | None = None
-    """Of those and the sandbox, as the task found them."""
+    """The Tally's fingerprint of those folders and the sandbox, before the task started."""
     kept_folders: list[str] = []  # noqa: RUF012
-    """The paths, in each mount namespace that may clean up, of the Mesos sandbox's folder for its root."""
+    """Under Mesos, the sandbox's folder for the kept root, as each process that may clean up sees it."""
     has_unseen_logs: bool = False
+    """The task's output goes only to its logs in the state folder, so its user has no other copy."""
     began: int = 0
-    """When this was noted, in nanoseconds."""
+    """When the record was written, in nanoseconds. A file that is newer than this is the task's own."""
 
 
 def path_of(state_dir: str, task_id: str) -> str:
@@ -43,7 +43,7 @@ def read(state_dir: str, task_id: str) -> Written | None:
 
 
 def tally_other_files(sandbox: str, others: Iterable[str], *, is_brief: bool = False) -> Tally:
-    """All of a task's files but its $GPUEXEC_OUTPUT and its logs."""
+    """Tallies a task's sandbox and the folders `others`, without its $GPUEXEC_OUTPUT and its logs."""
     tally = Tally(is_brief=is_brief).add(sandbox, (OUTPUT_FOLDER, LOGS_FOLDER))
     for folder in others:
         tally.add(folder)
@@ -51,13 +51,14 @@ def tally_other_files(sandbox: str, others: Iterable[str], *, is_brief: bool = F
 
 
 def note(request: TaskRequest, record: TaskRecord, folders: Mapping[str, str], *, shows_logs: bool) -> None:
+    """Writes the record of a task that is about to start. With `shows_logs`, its user sees its output."""
     kept_folders = []
     if workspace := request.workspace:
         kept_folders = [
             f"{path}/{KEPT_FOLDER}"
             for path in (workspace.path, workspace.on_host, HOST_ROOT + workspace.on_host)
         ]
-        # Another executor has its own sandbox at the same path, so the folder bears the task's id.
+        # Another executor sees its own sandbox at the same path. A folder named for the task marks ours.
         storage.make_folder(os.path.dirname(kept_folders[0]))
         storage.make_folder(f"{storage.make_folder(kept_folders[0])}/{record.id}")
     fingerprint = tally_other_files(record.sandbox, folders.values()).fingerprint

@@ -1,1 +1,1 @@
-"""A throwaway GPU host. Nothing else in gpuexec knows that it exists."""
+"""A throwaway host with simulated GPUs. The code that launches tasks does not know that it exists."""

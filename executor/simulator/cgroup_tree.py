@@ -18,7 +18,7 @@ class CgroupTree:
     """The simulated host's cgroups: one new folder in each of the machine's hierarchies."""
 
     def __init__(self, stack: ExitStack, force_v1: bool) -> None:
-        """Makes the subtree, and has `stack` remove it."""
+        """Makes the cgroups, and registers their removal with `stack`."""
         own, name = host_cgroups.own_cgroups(), f"gpuexec-simulator-{storage.random_name()}"
         self._is_v2 = host_cgroups.is_v2() and not force_v1
         left = ""
@@ -47,7 +47,7 @@ class CgroupTree:
                 (path / file).write_text((parent / file).read_text())
 
     def thaw(self) -> None:
-        """Lets every frozen process run again. Under cgroup v1 not even SIGKILL ends one that is frozen."""
+        """Lets every frozen process run again. Under cgroup v1, not even SIGKILL ends a frozen process."""
         folders = (Path(folder) for path in self._paths.values() for folder, _, _ in os.walk(path))
         for folder in folders:
             for file, thawed in (("freezer.state", "THAWED"), ("cgroup.freeze", "0")):
@@ -55,7 +55,9 @@ class CgroupTree:
                     (folder / file).write_text(thawed)
 
     def enter(self) -> None:
-        """The caller is in a private mount namespace."""
+        """Moves the caller into the cgroups, and mounts them as the whole of /sys/fs/cgroup.
+
+        The caller must be in a private mount namespace."""
         for path in self._paths.values():
             (path / "cgroup.procs").write_text("0")
         linux.unshare(linux.CLONE_NEWCGROUP)

@@ -14,9 +14,9 @@ from isolators.base import programs
 from isolators.errors import Failure
 
 _SOURCES = Path(__file__).parent
-# Plain C11 and POSIX keep the calls to those that an old image's libc has too.
+# With plain C11 and POSIX, the programs call only functions that an old image's libc has too.
 _DIALECT = ("-std=c11", "-D_POSIX_C_SOURCE=200809L", "-fno-stack-protector", "-U_FORTIFY_SOURCE")
-# GCC 14 refuses these, so an older compiler must not let them pass.
+# GCC 14 treats these warnings as errors, so an older compiler must not let them pass.
 _REFUSED = ("implicit", "int-conversion", "incompatible-pointer-types", "return-type")
 _FLAGS = (*_DIALECT, *(f"-Werror={name}" for name in _REFUSED))
 _REMEDY = "The simulator needs a C compiler and a static libc: `apt-get install gcc libc6-dev`."
@@ -33,8 +33,9 @@ def _compile(output: Path, *arguments: str) -> bytes:
 
 
 def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> dict[str, bytes]:
-    """Returns libnvidia-ml, libcuda and nvidia-smi of one version."""
-    # The built-in state is for containers, which see a GPU's faults only through the control folder.
+    """Builds libnvidia-ml, libcuda and nvidia-smi for one driver version, and returns each by name."""
+    # The state that is compiled in serves where the control folder is out of reach, as in a task's container.
+    # Faults can be healed later, so only the control folder tells of them.
     healthy = tuple(replace(gpu, health="healthy", recovery_action="none") for gpu in scenario.boards)
     state = state_text(replace(scenario, gpus=healthy, driver=version))
     defines = (
@@ -65,7 +66,7 @@ def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> d
 
 
 class Markers:
-    """Libraries that do nothing but say their version. One build serves them all."""
+    """Makes stand-in libraries that only say their version. Each is a patched copy of one build."""
 
     def __init__(self, bits: int = 64) -> None:
         with tempfile.TemporaryDirectory() as name:

@@ -57,8 +57,10 @@ def _modprobe(scenario: Scenario, arguments: list[str]) -> Scenario:
 
 
 def _is_locked(name: str, gpu: int) -> bool:
-    """The stand-in libraries lock a GPU's byte in `holders` when they open it, and in `listeners` when
-    they ask for its events."""
+    """Whether a process has locked the GPU's byte in the control file `name`.
+
+    The stand-in libraries lock that byte in `holders` when they open the GPU, and in `listeners` when they
+    ask for its events."""
     with open(kernel.CONTROL / name, "r+b") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, gpu)
@@ -68,7 +70,9 @@ def _is_locked(name: str, gpu: int) -> bool:
 
 
 def _await_listener(gpu: int, seconds: float) -> None:
-    """A task's monitor starts a moment after the task, and NVML keeps no earlier event for it."""
+    """Waits until a process listens for the GPU's events.
+
+    A task's monitor starts a moment after the task, and NVML keeps no earlier event for it."""
     deadline = time.monotonic() + seconds
     while not _is_locked("listeners", gpu):
         if time.monotonic() > deadline:
@@ -180,7 +184,7 @@ def _load() -> Scenario:
 def main(arguments: list[str]) -> None:
     os.umask(0o022)
     args = None if arguments[:1] == ["modprobe"] else make_parser(len(_load().boards)).parse_args(arguments)
-    # Outside the lock, which the launch of the awaited task may need.
+    # The wait comes before the lock, which the awaited task's launch may need for nvidia-modprobe.
     if args and args.verb in ("xid", "ecc") and not args.unheard:
         _await_listener(args.gpu, args.wait)
     with storage.locked(str(kernel.CONTROL)):

@@ -1,4 +1,4 @@
-/* A stand-in for libcuda. It starts, or fails with the real one's error codes; it computes nothing. */
+/* A stand-in for libcuda. cuInit succeeds, or fails with the real error codes. Nothing is computed. */
 #include "host.h"
 
 int cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return 0; }

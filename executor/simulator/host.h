@@ -30,11 +30,12 @@ typedef struct {
   unsigned char nvlinks[MAX_GPUS][MAX_GPUS];
 } Host;
 
-/* What a container sees, where the control folder is out of reach. */
+/* The state that is used where the control folder is out of reach, as in a task's container. */
 static const char BUILT_IN[] = HOST_STATE;
 
-/* Where a control file is from here. An executor in its own root filesystem has no control folder, but sees
- * the host's first process, or has the host's root as a volume. A task has neither. */
+/* Returns a path by which this process can reach a control file. An executor in its own root filesystem has
+ * no control folder, but sees the host's first process, or has the host's root as a volume. A task has
+ * neither. */
 static const char *reach(const char *path, char buffer[128]) {
   static const char *const ROOTS[] = {"", "/proc/1/root", "/host"};
   for (int i = 0; i < 3; i++) {
@@ -68,7 +69,8 @@ static void load_host(Host *host) {
   }
 }
 
-/* With no driver behind it, a node that the cgroup allows gives ENXIO, and one that it denies EPERM. */
+/* Returns whether this process may use a device node. With no driver behind it, a node that the cgroup allows
+ * gives ENXIO, and a node that the cgroup denies gives EPERM. */
 static int reachable(const char *format, int number) {
   char path[64];
   snprintf(path, sizeof path, format, number);
@@ -79,19 +81,19 @@ static int reachable(const char *format, int number) {
 
 static void nap(long ms) { nanosleep(&(struct timespec){ms / 1000, ms % 1000 * 1000000}, NULL); }
 
-/* The GPU's present state. It does not return while the GPU hangs. */
+/* Returns the GPU's present state. The call blocks for as long as the GPU hangs. */
 static Gpu *ask_gpu(Host *host, int index) {
   for (load_host(host); host->gpus[index].health == HUNG; load_host(host)) nap(20);
   return &host->gpus[index];
 }
 
-/* Locks the GPU's byte of a control file until the process ends, which gpuexec-sim can see. */
+/* Locks the GPU's byte of a control file until the process ends. gpuexec-sim looks for that lock. */
 static void mark(const char *path, int index) {
   struct flock lock = {.l_type = F_RDLCK, .l_start = index, .l_len = 1};
   fcntl(open(REACH(path), O_RDONLY | O_CLOEXEC), F_SETLK, &lock);
 }
 
-/* What the kernel does when a process first opens a GPU's node. Returns whether that succeeds. */
+/* Does what the kernel does when a process first opens a GPU's node. Returns whether that succeeds. */
 static int start_gpu(int index) {
   static char started[MAX_GPUS];
   Host host;
@@ -102,14 +104,14 @@ static int start_gpu(int index) {
   return started[index] = 1;
 }
 
-/* The far end of a link: a GPU's index, MAX_GPUS for a switch, or -1 if the link is down. */
+/* Returns the far end of an NVLink: a GPU's index, MAX_GPUS for a switch, or -1 if the link is down. */
 static int far_end(const Host *host, const Gpu *g, int link) {
   for (int peer = 0; peer < host->count; peer++)
     if ((link -= host->nvlinks[g->index][peer]) < 0) return peer;
   return link < g->switch_links ? MAX_GPUS : -1;
 }
 
-/* A reader of the events that gpuexec-sim appends to a file, from the moment it is made. */
+/* A reader of the events that gpuexec-sim appends to a file after the reader was made. */
 typedef struct { off_t offset; int changes; } EventLog;
 typedef struct { int gpu; unsigned long long type, data; unsigned gpu_instance; } LoggedEvent;
 
@@ -121,7 +123,7 @@ static EventLog open_event_log(void) {
   return log;
 }
 
-/* It sleeps until there is news, as the driver does. Returns 0 if the time runs out. */
+/* Sleeps until the next event, as the driver does. Returns 0 if the time runs out. */
 static int await_event(EventLog *log, LoggedEvent *event, int timeout_ms) {
   for (;;) {
     char line[128] = "", news[4096];

@@ -14,7 +14,7 @@ PROC_DEVICES = CONTROL / "proc-devices"
 REAL_PROC_DEVICES = CONTROL / "real-proc-devices"
 
 _PCI_DEVICES = "/sys/bus/pci/devices"
-# Vendor, device, command, status, revision and class.
+# A card's PCI config space begins with its vendor, device, command, status, revision and class.
 _PCI_HEADER = bytes.fromhex("de10 b020 0604 1000 a1 000203").ljust(64, b"\0")
 _MAIN, _CAPS, _NVSWITCH, _IMEX = 195, 508, 507, 506
 _FABRIC_NOT_STARTED, _FABRIC_COMPLETED = 1, 3
@@ -44,7 +44,7 @@ def _gpu_line(index: int, gpu: SimulatedGpu, scenario: Scenario) -> str:
 
 
 def state_text(scenario: Scenario) -> str:
-    """What host.h parses."""
+    """Returns the host's state, in the text that host.h parses."""
     cuda = cuda_of(scenario.driver) if scenario.driver_installed else 0
     lines = [f"driver {scenario.driver} {cuda} {scenario.uvm_major} {round(scenario.open_time * 1000)}"]
     lines += [_gpu_line(index, gpu, scenario) for index, gpu in enumerate(scenario.boards)]
@@ -81,14 +81,14 @@ def make_node(name: str, major: int, minor: int) -> None:
 
 
 def _publish_majors(scenario: Scenario) -> None:
-    # The name changed with driver 550.40.
+    # The main device's name in /proc/devices changed with driver 550.40.
     majors = {"nvidia" if scenario.driver >= "550.40" else "nvidia-frontend": _MAIN, "nvidia-caps": _CAPS}
     majors |= {"nvidia-nvswitch": _NVSWITCH, "nvidia-caps-imex-channels": _IMEX}
     if scenario.uvm_loaded:
         majors["nvidia-uvm"] = scenario.uvm_major
     real = "".join(line for line in REAL_PROC_DEVICES.read_text().splitlines(True) if "nvidia" not in line)
     ours = "".join(f"{major} {name}\n" for name, major in majors.items() if scenario.driver_installed)
-    # In place, because this file is mounted on /proc/devices.
+    # The file is rewritten in place, because it is mounted on /proc/devices.
     PROC_DEVICES.write_text(real.replace("\nBlock devices:", f"{ours}\nBlock devices:"))
 
 
@@ -112,7 +112,7 @@ def _publish_proc(scenario: Scenario) -> None:
 
 
 def publish_instances(gpu: SimulatedGpu) -> None:
-    """The kernel has a folder for each MIG instance that exists."""
+    """Writes the folder that the kernel has in /proc for each of a GPU's MIG instances."""
     folder = f"/proc/driver/nvidia/capabilities/gpu{gpu.minor}/mig"
     storage.remove_tree(folder)
     os.makedirs(folder)
@@ -121,7 +121,7 @@ def publish_instances(gpu: SimulatedGpu) -> None:
 
 
 def bind_module(scenario: Scenario) -> None:
-    """Each load of the module makes a new `driver` link for each of its GPUs."""
+    """Makes a new `driver` link in /sys for each GPU, as each load of the real module does."""
     for gpu in scenario.boards:
         new = f"{_PCI_DEVICES}/{gpu.pci}/.driver"
         os.symlink("../../../bus/pci/drivers/nvidia", new)

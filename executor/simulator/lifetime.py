@@ -1,9 +1,8 @@
 """The simulation's two processes: an init that runs the command, and the simulator outside that ends it.
 
-The kernel kills all that is in a PID namespace when its init exits, but the init then waits for them, for
-ever if one is frozen. So the init reports the exit code through a socket first, and whichever of the two
-is left thaws the cgroups.
-"""
+The kernel kills all that is in a PID namespace when its init exits. But the init then waits for those
+processes, for ever if one is frozen. So the init first reports the exit code through a socket, and whichever
+of the two processes is left thaws the cgroups."""
 
 import fcntl
 import os
@@ -25,25 +24,25 @@ _END_SECONDS, _THAW_AGAIN_SECONDS = 10.0, 0.1
 
 
 def hold_signals() -> None:
-    """From here on they wait their turn, so that none ends the simulator before it has cleaned up."""
+    """Blocks signals until they are waited for, so that none ends the simulator before it has cleaned up."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
 
 def _signal_on_message(channel: socket.socket) -> None:
-    """Has the kernel send SIGIO when the other end writes or closes."""
+    """Has the kernel send SIGIO when the socket's other end writes or closes."""
     fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(channel, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
 def _message(channel: socket.socket) -> bytes | None:
-    """Empty if the other end has closed, and None if it has said nothing."""
+    """Returns the byte that the other end has sent, b"" if it has closed, or None if it has done neither."""
     with suppress(BlockingIOError):
         return channel.recv(1)
     return None
 
 
 def _pass_on(received: signal.struct_siginfo, pid: int) -> None:
-    # What the terminal sends has reached the whole group already.
+    # A signal from the terminal has reached the whole process group already.
     if received.si_signo not in (signal.SIGCHLD, signal.SIGIO) and received.si_code != _SI_KERNEL:
         os.kill(pid, received.si_signo)
 
@@ -70,7 +69,7 @@ def _be_init(start: Callable[[], int], tree: CgroupTree, simulator: socket.socke
         code = failure.exit_code
     with suppress(BrokenPipeError):
         simulator.send(bytes([code]))
-    # Sent by a PID namespace's init, this reaches that namespace's other processes and no more.
+    # From a PID namespace's init, kill(-1) reaches only the other processes of that namespace.
     assert os.getpid() == 1
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
@@ -94,7 +93,9 @@ def _follow_init(init: int, tree: CgroupTree, channel: socket.socket) -> int:
 
 
 def run_under_init(start: Callable[[], int], tree: CgroupTree) -> int:
-    """Calls `start` as the init of a new PID namespace. Returns the exit code of the process it starts."""
+    """Calls `start` in the init of a new PID namespace, and returns the exit code of what it starts.
+
+    `start` returns the PID of that process."""
     outside, inside = socket.socketpair()
     linux.unshare(linux.CLONE_NEWPID)
     if (init := os.fork()) == 0:

@@ -50,7 +50,7 @@ def _replace_dev() -> None:
 
 
 def _cover_system_folders() -> None:
-    # These are often mounts, or links into /run, and would be lost below.
+    # These files are often mounts, or links into /run, which the mounts below would hide.
     kept = {path: Path(path).read_bytes() for path in _KEPT_FILES if os.path.isfile(path)}
     _tmpfs("/run")
     os.mkdir("/run/udev")
@@ -67,7 +67,7 @@ def _cover_system_folders() -> None:
 
 def _cover_kernel_files() -> None:
     linux.mount("proc", "/proc", "proc")
-    # A user namespace may mount /proc only where there is one that nothing covers.
+    # A user namespace may mount a /proc only while some /proc has nothing mounted over its files.
     whole = kernel.CONTROL / "proc"
     whole.mkdir()
     linux.mount("proc", str(whole), "proc")
@@ -80,14 +80,16 @@ def _cover_kernel_files() -> None:
 
 
 def _give_own_state(scenario: Scenario, own_folders: Mapping[str, str]) -> None:
-    """Each of these folders in /var/lib is given an empty one of the machine's to live in."""
+    """Gives the simulation its own folders in /var/lib.
+
+    `own_folders` maps each of those to an empty folder of the machine's, which will hold its files."""
     shadow("/var/lib", leave_out=("nvidia-docker", *map(os.path.basename, (SHARED_FOLDER, *own_folders))))
     mounts = storage.read_text("/proc/self/mountinfo").splitlines()
     for path, source in own_folders.items():
         os.mkdir(path)
         found = os.stat(source)
         device = f" {os.major(found.st_dev)}:{os.minor(found.st_dev)} "
-        # An overlay cannot hold the upper folder of a task's own.
+        # A task's overlay cannot have its upper folder on another overlay, so a tmpfs is used there.
         if any(device in line and " - overlay " in line for line in mounts):
             _tmpfs(path, f"{stat.S_IMODE(found.st_mode):o}")
         else:
@@ -130,14 +132,14 @@ def _start_fabric_manager() -> None:
 
 
 def _start_mesos() -> None:
-    """The daemons end with the simulation."""
+    """Starts a Mesos master and agent, which end with the simulation."""
     programs.run(daemons.link_command(), 60).check("put gpuexec on the agent's PATH", "Check /usr/local/bin.")
     daemons.start_pair(Path(_MESOS_FOLDER))
     os.environ["GPUEXEC_MASTER"] = daemons.MASTER
 
 
 def _set_variables() -> None:
-    # So that `gpuexec` is found when this one was started by its path, as under sudo.
+    # The command must find `gpuexec` even if the simulator was started by its path, as under sudo.
     path = f"{os.environ.get('PATH', os.defpath)}:{sysconfig.get_path('scripts')}"
     # A simulated driver's volume must never land among a real host's.
     if os.environ.pop("GPUEXEC_STATE_DIR", None):
@@ -158,7 +160,7 @@ def _start(command: Sequence[str]) -> int:
 def simulate(
     scenario: Scenario, command: Sequence[str], *, private_network: bool, force_v1: bool, mesos: bool
 ) -> int:
-    """Returns the command's exit code."""
+    """Boots the scenario's host, runs the command in it, and returns the command's exit code."""
     require_root("make the simulator's namespaces and device nodes")
     if mesos:
         os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{lab.find_or_install()}"

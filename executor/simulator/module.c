@@ -70,7 +70,7 @@ static void *forward_events(void *argument) {
   return NULL;
 }
 
-/* NVML polls a descriptor for events, so that one becomes a pipe. */
+/* Replaces the descriptor that NVML polls for events with a pipe, to which forward_events writes. */
 static void make_event_pipe(int fd) {
   int ends[2];
   if (fd < MAX_DESCRIPTORS && !pipe2(ends, O_CLOEXEC)) dup3(ends[0], fd, O_CLOEXEC), close(ends[0]), event_pipes[fd] = ends[1];
@@ -155,7 +155,7 @@ static void describe_links(const Host *host, const Gpu *g, Link *links) {
   }
 }
 
-/* The answers go into a list of (index, value), in kibibytes. */
+/* Fills in a list of (index, value) questions about the GPU's memory, in kibibytes. */
 static void describe_memory(const Gpu *g, u32 count, u32 (*list)[2]) {
   enum { RAM = 7, TOTAL_RAM, HEAP, FREE_HEAP = 0x16 };
   for (; count--; list++) {
@@ -243,8 +243,8 @@ int module_ioctl(int fd, unsigned long request, void *argument) {
   return 0;
 }
 
-/* A node has no driver behind it, so it gives ENXIO where the real one would open. Other errors are the
- * real kernel's, as from a cgroup, and stand. */
+/* Opens /dev/null in place of a simulated node, which has no driver behind it and so gives ENXIO. Any other
+ * error, such as a cgroup's refusal, is the real kernel's and is passed on. */
 int module_open(const char *path, int flags, int mode) {
   Host host;
   int minor, fd = open(path, flags, mode);
@@ -255,7 +255,7 @@ int module_open(const char *path, int flags, int mode) {
   return open("/dev/null", flags, mode);
 }
 
-/* A container's /proc and /sys are the real kernel's, which knows nothing of the module. */
+/* This function and the next supply the module's files, which a container's real /sys and /proc lack. */
 int module_access(const char *path, int mode) {
   return strcmp(path, "/sys/module/nvidia/initstate") ? access(path, mode) : 0;
 }
@@ -265,7 +265,7 @@ FILE *module_fopen(const char *path, const char *mode) {
   return strcmp(path, "/proc/driver/nvidia/params") ? fopen(path, mode) : fmemopen(parameters, sizeof parameters - 1, "r");
 }
 
-/* NVML runs nvidia-modprobe several times at each start. The simulator's is slow, so it is not shown. */
+/* NVML runs nvidia-modprobe several times at each start. The simulator's is slow, so this hides it. */
 int module_stat(int version, const char *path, struct stat *found) {
   return strcmp(path, "/usr/bin/nvidia-modprobe") ? stat(path, found) : (errno = ENOENT, -1);
 }

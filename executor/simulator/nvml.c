@@ -1,5 +1,5 @@
 /* A stand-in for libnvidia-ml, with the calls that gpuexec, pynvml and a Mesos agent make.
- * Where the real one has been seen at work, over module.c, this one does the same. */
+ * Its behaviour copies that of the real library on module.c, wherever that has been observed. */
 #include "host.h"
 
 enum {
@@ -48,7 +48,7 @@ static void describe_pci(const Gpu *g, PciInfo *info) {
   snprintf(info->id, sizeof info->id, "%08X:%02X:%02X.0", g->domain, g->bus & 255, g->slot & 31);
 }
 
-/* It opens every GPU that it may, one after another. From 550 on it leaves out one that fails to open. */
+/* Opens every GPU that the process may use, in turn. From 550 on, a GPU that fails to open is left out. */
 int nvmlInit_v2(void) {
   Host host;
   load_host(&host);
@@ -109,7 +109,7 @@ int nvmlDeviceGetBrand(Handle h, int *brand) { WITH_GPU(h); *brand = g->brand; r
 int nvmlDeviceGetPciInfo_v3(Handle h, PciInfo *info) { WITH_GPU(h); describe_pci(g, info); return OK; }
 int nvmlDeviceGetPersistenceMode(Handle h, int *mode) { WITH_GPU(h); *mode = g->persistence_mode; return OK; }
 
-/* The one field here is the recovery action, which drivers have from 570 on. */
+/* The only field that is simulated is the recovery action, which drivers have from 570 on. */
 int nvmlDeviceGetFieldValues(Handle h, int count, Field *fields) {
   WITH_GPU(h);
   for (Field *f = fields; f < fields + count; f++)

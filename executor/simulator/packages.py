@@ -15,7 +15,7 @@ from isolators.base import ldcache, programs
 _INSTALLED = CONTROL / "installed.json"
 _LOADER_CONFIG = "/etc/ld.so.conf.d/simulated-nvidia.conf"
 _REAL_DRIVER = re.compile(rb"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-[\w-]+|\w+_nvidia)\.so")
-# Each with the end of its SONAME; None where that is the driver's version.
+# Maps each library to the number at the end of its SONAME, or to None where that is the driver's version.
 _LIBRARIES = {
     "libnvidia-ml": "1",
     "libcuda": "1",
@@ -61,13 +61,13 @@ def _places(layout: Layout, version: str) -> _Places:
 
 
 def layout_with(folder: str, version: str) -> Layout:
-    """The layout that keeps its libraries in this folder, or else that of NVIDIA's own installer."""
+    """Returns the layout that keeps its libraries in this folder, or else that of NVIDIA's installer."""
     places = {layout: _places(layout, version) for layout in get_args(Layout)}
     return next((layout for layout, at in places.items() if at.root + at.libraries == folder), "run")
 
 
 def _sonames(scenario: Scenario, version: str) -> dict[str, str]:
-    """Each library's file name, with its SONAME."""
+    """Maps each library's file name to its SONAME."""
     usual = {f"{stem}.so.{version}": f"{stem}.so.{end or version}" for stem, end in _LIBRARIES.items()}
     if scenario.libraries is None or version != scenario.driver:
         return usual
@@ -124,7 +124,7 @@ def _update_cache() -> None:
 
 
 def hide_real_driver() -> None:
-    """The deletions land in the simulation's overlay on /usr."""
+    """Deletes the machine's real driver from the simulation's overlay on /usr. The machine keeps it."""
     cache = Path(ldcache.PATH)
     for entry in ldcache.parse(cache.read_bytes()).entries if cache.exists() else ():
         for path in (os.path.realpath(entry.path), entry.path) if _REAL_DRIVER.match(entry.name) else ():
@@ -135,7 +135,7 @@ def hide_real_driver() -> None:
 
 
 def install(scenario: Scenario, version: str, real: RealNvml | None = None) -> None:
-    """Replaces the installed version, as a package manager does. The loaded module stays as it is."""
+    """Replaces the installed driver, as a package manager does. The loaded module stays as it is."""
     for path in json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else ():
         Path(path).unlink(missing_ok=True)
     if scenario.driver_installed:

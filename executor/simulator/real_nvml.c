@@ -1,7 +1,7 @@
 /* NVIDIA's own libnvidia-ml, unchanged, inside a library that gives it module.c in place of a kernel.
  *
- * Being one file under the real name, it needs no LD_PRELOAD, and so works wherever the driver is copied or
- * mounted: in a volume, in a Mesos agent and in a task. real_nvml.py supplies real-library and exports.h. */
+ * The result is one file under the real name. It needs no LD_PRELOAD, and so works wherever the driver is
+ * copied or mounted: in a volume, a Mesos agent or a task. real_nvml.py supplies real-library and exports.h. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <link.h>

@@ -10,10 +10,9 @@ _REMEDY = "Unpack Debian's libnvidia-ml1 and nvidia-smi packages into it, with `
 
 
 class RealNvml(NamedTuple):
-    """NVIDIA's own library and program, for a simulated host to have in place of the stand-ins.
+    """NVIDIA's own libnvidia-ml and nvidia-smi, for a simulated host to use in place of the stand-ins.
 
-    The two files, read before the simulation covers any folder that they may be in.
-    """
+    Both are held in memory, because the simulation may cover the folder that they came from."""
 
     version: str
     library: bytes
@@ -31,7 +30,7 @@ class RealNvml(NamedTuple):
         return cls(version, libraries[0].read_bytes(), programs[0].read_bytes())
 
     def write_includes(self, folder: Path) -> None:
-        """What real_nvml.c takes in: the library, and the names of its functions."""
+        """Writes the two files that real_nvml.c includes: the library, and the list of its functions."""
         (folder / "real-library").write_bytes(self.library)
         names = sorted(set(re.findall(rb"(?<=\0)nvml[A-Z]\w+(?=\0)", self.library)))
         (folder / "exports.h").write_bytes(b"".join(b"EXPORT(%b)\n" % name for name in names))

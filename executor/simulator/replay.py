@@ -39,7 +39,7 @@ def _board(gpu: Gpu, host: report.HostReport) -> dict[str, Any]:
         "mig_mode": gpu.mig_enabled,
         "mig_instances": sum(bool(other.mig) and other.board_uuid == gpu.uuid for other in host.nvml),
         "health": _health(gpu, card),
-        # NVML may never have answered for a faulty one.
+        # NVML may never have told a faulty GPU's compute capability.
         "compute_capability": gpu.compute_capability if gpu.compute_capability.strip("0.") else None,
         **{key: getattr(gpu, key) for key in ("brand", "memory", "minor")},
         "persistence_mode": gpu.persistence_mode,
@@ -79,7 +79,7 @@ def is_report(document: dict[str, Any]) -> bool:
 
 
 def scenario_of(document: dict[str, Any], source: str) -> dict[str, Any]:
-    """Returns the keys of a scenario."""
+    """Returns the keys of a scenario for the host that a report describes. `source` names it in errors."""
     try:
         if msgspec.convert(document, storage.Record).format > storage.FORMAT:
             raise Invalid(f"{source} is a report of a later gpuexec", "Upgrade this one.", EXIT_USAGE)

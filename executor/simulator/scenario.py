@@ -11,7 +11,7 @@ from isolators.gpu.model import BRANDS
 
 MAX_GPUS = 64
 HEALTH = ("healthy", "lost", "hung", "failing")
-# By NVML's number.
+# Each action's position is NVML's number for it.
 RECOVERY_ACTIONS = ("none", "reset", "reboot", "drain-p2p", "drain-and-reset")
 _ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
 _PROC_FILE = rf"version|params|gpus/{_ADDRESS}/information"
@@ -65,7 +65,7 @@ def _check(key: str, pattern: str, example: str, *values: str | None) -> None:
 
 
 class SimulatedGpu(Settings, frozen=True):
-    """One GPU. What is left as None follows from its place in the scenario."""
+    """One simulated GPU. A key that is left as None follows from the GPU's place in the scenario."""
 
     model: str = "Simulated A100-SXM4-40GB"
     brand: str = "nvidia"
@@ -144,13 +144,13 @@ class Scenario(Settings, frozen=True):
 
     @property
     def boards(self) -> list[SimulatedGpu]:
-        """The GPUs, with nothing left as None."""
+        """The scenario's GPUs, with every key that was left as None filled in."""
         gpus = [SimulatedGpu()] * self.gpus if isinstance(self.gpus, int) else self.gpus
         return [_completed(gpu, index) for index, gpu in enumerate(gpus)]
 
 
 def _completed(gpu: SimulatedGpu, index: int) -> SimulatedGpu:
-    # A host bridge, its root port, and the two sides of a PCIe switch.
+    # The default bridges are a host bridge, its root port, and the two sides of a PCIe switch.
     domain = f"{0x100 * (gpu.numa_node + 1) + gpu.pcie_switch & 0xFFFF:04x}"
     bridges = f"pci{domain}:00", f"{domain}:00:01.0", f"{domain}:01:00.0", f"{domain}:02:00.0"
     return replace(

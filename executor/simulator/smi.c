@@ -1,5 +1,5 @@
-/* A stand-in for nvidia-smi, built twice. The dynamic build loads libnvidia-ml as the real one does.
- * The static build carries it and runs it; in an image with no glibc it does the work itself.
+/* A stand-in for nvidia-smi, built twice. The dynamic build loads libnvidia-ml as the real program does.
+ * The static build carries the dynamic one and runs it, or in an image with no glibc does the work itself.
  * The dynamic build has no start-up code and so no arguments: it gets them in SIMULATED_SMI_* variables. */
 #ifdef DYNAMIC_BUILD
 #include "nvml.c"
@@ -26,7 +26,7 @@ enum { BAD_USAGE = 2, NO_DEVICES = 6 };
 enum { INDEX, COUNT, NAME, UUID, BUS, DRIVER, CAPABILITY, TOTAL, USED, FREE, GPU_RATE, MEMORY_RATE, PERSISTENCE, MIG, KNOWN };
 typedef char Values[KNOWN][96];
 
-/* Those after the known ones are fields of the real program's that nothing here simulates. */
+/* The fields of --query-gpu. The last ones are fields of the real program that nothing here simulates. */
 static const struct { const char *name, *alias, *unit; } FIELDS[] = {
   {"index"}, {"count"}, {"name", "gpu_name"}, {"uuid", "gpu_uuid"}, {"pci.bus_id", "gpu_bus_id"}, {"driver_version"},
   {"compute_cap"}, {"memory.total", 0, "MiB"}, {"memory.used", 0, "MiB"}, {"memory.free", 0, "MiB"},
@@ -38,7 +38,7 @@ static const struct { const char *name, *alias, *unit; } FIELDS[] = {
   {"display_mode"}, {"timestamp"}, {"ecc.mode.current"}, {"pcie.link.gen.current"}, {"pcie.link.width.current"}, {0},
 };
 
-/* A list is text with commas. Returns the item after this one, or NULL. */
+/* Returns the next item of a comma-separated list, or NULL after the last. */
 static const char *next_item(const char *item) { return (item = strchr(item, ',')) ? item + 1 : NULL; }
 static int is_item(const char *item, const char *word) {
   return word && strcspn(item, ",") == strlen(word) && !strncmp(item, word, strlen(word));
@@ -51,7 +51,7 @@ static int field_of(const char *item) {
   return -1;
 }
 
-/* A value that the GPU does not have is left empty. */
+/* Reads a GPU's fields as text. A value that the GPU does not have is left empty. */
 static int read_gpu(unsigned index, unsigned count, Values values) {
   Handle gpu;
   PciInfo pci;
@@ -74,7 +74,7 @@ static int read_gpu(unsigned index, unsigned count, Values values) {
   return 0;
 }
 
-/* With no values, the row is the header. */
+/* Prints one row of a query's CSV, or its header if there are no values. */
 static void print_row(const char *query, Values values, int with_units) {
   for (const char *item = query; item; item = next_item(item)) {
     int field = field_of(item);
@@ -111,7 +111,7 @@ static int report(void) {
 }
 
 #ifdef DYNAMIC_BUILD
-/* In the real program's words, which scripts look for. */
+/* Refuses a bad query or format in the real program's words, which scripts look for. */
 static int check_query(const char *query, const char *format) {
   if (!format) return puts("\"--format=\" switch is missing. Please run 'nvidia-smi -h' for help.\n"), BAD_USAGE;
   for (const char *item = format; item; item = next_item(item))
@@ -140,7 +140,7 @@ int main(int argc, char **argv) {
   return report();
 }
 #else
-/* The usual start-up code would tie the program to this host's glibc version. */
+/* The dynamic build has its own entry point. The usual start-up code would tie it to this host's glibc. */
 #ifdef __x86_64__
 __attribute__((force_align_arg_pointer))
 #endif

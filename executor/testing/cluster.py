@@ -17,13 +17,14 @@ from isolators.errors import Failure
 
 
 class MesosDaemons:
-    """Starts masters and agents. Each has a name, which is that of its work folder and its log."""
+    """Starts Mesos masters and agents. Each has a name, which also names its work folder and its log."""
 
     def __init__(
         self, host: GpuHost, images: Path | None = None, *, default_allocation: bool = False
     ) -> None:
-        """Agents take images from the folder `images`, or else those of `host.image`. With
-        `default_allocation`, masters make offers once a second, as Mesos does by default."""
+        """Agents take their images from the folder `images`, or by default those that `host.image` wrote.
+
+        With `default_allocation`, masters make offers once a second, as Mesos does by default."""
         self._interval = daemons.DEFAULT_ALLOCATION if default_allocation else daemons.QUICK_ALLOCATION
         self.host, self.folder, self._images = host, host.folder, images or host.folder / "images"
         self.has_memory_cgroup = host.path("/sys/fs/cgroup/memory").exists()
@@ -34,6 +35,7 @@ class MesosDaemons:
             raise Unavailable(str(failure)) from failure
 
     def log(self, name: str) -> Path:
+        """Returns the path of a daemon's log, such as that of `master` or `agent`."""
         return self.folder / f"{name}.log"
 
     def _spawn(self, command: list[str], name: str) -> "subprocess.Popen[str]":
@@ -54,22 +56,22 @@ class MesosDaemons:
         daemons.wait_until(lambda: daemons.has_registered(self.log(name)), {self.log(name): agent})
 
     def ask(self, kind: str, address: str = MASTER, **body: object) -> dict[str, Any] | None:
-        """A call of the operator API, such as GET_TASKS; None if it is refused or nothing answers."""
+        """Makes a call of the operator API, such as GET_TASKS. Returns None if it fails or is refused."""
         with suppress(Failure), self.host.network():
             call = {"type": kind, **({kind.lower(): body} if body else {})}
             return dict(transport.ask(address, self.access, call, dict).get(kind.lower(), {}))
         return None
 
     def listed(self, what: str, address: str = MASTER) -> list[dict[str, Any]]:
-        """The master's `agents`, `frameworks` or `tasks`."""
+        """Returns the master's `agents`, `frameworks` or `tasks`."""
         return list((self.ask(f"GET_{what.upper()}", address) or {}).get(what, []))
 
 
 class MesosCluster(MesosDaemons):
-    """One master and one agent, which has all the host's GPUs. They end with the host."""
+    """One master, and one agent that has all the host's GPUs. Both end when the host is closed."""
 
     address = MASTER
-    """The master's, on the simulated host's loopback."""
+    """The master's HOST:PORT, on the simulated host's loopback."""
 
     def __init__(
         self, host: GpuHost, images: Path | None = None, *, default_allocation: bool = False
@@ -91,22 +93,25 @@ class MesosCluster(MesosDaemons):
         GpuHost.run(self.host, *daemons.link_command(), check=True)
 
     def start_agent(self, **flags: object) -> None:
-        """Returns once it has registered. The flags are Mesos's, and stay for later starts."""
+        """Starts the agent, and waits until it has registered.
+
+        The keywords are Mesos's own flags, and stay in force for later starts."""
         self._agent_flags |= flags
         self.agent = self.spawn_agent("agent", **self._agent_flags)
         self.wait_for_agent("agent", self.agent)
 
     def kill_agent(self) -> None:
-        """As a crash does. The tasks of a framework that checkpoints go on running."""
+        """Kills the agent as a crash would. The tasks of a framework that checkpoints go on running."""
         self.agent.kill()
         self.agent.wait()
 
     def restart_agent(self, **flags: object) -> None:
+        """Kills the agent, starts it again with these further flags, and waits until it has registered."""
         self.kill_agent()
         self.start_agent(**flags)
 
     def restart_master(self) -> None:
-        """Kills it, and returns once the agent and each `framework()` are back with the new one."""
+        """Kills the master, starts a new one, and waits until the agent and each `framework()` are back."""
         self.master.kill()
         self.master.wait()
         self.master = self.spawn_master("master")
@@ -119,15 +124,17 @@ class MesosCluster(MesosDaemons):
             framework.subscribe()
 
     def _tell_agent_to_register(self) -> None:
-        """With no ZooKeeper to tell it of a new master, an agent finds out after 75 s of missed pings. This
-        is the ping by which a master says that the agent is not connected."""
+        """Sends the agent the ping by which a master says that the agent is not connected.
+
+        With no ZooKeeper to tell it of a new master, an agent would find out only after 75 s of missed
+        pings."""
         with self.host.network(), closing(http.client.HTTPConnection(AGENT, timeout=30)) as connection:
             path, not_connected = "/slave(1)/mesos.internal.PingSlaveMessage", b"\x08\x00"
             connection.request("POST", path, not_connected, {"Libprocess-From": f"master@{MASTER}"})
             connection.getresponse()
 
     def framework(self, **info: object) -> RecordingFramework:
-        """Subscribes a new one. The keywords are fields of its FrameworkInfo."""
+        """Subscribes a new RecordingFramework. The keywords are fields of its FrameworkInfo."""
         framework = RecordingFramework(self.host, **info)
         self._frameworks.append(framework)
         return framework
@@ -139,6 +146,7 @@ class MesosCluster(MesosDaemons):
         return path.stem
 
     def submit(self, *argv: Word, **options: Any) -> "subprocess.CompletedProcess[str]":
+        """Runs `gpuexec submit` on this cluster. The options are those of `GpuHost.run`."""
         return GpuHost.run(self.host, "gpuexec", "submit", "--master", MASTER, *argv, **options)
 
     def wait_until_idle(self) -> None:

@@ -33,15 +33,17 @@ class RecordedTask:
         self._framework, self.id, self.executor_id = framework, task_id, executor_id
         self.updates: list[TaskStatus] = []
         self.accepted = self.heard = time.perf_counter()
-        """When it was launched, and when its last update came."""
+        """When the task was launched, and when its last update came, by `time.perf_counter`."""
 
     @property
     def states(self) -> list[str]:
         return [update.state for update in self.updates]
 
     def until(self, *states: str, seconds: float = 60) -> TaskStatus:
-        """Returns the first update in one of these states, or with none named the last of all. The test
-        fails if the task ends otherwise."""
+        """Waits for the first update in one of these states, and returns it.
+
+        The test fails if the task ends in another state. With no state named, the wait is for the task's
+        end."""
         wanted = {*states, *TERMINAL_STATES}
         try:
             found = eventually(
@@ -55,25 +57,28 @@ class RecordedTask:
 
     @property
     def sandbox(self) -> Path:
-        """Its executor's. Until the agent has made that, a path that does not exist."""
+        """The sandbox of the task's executor. Until the agent has made it, this path does not exist."""
         runs = self._framework.host.folder.glob(f"agent/slaves/*/frameworks/{self._framework.id}/executors/*")
         found = next((run for run in runs if run.name == self.executor_id), Path("/nonexistent"))
         return (found / "runs/latest").resolve()
 
     def read(self, name: str) -> str:
-        """A file in its sandbox, such as `stdout`; empty if there is none yet."""
+        """Returns the text of a file in the sandbox, such as `stdout`, or "" if there is none yet."""
         return path.read_text(errors="replace") if (path := self.sandbox / name).exists() else ""
 
     def wait_for_output(self, text: str) -> None:
         eventually(lambda: text in self.read("stdout"), f"{text!r} on stdout")
 
     def kill(self, grace: float | None = None) -> None:
+        """Asks Mesos to kill the task, with `grace` seconds between the stop signal and SIGKILL if given."""
         policy = {} if grace is None else {"kill_policy": {"grace_period": {"nanoseconds": int(grace * 1e9)}}}
         self._framework.call("KILL", {"task_id": {"value": self.id}, **policy})
 
 
 class RecordingFramework:
-    """Offers and TaskInfos are dicts, as in the JSON of the Mesos v1 API. It acknowledges every update."""
+    """A Mesos framework for tests, which records and acknowledges every status update.
+
+    Offers and TaskInfos are dicts, as in the JSON of the Mesos v1 API."""
 
     def __init__(self, host: GpuHost, **info: object) -> None:
         self.host, self._master = host, Master(Destination(master=MASTER))
@@ -95,7 +100,7 @@ class RecordingFramework:
         return self._master.framework_id or ""
 
     def subscribe(self) -> None:
-        """It is subscribed from the start. After the master's restart, this takes up its tasks again."""
+        """Subscribes to the master. A new framework has done so; call this after the master restarts."""
         if self._is_closed:
             return
         self._offers: queue.Queue[Offer] = queue.Queue()
@@ -129,18 +134,18 @@ class RecordingFramework:
             self._master.call("ACKNOWLEDGE", ids)
 
     def call(self, kind: str, body: Json | None = None) -> None:
-        """Any call of the scheduler API, such as RECONCILE."""
+        """Makes any call of the scheduler API, such as RECONCILE."""
         with self.host.network():
             self._master.call(kind, body)
 
     def close(self) -> None:
-        """Tears it down, which kills its tasks."""
+        """Tears the framework down, which kills its tasks."""
         self._is_closed = True
         with suppress(Failure):
             self.call("TEARDOWN")
 
     def offer(self, seconds: float = 60, **needs: float) -> dict[str, Any]:
-        """The next offer with at least these resources, as in `offer(gpus=1)`. Others are declined."""
+        """Waits for an offer with at least these resources, as in `offer(gpus=1)`, and declines others."""
         deadline, best = time.monotonic() + seconds, "there was none"
         with suppress(queue.Empty):
             while (left := deadline - time.monotonic()) > 0:
@@ -153,7 +158,7 @@ class RecordingFramework:
         raise AssertionError(f"in {seconds:g} s no offer had {needs}; {best}")
 
     def record(self, task_id: str, executor_id: str | None = None) -> RecordedTask:
-        """For a task that you will launch through `accept`."""
+        """Starts recording the updates of a task that you are about to launch through `accept`."""
         task = self._tasks[task_id] = RecordedTask(self, task_id, executor_id or task_id)
         return task
 
@@ -161,6 +166,7 @@ class RecordingFramework:
         self.call("ACCEPT", {"offer_ids": [offer["id"]], "operations": operations, "filters": _AT_ONCE})
 
     def launch(self, offer: Json, task_info: Json) -> RecordedTask:
+        """Launches one TaskInfo on the offer, and returns the task, whose updates are recorded."""
         executor_id = task_info.get("executor", {}).get("executor_id", {}).get("value")
         task = self.record(task_info["task_id"]["value"], executor_id)
         self.accept(offer, {"type": "LAUNCH", "launch": {"task_infos": [task_info]}})

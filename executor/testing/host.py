@@ -29,7 +29,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Unavailable(Exception):
-    """This machine cannot run it. The message says why, and what to do."""
+    """This machine cannot run a simulated host, or Mesos. The message says why, and what to do."""
 
 
 def _setns(fd: int) -> None:
@@ -65,17 +65,19 @@ def _check_machine() -> None:
 
 
 class GpuHost:
-    """A host of `gpuexec simulate`'s, with its own processes, cgroups, state folder and loopback."""
+    """A host that `gpuexec simulate` runs, with its own processes, cgroups, state folder and loopback."""
 
     folder: Path
-    """Where commands start. It has the same path inside and out."""
+    """The folder where commands start. It has the same path inside the simulated host and outside."""
     env: dict[str, str]
     """The variables that commands get."""
     pid: int
-    """Of its first process."""
+    """The PID of the host's first process, as the machine numbers it."""
 
     def __init__(self, folder: Path, scenario: Mapping[str, Any] = {}, *, for_mesos: bool = False) -> None:
-        """`folder` must be empty. `for_mesos` gives it cgroup v1 even where the machine has v2."""
+        """Boots the host that `scenario` describes, with `folder`, which must be empty, as its scratch.
+
+        `for_mesos` gives the host cgroup v1, which Mesos needs, even where the machine has v2."""
         if not replay.is_report(dict(scenario)):
             documents.convert(dict(scenario), Scenario, "the scenario")
         _check_machine()
@@ -95,7 +97,9 @@ class GpuHost:
             self._stack = stack.pop_all()
 
     def _boot(self, stack: ExitStack, scenario: Mapping[str, Any], flags: list[str]) -> int:
-        """The simulation lasts until its input closes, and so never outlives this process."""
+        """Starts the simulator, and returns the PID of the host's first process.
+
+        The simulation lasts until its input closes, and so never outlives this process."""
         file, log = self.folder / "scenario.json", self.folder / "simulator.log"
         file.write_text(json.dumps(dict(scenario), default=os.fspath))
         command = [sys.executable, "-Pm", "executor", "simulate", "--private-network", f"--scenario={file}"]
@@ -120,7 +124,7 @@ class GpuHost:
         return _only_child(simulator.pid)
 
     def close(self) -> None:
-        """Ends every process, and leaves the machine as it was, but for what is in `folder`."""
+        """Ends every process of the host. Nothing is left on the machine but the files in `folder`."""
         # The simulation's PID namespace cannot end while its processes are our unreaped children.
         for process in self._started:
             with process:
@@ -134,7 +138,7 @@ class GpuHost:
         self.close()
 
     def path(self, inside: str | os.PathLike[str]) -> Path:
-        """An absolute path of the simulated host, as this process can reach it."""
+        """Returns the path by which the test can reach an absolute path of the simulated host."""
         return Path(f"/proc/{self.pid}/root/{os.fspath(inside)}")
 
     @contextmanager
@@ -148,13 +152,13 @@ class GpuHost:
             os.close(own)
 
     def network(self) -> AbstractContextManager[None]:
-        """Sockets and threads made inside this block are on the simulated host's loopback."""
+        """Returns a context in which new sockets and threads are on the simulated host's loopback."""
         return self._joined("net")
 
     def spawn(
         self, *argv: Word, env: Mapping[str, str] | None = None, cwd: Word | None = None, **options: Any
     ) -> "subprocess.Popen[str]":
-        """Starts a command in the host. `env` adds to its variables, and the other options are Popen's."""
+        """Starts a command in the host. `env` adds to the host's variables; other options are Popen's."""
         top = self.path(host_cgroups.TOP)
         leaves = (
             [top / "init"] if (top / "init").exists() else [p for p in top.iterdir() if not p.is_symlink()]
@@ -183,7 +187,9 @@ class GpuHost:
     def run(
         self, *argv: Word, input: str | None = None, timeout: float = 100, check: bool = False, **options: Any
     ) -> "subprocess.CompletedProcess[str]":
-        """Runs a command to its end, and captures its output as text. With `check`, it must exit 0."""
+        """Runs a command to its end, with its output captured as text.
+
+        With `check`, an exit code other than 0 fails the test."""
         if input:
             options.setdefault("stdin", subprocess.PIPE)
         process = self.spawn(*argv, **options)
@@ -208,8 +214,10 @@ class GpuHost:
         files: Mapping[str, str | bytes] = {},
         env: Mapping[str, str] = {},
     ) -> str:
-        """Writes an image with a shell, a few tools and these additions. Returns its path, for a job's
-        `image`. A Mesos agent on this host knows it by `name`, for `taskfs`."""
+        """Writes an image with a shell, a few tools and these additions, and returns its path.
+
+        The path serves as a job's `image`. A Mesos agent on this host knows the image by `name`, for
+        `taskfs`."""
         write_small_image(path := self.folder / f"images/{name}.tar", programs, files, env)
         return str(path)
 
@@ -218,24 +226,26 @@ class GpuHost:
             raise AssertionError(result.stderr.strip().splitlines()[-1])
 
     def xid(self, gpu: int, code: int, *, wait: float = 30, unheard: bool = False) -> None:
-        """Reports an XID error; 79 is a GPU that has fallen off the bus. It waits for a task's monitor or
-        another listener, and fails the test if none comes, unless the error is meant to go `unheard`."""
+        """Reports an XID error of a GPU. XID 79, for one, says that the GPU has fallen off the bus.
+
+        The call waits up to `wait` seconds for a listener, such as a task's monitor, and fails the test if
+        none comes. With `unheard`, the error is reported at once, listener or not."""
         self._change("xid", gpu, code, *_listener_flags(wait, unheard))
 
     def ecc_error(self, gpu: int, *, wait: float = 30, unheard: bool = False) -> None:
-        """Reports a double-bit ECC error, as `xid` does."""
+        """Reports a double-bit ECC error of a GPU. `wait` and `unheard` are as for `xid`."""
         self._change("ecc", gpu, *_listener_flags(wait, unheard))
 
     def lose_gpu(self, gpu: int) -> None:
-        """Drops it off the bus. A running task's monitor notices at its next sample."""
+        """Drops a GPU off the bus. A running task's monitor notices at its next sample."""
         self._change("lose", gpu)
 
     def hang_gpu(self, gpu: int) -> None:
-        """Makes every call on it hang. A monitor notices after the config's gpu.nvml_timeout."""
+        """Makes every call on a GPU hang. A monitor notices after the config's gpu.nvml_timeout."""
         self._change("hang", gpu)
 
     def heal_gpu(self, gpu: int) -> None:
-        """Undoes its faults. A quarantine stays until `gpuexec gpus clear`."""
+        """Undoes a GPU's faults. A quarantine stays until `gpuexec gpus clear`."""
         self._change("heal", gpu)
 
     def upgrade_driver(self, version: str) -> None:
@@ -243,5 +253,5 @@ class GpuHost:
         self._change("upgrade", version)
 
     def reload_driver(self) -> None:
-        """Loads the module of the installed version."""
+        """Loads the kernel module of the installed driver version."""
         self._change("reload")

@@ -13,7 +13,9 @@ _USUAL = ("sh", "cat", "echo", "env", "false", "grep", "id", "ls", "mkdir", "rm"
 def write_small_image(
     path: Path, programs: Iterable[str], files: Mapping[str, str | bytes], env: Mapping[str, str]
 ) -> None:
-    """The image is named after its file, as a Mesos agent expects. It holds no driver."""
+    """Writes an image with a few tools, these additions and no driver.
+
+    The image is named after its file, as a Mesos agent expects."""
     binaries = {}
     for name in (*_USUAL, *programs):
         if (found := installed.find_program(name)) is None:

@@ -39,7 +39,7 @@ def _give_up(request: pytest.FixtureRequest, why: object) -> NoReturn:
 
 @pytest.fixture(scope="session")
 def _gpuexec_folder() -> Iterator[Path]:
-    """On a real disk and open to every user, which pytest's own folder need not be."""
+    """A folder that is on a real disk and open to every user, which pytest's own need not be."""
     with tempfile.TemporaryDirectory(prefix="gpuexec-tests-", dir="/var/tmp") as name:
         os.chmod(name, 0o755)
         yield Path(name)
@@ -47,7 +47,7 @@ def _gpuexec_folder() -> Iterator[Path]:
 
 @pytest.fixture
 def gpu_host(request: pytest.FixtureRequest) -> "Iterator[GpuHost]":
-    """A simulated GPU host for this test alone. The marker `gpu_scenario` describes it."""
+    """A simulated GPU host for this test alone, as the marker `gpu_scenario` describes it."""
     if sys.platform != "linux":
         _give_up(request, "it needs Linux")
     from executor.testing.host import GpuHost, Unavailable

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def eventually(check: Callable[[], T | None], what: str = "the condition", seconds: float = 30) -> T:
-    """Returns the first result of `check` that is true, or fails the test."""
+    """Calls `check` until its result is true, and returns that. After `seconds`, the test fails."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
         if time.monotonic() > deadline:

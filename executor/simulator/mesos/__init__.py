@@ -1,1 +1,1 @@
-"""A real Mesos for the simulated host. It imports only the standard library, so scripts can use it."""
+"""A real Mesos for the simulated host. It needs no third-party package, so set-up scripts can use it."""

@@ -18,7 +18,7 @@ MASTER = "127.0.0.1:5050"
 AGENT = "127.0.0.1:5051"
 QUICK_ALLOCATION = "50ms"
 DEFAULT_ALLOCATION = "1secs"
-"""Mesos's own `--allocation_interval`. A quicker one hides faults of order and waiting."""
+"""Mesos's default `--allocation_interval`. A shorter interval hides faults of order and waiting."""
 
 _ON_PATH = "/usr/local/bin"
 _START_SECONDS = 60.0
@@ -49,20 +49,25 @@ def agent_command(folder: Path, name: str, flags: Mapping[str, object], has_memo
 
 
 def link_command() -> list[str]:
-    """For a simulated host, whose /usr is its own. An agent starts executors with the system's PATH, which
-    a virtual environment is not on."""
+    """Returns the command that links gpuexec's programs into a simulated host's own /usr/local/bin.
+
+    An agent starts executors with the system's PATH, which a virtual environment is not on."""
     scripts = Path(sysconfig.get_path("scripts"))
     programs = [] if scripts == Path(_ON_PATH) else sorted(map(str, scripts.glob("gpuexec*")))
     return ["/bin/ln", "-sf", *programs, _ON_PATH] if programs else ["/bin/true"]
 
 
 def has_registered(agent_log: Path) -> bool:
-    """The master's list is no guide, as it still names an agent that has been killed."""
+    """Whether an agent's log says that it has registered.
+
+    The master's list of agents is no guide, as it still names an agent that has been killed."""
     return bool(re.search(r"[Rr]egistered with master", agent_log.read_text(errors="replace")))
 
 
 def wait_until(is_ready: Callable[[], object], daemons: Mapping[Path, "subprocess.Popen[Any]"]) -> None:
-    """The daemons are keyed by their logs. If time runs out, the last is taken to be at fault."""
+    """Waits until `is_ready`, and fails with the end of a daemon's log if that daemon exits.
+
+    `daemons` maps each log to its process. If time runs out, the last daemon is taken to be at fault."""
     deadline = time.monotonic() + _START_SECONDS
     while not is_ready():
         ended = [log for log, daemon in daemons.items() if daemon.poll() is not None]
@@ -75,7 +80,7 @@ def wait_until(is_ready: Callable[[], object], daemons: Mapping[Path, "subproces
 
 
 def _check_free(address: str) -> None:
-    """Or our agent would join someone else's cluster."""
+    """Refuses an address that is in use, where our agent would join someone else's cluster."""
     host, _, port = address.partition(":")
     try:
         socket.create_server((host, int(port))).close()
@@ -102,7 +107,7 @@ def _spawn(command: list[str], log: Path) -> "subprocess.Popen[bytes]":
 
 
 def start_pair(folder: Path) -> list["subprocess.Popen[bytes]"]:
-    """Returns once the agent has registered. The caller ends them."""
+    """Starts a master and an agent, and returns both once the agent has registered. The caller ends them."""
     _check_free(MASTER)
     _check_free(AGENT)
     (folder / "images").mkdir(parents=True, exist_ok=True)

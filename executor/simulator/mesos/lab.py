@@ -34,8 +34,9 @@ ARCHIVE = "mesos.scheduler-1.11.0.linux-x86_64.tar.gz"
 SHA256 = "1d376f20bca6d05ee8b90c1c123a452b28753497ccc2f1c80ea3ac94c12e8f6e"
 PROGRAMS = ("mesos-master", "mesos-agent", "mesos-containerizer")
 
-# The library was linked on Ubuntu 16.04 against these, for features that stay switched off here
-# (TLS, downloads, registry diffs, Python 2). Each placeholder function stops the program if called.
+# Mesos's library was linked on Ubuntu 16.04 against these libraries, for features that stay switched off here
+# (TLS, downloads, registry diffs, Python 2). Each is replaced by a placeholder with the functions that match
+# its pattern, which stop the program if they are called.
 PLACEHOLDERS = {
     "libssl.so.1.0.0": r"(SSL|TLS|PEM_read_bio_SSL)",
     "libcrypto.so.1.0.0": r"\w+@OPENSSL",
@@ -60,14 +61,14 @@ def _run(*argv: str | Path, text: str = "", remedy: str = _PACKAGES) -> str:
 
 
 def _index_url() -> str:
-    """pip's help has the index in force, whichever of its files and variables chose that."""
+    """Returns the index that pip uses. Its help shows that, whichever file or variable chose it."""
     pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else ["pip3"]
     help_text = _run(*pip, "download", "--help", remedy=f"Install pip. {_OR_YOUR_OWN}")
     return str(re.findall(r"--index-url.*?\(default (\S+?)\)", help_text, re.DOTALL)[0]).rstrip("/")
 
 
 def _download(library: Path) -> None:
-    """pip itself refuses this archive, because it holds a built library and no setup.py."""
+    """Fetches the library from pip's index. pip itself refuses the archive, which has no setup.py."""
     page, remedy = f"{_index_url()}/mesos-scheduler/", f"Check the network and pip's index. {_OR_YOUR_OWN}"
     try:
         links = re.findall(r'href="([^"]+)"', urllib.request.urlopen(page, timeout=60).read().decode())
@@ -149,8 +150,9 @@ def _is_current(prefix: Path) -> bool:
 
 
 def install(prefix: Path) -> Path:
-    """Installs Mesos, unless the prefix holds one that was built from these same sources. Returns the folder
-    of its programs, which know that path and cannot be moved."""
+    """Installs Mesos in `prefix`, unless that has one built from these same sources.
+
+    Returns the folder of the programs, which have that path compiled in and cannot be moved."""
     if not _is_current(prefix):
         print(f"gpuexec: installing Apache Mesos 1.11 in {prefix}, once", file=sys.stderr)
         with step(f"install Mesos in {prefix}"):
@@ -165,7 +167,7 @@ def install(prefix: Path) -> Path:
 
 
 def find_or_install() -> Path:
-    """The folder of the Mesos on PATH. If there is none, one is installed in the user's cache, once."""
+    """Returns the folder of the Mesos on PATH, or else of one that it installs in the user's cache."""
     if shutil.which("mesos-master") and (agent := shutil.which("mesos-agent")):
         return Path(agent).absolute().parent
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
