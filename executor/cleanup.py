@@ -24,9 +24,9 @@ from isolators.leasing.leases import Leases
 
 OWN_PATIENCE = 10.0
 _RECOVERY_PATIENCE = 1.0
-# For a task that has outlasted a wait before. Every command would otherwise wait for it again.
+# The patience for a task that has outlasted a wait before. Every command would otherwise wait for it again.
 GLANCE = 0.05
-# A dead supervisor's launcher holds its lock until that has died too.
+# The launcher shares its supervisor's lock, so the lock comes free only once both have died.
 _GUARD_PATIENCE = 60.0
 
 
@@ -53,6 +53,7 @@ def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool
 
 
 def unkillable() -> Failure:
+    """Returns the failure that reports a process which has outlasted SIGKILL."""
     return Failure(
         "a process of the task cannot be killed, and any GPUs that it has stay leased until it ends",
         "It is frozen, or stuck in a driver or a network filesystem: look in `dmesg` on its host.",
@@ -60,7 +61,7 @@ def unkillable() -> Failure:
 
 
 def mark_unkillable(state_dir: str, task_id: str) -> None:
-    """Has `ps` and `gpus` show it, until the task has been released."""
+    """Makes `ps` and `gpus` show the task as one that cannot be killed, until it has been released."""
     with suppress(OSError):
         History(state_dir).mark_unkillable(task_id)
         Leases(state_dir).mark_unkillable(task_id)
@@ -92,7 +93,7 @@ def remove_folders(state_dir: str, record: TaskRecord) -> None:
         # A damaged record must not aim the removal at anything else.
         if os.path.basename(folder) == record.id:
             storage.remove_tree(folder)
-    # An executor that is given no state folder has one in its sandbox, whose images no one will use again.
+    # An executor that is given no state folder makes one in its sandbox. Nobody will use those images again.
     own = (f"{folder}/{PRIVATE_FOLDER}/state" for folder in (os.path.dirname(record.sandbox), record.sandbox))
     if state_dir in own and not records.live_ids(state_dir):
         storage.remove_tree(state_dir)
@@ -107,8 +108,11 @@ def remove_files(state_dir: str, record: TaskRecord, *, is_witness: bool = True)
 
 
 def _is_left_to_the_host(record: TaskRecord) -> bool:
-    """Whether the task has files in a Mesos sandbox that this process cannot see. After a reboot the record
-    goes anyway, because the host may have no gpuexec, and the agent removes old sandboxes itself."""
+    """Whether the task has files in a Mesos sandbox that this process cannot see, so that its record must
+    stay for a process on the host.
+
+    After a reboot the record goes anyway, because the host may have no gpuexec, and the agent removes old
+    sandboxes itself."""
     in_a_sandbox = os.path.basename(os.path.dirname(record.scratch_on_host)) == PRIVATE_FOLDER
     return in_a_sandbox and not os.path.isdir(record.scratch_on_host) and record.boot_id == linux.boot_id()
 
@@ -122,7 +126,7 @@ def _clean_up(
     *,
     is_witness: bool = False,
 ) -> bool:
-    """Returns whether the task's processes are known to be gone."""
+    """Cleans up after one crashed task, and returns whether its processes are known to be gone."""
     folder = records.folder_of(state_dir, task_id)
     if record is None:
         # The record comes before anything else, so only a power cut can leave a lease with none.
@@ -135,7 +139,7 @@ def _clean_up(
         state_dir, record, GLANCE if History(state_dir).is_unkillable(task_id) else patience
     ):
         mark_unkillable(state_dir, task_id)
-        # Every command sweeps, so only what the operator can mend is worth a warning each time.
+        # Every command runs a recovery, so only what the operator can mend is worth a warning each time.
         log.at(log.WARNING if obstacle.remedy else log.INFO, "%s", obstacle)
         return False
     if sees_host or not _is_left_to_the_host(record):
@@ -148,13 +152,16 @@ def _clean_up(
 
 
 def clean_up_after(state_dir: str, task_id: str) -> None:
-    """What a guard does once its supervisor has died."""
+    """Cleans up after a task once its supervisor has died. The task's guard calls this."""
     if records.supervisor_is_gone(state_dir, task_id, _GUARD_PATIENCE):
         _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True, is_witness=True)
 
 
 def recover(state_dir: str, *, sees_host: bool = True) -> None:
-    """Cleans up after every crashed task. An executor in its own root filesystem does not see the host."""
+    """Cleans up after every crashed task, and releases the leases of other engines' ended containers.
+
+    `sees_host` is False for an executor in its own root filesystem, which cannot see other tasks'
+    sandboxes."""
     leases = Leases(state_dir)
     # A task's folder comes before its lease and goes after it, so the leases are listed first.
     leased = {name.removesuffix(".json") for name in storage.list_folder(leases.folder)}
@@ -165,7 +172,7 @@ def recover(state_dir: str, *, sees_host: bool = True) -> None:
 
             AccountedLeases(state_dir, is_witness=False).release_unless_tenant_lives(name, _RECOVERY_PATIENCE)
     crashed = records.crashed_ids(state_dir, _RECOVERY_PATIENCE)
-    # A daemon that has not answered for one task would keep us waiting as long for each of its others.
+    # A daemon that has not answered for one task would keep us waiting as long for each of its other tasks.
     silent = set()
     for task_id in crashed:
         try:
@@ -181,7 +188,7 @@ def recover(state_dir: str, *, sees_host: bool = True) -> None:
 
 @contextmanager
 def stand_in(state_dir: str, name: str) -> Iterator[TaskRecord]:
-    """A record with no task, for a command that must keep stored folders from `gc` as a task does."""
+    """Makes a record with no task, so that a command can keep stored folders from `gc` as a task does."""
     record = records.new_record(state_dir, storage.random_name(), name, TaskCgroups.none())
     lock = records.store(state_dir, record)
     try:

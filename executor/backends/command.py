@@ -49,7 +49,8 @@ def _interpreter(root: Root, path: str) -> str | None:
 
 
 def check_command(root: Root, process: Process) -> None:
-    """`root` is the container's root, with its mounts in place."""
+    """Raises Invalid if the command cannot start. `root` is the container's root, with its mounts in
+    place."""
     name = process.argv[0]
     folders = [""] if "/" in name else process.env.get("PATH", "").split(":")
     paths = [os.path.join(process.cwd, folder, name) for folder in folders]
@@ -83,8 +84,9 @@ def check_command(root: Root, process: Process) -> None:
 
 
 def ask_why(loop: Loop, init: int, process: Process, answer: Callable[[Failure | None], None]) -> None:
-    """Looks at a command that the runtime could not start. None means that the command is not to blame.
-    A child looks, because the container's files may be on a server that hangs."""
+    """Finds out why the runtime could not start a command. `answer` gets None if the command is not to blame.
+
+    A child process does the looking, because the container's files may be on a server that hangs."""
 
     def look(_: Send) -> None:
         with Root(f"/proc/{init}/root") as root:

@@ -45,7 +45,7 @@ class Members(Protocol):
 
 
 class Exec:
-    """One process. Its exit code is negative for a signal."""
+    """One process that the supervisor starts in the container. Its exit code is negative for a signal."""
 
     def __init__(
         self,
@@ -61,11 +61,12 @@ class Exec:
         self.early_signals: list[int] = []
 
     def signal(self, number: int) -> None:
-        """Passes a signal on to it, or to the program that it only wraps. SIGKILL takes its group too."""
+        """Passes a signal on to the process, or to the program that it only wraps. SIGKILL goes to its whole
+        group."""
         if self.pid is None or self.ended:
             self._signal_alone(number)
         elif number == signal.SIGKILL:
-            # crun leaves it in the group that the runtime was started in, which is a new one too.
+            # crun leaves the process in the runtime's group, which is also a group of its own.
             os.killpg(os.getpgid(self.pid), number)
         elif top := process_tree.read(self.pid):
             family = list(
@@ -75,7 +76,8 @@ class Exec:
                 process_tree.send(receiver, number)
 
     def stop(self, number: int) -> None:
-        """Sends the stop signal. From now on, what it leaves behind has the rest of the grace."""
+        """Sends the stop signal. From now on, processes that this process leaves behind get the rest of the
+        grace."""
         self.is_being_stopped = True
         self._signal_alone(number)
 
@@ -83,17 +85,21 @@ class Exec:
         if self.pid is None:
             self.early_signals.append(number)
         elif not self.ended:
-            # It is our unreaped child, so its number is its own.
+            # The process is our unreaped child, so no other can have its pid.
             os.kill(self.pid, number)
 
     def end_group(self) -> None:
-        """What a run leaves in its group goes with it, unless all have just been given their grace."""
+        """Kills what an ended process has left in its group, unless a stop has given those processes their
+        grace."""
         if not self.is_being_stopped:
             self.signal(signal.SIGKILL)
 
 
 class Container:
-    """A running container whose init is the supervisor's child. A backend whose is not has a subclass."""
+    """A running container, as the supervisor sees it.
+
+    This class assumes that the init is the supervisor's child. Docker's is not, so DockerContainer overrides
+    the waiting."""
 
     def __init__(
         self,
@@ -120,14 +126,16 @@ class Container:
         self._on_unkillable: Callable[[], None] = lambda: None
         self.keeper = Keeper(loop, lambda: self._keeper_among(self._all_but_init()))
         self.peak_memory: int | None = None
-        """Known once a process has run out of memory."""
+        """The most memory that the container has used. It is set only once a process has run out of
+        memory."""
 
     def _hold(self, fd: int) -> int:
         self._held.callback(os.close, fd)
         return fd
 
     def when_ended(self, callback: Callable[[], None], on_unkillable: Callable[[], None]) -> None:
-        """The second is called if it outlasts `kill`. It may still end later."""
+        """Calls `callback` when the container has ended. Calls `on_unkillable` if the container outlasts
+        `kill`, after which it may still end."""
 
         def ended(_: int = 0) -> None:
             self._gone = True
@@ -138,12 +146,14 @@ class Container:
         self.keeper.hold()
 
     def when_cut_off(self, callback: Callable[[], None]) -> None:
-        """Calls back if what connects its own network dies. The launcher must have ended."""
+        """Calls back if the router of the task's own network dies. The launcher must have ended, so that the
+        router is the supervisor's child."""
         if router := self.launched.router:
             self._loop.on_exit(router, lambda _: callback())
 
     def _end_router(self, pid: int, pidfd: int) -> None:
-        """Waited for, so that the task's ports are free when its end is reported."""
+        """Kills the router and waits briefly for it, so that the task's ports are free when its end is
+        reported."""
         self._loop.forget(pid)
         with suppress(ProcessLookupError, ChildProcessError):
             signal.pidfd_send_signal(pidfd, signal.SIGKILL)
@@ -154,7 +164,8 @@ class Container:
         self._loop.on_exit(self.launched.pid, ended)
 
     def ended_by_another(self) -> Failure | None:
-        """Asked once it has ended: who did that, if it is known to be neither we nor the task."""
+        """Says who ended the container, if that is known to be neither the supervisor nor the task. Call it
+        only once the container has ended."""
         return None
 
     def oom_kills(self) -> int:
@@ -179,7 +190,8 @@ class Container:
         cwd: str | None = None,
         on_start: Callable[[Exec], None] = lambda _: None,
     ) -> Exec:
-        """No `argv` means the job's command, and no `stdio` a new terminal. The caller closes `stdio`."""
+        """Starts a process in the container. With no `argv` it runs the job's command, and with no `stdio` it
+        gets a new terminal. The caller closes `stdio`."""
         name, base = f"exec-{next(self._numbers)}", self.launched.process
         process = Exec(on_start, on_exit, self.task_processes)
         variables = dict(entry.split("=", 1) for entry in base["env"]) | dict(env or {})
@@ -188,7 +200,7 @@ class Container:
         spec |= ({"cwd": cwd} if cwd else {}) | (
             identity_spec(user, base["capabilities"]["bounding"]) if user else {}
         )
-        # In memory, because the variables hold the job's secrets.
+        # The spec stays in memory, because its variables hold the job's secrets.
         with open(spec_fd := os.memfd_create(name), "wb", closefd=False) as file:
             file.write(encoded({**spec, "terminal": stdio is None}))
         flags = ["--detach", "--process", f"/proc/self/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
@@ -209,7 +221,7 @@ class Container:
             if runtime in self._runtimes:
                 _kill_runtime(runtime)
 
-        # Those that start together share the processors.
+        # Processes that start together share the processors.
         seconds = _RUNTIME_SECONDS + len(self._runtimes)
         limit = self._loop.after(seconds, give_up)
 
@@ -231,13 +243,15 @@ class Container:
         return process
 
     def _user(self) -> User:
-        """The task's, as the owners of its files look from here. Without root they are all its own."""
+        """Returns the task's user, as the supervisor sees the owners of the task's files. Without root every
+        file is the task's own."""
         user = self.launched.process["user"]
         return User() if os.geteuid() else User(user["uid"], user["gid"], tuple(user["additionalGids"]))
 
     def _adopt(
         self, process: Exec, command: Process, files: str, code: int, listener: socket.socket | None
     ) -> None:
+        """Takes over a process from the runtime that has just returned, or reports why it did not start."""
         pid = storage.read_text(f"{files}.pid")
         process.error = (process.error or runtime_errors(f"{files}.log")) if code else ""
         for suffix in ("pid", "log", "tty"):
@@ -280,9 +294,10 @@ class Container:
 
         self._loop.on_exit(process.pid, exited, before_reaping)
         for number in process.early_signals:
-            (process.stop if process.is_being_stopped and number != signal.SIGKILL else process.signal)(
-                number
-            )
+            if process.is_being_stopped and number != signal.SIGKILL:
+                process.stop(number)
+            else:
+                process.signal(number)
         process.on_start(process)
 
     def _refused(self, process: Exec, otherwise: int, fault: Failure | None) -> None:
@@ -314,19 +329,23 @@ class Container:
         return min(keepers, default=(0, None))[1]
 
     def task_processes(self) -> list[LiveProcess]:
-        """All that live in the container, but for the init and the child that keeps it up."""
+        """Returns every live process in the container, except the init and its keeper."""
         keeper = self._keeper_among(found := self._all_but_init())
         return [process for process in found if process.pid != keeper]
 
     def orphans(self, processes: Sequence[LiveProcess]) -> list[LiveProcess]:
-        """The init adopts them. One whose parent has only just died may have been read before that."""
+        """Returns the processes whose parent has died, and which the init has therefore adopted.
+
+        A process whose parent has only just died may have been read before its adoption, so a dead parent
+        counts too."""
         # A parent outside our own PID namespace shows as 0.
         unknown = {process.parent for process in processes} - {0, *(process.pid for process in processes)}
         gone = {pid for pid in unknown if pid == self.launched.pid or not process_tree.read(pid)}
         return [process for process in processes if process.parent in gone]
 
     def signal_all(self, number: int) -> None:
-        """Reaches those too that have left their parent's session or changed their user."""
+        """Signals every process of the task, even those that have left their parent's session or changed
+        their user."""
         for process in self._execs:
             process.is_being_stopped |= number != signal.SIGKILL
         starting = [process for process in self._execs if process.pid is None]
@@ -337,7 +356,8 @@ class Container:
                 process_tree.send(member, number)
 
     def kill(self) -> None:
-        """When a PID namespace's init dies, the kernel kills the rest, and only then reports the exit."""
+        """Kills the container by killing its init. The kernel then kills the rest of the PID namespace, and
+        only then reports the init's exit."""
         if not self._gone:
             self._kill_init()
             self._loop.after(_STRAY_SECONDS, self._reap_stray)
@@ -347,8 +367,12 @@ class Container:
             signal.pidfd_send_signal(self._init, signal.SIGKILL)
 
     def _reap_stray(self) -> None:
-        """The init cannot finish dying until every process in the container is reaped. A runtime that has
-        stalled does not reap its child, and one that failed halfway leaves it to us unannounced."""
+        """Reaps dead processes that would keep the init from dying, and repeats until the container has
+        ended.
+
+        The init cannot finish dying until every process in the container is reaped. A runtime that has
+        stalled does not reap its child, and a runtime that failed halfway leaves its child to the supervisor
+        unannounced."""
         if self._gone:
             return
         for runtime in self._runtimes:
@@ -382,21 +406,24 @@ class Container:
 
 
 def _give_pipes(pipes: Sequence[int], uid: int) -> None:
-    """So that the process can open /dev/stderr and the like. Later runtimes than crun 0.17 do this too."""
+    """Gives the pipes to the task's user, so that the process can open /dev/stderr and the like. Runtimes
+    later than crun 0.17 do this too."""
     for fd in pipes if uid and os.geteuid() == 0 else ():
         with suppress(OSError):
             os.fchown(fd, uid, -1)
 
 
 def _kill_runtime(pid: int) -> None:
-    """It is our unreaped child. It leads a group, unless it was held up before it could make one."""
+    """Kills a runtime, which must be an unreaped child, and its group. A runtime that was held up early may
+    have no group yet."""
     os.kill(pid, signal.SIGKILL)
     with suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
 
 
 def _is_runtime_stage(pid: int) -> bool:
-    """Such a process gets its signal once it has become the task's."""
+    """Whether a process still runs the runtime's program. Such a process gets its signal once it has become
+    the task's."""
     with suppress(OSError):
         return any(name in os.readlink(f"/proc/{pid}/exe") for name in ("runc", "crun"))
     return False

@@ -27,36 +27,37 @@ class Backend(Protocol):
     methods have nothing but the record to go by."""
 
     daemon: ClassVar[str | None]
-    """The name of the service that `release` has to ask, if any."""
+    """The name of the daemon that `release` has to ask, if any."""
     has_cgroups: ClassVar[bool]
 
     @staticmethod
     def describe(config: Config) -> str:
-        """For `doctor`: what that service says of itself. Raises if it does not answer."""
+        """Returns what the backend's daemon says of itself, for `doctor`. Raises if the daemon does not
+        answer."""
 
     # In the supervisor, before the launch.
 
     @staticmethod
     def plan_cgroups(task_id: str, limited: Collection[str], *, confined: bool) -> TaskCgroups:
-        """Where the task's cgroups will be. `limited` names the controllers that have a limit."""
+        """Decides where the task's cgroups will be. `limited` names the controllers that have a limit."""
 
     # In the launcher, in this order.
 
     def __init__(self, request: TaskRequest, config: Config, record: TaskRecord) -> None:
-        """Refuses a task that it cannot run."""
+        """Refuses a task that this backend cannot run."""
 
     def find_image(self, request: "ImageRequest") -> "Image": ...
 
     def open_root(self, image: "Image | None") -> Root:
-        """The files that the task will start with, for the isolators to read."""
+        """Opens the files that the task will start with, for the isolators to read."""
 
     def user(self, rootfs: Root, image: "Image | None", name: str | None) -> User: ...
 
     def owner(self, user: User) -> User:
-        """Who owns that user's files, as the launcher sees them."""
+        """Returns the owner of that user's files, as the launcher sees them."""
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
-        """Starts the container with only its init in it. It must not change the edits."""
+        """Starts the container with only its init in it. A backend must not change `edits`."""
 
     # In the supervisor, once the launcher has reported.
 
@@ -67,4 +68,5 @@ class Backend(Protocol):
 
     @staticmethod
     def release(state_dir: str, record: TaskRecord, patience: float, *, is_own: bool) -> Failure | None:
-        """Kills what is left of the task. None is the proof that no process of it remains."""
+        """Kills what is left of the task. Returns None only with proof that no process of the task
+        remains."""

@@ -1,4 +1,4 @@
-"""Keeps a container up through a signal that is sent to all of its processes, and tells when one was.
+"""Keeps a container up through a signal that is sent to all of its processes, and detects such a signal.
 
 The init ends with its one child, the keeper. `systemctl stop` signals every process of a unit, and so would
 end the container before the task's grace. So the supervisor holds the keeper stopped, as a debugger would.
@@ -25,7 +25,8 @@ _LAG_IN_A_SERVICE, _LAG_ELSEWHERE = 1.0, 0.03
 
 
 class Keeper:
-    """`find` returns the keeper's number, or None before the init has made it."""
+    """The supervisor's hold on a container's keeper. `find` returns the keeper's pid, or None before the init
+    has started it."""
 
     def __init__(self, loop: Loop, find: Callable[[], int | None]) -> None:
         self._loop, self._find, self._looks = loop, find, 0
@@ -35,6 +36,7 @@ class Keeper:
         self._counted: set[int] = set()
 
     def hold(self) -> None:
+        """Stops the keeper with ptrace, as soon as the init has started it."""
         if (pid := self._find()) is None:
             if (looks := self._looks + 1) < _LOOKS_FOR_IT:
                 self._looks, self._timer = looks, self._loop.after(LOOK_AGAIN_SECONDS, self.hold)
@@ -51,7 +53,8 @@ class Keeper:
         self._pid = None
 
     def expect(self, number: int) -> None:
-        """The supervisor has had this signal, perhaps as the first of all."""
+        """Notes that the supervisor has had this signal, and that the task's processes may be about to get it
+        too."""
         in_service = "INVOCATION_ID" in os.environ and not os.isatty(0)
         # A signal that waits at the keeper does so for good, and can be evidence only once.
         if number not in self._counted:
@@ -59,7 +62,7 @@ class Keeper:
             self._expected.setdefault(number, time.monotonic() + lag)
 
     def have_all_had(self, number: int) -> bool | None:
-        """Whether the task's processes got an expected signal too. None if it is too early to say."""
+        """Whether the task's processes got an expected signal too. Returns None if it is too early to say."""
         if number not in self._expected or self._pid is None:
             return False
         waiting = read_text(f"/proc/{self._pid}/status").partition("ShdPnd:")[2].split()[:1]
@@ -73,7 +76,7 @@ class Keeper:
         return have
 
     def close(self) -> None:
-        """The init cannot finish dying before its keeper's tracer has reaped it."""
+        """Kills and reaps the keeper. The init cannot finish dying before the keeper's tracer has done so."""
         if self._timer:
             self._timer.cancel()
         if self._pid is not None:

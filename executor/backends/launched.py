@@ -20,15 +20,15 @@ class Process(NamedTuple):
 
 
 class Launched(Message, kw_only=True):
-    """The container is up with nothing in it but its init."""
+    """The launcher's report to the supervisor: the container is up, with nothing in it but its init."""
 
     pid: int
     name: str
-    """What the runtime calls it."""
+    """The runtime's name for the container."""
     runtime: list[str]
     """The OCI runtime's program, with the flags that lead it to this container."""
     process: dict[str, Any]
-    """An OCI process, whose arguments are the job's single command."""
+    """The OCI spec of a process in this container. Its arguments are the job's first command."""
     keepers: tuple[str, ...]
     """The programs that hold the container up, and are not the task's."""
     written: dict[str, str]
@@ -37,7 +37,8 @@ class Launched(Message, kw_only=True):
     cgroups: TaskCgroups
     stop_signal: int = signal.SIGTERM.value
     router: int | None = None
-    """The process that connects its own network to the host's. It becomes the supervisor's child."""
+    """The pid of the process that connects the task's own network to the host's. It becomes the supervisor's
+    child."""
     forwards: tuple[Forward, ...] = ()
     docker_check: DockerCheck | None = None
     unenforced_limits: tuple[str, ...] = ()

@@ -23,12 +23,12 @@ class LiveProcess(NamedTuple):
     pid: int
     parent: int
     started: int = 0
-    """With `pid`, it tells the process from a later one of the same number."""
+    """The start time. Together with `pid`, it tells the process from a later one of the same number."""
     is_shell: bool = False
     caught: int = 0
     ignored: int = 0
     awaited: int = 0
-    """Those that it takes without a handler, as an init such as tini does."""
+    """The signals that the process takes without a handler, as an init such as tini does."""
 
 
 def mask(*numbers: int) -> int:
@@ -36,7 +36,9 @@ def mask(*numbers: int) -> int:
 
 
 def read(pid: int) -> LiveProcess | None:
-    """None if it has ended. It shows as a zombie once its first thread has, while others may run on."""
+    """Reads a process from /proc, or returns None if it has ended.
+
+    A process shows as a zombie once its first thread has ended, while other threads may run on."""
     # The numbers are those of proc_pid_stat(5), where the third field follows the name.
     stat = dict(enumerate(read_text(f"/proc/{pid}/stat").rpartition(")")[2].split(), 3))
     if not stat or (stat[3] in "ZX" and int(stat[20]) <= 1):
@@ -45,13 +47,14 @@ def read(pid: int) -> LiveProcess | None:
 
 
 def has_started_a_program(pid: int) -> bool:
-    """False for a fork that has not, even one that has ended. A runtime may return before it has tried."""
+    """Whether a process has called exec since its fork, even if it has ended since. A runtime may return
+    before its child has tried."""
     flags = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[6:7]
     return not any(int(value) & _FORKED_WITHOUT_EXEC for value in flags)
 
 
 def with_signal_handling(process: LiveProcess) -> LiveProcess:
-    """Adds what only the passing on of a signal needs to know."""
+    """Adds whether the process is a shell, and whether it waits for signals. Only `receivers` needs those."""
     name = read_text(f"/proc/{process.pid}/comm").strip()
     # A script goes by its own name, so its program says more; but busybox is many programs.
     with suppress(OSError):
@@ -67,7 +70,7 @@ def _first_word(pid: int) -> str:
 
 
 def open_pidfd(process: LiveProcess) -> int | None:
-    """None if it has ended, even if another has its number now."""
+    """Opens a pidfd for the process. Returns None if it has ended, even if another has its number now."""
     with suppress(ProcessLookupError):
         pidfd = os.pidfd_open(process.pid)
         if (now := read(process.pid)) and now.started == process.started:
@@ -86,7 +89,7 @@ def send(process: LiveProcess, number: int) -> None:
 
 
 def families(heads: Iterable[LiveProcess], everyone: Collection[LiveProcess]) -> list[LiveProcess]:
-    """The heads, and then all that descend from them."""
+    """Returns the heads, and then all the processes that descend from them."""
     children: dict[int, list[LiveProcess]] = {}
     for process in everyone:
         children.setdefault(process.parent, []).append(process)
@@ -97,13 +100,14 @@ def families(heads: Iterable[LiveProcess], everyone: Collection[LiveProcess]) ->
 
 
 def _is_in_background(process: LiveProcess) -> bool:
-    """A shell starts what is followed by `&` with these two ignored."""
+    """Whether a shell started the process with `&`. A shell starts such a process with SIGINT and SIGQUIT
+    ignored."""
     both = mask(signal.SIGINT, signal.SIGQUIT)
     return process.ignored & both == both
 
 
 def receivers(top: LiveProcess, number: int, everyone: Collection[LiveProcess]) -> list[LiveProcess]:
-    """Who gets a signal that is passed on to a command: the command, unless it is only a wrapping shell.
+    """Chooses who gets a signal that is passed on to a command: the command, unless it is a wrapping shell.
 
     SIGUSR1 would end `sh -c "train; upload"`, and `train` would never hear of it. So a shell that has no
     trap for the signal stands aside for the programs in its foreground that are ready for it. If none is,

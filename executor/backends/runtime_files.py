@@ -1,4 +1,4 @@
-"""Speaking to crun or runc: which it is, and the JSON that goes each way."""
+"""Helps to call crun or runc: tells which of them a program is, and handles the JSON that goes each way."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ _MESSAGE = re.compile(r'"msg"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 def is_crun(program: str) -> bool:
-    """Whatever it is called. runc refuses this flag."""
+    """Whether a runtime is crun, whatever its file is called. runc refuses the flag that is tried here."""
     return programs.run([program, "--cgroup-manager=disabled", "--version"], _ANSWER_SECONDS).status == 0
 
 
@@ -29,7 +29,8 @@ def encoded(spec: object) -> bytes:
 
 
 def identity_spec(user: User, granted: Sequence[str], ambient: Sequence[str] = ()) -> dict[str, Any]:
-    """Who a process runs as. Root holds every capability that is granted, and another user `ambient`."""
+    """Returns the user and capabilities of an OCI process. Root holds every capability in `granted`, and any
+    other user those in `ambient`."""
     held = granted if user.uid == 0 else ambient
     passed_on = {"inheritable": ambient, "ambient": ambient} if ambient else {}
     return {
@@ -39,8 +40,11 @@ def identity_spec(user: User, granted: Sequence[str], ambient: Sequence[str] = (
 
 
 def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The limit to start the runtime with. Under a race in runc's exec, a process keeps the one that runc
-    inherited: https://github.com/opencontainers/runc/issues/4195"""
+    """Returns the limit on open files to start the runtime with, which is the process's own if that is
+    enough.
+
+    Under a race in runc's exec, a process keeps the limit that runc inherited:
+    https://github.com/opencontainers/runc/issues/4195"""
     for limit in process["rlimits"]:
         if limit["type"] == "RLIMIT_NOFILE" and limit["soft"] >= _RUNTIMES_OWN_FILES:
             return limit["soft"], limit["hard"]
@@ -48,7 +52,8 @@ def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def runtime_errors(log_path: str) -> str:
-    """For people to read: runtimes word these as they like. An entry may take one line or several."""
+    """Returns the last messages in a runtime's log. They are only for people to read, since runtimes word
+    them as they like. An entry may take one line or several."""
     messages = []
     for quoted in _MESSAGE.findall(storage.read_text(log_path)):
         with suppress(msgspec.DecodeError):

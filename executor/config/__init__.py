@@ -109,7 +109,8 @@ class Config(Settings, frozen=True):
     wrapper: WrapperSettings = WrapperSettings()
     isolators: dict[str, dict[str, Any]] = {}  # noqa: RUF012
     roles: dict[str, dict[str, Any]] = {}  # noqa: RUF012
-    """Empty once loaded: `load_config` applies one role's tables, and drops the rest."""
+    """The tables of each Mesos role. This is empty once loaded: `load_config` applies one role's, and drops
+    the rest."""
 
     def __post_init__(self) -> None:
         check_version(self.version)
@@ -120,14 +121,18 @@ ConfigFlags = str | Sequence[str] | None
 
 
 def chosen_configs(flags: ConfigFlags = None) -> list[str]:
-    """What is to be read in place of the usual folder, if anything."""
+    """Returns the files and folders to read in place of the usual folder: those of --config, or else
+    GPUEXEC_CONFIG."""
     named = [flags] if isinstance(flags, str) else flags or ()
-    return list(filter(None, named)) or list(filter(None, [os.environ.get("GPUEXEC_CONFIG")]))
+    if paths := [path for path in named if path]:
+        return paths
+    variable = os.environ.get("GPUEXEC_CONFIG")
+    return [variable] if variable else []
 
 
 def _is_there(path: str) -> bool:
     try:
-        # One that cannot be reached is an error when it is read, and never taken for absent.
+        # A path that cannot be reached is never taken for absent. It is an error when it is read.
         with suppress(PermissionError):
             os.lstat(path)
     except OSError:
@@ -136,7 +141,8 @@ def _is_there(path: str) -> bool:
 
 
 def _files_in(folder: str) -> list[str]:
-    """Editors and package managers leave files under other endings, or hidden."""
+    """Lists a folder's config files in order. Hidden files and other endings are passed over, since editors
+    and package managers leave those."""
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
@@ -145,7 +151,8 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _main_file(folder: str) -> list[str]:
-    """The folder's config.toml, or the same in another format. Two are refused, since either may be stale."""
+    """Finds the folder's config.toml, or the same in another format. Two are refused, since either may be
+    stale."""
     paths = [os.path.join(folder, f"config.{ending}") for ending in ("toml", "yaml", "yml", "json")]
     if len(found := list(filter(os.path.lexists, paths))) > 1:
         remedy = f"Keep one, and remove the rest or move them into {os.path.join(folder, 'config.d')}."
@@ -159,7 +166,7 @@ def _files_of_host(folder: str) -> list[str]:
 
 
 def config_files(flags: ConfigFlags = None) -> list[str]:
-    """The files in force, each to be laid over those before it."""
+    """Returns the config files in force, each to be laid over those before it."""
     if not (chosen := chosen_configs(flags)):
         return _files_of_host(CONFIG_FOLDER)
     files = []
@@ -177,7 +184,7 @@ def config_documents(flags: ConfigFlags = None) -> list[tuple[str, dict[str, Any
 
 
 def load_config(flags: ConfigFlags = None, role: str | None = None) -> Config:
-    """The settings in force, for a task of this Mesos role or for the host itself."""
+    """Returns the settings in force for a task of that Mesos role, or with no role for the host itself."""
     if not (files := config_documents(flags)):
         return Config()
     if len(files) == 1 and "roles" not in files[0][1] and "..." not in str(files[0][1]):
@@ -188,7 +195,8 @@ def load_config(flags: ConfigFlags = None, role: str | None = None) -> Config:
 
 
 def load_every_role(flags: ConfigFlags = None) -> dict[str | None, Config]:
-    """For checks, which should find a role's fault before its first task does. None is the host itself."""
+    """Returns the config of each role, so that a check finds a role's fault before its first task does. The
+    key None is the host itself."""
     from executor.config.layers import Stack
 
     stack = Stack(Config, config_documents(flags))
@@ -200,6 +208,7 @@ def state_folder() -> str:
         return os.path.abspath(chosen)
     if os.geteuid() == 0:
         return STATE_FOLDER
-    # A cluster's hosts share a home folder, and each would take the others' tasks for crashed ones.
+    # The host's name is in the path because a cluster's hosts share a home folder. Each would otherwise take
+    # the others' tasks for crashed ones.
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.join(home, "gpuexec", os.uname().nodename)

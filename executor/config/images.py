@@ -11,6 +11,8 @@ def _check_connections(count: int | None) -> None:
 
 
 class RegistrySettings(Settings, frozen=True):
+    """The settings of one registry, in [images.registries]."""
+
     mirrors: tuple[str, ...] = ()
     ca_file: str | None = None
     plain_http: bool = False

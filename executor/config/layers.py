@@ -13,7 +13,7 @@ from executor.documents import DocumentError
 T = TypeVar("T")
 
 _BELOW = "..."
-# These are read with no task at hand, and so with no role.
+# These keys are read with no task at hand, and so with no role.
 NOT_BY_ROLE = ("version", "history", "submit", "wrapper", "roles")
 
 
@@ -59,7 +59,7 @@ def _laid_over(below: Any, above: Any, default: Any, key: str = "") -> Any:
 
 
 def _is_role(name: str) -> bool:
-    """By the rules of Mesos's own roles::validate."""
+    """Whether a name is a valid Mesos role, by the rules of Mesos's own roles::validate."""
     return name == "*" or all(
         part not in ("", ".", "..", "*")
         and not part.startswith("-")
@@ -96,7 +96,8 @@ class Stack(Generic[T]):
         return list(dict.fromkeys(layer.role for layer in self._of_roles if layer.role))
 
     def layers(self, role: str | None = None) -> list[Layer]:
-        """The files, and then the tables of the role's parents and its own: `eng`, and then `eng/ml`."""
+        """Returns the layers for a role, lowest first: the files, then the tables of the role's parents, then
+        its own. So `eng` comes before `eng/ml`."""
         parts = role.split("/") if role else []
         lineage = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
         return self._files + [layer for name in lineage for layer in self._of_roles if layer.role == name]
@@ -132,8 +133,8 @@ class Stack(Generic[T]):
         return self._merged(layers, layers[-1].name)
 
     def origins(self, keys: Sequence[str], role: str | None = None) -> list[Layer | None]:
-        """The layers that a value comes from, which are several for a list that was added to. None stands
-        for the default."""
+        """Returns the layers that a value comes from, which are several for a list that was added to. None
+        stands for the default."""
         found: list[Layer | None] = [None]
         for layer in self.layers(role):
             if layer.has(keys):

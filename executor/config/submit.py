@@ -14,7 +14,8 @@ class SubmitSettings(Settings, frozen=True):
     tls: bool = False
     ca_file: str | None = None
     code_store: str | None = None
-    """For code that is too large to ride in the job: a shared folder, or a registry's repository."""
+    """Where to put code that is too large to go inside the job: a shared folder, or a registry's
+    repository."""
     own_ids: bool = False
     """A job that names no user runs with its submitter's user and group ids."""
     ssh: tuple[str, ...] = ("ssh",)

@@ -1,1 +1,1 @@
-"""The same GPUs for other container engines."""
+"""Gives the containers of other engines, such as Docker and Podman, the same GPUs as gpuexec's own tasks."""

@@ -29,7 +29,8 @@ _VERSION = "0.5.0"
 _KIND = "nvidia.com/gpu"
 _UNNARROWED = "usual"
 GRANT_PREFIX = "GPUEXEC_CDI_GPU_"
-"""Engines let one device's variable replace another's, so each GPU has its own."""
+"""Starts the name of each variable that grants a GPU. Engines let one device's variable replace another's, so
+each GPU has its own."""
 
 
 class Origin(NamedTuple):
@@ -41,7 +42,8 @@ class Origin(NamedTuple):
 
     @property
     def narrowed_to(self) -> str:
-        """Empty if it is not narrowed. In a spec of the first release, no capabilities meant these two."""
+        """The driver capabilities that the spec is narrowed to, or an empty string if it is not narrowed. In
+        a spec that the first release wrote, no capabilities meant compute and utility."""
         return "" if self.capabilities == _UNNARROWED else self.capabilities or "compute,utility"
 
     @classmethod
@@ -72,7 +74,8 @@ def _hook(stage: str, argv: list[str], env: list[str]) -> Hook:
 
 
 def generate(installation: Installation, requested: str) -> Spec:
-    """A faulty GPU is listed too: the hook refuses it, and a quarantine does not make the spec stale."""
+    """Makes this host's spec. A faulty GPU is listed too: the hook refuses it, so a quarantine does not make
+    the spec stale."""
     settings, state_dir = load_config(installation.config).gpu, installation.state_dir
     asked = {capabilities.VARIABLE: requested}
     setup = GpuSetup(settings, state_dir, None, asked, Needs(), nullcontext([]), narrowed=bool(requested))
@@ -103,6 +106,7 @@ def generate(installation: Installation, requested: str) -> Spec:
 
 
 def why_stale(spec: Spec) -> str | None:
+    """Says why an installed spec no longer fits this host, or returns None if it does."""
     origin, old = Origin.of(spec), spec.container_edits
     fresh = generate(origin.installation, origin.narrowed_to)
     if (loaded := Origin.of(fresh).driver_version) != origin.driver_version:
@@ -119,6 +123,7 @@ def why_stale(spec: Spec) -> str | None:
 
 
 def command_for(spec: Spec, path: str) -> str:
+    """Returns the command that would write that spec again."""
     (state_dir, config), _, requested = Origin.of(spec)
     words = ["env", f"GPUEXEC_STATE_DIR={state_dir}"] if state_dir != STATE_FOLDER else []
     words += ["gpuexec", "cdi", "-o", path]

@@ -79,7 +79,8 @@ def render(spec: Spec, path: str = "") -> bytes:
 
 
 def write(spec: Spec, path: str, state_dir: str) -> None:
-    """Engines watch the folder, so the file appears whole. Its place is noted for `doctor` and `gc`."""
+    """Writes a spec so that it appears whole, since engines watch the folder. Its path is noted for `doctor`
+    and `gc`."""
     path = os.path.abspath(path)
     with step(f"write {path}"):
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -90,7 +91,8 @@ def write(spec: Spec, path: str, state_dir: str) -> None:
 
 
 def _our_spec(path: str, content: bytes, *, was_written: bool) -> Spec | None:
-    """Other vendors' specs are in the same folders, and one may have replaced ours. Raises for damage."""
+    """Decodes a spec if it is gpuexec's, and raises if it is damaged. Other vendors' specs are in the same
+    folders, and one may have replaced ours."""
     decode = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode
     if HOOKS_MODULE.encode() not in content and (not was_written or decode(content)):
         return None
@@ -99,7 +101,7 @@ def _our_spec(path: str, content: bytes, *, was_written: bool) -> Spec | None:
 
 
 def installed(state_dir: str) -> Installed:
-    """Our specs: those in the engines' folders, and those that `write` put elsewhere."""
+    """Finds gpuexec's specs: those in the engines' folders, and those that `write` put elsewhere."""
     names = storage.list_folder(notes := f"{state_dir}/cdi")
     records = filter(None, (storage.read_record(f"{notes}/{name}", _Written) for name in names))
     written = [os.path.realpath(record.path) for record in records]

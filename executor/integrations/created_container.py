@@ -19,7 +19,7 @@ _FLAGS = {"nosuid": os.ST_NOSUID, "nodev": os.ST_NODEV, "noexec": os.ST_NOEXEC}
 
 @contextmanager
 def _pinned(rootfs: Root, path: str) -> Iterator[str]:
-    """A name for the path that no link in the container can lead elsewhere."""
+    """Yields a name for the path that no link in the container can lead elsewhere."""
     with rootfs.locate(path) as at:
         fd = os.open(at.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=at.folder_fd)
     try:
@@ -33,7 +33,9 @@ def _bind(rootfs: Root, mount: Mount) -> None:
     (rootfs.make_folder if os.path.isdir(mount.host_path) else rootfs.make_file)(mount.container_path)
     with _pinned(rootfs, mount.container_path) as target:
         linux.bind(mount.host_path, target)
-    flags = sum(_FLAGS[option] for option in mount.options) | linux.MS_RDONLY * mount.read_only
+    flags = sum(_FLAGS[option] for option in mount.options)
+    if mount.read_only:
+        flags |= linux.MS_RDONLY
     with _pinned(rootfs, mount.container_path) as mounted:
         linux.mount("", mounted, flags=linux.MS_REMOUNT | linux.MS_BIND | flags)
 
@@ -44,7 +46,8 @@ def _make_node(rootfs: Root, device: Device) -> None:
 
 
 def allow(pid: int, devices: Sequence[Device]) -> None:
-    """Only on cgroup v1. On v2 the rules are a program, which only the runtime can write."""
+    """Adds the devices to the container's rules. That works only on cgroup v1: on v2 the rules are a program,
+    which only the runtime can write."""
     own = next(path for name, path in host_cgroups.own_cgroups(pid).items() if "devices" in name.split(","))
     with step("allow the container its devices"):
         for device in devices:
@@ -53,7 +56,8 @@ def allow(pid: int, devices: Sequence[Device]) -> None:
 
 
 def add(pid: int, rootfs_path: str, mounts: Sequence[Mount], devices: Sequence[Device] = ()) -> None:
-    """Leaves this process in the container's mount namespace, where the host's files are still in sight."""
+    """Makes the mounts and nodes in the container. This process stays in the container's mount namespace,
+    where the host's files are still in sight."""
     if not (mounts or devices):
         return
     with step("add the driver to the container"), open(f"/proc/{pid}/ns/mnt", "rb") as namespace:

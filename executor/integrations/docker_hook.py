@@ -39,6 +39,7 @@ def is_ours(path: str) -> bool:
 
 
 def nvidias_own() -> str | None:
+    """Returns the path of NVIDIA's own hook, if that is installed."""
     found = (programs.find_program(DOCKER_HOOK, [folder]) for folder in programs.search_path())
     return next((path for path in found if path and not is_ours(path)), None)
 
@@ -60,7 +61,7 @@ def install(installation: Installation) -> None:
 
 
 def _count_asked(container_id: str, mount_sources: Iterable[str]) -> int | None:
-    """The N of `--gpus N`, which any free GPUs can meet.
+    """Returns the N of `--gpus N`, which any free GPUs can meet, or None if the request is no count.
 
     The spec has it as 0,1,..., just like a list of devices, and Docker answers no question about a
     container that it is starting. But it keeps the request beside the files that it mounts in /etc."""
@@ -68,7 +69,7 @@ def _count_asked(container_id: str, mount_sources: Iterable[str]) -> int | None:
         path = f"{os.path.dirname(os.path.dirname(source))}/{container_id}/hostconfig.json"
         with suppress(OSError, msgspec.DecodeError), open(path, "rb") as file:
             requests = msgspec.json.decode(file.read(), type=_HostConfig).device_requests or []
-            # Of several, Docker lets the last one set the variable.
+            # Of several requests, Docker lets the last one set the variable.
             counts = [request.count for request in requests if request.driver in ("", "nvidia")]
             return counts[-1] if counts and counts[-1] > 0 else None
     return None

@@ -30,7 +30,8 @@ _SHORT_ID = 12
 def edits_for(
     grant: Grant, rootfs: Root, state_dir: str, env: Mapping[str, str], mounts: Sequence[Mount] = ()
 ) -> Edits:
-    """`mounts` are those that the engine makes."""
+    """Returns the GPU isolator's edits for another engine's container. `mounts` are those that the engine
+    makes."""
     others = Edits(mounts=list(mounts))
     container = ContainerConfig(rootfs=rootfs, has_image=True, env=env, job_env=env, others=others)
     return GpuIsolator(grant, state_dir).prepare(container)
@@ -48,12 +49,13 @@ class EngineContainer:
         self.lease_id = storage.random_name()
 
     def lease(self, wanted: WantedGpus, pid: int, cdi_capabilities: str | None = None) -> Grant:
-        """The lease lasts as long as that process.
+        """Leases the container's GPUs for as long as the process `pid` lives.
 
-        Under CDI the spec has settled the nodes, whatever the container's variables."""
+        `cdi_capabilities` is given under CDI, where the spec has settled the nodes, whatever the container's
+        variables."""
         state_dir, bundle, env = self._state_dir, self._bundle, dict(self._bundle.env)
         if cdi_capabilities is not None:
-            # Unlike the others, compat32 needs no node, so a spec that is not narrowed can add it.
+            # Unlike other capabilities, compat32 needs no node, so an unnarrowed spec can add it.
             named = capabilities.DEFAULT | capabilities.requested(env) & {"compat32"}
             env[capabilities.VARIABLE] = cdi_capabilities or ",".join(named)
         trust = Trust(bundle.is_admin, lambda *_: True) if cdi_capabilities is None else None
@@ -89,11 +91,11 @@ class EngineContainer:
                 raise Busy(
                     busy.problem, "Stop the holder, or let containers share GPUs with wrapper.share."
                 ) from busy
-        # It can open every GPU, so a position would name one of the host's.
+        # A privileged container can open every GPU, so a position would count among all of the host's.
         return replace(grant, as_uuids=True) if bundle.is_privileged else grant
 
     def edits(self, grant: Grant) -> Edits:
-        # Its own mount of a driver is of one that may be long gone, so that alone gives way to ours.
+        # The container may mount a driver that is long gone, so that mount alone gives way to ours.
         theirs = [mount for mount in self._bundle.mounts if mount.container_path != MOUNT_POINT]
         return edits_for(grant, self._rootfs, self._state_dir, self._bundle.env, theirs)
 

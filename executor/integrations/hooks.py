@@ -100,7 +100,8 @@ def _serve_docker(arguments: Sequence[str]) -> None:
 
 
 def _release(arguments: Sequence[str]) -> None:
-    """Any later command would do this too, but a task that waits for the GPU should not have to."""
+    """Releases the leases of containers that have ended. Any later command would do this too, but a task that
+    waits for the GPU should not have to wait for a command."""
     from executor.state.tenants import AccountedLeases
 
     state_dir, _, *own = arguments

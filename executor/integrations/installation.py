@@ -16,7 +16,7 @@ class Installation(NamedTuple):
 
     state_dir: str
     config: tuple[str, ...]
-    """With none it is the usual folder, whatever that holds by then."""
+    """The config's files and folders. With none, the usual folder is read, whatever it holds by then."""
 
     @classmethod
     def current(cls, config_flags: ConfigFlags, state_flag: str | None = None) -> "Installation":
@@ -25,16 +25,23 @@ class Installation(NamedTuple):
 
     @classmethod
     def from_hook(cls, state_dir: str, config: str) -> "Installation":
-        return cls(state_dir, tuple(json.loads(config) if config.startswith("[") else filter(None, [config])))
+        if config.startswith("["):
+            return cls(state_dir, tuple(json.loads(config)))
+        return cls(state_dir, (config,) if config else ())
 
     @property
     def wrapper_flags(self) -> list[str]:
         flags = [f"--gpuexec-config={path}" for path in self.config]
-        return flags + [f"--gpuexec-state-dir={self.state_dir}"] * (self.state_dir != STATE_FOLDER)
+        if self.state_dir != STATE_FOLDER:
+            flags.append(f"--gpuexec-state-dir={self.state_dir}")
+        return flags
 
     def hook(self, verb: str, *arguments: str) -> tuple[list[str], list[str]]:
-        """Returns a command and its whole environment, so that nothing of the container's reaches it."""
-        env = [f"PATH={SYSTEM_PATH}", *(f"PYTHONPATH={p}" for p in [os.environ.get("PYTHONPATH")] if p)]
-        # Installed specs have one argument for it, so several paths go there as JSON.
+        """Returns a hook's command and its whole environment, so that no variable of the container's reaches
+        the hook."""
+        env = [f"PATH={SYSTEM_PATH}"]
+        if python_path := os.environ.get("PYTHONPATH"):
+            env.append(f"PYTHONPATH={python_path}")
+        # Installed specs have one argument for the config, so several paths go there as JSON.
         config = json.dumps(self.config) if len(self.config) > 1 else "".join(self.config)
         return [sys.executable, "-Pm", HOOKS_MODULE, verb, self.state_dir, config, *arguments], env

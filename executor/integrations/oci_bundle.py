@@ -63,7 +63,7 @@ class _Linux(Struct):
 
 
 class _Spec(Struct):
-    """The parts that are read or changed. All else is written back as it came."""
+    """The parts of an OCI spec that are read or changed. All else is written back as it came."""
 
     process: _Process
     root: _Root
@@ -99,18 +99,20 @@ class OciBundle:
         ]
         hooks = [hook for stage in (spec.hooks or {}).values() for hook in stage or ()]
         self.docker_hook = next((h.path for h in hooks if os.path.basename(h.path) == DOCKER_HOOK), None)
-        """Docker adds it for `--gpus`."""
+        """The path of the hook that Docker adds for `--gpus`, if the spec has that hook."""
         held = spec.process.capabilities.bounding if spec.process.capabilities else None
         self.is_admin = "CAP_SYS_ADMIN" in (held or ())
         self.is_served = DOCKER_LIFELINE in self._mount_points or any(
             HOOKS_MODULE in (hook.args or ()) for hook in hooks
         )
-        """By gpuexec's docker backend, by its CDI spec, or by an earlier pass through the wrapper."""
+        """Whether gpuexec has seen to the container's GPUs already: through its docker backend, its CDI spec,
+        or an earlier pass through the wrapper."""
         rules = spec.linux.resources.devices if spec.linux.resources else None
         self.is_privileged = any(rule.allow and (rule.type or "a") == "a" for rule in rules or ())
 
     def refuse_other_gpus(self, granted: Collection[Device]) -> None:
-        """Another task may hold them. Nothing can keep a privileged container from any."""
+        """Refuses a container that also asks for GPU nodes outside its grant, since another task may hold
+        those. A privileged container is let through, because nothing can keep it from any GPU."""
         others = sorted(device.path for device in self.devices - set(granted) if is_gpu(device))
         if others and not self.is_privileged:
             raise Invalid(
@@ -119,7 +121,8 @@ class OciBundle:
             )
 
     def apply(self, edits: Edits) -> None:
-        """Ours replace the engine's in the same place, such as the volume of a driver that is long gone."""
+        """Writes the edits into the spec. They replace the engine's mounts and devices at the same paths,
+        such as the volume of a driver that is long gone."""
         raw, linux = self._raw, self._raw["linux"]
         # With no PATH of its own, the container would be left with only the driver's folder.
         env = edits.environment({"PATH": SYSTEM_PATH} | self.env)
@@ -142,7 +145,7 @@ class OciBundle:
 
     def save(self) -> None:
         with step("write the container's spec"):
-            # It holds the container's secrets, so it stays as private as it was.
+            # The spec holds the container's secrets, so it stays as private as it was.
             umask = os.umask(0o777 & ~stat.S_IMODE(os.stat(self._path).st_mode))
             try:
                 storage.write_atomically(self._path, json.dumps(self._raw).encode())

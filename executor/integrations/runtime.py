@@ -1,7 +1,7 @@
 """`gpuexec-runtime`: stands in for runc or crun, and adds GPUs to the containers that ask for them.
 
-An engine calls this several times for every container, so the rest of gpuexec is imported only for one
-that asks.
+An engine calls this several times for every container, so the rest of gpuexec is imported only for a
+container that asks for GPUs.
 """
 
 import os

@@ -31,7 +31,8 @@ class RuntimeCall:
                 if not equals and name in _WITH_VALUE and rest:
                     taken.append(value := rest.pop())
                 self.flags[name] = value
-                self.configs += [value] * (name == "gpuexec-config")
+                if name == "gpuexec-config":
+                    self.configs.append(value)
             else:
                 self.words.append(word)
                 self.after_verb = self.after_verb or len(self.passed_on) + 1
@@ -53,7 +54,8 @@ class RuntimeCall:
 
 
 def refuse(call: RuntimeCall, message: str) -> int:
-    """Engines show their user the last error in the runtime's log, and not its standard error."""
+    """Reports an error, and returns the exit status for it. The error goes in the runtime's log too, because
+    engines show their user the last error there, and not standard error."""
     import json
     from contextlib import suppress
 

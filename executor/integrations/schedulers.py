@@ -12,7 +12,8 @@ def scheduler_of(env: Mapping[str, str]) -> str | None:
 
 
 def check_stays_inside(env: Mapping[str, str], limited: Collection[str], *, is_v2: bool) -> None:
-    """On cgroup v2 a task with limits goes beside its caller, where the job's own limits do not reach."""
+    """Refuses limits inside another scheduler's job on cgroup v2. There a task with limits goes beside its
+    caller, where the job's own limits do not reach."""
     if (scheduler := scheduler_of(env)) and limited and is_v2:
         raise Failure(
             f"on cgroup v2 a {min(limited)} limit would take the task out of its {scheduler} job's cgroup",

@@ -9,7 +9,9 @@ from isolators.leasing.leases import Leases
 
 
 def used_elsewhere(store: VolumeStore, state_dir: str) -> set[str]:
-    """A volume's name has a random part, so finding it in a path is enough, whatever the namespace."""
+    """Returns the folders of the driver volumes that a container's lease, a CDI spec or any mount names.
+
+    A volume's name has a random part, so finding that name in a path is enough, whatever the namespace."""
     paths = [f"{lease.tenant.volume}/" for lease in Leases(state_dir).all() if lease.tenant]
     paths += [
         mount.host_path

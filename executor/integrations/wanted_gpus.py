@@ -23,7 +23,7 @@ class WantedGpus(Struct, frozen=True):
     source: str
     names: Sequence[str] = ()
     count: int | None = None
-    """Where there are no names. None means all, and 0 the driver alone."""
+    """How many GPUs are wanted, if there are no names. None means all, and 0 the driver alone."""
 
     def request(self, gpus: Sequence[Gpu]) -> GpuRequest:
         uuids = []
@@ -42,7 +42,8 @@ def _entries(value: str) -> list[str]:
 
 
 def _from_swarm(env: Mapping[str, str]) -> WantedGpus | None:
-    """Operators call the resource gpu, NVIDIA-GPU and more, so a GPU is known by its UUID."""
+    """Reads the GPUs that Docker Swarm has granted. Operators call the resource gpu, NVIDIA-GPU and more, so
+    a GPU is also known by its UUID."""
     granted = {name: _entries(value) for name, value in env.items() if name.startswith(_SWARM)}
     names: dict[str, list[str]] = {}
     counted = None
@@ -59,6 +60,7 @@ def _from_swarm(env: Mapping[str, str]) -> WantedGpus | None:
 
 
 def wanted_by_variables(env: Mapping[str, str], settings: WrapperSettings) -> WantedGpus | None:
+    """Returns what a container's variables ask for, as far as the settings let variables ask, or None."""
     if wanted := _from_swarm(env):
         return wanted if wanted.count != 0 else None
     value = env.get(_VISIBLE, "all" if is_legacy_image(env) else "")
@@ -78,7 +80,8 @@ def wanted_by_variables(env: Mapping[str, str], settings: WrapperSettings) -> Wa
 
 
 def wanted_through_docker(env: Mapping[str, str], count: int | None) -> WantedGpus | None:
-    """What `docker run --gpus` asks for. No image can make that request, so it needs no switch."""
+    """Returns what `docker run --gpus` asks for. No image can make that request, so no setting has to allow
+    it."""
     wanted = (
         WantedGpus("--gpus", count=count)
         if count

@@ -16,7 +16,7 @@ from isolators.errors import as_failure
 
 
 def _start_detached(call: RuntimeCall, runtime: str) -> tuple[int, int | None]:
-    """Returns the runtime's status, and the PID of the container's first process."""
+    """Runs the runtime, and returns its status and the PID of the container's first process."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = list(call.passed_on)
         if not (pid_file := call.flags.get("pid-file")):
@@ -80,7 +80,7 @@ def _serve(call: RuntimeCall, runtime: str) -> int | None:
 
 
 def serve(call: RuntimeCall, runtime: str) -> int | None:
-    """Returns an exit status, or None if the runtime has yet to be run."""
+    """Gives the container its GPUs. Returns an exit status, or None if the runtime has yet to be run."""
     process.begin()
     try:
         return _serve(call, runtime)

@@ -1,4 +1,7 @@
-"""The GPU steps of a launch, in order: driver, inventory, requirements, lease, nodes."""
+"""Gets GPUs for one container, in this order: driver, inventory, requirements, lease, device nodes.
+
+The launcher, the CDI spec and other engines' containers all get theirs here.
+"""
 
 import os
 from collections.abc import Collection, Mapping
@@ -31,6 +34,8 @@ from isolators.security import plain_name
 
 
 def requirements_check(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
+    """Returns a function that says why a GPU does not meet the requirements under this driver, or None."""
+
     def unmet(gpu: Gpu) -> Failure | None:
         refusal = compat.why_not(driver, [gpu]) if compat else None
         return requirements.unmet(
@@ -41,9 +46,10 @@ def requirements_check(requirements: Requirements, driver: str, cuda: str, compa
 
 
 class GpuSetup:
-    """What this host has for one container. `keep` holds `gc` off the folders that are put in its list.
+    """The driver and the GPUs that this host has for one container. Making a GpuSetup finds both.
 
-    `narrowed` says that the capabilities in `env` are the job's own choice, and so all that it gets."""
+    `keep` yields a list, and keeps `gc` off the folders that are put in it. `narrowed` says that the driver
+    capabilities in `env` are the job's own choice, so that the container gets no others."""
 
     def __init__(
         self,
@@ -62,7 +68,8 @@ class GpuSetup:
         self._requirements = Requirements(needs, env)
         with keep as in_use:
             self.driver = driver = locate(settings, state_dir, self._provided, self._named)
-            in_use += filter(None, [driver.own_volume])
+            if driver.own_volume:
+                in_use.append(driver.own_volume)
         self.found = grant.take_inventory(settings, state_dir, driver)
         self._compat = find_compat(image) if image and settings.forward_compatibility else None
         self.unmet = requirements_check(
@@ -90,7 +97,8 @@ class GpuSetup:
     def grant_of(
         self, gpus: list[Gpu], imex_channels: Collection[int] = (), trust: Trust | None = None
     ) -> Grant:
-        """With no `trust`, the container's variables bring no device node."""
+        """Returns what the container gets with those GPUs. With no `trust`, its variables add no device
+        node."""
         compat, cuda, settings = self._compat, self.found.cuda_version, self._settings
         why_not = compat.why_not(self.driver.version, gpus) if compat else None
         if compat:
@@ -117,7 +125,10 @@ class GpuSetup:
 
 
 def _trust(request: TaskRequest, config: Config) -> Trust:
-    """The caller's own variables are as good as `--device`. A framework's or an image's need the policy."""
+    """Says which of the device nodes that variables ask for the task may have.
+
+    The variables of `gpuexec run`'s caller are as good as `--device`. A framework's or an image's need the
+    policy's consent."""
 
     def may_have(variable: str, node: str) -> bool:
         is_callers = request.confinement is None and variable in request.job.env
@@ -130,6 +141,8 @@ def _trust(request: TaskRequest, config: Config) -> Trust:
 
 
 def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfig) -> Grant:
+    """Takes the task's GPUs: those that a Mesos agent has granted, or else free ones, which may mean a
+    wait."""
     job, state_dir, task_id, settings = request.job, request.state_dir, request.id, config.gpu
     image, keep = container.rootfs if container.has_image else None, records.using(state_dir, task_id)
     narrowed = bool(job.env.get(capabilities.VARIABLE, "").strip())

@@ -1,4 +1,4 @@
-"""What it takes for a framework's job to have its squashfs image mounted."""
+"""Lets a framework's job have its squashfs image mounted, if the operator's policy allows that file."""
 
 import os
 from collections.abc import Iterator
@@ -27,10 +27,11 @@ def _join(cgroup: str) -> None:
 def permitted(
     path: str, confinement: Confinement, config: Config, state_dir: str, scratch: str
 ) -> Iterator[str]:
-    """Yields the file to mount, if it is the operator's: the kernel's parser is not made for hostile data.
+    """Yields the file to mount. It must be the operator's, since the kernel's parser is not made for hostile
+    data.
 
-    An agent's devices cgroup forbids loop devices, and opening them there would open them to its tasks. So on
-    cgroup v1 this process alone is at the top of that hierarchy for as long as the mounting takes."""
+    An agent's devices cgroup forbids loop devices, and allowing them there would allow them to its tasks. So
+    on cgroup v1 this process alone moves to the top of that hierarchy for as long as the mounting takes."""
     pin = pinned_host_path(path, False, confinement, config, state_dir, scratch, only_listed=True)
     if not os.path.isfile(pin):
         raise Invalid(f"{path} is no longer a file", "Try again.")

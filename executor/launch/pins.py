@@ -14,8 +14,7 @@ from isolators.errors import Invalid
 
 
 def pin(fd: int, scratch: str) -> str:
-    """Mounts the open file or folder where no task can reach, and returns that path. The caller is in a
-    private mount namespace."""
+    """Mounts an open file or folder where no task can reach, and returns the path of that mount."""
     handle = f"/proc/self/fd/{fd}"
     path = f"{storage.make_folder(f'{scratch}/pins')}/{storage.random_name()}"
     (os.mkdir if os.path.isdir(handle) else os.mknod)(path)
@@ -33,10 +32,11 @@ def pinned_host_path(
     *,
     only_listed: bool = False,
 ) -> str:
-    """Mounts what the path leads to where no task can reach, so that a link swapped in after the check
-    changes nothing. The caller is in a private mount namespace."""
+    """Checks a job's host path against the policy, and returns a pin of what the path leads to.
+
+    `only_listed` is for a squashfs image, which must be in one of the operator's own host paths."""
     full = full_path(path, confinement)
-    # First by name, so that a job cannot learn what exists where it may not look.
+    # The path is checked before it is opened, so that a job cannot learn what exists where it may not look.
     check_host_path(path, os.path.realpath(full), writable, confinement, config, state_dir)
     try:
         fd = os.open(full, os.O_PATH)

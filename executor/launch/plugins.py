@@ -1,4 +1,4 @@
-"""Loads an operator's own isolators. docs/isolators.md shows one."""
+"""Loads an operator's own isolators. docs/isolators.md has an example."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _WHERE = "beside gpuexec; if this executor is a bundle, then build it again."
 
 
 class _Plugin:
-    """Keeps another package's error from being reported as ours."""
+    """An isolator from another package, wrapped so that its errors are not reported as gpuexec's."""
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
         from importlib.metadata import entry_points

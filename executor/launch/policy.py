@@ -28,7 +28,8 @@ def _refusal(what: str, key: str) -> Invalid:
 
 
 def matches(reference: str, patterns: Sequence[str]) -> bool:
-    """A pattern names a registry, a folder of repositories in it, or one repository."""
+    """Whether an image matches any pattern. A pattern names a registry, a folder of repositories in a
+    registry, or one repository."""
     if is_local_image(reference):
         return False
     parsed = Reference.parse(reference)
@@ -53,7 +54,7 @@ def _check_limits(job: Job, config: Config) -> None:
         ):
             raise _refusal(f"{key} = {asked}, where the most is {most},", f"resources.{key}")
     if most := config.resources.shm_size:
-        # They add up, with /dev/shm itself unless one of them takes its place.
+        # The tmpfs mounts in /dev/shm add up, with /dev/shm itself unless a tmpfs takes its place.
         usual, sizes = job.shm_size or most, {t.path: t.size for t in job.tmpfs if is_within(t.path, SHM)}
         asked_sizes = [usual if size is None else size for size in ({SHM: None} | sizes).values()]
         if 0 in asked_sizes or sum(asked_sizes) > most:
@@ -72,8 +73,11 @@ def _check_registry(reference: str | None, config: Config) -> None:
 
 
 def _check_device(path: str, allowed: Sequence[str]) -> None:
-    """A listed folder opens its character devices, never a disk. In the folders that tasks can write, a link
-    could be swapped after this check."""
+    """Refuses a device that the policy does not list. A listed folder opens its character devices, but no
+    disk.
+
+    Paths in the folders of /dev that tasks can write are always refused, since a link there could be swapped
+    after this check."""
     real, listed = os.path.realpath(path), list(map(os.path.realpath, allowed))
     is_disk = os.path.exists(real) and stat.S_ISBLK(os.stat(real).st_mode)
     first = os.path.normpath(path).split("/")[2:3]
@@ -146,7 +150,9 @@ def check_host_path(
 
 
 def check_mountable(real: str, confinement: Confinement, config: Config) -> None:
-    """For a squashfs image. The paths that are open to every job do not count, since jobs supply those."""
+    """Refuses a squashfs image that is not in the operator's host paths.
+
+    The paths that are open to every job do not count, since jobs supply what is in them."""
     listed = (os.path.realpath(entry.removesuffix(":ro")) for entry in config.policy.host_paths)
     in_sandbox = is_within(real, os.path.realpath(confinement.open_paths[0]))
     if in_sandbox or not any(is_within(real, folder) for folder in listed):

@@ -25,7 +25,7 @@ from isolators.filesystem import SANDBOX_PATH, check_root
 from isolators.security import plain_name
 
 Fact = tuple[str, str]
-"""A kind, such as `mount`, and one thing of that kind."""
+"""One thing that a job would get: its kind, such as `mount`, and its description."""
 
 _EXPLAINED_TABLES = ("filesystem.", "resources.", "security.", "policy.", "isolators.")
 

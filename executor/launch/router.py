@@ -20,7 +20,7 @@ from isolators.base.child import end_process, wait_readable
 from isolators.edits import Forward
 from isolators.errors import Failure, brief, describe_os_error, step
 
-# What slirp4netns gives the task, and where it answers for the host's resolver.
+# The address that slirp4netns gives the task, and the one at which it answers for the host's resolver.
 ADDRESS, DNS = "10.0.2.100", "10.0.2.3"
 
 _TUN, _TUN_NUMBERS = "/dev/net/tun", (10, 200)
@@ -32,6 +32,7 @@ _USE_THE_HOSTS = "Use the host's network, where each port keeps its number."
 
 
 def check_host() -> None:
+    """Raises unless this host has slirp4netns and a tun device."""
     find_router()
     # Mesos allows the device, but leaves its node out of an executor's own root filesystem.
     with suppress(OSError):
@@ -61,7 +62,9 @@ def _publish(forward: Forward, api: str) -> None:
 
 
 def start(init: int, forwards: Sequence[Forward], scratch: str, lifeline: int) -> int:
-    """Returns the router's pid. It outlives the launcher, and ends when the supervisor drops `lifeline`."""
+    """Starts the router for the container whose init has that pid, and returns the router's pid.
+
+    The router outlives the launcher, and ends when the supervisor closes its end of `lifeline`."""
     ready, told = os.pipe()
     with (
         step("connect the task's network"),
@@ -98,7 +101,7 @@ def start(init: int, forwards: Sequence[Forward], scratch: str, lifeline: int) -
             end_process(pid)
             raise
         os.unlink(api)
-        # The task can make it complain without end, and the file is memory.
+        # The task can make the router complain without end, and the router's output file is memory.
         os.ftruncate(said.fileno(), 0)
         fcntl.fcntl(said, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
     return pid

@@ -24,6 +24,7 @@ _HOME_ON_THE_HOST = "/mnt/gpuexec-home"
 
 
 def _take_after(path: str, found: os.stat_result) -> None:
+    """Gives the file at `path` the owner, mode and times in `found`."""
     os.chown(path, found.st_uid, found.st_gid, follow_symlinks=False)
     if not stat.S_ISLNK(found.st_mode):
         os.chmod(path, stat.S_IMODE(found.st_mode))
@@ -65,7 +66,7 @@ def _may_write(found: os.stat_result, user: User) -> bool:
 
 
 class TaskVolumes:
-    """The volumes of one launch. `owner` owns the task's files, as the launcher sees them."""
+    """The volumes of one launch. `owner` is the owner of the task's files, as the launcher sees them."""
 
     def __init__(
         self,
@@ -76,7 +77,7 @@ class TaskVolumes:
         owner: User,
         host_path: Callable[[str, bool], str],
     ) -> None:
-        """`host_path` checks a path, and says where to mount it from."""
+        """`host_path` checks a path of the host's against the policy, and returns where to mount it from."""
         self._request, self._config, self._record = request, config, record
         self._rootfs, self._owner, self._host_path = rootfs, owner, host_path
         self._scratch = f"{record.scratch}/{records.VOLUMES_FOLDER}"
@@ -87,14 +88,20 @@ class TaskVolumes:
         return [volume.at(self._folder(volume)).mount() for volume in volumes]
 
     def _covered(self) -> list[str]:
+        """Returns the paths in the task that other mounts cover."""
         job, every = self._request.job, self._config.filesystem
         volumes = (volume.container_path for volume in (*job.volumes, *every.volumes))
         tmpfs = (tmpfs.path for tmpfs in (*job.tmpfs, *every.tmpfs))
-        return [*volumes, *tmpfs, *filter(None, [self._request.sandbox_path])]
+        covered = [*volumes, *tmpfs]
+        if self._request.sandbox_path:
+            covered.append(self._request.sandbox_path)
+        return covered
 
     def _declared(self, image: Image | None) -> Iterator[Volume]:
-        """An image's VOLUME needs a mount only where the root could not stand in for it. It must not undo the
-        operator's read-only root."""
+        """Yields a volume for each of the image's VOLUME paths where the task's root could not stand in for
+        one.
+
+        Under the operator's read-only root it yields none, since an image must not undo that setting."""
         declared = image.config.volumes if image else None
         if not isinstance(declared, dict) or self._config.filesystem.read_only:
             return
@@ -119,7 +126,8 @@ class TaskVolumes:
         return folder
 
     def _on_host(self, volume: Volume) -> str:
-        """A framework's job makes nothing on the host."""
+        """Returns where to mount a host path from. A missing folder is made, but never for a framework's
+        job."""
         path = volume.host_path
         if not (self._request.confinement or "bind" in volume.options or os.path.lexists(path)):
             if self._request.dry_run:
@@ -163,8 +171,10 @@ class TaskVolumes:
         return files
 
     def _fill(self, files: str, volume: Volume) -> None:
-        """As in Docker, an empty volume takes what the image has in its place, with the owner and mode. Where
-        the image has nothing, it becomes the task's user's, unless the task only reads it."""
+        """Fills an empty volume, as Docker does, with what the image has at its path, and copies the owner
+        and mode.
+
+        Where the image has nothing, the volume is given to the task's user, unless the task only reads it."""
         wants_copy = self._request.has_image and "nocopy" not in volume.options
         found = self._rootfs.find(volume.container_path) if wants_copy else None
         if not found or any(is_within(found[0], folder) for folder in ("/proc", "/sys", "/dev")):
@@ -173,7 +183,7 @@ class TaskVolumes:
             return
         if not stat.S_ISDIR(found[1].st_mode):
             raise Invalid(f"the image has a file at {volume.container_path}", "Mount the volume elsewhere.")
-        # Aside at first, so that a launch that is killed meanwhile leaves the volume empty.
+        # The copy is made aside, so that a launch that is killed meanwhile leaves the volume empty.
         storage.remove_tree(staging := f"{files}.filling")
         os.mkdir(staging)
         with self._rootfs.locate(found[0]) as at:
@@ -184,7 +194,8 @@ class TaskVolumes:
         _take_after(files, found[1])
 
     def home(self, home: str, user: User) -> Mount | None:
-        """An empty folder to be the user's home, if `home` is not one that it can write to."""
+        """Returns an empty folder to be the user's home, or None if the user can write to `home` or a volume
+        covers it."""
         has_image, found = self._request.has_image, self._rootfs.find(home)
         if any(is_within(plain_path(home), path) for path in self._covered()):
             return None

@@ -1,4 +1,5 @@
-"""Has Docker make the container. Like any other, it starts with nothing of the task's in it."""
+"""Has Docker make the container. As with every backend, the container starts with no process of the task's in
+it."""
 
 import os
 import re
@@ -47,6 +48,7 @@ _RESTRICTIONS = {"nosuid": os.ST_NOSUID, "nodev": os.ST_NODEV, "noexec": os.ST_N
 
 
 def _loader() -> str:
+    """Returns the path of the host's dynamic loader."""
     for path in ("/bin/sh", sys.executable):
         with suppress(OSError, elf.ElfError), open(path, "rb") as program:
             if interpreter := elf.read_elf(program.fileno()).interpreter:
@@ -55,6 +57,7 @@ def _loader() -> str:
 
 
 def _cgroup_parent(is_confined: bool) -> str:
+    """Returns the cgroup below which Docker is to put the container."""
     own = host_cgroups.own_cgroups()
     if host_cgroups.is_v2():
         # Docker enables controllers in the parent, which a cgroup that has processes cannot do.
@@ -69,7 +72,10 @@ def _is_read_only(path: str) -> bool:
 
 
 def _restrict(pid: int, mounts: list[Mount]) -> None:
-    """Docker has no word for nosuid or nodev on a bind, and before 25 leaves its submounts writable."""
+    """Applies the mounts' restrictions inside the running container.
+
+    Docker has no word for nosuid or nodev on a bind, and before version 25 it leaves a bind's submounts
+    writable."""
     ours, theirs = (os.open(f"/proc/{who}/ns/mnt", os.O_RDONLY) for who in ("self", pid))
     linux.setns(theirs)
     try:
@@ -77,9 +83,12 @@ def _restrict(pid: int, mounts: list[Mount]) -> None:
             m.container_path for m in mounts if not _is_read_only(m.container_path) and not m.read_only
         ]
         for mount in (mount for mount in mounts if mount.host_path):
-            if options := [*set(mount.options) - {FOLLOW_HOST}, *["ro"] * mount.read_only]:
+            options = [*set(mount.options) - {FOLLOW_HOST}]
+            if mount.read_only:
+                options.append("ro")
+            if options:
                 linux.restrict_mount(mount.container_path, options, recursive=True)
-        # That has also reached the volumes inside a read-only one.
+        # The recursive change has also reached writable volumes that are inside a read-only volume.
         for path in filter(_is_read_only, writable):
             linux.make_writable(path)
     finally:
@@ -100,7 +109,8 @@ def _sources(mounts: list[Mount]) -> dict[str, str]:
 
 
 def _as_restricted_here(mount: Mount, source: str | None) -> Mount:
-    """Carries over the restrictions of our own mount, where the daemon reaches `source` through another."""
+    """Adds the restrictions that the launcher's own mount has, if the daemon reaches `source` through another
+    mount."""
     if not mount.host_path or source == os.path.realpath(mount.host_path):
         return mount
     flags = os.statvfs(mount.host_path).f_flag
@@ -110,6 +120,7 @@ def _as_restricted_here(mount: Mount, source: str | None) -> Mount:
 
 
 def _upper_folder(pid: int, details: dict[str, Any]) -> str | None:
+    """Returns the folder that takes the container's writes, or None if Docker's storage is no overlay."""
     if folder := ((details.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir"):
         return str(folder)
     # With containerd's image store, only the mount tells.
@@ -162,7 +173,7 @@ class DockerBackend(WithCgroups):
         self._note(self._left)
         self._lifeline = lifeline_of(record)
         os.mkfifo(self._lifeline, 0o400)
-        # Held until this process ends, which is after the supervisor has opened it too.
+        # The FIFO stays open until this process ends, which is after the supervisor has opened it too.
         os.open(self._lifeline, os.O_RDWR)
         self._image_container: str | None = None
 
@@ -194,6 +205,8 @@ class DockerBackend(WithCgroups):
     def _run(
         self, suffix: str, workdir: str, asked: dict[str, Any], hostname: str | None = None
     ) -> dict[str, Any]:
+        """Creates and starts a container, and returns Docker's description of it. `asked` goes in its
+        HostConfig."""
         engine, task_id = self._engine, self._record.id
         own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, _LOADER_PATH, DOCKER_LIFELINE))
         config = {
@@ -213,7 +226,7 @@ class DockerBackend(WithCgroups):
                 "CgroupParent": self._parent,
                 # What the task wrote is taken out of the container before that is removed.
                 "AutoRemove": bool(suffix) or not self._request.keeps_files,
-                # Whatever the daemon's defaults are. Its default runtime may be one that hands out GPUs.
+                # These override the daemon's defaults. Its default runtime may hand out GPUs.
                 "Runtime": "runc",
                 "Init": False,
                 "UsernsMode": "host",
@@ -234,7 +247,7 @@ class DockerBackend(WithCgroups):
                 engine.api.start(created["Id"])
                 details: dict[str, Any] = engine.api.inspect_container(created["Id"])
         except Failure as failure:
-            # Its runc always allows mknod of every device, which the kernel refuses there.
+            # Docker's runc allows mknod of every device, which the kernel refuses below such a cgroup.
             if "devices.allow: operation not permitted" in failure.problem:
                 raise Failure(
                     "Docker cannot start a container below this cgroup, which denies devices", _USE_OCI
@@ -250,7 +263,8 @@ class DockerBackend(WithCgroups):
         return details
 
     def _nodes(self, edits: Edits) -> dict[str, str]:
-        """Docker takes a device's numbers from a node, and the host's may be missing or stale."""
+        """Makes a node for each device, and returns their paths. Docker takes a device's numbers from a node,
+        and the host's node may be missing or stale."""
         nodes = {
             device.path: f"{self._record.scratch}/node-{index}" for index, device in enumerate(edits.devices)
         }
@@ -261,6 +275,8 @@ class DockerBackend(WithCgroups):
         return nodes
 
     def _complete(self, pid: int, files: dict[str, bytes], links: dict[str, str], binds: list[Mount]) -> None:
+        """Checks that Docker has mounted what was asked, and writes the edits' files and links in the
+        container."""
         with Root(f"/proc/{pid}/root") as root:
             for mount in binds:
                 found = root.find(mount.container_path)
@@ -278,7 +294,7 @@ class DockerBackend(WithCgroups):
             for mount in edits.mounts:
                 if not overlay.is_inside_a_mount(mount.container_path, edits):
                     overlay.check_target(container.rootfs, mount.container_path)
-            # The rest are written in place, so that the task can replace them, as ldconfig does.
+            # The other files are written in place, so that the task can replace them, as ldconfig does.
             mounted = [path for path in edits.files if edits.read_only_root or path in _DOCKERS_OWN_FILES]
             files = {path: content for path, content in edits.files.items() if path not in mounted}
             scratch, read_only = self._record.scratch, edits.read_only_root

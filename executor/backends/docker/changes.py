@@ -13,7 +13,8 @@ _ADDED, _DELETED = 1, 2
 
 
 def _whole_parts(changes: dict[str, int]) -> Iterator[str]:
-    """A new folder comes with all that it holds. A changed one is named only for what has changed in it."""
+    """Yields the paths to fetch from Docker. A new folder comes with all that it holds. A changed folder is
+    listed only because something in it has changed, so it is passed over."""
     parents = set(map(os.path.dirname, changes))
     for path, kind in changes.items():
         is_whole = kind == _ADDED or (kind != _DELETED and path not in parents)
@@ -22,7 +23,7 @@ def _whole_parts(changes: dict[str, int]) -> Iterator[str]:
 
 
 def save_changes(engine: Engine, container: str, folder: str, on_progress: Callable[[], None]) -> None:
-    """The folder appears only once it is whole."""
+    """Copies what the task wrote in its root into `folder`, which appears only once it is whole."""
     if os.path.isdir(folder):
         return
     with engine.doing("list what the task wrote"):

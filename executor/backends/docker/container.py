@@ -12,15 +12,16 @@ from isolators.errors import Failure
 
 
 def lifeline_of(record: TaskRecord) -> str:
-    """A FIFO. The container falls when nobody has it open."""
+    """Returns the path of the FIFO that keeps a Docker container up. The container ends when nobody has the
+    FIFO open for writing."""
     return f"{record.scratch}/lifeline"
 
 
 class DockerContainer(Container):
-    """What the supervisor needs in order to follow a container that Docker made.
+    """A running container that Docker made.
 
-    Docker's daemon is the parent of its init, so we cannot wait for it as for our own.
-    """
+    Its init is not the supervisor's child, so the supervisor watches a pidfd in place of waiting for the
+    init."""
 
     def __init__(self, loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> None:
         super().__init__(loop, launched, launcher_pid, record, launched.cgroups)

@@ -20,7 +20,8 @@ _CONFLICT = 409
 
 
 class _Stalled(BaseException):
-    """Not an Exception, which the SDK would wrap."""
+    """Raised by the alarm when the daemon is silent. It is not an Exception, because the SDK would wrap
+    that."""
 
 
 def _stalled(*_: object) -> None:
@@ -43,11 +44,15 @@ class Engine:
             self.api = docker.APIClient(f"unix://{socket}", version="auto", timeout=None)
 
     def made_progress(self) -> None:
+        """Starts the time limit again."""
         signal.setitimer(signal.ITIMER_REAL, self.timeout)
 
     @contextmanager
     def doing(self, what: str) -> Iterator[None]:
-        """The SDK's own time limit does not cover pulls, imports or waits, so an alarm does it all."""
+        """Puts a time limit on a block of calls, and turns their errors into Failure.
+
+        The SDK's own time limit does not cover pulls, imports or waits, so an alarm sets the limit for every
+        call."""
         self.made_progress()
         try:
             yield
@@ -69,7 +74,8 @@ class Engine:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def check_event(self, event: dict[str, Any] | str, what: str) -> None:
-        """A pull or an import reports its failure inside a reply that began as a success."""
+        """Raises if an event of a pull or an import is an error. Docker reports those inside a reply that
+        began as a success."""
         self.made_progress()
         if problem := (json.loads(event) if isinstance(event, str) else event).get("error"):
             raise Failure(f"Docker cannot {what}: {printable(problem)}", LOOK_IN_ITS_LOG)
@@ -82,7 +88,7 @@ class Engine:
                 return None
 
     def remove(self, container_id: str) -> None:
-        """Returns once it is gone, whoever removed it."""
+        """Removes a container, and returns once the container is gone, whoever removed it."""
         with self.doing("remove the container"):
             try:
                 try:
@@ -90,9 +96,8 @@ class Engine:
                 except APIError as error:
                     if error.status_code != _CONFLICT:
                         raise
-                    if problem := (self.api.wait(container_id, condition="removed").get("Error") or {}).get(
-                        "Message"
-                    ):
+                    result = self.api.wait(container_id, condition="removed")
+                    if problem := (result.get("Error") or {}).get("Message"):
                         raise Failure(
                             f"Docker cannot remove the container: {problem}", LOOK_IN_ITS_LOG
                         ) from error

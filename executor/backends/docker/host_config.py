@@ -28,8 +28,8 @@ def bind(source: str, target: str, read_only: bool = True) -> dict[str, Any]:
 def host_config(
     edits: Edits, resources: Mapping[str, Any], sources: Mapping[str, str], nodes: Mapping[str, str]
 ) -> dict[str, Any]:
-    """`resources` is the OCI spec's. `sources` and `nodes` say, by path in the container, where the
-    daemon finds each bind mount and device."""
+    """Returns the HostConfig. `resources` is that table of the OCI spec. `sources` and `nodes` say, by path
+    in the container, where the daemon finds each bind mount and device."""
     privileges = edits.privileges
     assert privileges
     seccomp = (
@@ -37,6 +37,9 @@ def host_config(
         if privileges.seccomp == "default"
         else "unconfined"
     )
+    security = [f"seccomp={seccomp}"]
+    if privileges.no_new_privileges:
+        security.append("no-new-privileges")
     limits = {name: resources.get(table, {}).get(key) for name, (table, key) in _LIMITS.items()}
     if limits["Memory"] and not limits["MemorySwap"]:
         limits["MemorySwap"] = -1
@@ -62,7 +65,7 @@ def host_config(
             for device in edits.devices
         ],
         "CapAdd": list(privileges.capabilities),
-        "SecurityOpt": [f"seccomp={seccomp}", *["no-new-privileges"] * privileges.no_new_privileges],
+        "SecurityOpt": security,
         "MaskedPaths": list(privileges.masked_paths),
         "ReadonlyPaths": list(privileges.read_only_paths),
         "ReadonlyRootfs": edits.read_only_root,

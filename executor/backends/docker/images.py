@@ -36,7 +36,7 @@ def _pull(engine: Engine, request: ImageRequest, reference: Reference) -> None:
     )
     if request.auth:
         credentials = Credentials(request.auth.username, request.auth.password)
-    # Given none, the SDK would use the host's.
+    # An empty table is passed on purpose: given None, the SDK would use the host's credentials.
     auth = dict(zip(("username", "password", "identitytoken"), credentials or (), strict=False))
     log.info("pulling %s with Docker", reference)
     with engine.doing(what := f"pull {reference}"):
@@ -47,6 +47,7 @@ def _pull(engine: Engine, request: ImageRequest, reference: Reference) -> None:
 
 
 def pulled(engine: Engine, request: ImageRequest) -> Image:
+    """Returns a registry's image from Docker's store, and has Docker pull it if need be."""
     reference, policy = Reference.parse(request.reference), request.pull or request.settings.pull
     found = engine.image(str(reference))
     if found is None and policy == "never":
@@ -71,7 +72,8 @@ def _walk(root: Root) -> Iterator[tuple[str, os.stat_result]]:
         for path in (f"{folder}/{name}" for name in sorted(root.names(folder or "/"))):
             if (found := root.find(path, follow=False)) and stat.S_IFMT(found[1].st_mode) in _KINDS:
                 yield path, found[1]
-                pending += [path] * stat.S_ISDIR(found[1].st_mode)
+                if stat.S_ISDIR(found[1].st_mode):
+                    pending.append(path)
 
 
 def _file(root: Root, path: str, entry: tarfile.TarInfo) -> Iterator[bytes]:
@@ -91,7 +93,8 @@ def _file(root: Root, path: str, entry: tarfile.TarInfo) -> Iterator[bytes]:
 
 
 def _as_tar(root: Root) -> Iterator[bytes]:
-    """Not by tarfile's own walk, which a link swapped into a rootfs folder could lead out of it."""
+    """Yields the files in `root` as a tar archive. tarfile's own walk is not used, because a link swapped
+    into a rootfs folder could lead that walk out of the folder."""
     first_names: dict[tuple[int, int], str] = {}
     for path, found in _walk(root):
         entry = tarfile.TarInfo(path[1:])
@@ -109,6 +112,7 @@ def _as_tar(root: Root) -> Iterator[bytes]:
 
 
 def _stamp(folder: str) -> str:
+    """Returns a digest that changes whenever a file in the folder does."""
     digest = hashlib.sha256()
     with Root(folder) as root:
         for path, found in _walk(root):
@@ -117,7 +121,8 @@ def _stamp(folder: str) -> str:
 
 
 def copied(engine: Engine, image: Image, root: Root, source: str, state_dir: str) -> str:
-    """Returns Docker's name for the files in `root`. A source's new copy replaces its earlier ones."""
+    """Copies the files in `root` into Docker unless it has them, and returns Docker's name for that image. A
+    source's new copy replaces its earlier copies."""
     repository = f"{_COPIES}/{hashlib.sha256(os.fsencode(source)).hexdigest()[:16]}"
     name = f"{repository}:{(tag := (image.id or _stamp(image.layers[0]))[:32])}"
 
@@ -136,7 +141,7 @@ def copied(engine: Engine, image: Image, root: Root, source: str, state_dir: str
                 for event in engine.api.import_image_from_data(chunks(), repository, tag).splitlines():
                     engine.check_event(event, what)
             for image_id in earlier:
-                # Docker keeps one that is in use.
+                # Docker refuses to remove a copy that is in use.
                 with suppress(Failure), engine.doing("remove an earlier copy"):
                     engine.api.remove_image(image_id)
     return name

@@ -16,7 +16,7 @@ from isolators.base.child import Child, Message, Send
 from isolators.base.paths import is_within
 from isolators.errors import LOOK_IN_DMESG, Failure
 
-# Removing a container takes longer than a sweep gives a cgroup.
+# Removing a container takes longer than a recovery waits for a cgroup.
 _LEAST_PATIENCE = 5.0
 # Each call to the daemon has its own limit. This is for a child that stalls in some other way.
 _MOST_CALLS = 3
@@ -25,13 +25,14 @@ _MOST_CALLS = 3
 class Leftovers(storage.Record):
     """The record that lets any process remove a task's Docker containers, even after a crash.
 
-    Written before Docker is asked for any container, and removed once it is known to have none.
+    It is written before Docker is asked for any container, and removed once Docker is known to have none.
     """
 
     socket: str
     timeout: float
     cgroup_folders: list[str]
-    """Those that Docker makes on the way to the container's, and never removes. The deepest come first."""
+    """The cgroups that Docker makes on the way to the container's, and never removes. The deepest come
+    first."""
     changes_folder: str | None = None
     """Where to put what the task wrote, under a storage driver that has no folder of just that."""
 
@@ -41,7 +42,7 @@ class _Removed(Message):
 
 
 class _Busy(Message):
-    """The work goes on, and is not to be taken for stalled."""
+    """Says that the child is still at work, so that it is not taken for stalled."""
 
 
 def state_label(state_dir: str) -> str:
@@ -50,8 +51,10 @@ def state_label(state_dir: str) -> str:
 
 
 def folders_made_for(parent: str) -> list[str]:
-    """Docker takes one parent for every v1 hierarchy, even for those where the caller is elsewhere. The
-    top of a longer path stays, because other jobs' containers may be about to use it."""
+    """Returns the cgroup folders that Docker will make for that parent, and that the clean-up must remove.
+
+    Docker takes one parent for every v1 hierarchy, even for those where the caller is elsewhere. The top
+    folder of a longer path is left out, because other jobs' containers may be about to use it."""
     names = parent.strip("/").split("/")
     paths = ["/" + "/".join(names[:depth]) for depth in range(len(names), 0, -1)]
     return [
@@ -66,7 +69,7 @@ def _remove_containers(left: Leftovers, state_dir: str, task_id: str, patience: 
     engine = Engine(left.socket, patience)
     with engine.doing("list its containers"):
         found = engine.api.containers(all=True, filters={"label": f"{STATE_LABEL}={state_label(state_dir)}"})
-    # A stalled daemon can create a container after its task has been cleaned up; such a one goes too.
+    # A stalled daemon can create a container after its task has been cleaned up, so those go too.
     others = set(records.live_ids(state_dir)) - {task_id}
     for container in found:
         task = container["Labels"].get(TASK_LABEL)
@@ -84,8 +87,8 @@ def path_of(state_dir: str, task_id: str) -> str:
 
 
 def remove(state_dir: str, task_id: str, patience: float) -> Failure | None:
-    """None once Docker is known to have no container of the task that could start. With no patience it is
-    not asked."""
+    """Removes the task's containers. Returns None once Docker is known to have none that could start, and
+    otherwise the obstacle. With no patience, Docker is not asked."""
     if (left := storage.read_record(path := path_of(state_dir, task_id), Leftovers)) is None:
         return None
     kept = f"task {task_id} keeps its GPUs until Docker has removed its container"

@@ -21,6 +21,7 @@ class _Options(msgspec.Struct):
 
 
 def runtime_of(init: int) -> list[str]:
+    """Returns the runtime's program and flags for the container whose init has that pid."""
     shim = read_text(f"/proc/{init}/status").partition("PPid:")[2].partition("\n")[0].strip()
     try:
         # The shim works in the bundle, STATE/NAMESPACE/ID.

@@ -35,7 +35,8 @@ _LOG = "runtime.log"
 
 
 class OciBackend(WithCgroups):
-    """Makes the container with crun or runc: on an overlay of the image, or with none on our own files."""
+    """Makes the container with crun or runc: on an overlay of the image, or with no image on the executor's
+    own files."""
 
     in_user_namespace: ClassVar[bool] = False
 
@@ -84,17 +85,20 @@ class OciBackend(WithCgroups):
         return spec
 
     def _seal_runtime(self) -> None:
-        """A runtime keeps a task from rewriting it through /proc by starting itself again from a read-only
-        mount, on every call. Finding itself on one already, it does not."""
+        """Mounts the runtime's program read-only, which saves time on each call.
+
+        To keep a task from rewriting it through /proc, a runtime starts itself again from a read-only mount.
+        It skips that when it is on such a mount already."""
         with suppress(OSError):
             linux.bind(program := self.command[0], program)
             linux.restrict_mount(program, ["ro"])
 
     def _init_input(self) -> int | None:
+        """Returns the descriptor for the init's standard input, if a subclass has one."""
         return None
 
     def _created(self, init: int) -> None:
-        """Called once the container has an init, before anything of the task's runs."""
+        """Lets a subclass act once the container has an init, and before anything of the task's runs."""
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
         with step("prepare the task's filesystem"):

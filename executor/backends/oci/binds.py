@@ -1,7 +1,7 @@
 """Readies what is mounted below a volume: read-only if the volume is, and reachable if it is automounted.
 
-Runtimes cannot be asked for the first: crun 0.17 ignores `rro`, and some builds of later ones fail on it.
-So the runtime is given a copy of the mounts that is read-only already.
+Runtimes cannot be asked to make submounts read-only: crun 0.17 ignores `rro`, and some builds of later
+versions fail on it. So the runtime is given a copy of the mounts that is read-only already.
 """
 
 import errno
@@ -52,8 +52,10 @@ def _mount_now(volume: Mount, automounts: list["Mounted"]) -> None:
 
 
 def with_automounts(mounts: list[Mount]) -> list[Mount]:
-    """The host mounts such a folder in its own namespace, so a volume that has one must follow the host's
-    mounts. They would arrive writable, so those of a read-only volume are made now instead."""
+    """Returns the mounts, changed so that the task can enter automounted folders in its volumes.
+
+    The host mounts such a folder in its own namespace, so a volume that has one must follow the host's
+    mounts. Those would arrive writable, so a read-only volume has its folders mounted now instead."""
     automounts, result = _automounts(), []
     for mount in mounts:
         source = automounts and mount.host_path and os.path.realpath(mount.host_path)
@@ -66,11 +68,12 @@ def with_automounts(mounts: list[Mount]) -> list[Mount]:
 
 
 def reconnect_automounts(init: int, mounts: list[Mount]) -> None:
-    """For a task with no image. crun cuts all of a container's root off from the host's mounts."""
+    """Makes the host's automounts work in a task with no image. crun cuts all of a container's root off from
+    the host's mounts."""
     replaced = [*KERNEL_FOLDERS, *(os.path.realpath(mount.container_path) for mount in mounts)]
     for path in (automount.path for automount in _automounts()):
         if not any(is_within(path, folder) for folder in replaced):
-            # The kernel refuses one that follows the host's already, as with runc.
+            # The kernel refuses this for a mount that follows the host's already, as under runc.
             with suppress(OSError):
                 linux.copy_propagation(path, f"/proc/{init}/root{path}")
 
@@ -93,7 +96,7 @@ def _read_only_copy(source: str, copy: str) -> str:
     try:
         linux.restrict_mount(copy, ["ro"], recursive=True)
     except OSError as error:
-        # Before Linux 5.12, or under a seccomp profile of that age.
+        # The call is missing before Linux 5.12, and a seccomp profile of that age refuses it.
         if error.errno not in (errno.ENOSYS, errno.EPERM):
             raise
         _remount_each_read_only(os.path.realpath(copy))
@@ -101,7 +104,7 @@ def _read_only_copy(source: str, copy: str) -> str:
 
 
 def prepare(mounts: list[Mount], scratch: str) -> list[Mount]:
-    """The caller is in a private mount namespace."""
+    """Returns the mounts to give the runtime. The caller must be in a private mount namespace."""
     return [
         replace(mount, host_path=_read_only_copy(mount.host_path, f"{scratch}/read-only/{number}"))
         if mount.read_only and mount.host_path and os.path.isdir(mount.host_path)

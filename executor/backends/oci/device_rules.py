@@ -21,6 +21,8 @@ def _write(path: str, rule: str) -> None:
 
 
 def runtime_is_refused(cgroup: str) -> bool:
+    """Whether the kernel would refuse the runtime's rules in this cgroup. It finds out by writing that
+    rule."""
     try:
         _write(f"{cgroup}/devices.allow", "c *:* m")
     except PermissionError:
@@ -40,7 +42,8 @@ def leave_to_us(spec: dict[str, Any], program: str) -> list[str]:
 
 
 def enforce(cgroup: str, devices: Iterable[Device]) -> None:
-    """Called between `create` and `start`, so before any of the task has run."""
+    """Allows the cgroup only the standard devices and these. Call it between `create` and `start`, before any
+    of the task has run."""
     _write(f"{cgroup}/devices.deny", "a")
     for numbers in _STANDARD:
         with suppress(PermissionError):

@@ -1,6 +1,6 @@
 """The root filesystem of a task with no image: the executor's own, shared and writable.
 
-The OCI runtime still makes the container, so such a task has the same GPUs, limits and end as any.
+The OCI runtime still makes the container, so such a task has the same GPUs, limits and end as any other.
 """
 
 import os
@@ -25,13 +25,15 @@ def _existing_part(path: str) -> str:
 
 
 def file_mount(path: str, content: bytes, scratch: str, read_only: bool = False) -> Mount:
+    """Writes the content in the scratch folder, and returns a mount of that file at `path`."""
     with Root(scratch) as files:
         files.write(f"files{path}", content)
     return Mount(path, f"{scratch}/files{path}", read_only)
 
 
 def prepare(edits: Edits, workdir: str, scratch: str, *, rootless: bool) -> tuple[str, Edits]:
-    """Returns the root for the runtime, and edits whose files are mounts: the host's must not change."""
+    """Returns the root for the runtime, and the edits with their files turned into mounts, since the host's
+    own files must not change."""
     files = [file_mount(path, content, scratch) for path, content in edits.files.items()]
     edits = replace(edits, mounts=edits.mounts + files, files={})
     if not os.path.isdir(workdir) and not any(workdir.startswith(m.container_path) for m in edits.mounts):

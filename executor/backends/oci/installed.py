@@ -1,6 +1,7 @@
-"""Finds the two programs that every container needs: an OCI runtime and an init.
+"""Finds the programs that containers need: an OCI runtime, an init, and for a private network the router.
 
-A bundle brings its own, and they stand in for a path that only the host has, so that one config serves both.
+A bundle brings its own copies. Those stand in for a configured path that only the host has, so that one
+config serves both a host and a bundle.
 """
 
 import os
@@ -13,7 +14,7 @@ from isolators.base import elf, programs
 from isolators.errors import Failure
 
 BUNDLED = "libexec/gpuexec"
-"""Where a bundle keeps them, below its Python's prefix."""
+"""Where a bundle keeps its copies of these programs, below its Python's prefix."""
 DEFAULT_RUNTIME, DEFAULT_INIT = "default-runtime", "default-init"
 
 _RUNTIMES = ("crun", "runc")
@@ -77,5 +78,5 @@ def find_router() -> str:
 
 
 def every_program() -> list[str]:
-    """Each usual runtime and init that this machine has, and what gives a task its own network."""
+    """Returns each of the usual runtimes and inits that this machine has, and the router."""
     return [*_installed((*_RUNTIMES, _ROUTER)), *filter(_is_static, _installed(_INITS))]

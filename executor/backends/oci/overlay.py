@@ -16,7 +16,10 @@ KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 
 
 def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False, is_kept: bool = False) -> str:
-    """`layers` runs from the lowest up. The caller is in a private mount namespace."""
+    """Mounts an overlay of `layers`, lowest first, and returns its path. The caller must be in a private
+    mount namespace.
+
+    `is_kept` says that what the task writes will outlast it, and so must reach the disk."""
     target, upper, work = (f"{scratch}/{name}" for name in ("rootfs", "upper", "work"))
     for folder in (target, upper, work):
         os.mkdir(folder)
@@ -24,7 +27,8 @@ def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False, is_kep
     # Named by descriptor, a hundred layers fit in the options, and no path needs escaping.
     here, *fds = [os.open(path, os.O_PATH) for path in (".", upper, work, *reversed(layers))]
     options = f"upperdir={fds[0]},workdir={fds[1]},lowerdir={':'.join(map(str, fds[2:]))}"
-    options += ",userxattr" * rootless
+    if rootless:
+        options += ",userxattr"
     # What the task wrote is read from the upper folder later, so each file there must have its own data.
     options += ",metacopy=off"
     # Unmounting flushes the whole filesystem, which is not worth it for files that are about to go.
@@ -51,12 +55,14 @@ def mount(layers: Sequence[str], scratch: str, *, rootless: bool = False, is_kep
 
 
 def is_inside_a_mount(path: str, edits: Edits) -> bool:
-    """Such a mount point can be made only once the outer mount is in place, which the runtime does."""
+    """Whether a path is below another mount. Only the runtime can make such a mount point, once the outer
+    mount is in place."""
     outer = [*KERNEL_FOLDERS, *(mount.container_path for mount in edits.mounts)]
     return any(path != folder and is_within(path, folder) for folder in outer)
 
 
 def check_target(rootfs: Root, path: str) -> None:
+    """Refuses a mount point that the image links to / or into one of the kernel's folders."""
     found = rootfs.find(path)
     if found and (found[0] == "/" or any(is_within(found[0], folder) for folder in KERNEL_FOLDERS)):
         raise Invalid(
@@ -70,7 +76,8 @@ def _tmpfs_mode(mount: Mount) -> int | None:
 
 
 def _add_dockers_files(rootfs: Root) -> None:
-    """Programs tell from the first that they are in a container, and older ones list mounts by the second."""
+    """Adds /.dockerenv, by which programs know that they are in a container, and /etc/mtab, by which older
+    programs list mounts."""
     with suppress(OSError):
         rootfs.make_file("/.dockerenv")
         with rootfs.locate("/etc/mtab", follow=False, create=True) as at:

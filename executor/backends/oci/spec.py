@@ -108,12 +108,17 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
 
 
 def container_spec(root: str, edits: Edits, groups: Sequence[int], host: HostFeatures) -> dict[str, Any]:
-    """`groups` are those of the task's user. The init has them, because crun 0.17 gives every process its."""
+    """Returns the container's OCI spec. `groups` are those of the task's user. The init is given them,
+    because crun 0.17 gives every process the init's groups."""
     privileges = edits.privileges
     assert privileges
-    optional = ["ipc"] * (not edits.host_ipc) + ["network"] * edits.no_network
+    namespaces = ["mount", "pid", "uts", "cgroup"]
+    if not edits.host_ipc:
+        namespaces.append("ipc")
+    if edits.no_network:
+        namespaces.append("network")
     linux: dict[str, Any] = {
-        "namespaces": [{"type": kind} for kind in ("mount", "pid", "uts", "cgroup", *optional)],
+        "namespaces": [{"type": kind} for kind in namespaces],
         "devices": list(map(device_spec, edits.devices)),
         # Otherwise crun cuts every volume off from the host's mounts, whatever its own options are.
         "rootfsPropagation": FOLLOW_HOST,
@@ -132,7 +137,7 @@ def container_spec(root: str, edits: Edits, groups: Sequence[int], host: HostFea
         for path, kind, options in _KERNEL_MOUNTS
     ]
     mounts = list(map(mount_spec, (*_own_mounts(host), *edits.mounts)))
-    # The task's processes are started one by one later. See Lifeline for why this command stays.
+    # The task's processes are started one by one later. The supervisor's Lifeline blocks this command.
     keeper: dict[str, Any] = {
         "args": [INIT_PATH, "--", INIT_PATH, "--version"],
         "cwd": "/",

@@ -81,9 +81,11 @@ class RootlessBackend(OciBackend):
         self._is_crun = is_crun(self.command[0])
         self.command += ["--cgroup-manager=disabled"] if self._is_crun else ["--rootless=true"]
         if job.gpus:
-            # nvidia-modprobe is setuid, which counts for nothing once inside. The grant reports failures.
+            # nvidia-modprobe is setuid, which counts for nothing in a user namespace. A failure here is
+            # reported later, when the GPUs are granted.
             with suppress(Failure):
-                (nodes := Nodes(config.gpu)).create_gpu_nodes()
+                nodes = Nodes(config.gpu)
+                nodes.create_gpu_nodes()
                 nodes.for_task([], COMPUTE, job.imex_channels)
         userns.enter()
 
@@ -115,7 +117,8 @@ class RootlessBackend(OciBackend):
         return self._user
 
     def owner(self, user: User) -> User:
-        """There is one id, which is root's here and the task's user's there."""
+        """Returns root. The launcher's user namespace has one id, which is root's there and the task's user's
+        in the container."""
         return User()
 
     def _spec(self, root: str, edits: Edits, groups: Sequence[int]) -> dict[str, Any]:
@@ -154,12 +157,12 @@ class RootlessBackend(OciBackend):
         self._name_when_created = _name_of(init)
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
-        """The runtime returns a moment before the init has become its own program. Until then crun 1.8
-        cannot enter its user namespace: https://github.com/containers/crun/issues/1264"""
-        launched, deadline = (
-            super().start(container, edits, process, lifeline),
-            time.monotonic() + _INIT_SECONDS,
-        )
+        """Starts the container, and waits until the init has become its own program.
+
+        The runtime returns a moment before that. Until then crun 1.8 cannot enter the init's user namespace:
+        https://github.com/containers/crun/issues/1264"""
+        launched = super().start(container, edits, process, lifeline)
+        deadline = time.monotonic() + _INIT_SECONDS
         while _name_of(launched.pid) == self._name_when_created and time.monotonic() < deadline:
             time.sleep(_LOOK_SECONDS)
         return launched
@@ -175,7 +178,8 @@ class RootlessBackend(OciBackend):
 
 
 class _RootlessContainer(Container):
-    """Its processes are those of its PID namespace."""
+    """A running container without root. It has no cgroup, so its processes are found by their PID
+    namespace."""
 
     def __init__(self, loop: Loop, launched: Launched, launcher_pid: int, record: TaskRecord) -> None:
         members = pid_namespace.PidNamespace(launched.pid)

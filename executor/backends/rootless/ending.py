@@ -25,7 +25,9 @@ def note_init(folder: str, pid: int) -> None:
 
 
 def rootless_task_has_ended(folder: str, seconds: float) -> bool:
-    """Kills its init. From another PID namespace the init cannot be seen, and the lock is all there is."""
+    """Kills the task's init, and returns whether every process of the task ended within `seconds`.
+
+    From another PID namespace the init cannot be seen, and the lock is the only proof."""
     deadline = time.monotonic() + seconds
     if not end_lock_holders(folder, seconds):
         return False

@@ -42,7 +42,7 @@ class PidNamespace:
     """Lists and measures a rootless task's processes, as a cgroup does for any other task."""
 
     def __init__(self, init: int) -> None:
-        # While it is held, no other namespace can get its number.
+        # While this descriptor is open, no other namespace can get the same inode number.
         self._fd = os.open(f"/proc/{init}/ns/pid", os.O_RDONLY)
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ class PidNamespace:
         return sum(int(value) for stat in stats for value in stat[fields])
 
     def cpu_seconds(self) -> float:
-        """Of the live processes, and the children that they have waited for."""
+        """Returns the CPU time of the live processes, and of the children that they have waited for."""
         return self._sum(slice(11, 15)) / os.sysconf("SC_CLK_TCK")
 
     def memory_used(self) -> int:
@@ -64,13 +64,15 @@ class PidNamespace:
 
 
 def make_init_lock(folder: str) -> int:
+    """Makes and locks the file that the init is to hold as its standard input."""
     fd = os.open(f"{folder}/{_INIT_LOCK}", os.O_RDONLY | os.O_CREAT, 0o600)
     fcntl.flock(fd, fcntl.LOCK_EX)
     return fd
 
 
 def end_lock_holders(folder: str, seconds: float) -> bool:
-    """Returns whether they are gone. The lock says so even of those that this process cannot see."""
+    """Kills the processes that hold the init's lock, and returns whether they are gone. The lock tells that
+    even of processes that this one cannot see."""
     deadline = time.monotonic() + seconds
     try:
         with open(f"{folder}/{_INIT_LOCK}") as lock:

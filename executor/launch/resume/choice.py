@@ -1,5 +1,6 @@
 """Finds or makes the one folder in `resume` that is a task's, and takes hold of it.
 
+A folder is KEY/LEAF or KEY/NUMBER. job/checkpoint.py says what a task's key and leaf are.
 Beside the folders are small files, each written once:
 
 KEY/.FOLDER.lock   is locked by whoever has FOLDER. A numbered folder's holds the leaf that has claimed it.
@@ -43,33 +44,39 @@ class _Place(NamedTuple):
         return f"{self.parent.path}/{self.name}"
 
     def usable(self) -> Folder | None:
-        """None if it does not exist. Raises if the task's user cannot use it."""
+        """Opens the folder, or returns None if it does not exist. Raises if the task's user cannot use it."""
         if folder := self.parent.child(self.name):
             folder.require(_USE)
         return folder
 
     def claimant(self) -> str:
+        """Returns the leaf that has claimed this numbered folder, or an empty string."""
         return self.parent.read(f".{self.name}.lock")
 
     def open_lock(self) -> int:
-        """Whoever can open the file can keep tasks out, so a user who cannot use the folder makes none."""
+        """Opens the folder's lock file. Whoever can open that file can keep tasks out, so it is not made for
+        a user who cannot use the folder."""
         self.usable()
         return self.parent.open_own(f".{self.name}.lock", 0o600)
 
     def claim(self, leaf: str) -> bool:
-        """Makes it that leaf's for good, unless it is another's."""
+        """Gives this numbered folder to `leaf` for good, unless another leaf has it. Returns whether `leaf`
+        has it."""
         return (self.claimant() or settle_note(self.open_lock(), self.path, leaf)) == leaf
 
 
 def _entered(parent: Folder, user: User) -> Folder:
-    """Root makes files for the task only in a folder of its own, or where the task could make them itself."""
+    """Returns `parent`, if the task's user may enter it.
+
+    Root makes files for the task only in a folder of root's own, or where the task could make them itself. So
+    in any other folder the user must be able to write too."""
     is_on_behalf = os.geteuid() not in (user.uid, parent.owner)
     parent.require(os.W_OK | os.X_OK if is_on_behalf else os.X_OK)
     return parent
 
 
 def _key_in(top: Folder, key: str) -> str:
-    """The id of a job that has a name stands for that name's key."""
+    """Returns the key to use. The id of a job that has a name stands for that name's key."""
     if re.fullmatch(JOB_ID, key) and not top.child(key):
         named = top.read(f".{key}.key")
         if re.fullmatch(KEY, named):
@@ -78,7 +85,7 @@ def _key_in(top: Folder, key: str) -> str:
 
 
 def _numbered(top: Folder, parent: Folder, path: str, user: User) -> _Place | None:
-    """The place `N` in `parent`, or `KEY/N` if that folder exists."""
+    """Returns the numbered place that `path` names: `N` in `parent`, or `KEY/N` if that folder exists."""
     if not (match := re.fullmatch(rf"(?:({KEY})/)?([0-9]+)", path)):
         return None
     if not match[1]:
@@ -88,6 +95,8 @@ def _numbered(top: Folder, parent: Folder, path: str, user: User) -> _Place | No
 
 
 def _choose(top: Folder, key: str, wanted: Checkpoint, user: User) -> _Place:
+    """Picks the task's folder: its leaf's own, or a numbered folder that the leaf has claimed or can
+    claim."""
     parent = _entered(top.make_parent(key), user)
     if wanted.leaf is None:
         return _Place(parent, str(wanted.number))
@@ -111,6 +120,7 @@ def _choose(top: Folder, key: str, wanted: Checkpoint, user: User) -> _Place:
 
 
 def _warn_if_passed_over(top: Folder, doubtful: str, chosen: _Place) -> None:
+    """Warns of an unclaimed numbered folder that has files, and that may hold this task's checkpoint."""
     key, _, number = doubtful.partition("/")
     # A folder that the task's user could not have used is no concern of this task's.
     with suppress(OSError, Invalid):
@@ -151,7 +161,8 @@ def _take(request: TaskRequest, wanted: Checkpoint, top: Folder, user: User) -> 
 
 
 def take(request: TaskRequest, storage_path: str, user: User) -> Held:
-    """`storage_path` is where the launcher reaches the job's `resume`."""
+    """Takes hold of the task's resume folder. `storage_path` is where the launcher reaches the job's
+    `resume`."""
     assert request.checkpoint and request.job.resume
     # Under Mesos the job may know the storage only by a mount in its sandbox, which tells a user nothing.
     shown = request.job.resume if os.path.isabs(request.job.resume) else "RESUME"

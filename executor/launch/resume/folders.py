@@ -24,7 +24,8 @@ class _Allowed(Message):
 
 
 def _may(user: User, fd: int, mode: int) -> bool:
-    """Asks the kernel as that user, so that ACLs and a file server's own rules count."""
+    """Whether the user has that access to a folder. The kernel is asked as that user, so that ACLs and a file
+    server's own rules count."""
     if user.uid == os.geteuid():
         return os.access(".", mode, dir_fd=fd, effective_ids=True)
 
@@ -54,7 +55,8 @@ def settle_note(fd: int, path: str, text: str) -> str:
 
 @contextmanager
 def _usual_umask() -> Iterator[None]:
-    """What is made has its mode from the start, so a launch that is killed leaves nothing closed."""
+    """Sets the umask to 022, so that a new file has its final mode at once. A launch that is killed then
+    leaves nothing that others cannot read."""
     earlier = os.umask(0o022)
     try:
         yield
@@ -95,7 +97,7 @@ class Folder:
         return Invalid(f"{self.path}/{name} is {what}", f"Remove it, or {_ANOTHER_PLACE}.")
 
     def child(self, name: str) -> "Folder | None":
-        """None if there is nothing of that name."""
+        """Opens a folder in this folder, or returns None if there is nothing of that name."""
         if (fd := self._find(name)) is None:
             return None
         if not stat.S_ISDIR((found := os.fstat(fd)).st_mode):
@@ -108,7 +110,8 @@ class Folder:
         return folder
 
     def make_parent(self, name: str) -> "Folder":
-        """A new one stays the launcher's, so that a task cannot remove the lock files in it."""
+        """Opens or makes a key's folder. A new folder stays the launcher's, so that a task cannot remove the
+        lock files in it."""
         with suppress(FileExistsError), _usual_umask():
             os.mkdir(name, 0o755, dir_fd=self.fd)
         return self._made(name)
@@ -118,10 +121,12 @@ class Folder:
             os.fchown(fd, self._user.uid, self._user.gid)
 
     def make_for_user(self, name: str) -> "Folder":
-        """The folder gets its name only once it is the user's. The caller keeps other launches from making
-        the same one, since a rename would replace a folder that is still empty."""
+        """Makes a folder for the task's user. The folder gets its name only once it is the user's.
+
+        The caller must keep other launches from making the same folder, since a rename would replace one that
+        is still empty."""
         staging = f".{name}.new"
-        # A launch that was killed here has left one.
+        # A launch that was killed here may have left its staging folder.
         with suppress(FileNotFoundError):
             os.rmdir(staging, dir_fd=self.fd)
         with _usual_umask():
@@ -143,7 +148,8 @@ class Folder:
         return self._made(name)
 
     def _open_file(self, name: str, flags: int) -> int | None:
-        """Opens only a plain file that has no other name: opening a device could act."""
+        """Opens a file, or returns None if it is absent. Only a plain file with no other name is opened,
+        because opening a device could have effects."""
         if (handle := self._find(name)) is None:
             return None
         if not stat.S_ISREG((found := os.fstat(handle)).st_mode) or found.st_nlink > 1:
@@ -155,12 +161,13 @@ class Folder:
             raise
 
     def read(self, name: str) -> str:
-        """The text of a note, which is empty if there is none."""
+        """Returns the text of a note, or an empty string if there is no such file."""
         fd = self._open_file(name, os.O_RDONLY)
         return "" if fd is None else read_note(fd)
 
     def open_own(self, name: str, mode: int) -> int:
-        """Opens a note or a lock file for writing. A new one is the user's, for a later run without root."""
+        """Opens a note or a lock file for writing. A new file is the user's, so that a later run without root
+        can use it."""
         try:
             with _usual_umask():
                 made = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode, dir_fd=self.fd)
@@ -172,5 +179,5 @@ class Folder:
         return made
 
     def settle(self, name: str, text: str) -> str:
-        """Makes a note that anyone may read, unless there is one, and returns the text that stands."""
+        """Makes a note that anyone may read, unless the note exists, and returns the text that stands."""
         return self.read(name) or settle_note(self.open_own(name, 0o644), f"{self.path}/{name}", text)

@@ -25,7 +25,9 @@ _PASSED_ON = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
 def take(lock: int, folder: str, party: str, patience: float) -> None:
-    """Waits up to `patience` seconds for tasks of any other `party` to end."""
+    """Takes the lock on a resume folder, waiting up to `patience` seconds for other tasks to end.
+
+    Tasks of the same `party`, such as the members of a gang, hold the folder together."""
     number = int.from_bytes(hashlib.sha256(party.encode()).digest())
     began, has_said = time.monotonic(), False
     while not locks.try_to_hold(lock, number):
@@ -65,7 +67,9 @@ def _start_holder(lock: int, init: int) -> None:
 
 
 def hand_over(lock: int, init: int, keepsake: int) -> None:
-    """Makes the lock outlast the launcher. `keepsake` is the far end of the supervisor's Keepsake."""
+    """Makes the lock outlast the launcher, by passing it to the supervisor and to a holder process.
+
+    `keepsake` is the launcher's end of a socket whose queue keeps the descriptor open for the supervisor."""
     with step("hold the resume folder"):
         with socket.socket(fileno=os.dup(keepsake)) as supervisor:
             socket.send_fds(supervisor, [b"."], [lock])

@@ -1,6 +1,6 @@
 """Locks on single bytes of a file on shared storage, and the check that other hosts will see them.
 
-They are the locks of an open file description, so one lasts until the last copy of its descriptor is closed.
+They are the locks of an open file description, so each lasts until its descriptor's last copy is closed.
 """
 
 import errno
@@ -58,7 +58,7 @@ def _set(fd: int, kind: int, byte: int) -> bool:
 
 @contextmanager
 def gate(fd: int, path: str) -> Iterator[None]:
-    """Keeps every other launch out of such a block on this file, even one of the same gang."""
+    """Runs a short block while no other launch, even of the same gang, runs such a block on this file."""
     deadline = time.monotonic() + storage.BRIEF_LOCK_SECONDS
     while not _set(fd, fcntl.F_WRLCK, _GATE):
         if time.monotonic() > deadline:

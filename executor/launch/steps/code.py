@@ -27,7 +27,8 @@ def _copy(
     owner: User,
     path_in_source: Callable[[str], str],
 ) -> None:
-    """Only contents and permissions come along, so no archive can plant a setuid file or a device."""
+    """Copies the entries to `target`. Only contents and permissions come along, so that no archive can plant
+    a setuid file or a device."""
     os.mkdir(target, 0o700)
     with project.Folder(source) as old, project.Folder(target) as new:
         for path, mode, _ in entries:

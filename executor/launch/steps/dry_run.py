@@ -25,10 +25,15 @@ def _lines(edits: Edits) -> Iterator[str]:
     yield from (f"links   {folder} ({count})" for folder, count in folders.items())
     yield from (f"env     {name}={value}" for name, value in edits.env.items())
     yield from (f"env     {name}={':'.join(first)}:${name}" for name, first in edits.search_paths.items())
-    yield from ["root    read-only"] * edits.read_only_root + ["ipc     host"] * edits.host_ipc
-    yield from [f"network {'none' if edits.forwards is None else 'private'}"] * edits.no_network
+    if edits.read_only_root:
+        yield "root    read-only"
+    if edits.host_ipc:
+        yield "ipc     host"
+    if edits.no_network:
+        yield f"network {'none' if edits.forwards is None else 'private'}"
     yield from (f"port    {forward}" for forward in edits.forwards or ())
-    yield from [f"name    {edits.hostname}"] * bool(edits.hostname)
+    if edits.hostname:
+        yield f"name    {edits.hostname}"
     for kind, table in (("limit ", edits.limits), ("secure", edits.privileges)):
         for name, value in msgspec.structs.asdict(table).items() if table else ():
             if value not in (None, (), {}):
@@ -36,7 +41,8 @@ def _lines(edits: Edits) -> Iterator[str]:
 
 
 def _describe(process: Process, by_isolator: Mapping[str, Edits], job_variables: Collection[str]) -> str:
-    """The job's variables are shown by name alone, because that is where people put tokens."""
+    """Returns the text of a dry run. The job's variables show by name alone, because people put tokens in
+    them."""
     rows = [
         ("task", f"command {shlex.join(process.argv)}"),
         ("task", f"user    {process.user.uid}:{process.user.gid}"),

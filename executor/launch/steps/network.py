@@ -1,4 +1,5 @@
-"""What a task's network needs beyond the host's: published ports, a name, and files to resolve names."""
+"""Describes what a task's network needs beyond the host's: published ports, a host name, and resolver
+files."""
 
 import errno
 import fcntl
@@ -34,6 +35,7 @@ _BIND_REMEDIES = {
 
 
 def _exposed(image: Image | None) -> Iterator[Published]:
+    """Yields the ports that the image declares with EXPOSE."""
     declared = image.config.exposed_ports if image else None
     if not (isinstance(declared, dict) and declared):
         log.warning("the image exposes no port to publish; `gpuexec image rm` drops an outdated record of it")
@@ -45,7 +47,10 @@ def _exposed(image: Image | None) -> Iterator[Published]:
 
 
 def _reserve(port: Published, number: int, held: ExitStack) -> int:
-    """Proves that the host's port is free, or with 0 finds one. The router would not say why it is not."""
+    """Binds a port of the host's to prove that it is free, and returns its number. The number 0 finds a free
+    port.
+
+    The router would fail on a taken port too, but would not say why."""
     is_tcp, address = port.protocol == "tcp", port.address or _EVERY_ADDRESS
     probe = held.enter_context(socket.socket(type=socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM))
     try:
@@ -62,7 +67,8 @@ def _reserve(port: Published, number: int, held: ExitStack) -> int:
 
 
 def _host_address() -> str:
-    """The one on the default route. The host's loopback is closed to a task with its own network."""
+    """Returns the host's address on its default route. A task with its own network cannot reach the host's
+    loopback."""
     routes = (line.split() for line in read_text("/proc/net/route").splitlines()[1:])
     for name in (route[0] for route in routes if route[1] == route[7] == "00000000"):
         with suppress(OSError), socket.socket() as any_socket:
@@ -77,7 +83,7 @@ class NetworkIsolator:
     name = "network"
 
     def __init__(self, request: TaskRequest, network: Network, image: Image | None) -> None:
-        """Refuses what it can at once, before the task has waited for GPUs."""
+        """Refuses at once a network that this host cannot give, before the task has waited for GPUs."""
         self._request, self._job, self._image = request, request.job, image
         self._is_private = network == "private"
         if network == "none" and self._job.publish:
@@ -100,6 +106,7 @@ class NetworkIsolator:
         ]
 
     def _among_the_offered(self, wanted: list[Published]) -> Iterator[Published]:
+        """Gives each port a host number from the task's Mesos `ports` resource."""
         offered = self._request.offered_ports or ()
         taken = {*self._request.ports.values(), *(port.outer for port in wanted)}
         spare = (number for number in offered if number not in taken)
@@ -115,7 +122,7 @@ class NetworkIsolator:
         request, wanted = self._request, self._wanted()
         if request.offered_ports is not None:
             wanted = list(self._among_the_offered(wanted))
-        # The rest of its ports keep their numbers. Mesos does not say for which protocol.
+        # The task's other ports keep their numbers. Mesos does not say for which protocol.
         own = request.ports.values() if request.offered_ports is None else request.offered_ports
         kept = sorted(set(own) - {port.outer for port in wanted})
         wanted += (Published("", number, number, protocol) for number in kept for protocol in ("tcp", "udp"))
@@ -132,6 +139,7 @@ class NetworkIsolator:
             )
 
     def _hosts(self, hostname: str) -> Iterator[str]:
+        """Yields the lines of the task's /etc/hosts."""
         for name, address in map(naming.split_host, self._job.extra_hosts):
             if address == naming.HOST_GATEWAY:
                 address = _host_address() if self._is_private else "127.0.0.1"
@@ -139,25 +147,22 @@ class NetworkIsolator:
         is_moved = self._is_private or self._job.hostname
         for line in read_text("/etc/hosts").splitlines() or ["127.0.0.1\tlocalhost"]:
             words = line.partition("#")[0].split()
-            if (
-                len(
-                    kept := [
-                        word for word in words if word == "localhost" or not (is_moved and word == hostname)
-                    ]
-                )
-                > 1
-            ):
+            kept = [word for word in words if word == "localhost" or not (is_moved and word == hostname)]
+            if len(kept) > 1:
                 yield "\t".join(kept)
         if is_moved:
             yield f"{router.ADDRESS if self._is_private else '127.0.1.1'}\t{hostname}"
 
     def _resolver(self) -> Iterator[str]:
+        """Yields the lines of the task's /etc/resolv.conf: the host's, with the job's settings in their
+        place."""
         job = self._job
-        own = {
-            "nameserver": [[server] for server in job.dns or [router.DNS] * self._is_private],
-            "search": [[domain for domain in job.dns_search if domain != "."]] * bool(job.dns_search),
-            "options": [list(job.dns_options)] * bool(job.dns_options),
-        }
+        servers = job.dns or ([router.DNS] if self._is_private else [])
+        own = {"nameserver": [[server] for server in servers]}
+        if job.dns_search:
+            own["search"] = [[domain for domain in job.dns_search if domain != "."]]
+        if job.dns_options:
+            own["options"] = [list(job.dns_options)]
         for words in map(str.split, read_text("/etc/resolv.conf").splitlines()):
             if words and not own.get("search" if words[0] == "domain" else words[0]):
                 yield " ".join(words)
