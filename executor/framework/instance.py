@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from executor.framework.limitations import limitation_of
 from executor.job.request import Kept
-from executor.mesos.statuses import SHUTDOWN_MESSAGE
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
 
@@ -118,15 +117,10 @@ def task_id_of(job_id: str, instance: Instance) -> str:
     return f"{job_id}.{instance.number}.{instance.attempt}"
 
 
-def own_words(message: str) -> str:
-    """What the executor itself says of an end, without the task's stderr that follows."""
-    return message.partition("; its stderr ends:")[0]
-
-
 def _executors_fate(status: TaskStatus, cause: str) -> Fate:
     if status.state == "TASK_FINISHED":
         return Fate.FINISHED
-    if status.reason == "REASON_AGENT_DRAINING" or (status.message or "").startswith(SHUTDOWN_MESSAGE):
+    if status.reason == "REASON_AGENT_DRAINING" or status.label("shutdown"):
         return Fate.LOST
     if cause == Cause.KILLED:
         return Fate.FAILED if status.healthy is False else Fate.KILLED
@@ -145,6 +139,7 @@ def _mesos_fate(status: TaskStatus, instance: Instance) -> Fate:
         return Fate.LOST if has_begun or status.state == "TASK_UNREACHABLE" else Fate.MISFIRE
     # After a teardown the master offers GPUs again before the agent has them back. An executor that ends
     # without a word may be broken, or its agent may have died while starting it, so it gets a second chance.
+    # The lack of GPUs has no reason of its own, so only Mesos's message tells of it.
     is_passing = re.search(r"Requested \d+ gpus but only \d+ available", message) or (
         status.reason == "REASON_EXECUTOR_TERMINATED" and not instance.misfires
     )
@@ -171,7 +166,6 @@ def ending_of(status: TaskStatus, instance: Instance, now: float) -> Ending:
     if fate is not Fate.FINISHED:
         exit_code = exit_code or 128 + signal.SIGTERM
     is_plain = cause == Cause.TASK and not status.reason and status.healthy is not False
-    ended_by = re.search(r"was ended by (SIG\w+|signal \d+)", own_words(message))
-    is_plain = is_plain and not ended_by and "the driver reported" not in message
-    name = ended_by[1] if ended_by else None
-    return Ending(fate, exit_code, message, now, is_plain, cause=cause, signal=name, kept=_kept(status))
+    ended_by = status.label("signal")
+    is_plain = is_plain and not ended_by and not status.label("driver_errors")
+    return Ending(fate, exit_code, message, now, is_plain, cause=cause, signal=ended_by, kept=_kept(status))

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from executor.framework.access import Destination
-from executor.framework.instance import LIVE, Fate, Instance, State, own_words
+from executor.framework.instance import LIVE, Fate, Instance, State
 from executor.framework.placement import Demand
 from executor.framework.progress import Progress
 from executor.framework.task_builder import Deployment
@@ -12,6 +12,7 @@ from executor.job.keys.program import argv_of
 from executor.job.model import Job
 from executor.job.packing import as_file
 from executor.job.sweeps import size_of, values_of
+from executor.mesos.statuses import STDERR_FOLLOWS
 from isolators.base import log
 from isolators.errors import Cause, one_line
 
@@ -36,6 +37,11 @@ def _state(instance: Instance) -> str:
 
 def _pairs(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items()) or "-"
+
+
+def _headline(message: str) -> str:
+    """Shortens a message for a table, to its first line and without the task's own output."""
+    return message.partition("\n")[0].removesuffix(STDERR_FOLLOWS)
 
 
 def health(instance: Instance) -> str:
@@ -67,7 +73,7 @@ def row(job: Job, instance: Instance, now: float) -> list[str]:
         "PORTS": _pairs(instance.ports if instance.state in LIVE else {}),
         "HEALTH": health(instance),
         "PARAMS": _pairs(values_of(job.params, instance.number)),
-        "MESSAGE": own_words(ending.message).partition("\n")[0] if ending and ending.exit_code else "-",
+        "MESSAGE": _headline(ending.message) if ending and ending.exit_code else "-",
     }
     return [cells[heading] for heading in headings(job)]
 

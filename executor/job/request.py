@@ -198,6 +198,8 @@ class Outcome(Struct, frozen=True):
     """GPU errors that were not the hardware's fault."""
     signal: str | None = None
     """The one that ended it, where no stop of ours sent that."""
+    by_shutdown: bool = False
+    """The executor was shut down or lost its agent, so nobody asked for this task in particular to stop."""
     kept: Kept | None = None
     wait_status: int | None = None
     """The command's own exit status, or the negated number of the signal that ended it."""

@@ -187,7 +187,7 @@ class Executor:
         # The agent destroys the container when its period ends; the last update must be out by then.
         allowed = max(self._env.shutdown_grace - _SHUTDOWN_RESERVE, self._env.shutdown_grace / 2)
         for each in self._tasks:
-            each.stop(f"{statuses.SHUTDOWN_MESSAGE} {why}", allowed, allowed)
+            each.stop(f"the task was killed because {why}", allowed, allowed, by_shutdown=True)
         self._exit_if_done()
 
     def _on_agent_lost(self, reason: str) -> None:

@@ -77,13 +77,15 @@ class MesosTask:
             self._has_said_killing = True
             self._report(statuses.status(self.info.task_id, "TASK_KILLING"))
 
-    def stop(self, why: str, grace: float | None = None, within: float | None = None) -> None:
+    def stop(
+        self, why: str, grace: float | None = None, within: float | None = None, *, by_shutdown: bool = False
+    ) -> None:
         if self.outcome:
             return
         self._say_killing()
         self.task.stop(
             self._parsed.request.kill_grace if grace is None else grace,
-            Outcome(Cause.KILLED, 128 + signal.SIGTERM, why),
+            Outcome(Cause.KILLED, 128 + signal.SIGTERM, why, by_shutdown=by_shutdown),
             within,
         )
 

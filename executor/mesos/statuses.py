@@ -11,7 +11,9 @@ from executor.job.request import Outcome
 from executor.mesos.wire import Id, Labels, TaskInfo, TaskStatus
 from isolators.errors import Cause, printable
 
-SHUTDOWN_MESSAGE = "the task was killed because"
+STDERR_FOLLOWS = "; its stderr ends:"
+"""Divides the executor's own words in a last message from the end of the task's standard error."""
+
 _MAX_MESSAGE = 4096
 _MOST_PORTS_LISTED = 200
 _CHECK_FIELDS = {"COMMAND": "exit_code", "HTTP": "status_code", "TCP": "succeeded"}
@@ -89,11 +91,15 @@ def terminal(task_id: Id, outcome: Outcome, *, had_started: bool, succeeded: boo
     labels: dict[str, object] = {"cause": outcome.cause, "exit_code": outcome.exit_code}
     if outcome.signal:
         labels["signal"] = outcome.signal
+    if outcome.by_shutdown:
+        labels["shutdown"] = "true"
+    if outcome.notes:
+        labels["driver_errors"] = len(outcome.notes)
     if outcome.kept:
         labels["kept"] = msgspec.json.encode(outcome.kept).decode()
     if outcome.gpu_usage:
         labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
     notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""
-    tail = f"; its stderr ends:\n{outcome.stderr_tail}" if outcome.stderr_tail else ""
+    tail = f"{STDERR_FOLLOWS}\n{outcome.stderr_tail}" if outcome.stderr_tail else ""
     last = status(task_id, state, outcome.message + notes + tail, outcome.reason or reason, labels)
     return msgspec.structs.replace(last, healthy=outcome.healthy)

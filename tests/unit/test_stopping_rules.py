@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 from executor import api
 from executor.backends.process_tree import LiveProcess, mask, receivers
 from executor.framework.instance import Fate, Instance, State, ending_of
-from executor.mesos.wire import TaskStatus
+from executor.job.request import Outcome
+from executor.mesos import statuses
+from executor.mesos.wire import Id, TaskStatus
 from executor.supervisor.stages import TRANSITIONS, Action, Event, Stage, move
+from isolators.errors import Cause
 
 ORDER = list(Stage)
 
@@ -132,3 +135,20 @@ def test_a_limit_that_the_agent_enforces_is_the_tasks_failure(reason, cause, rem
     assert (ending.fate, ending.cause, ending.exit_code) == (Fate.FAILED, cause, 137)
     assert "Over by 1MB. " in ending.message and remedy in ending.message
     assert api.result(status) == ("TASK_FAILED", cause, None, f"{ending.message}\nrss 5")
+
+
+@pytest.mark.parametrize("message", [None, "the task was killed because it was ended by SIGBUS"])
+@pytest.mark.parametrize(
+    ("outcome", "fate", "ended_by", "is_plain"),
+    [
+        (Outcome(Cause.TASK, 3, ""), Fate.FAILED, None, True),
+        (Outcome(Cause.TASK, 139, "", signal="SIGSEGV"), Fate.FAILED, "SIGSEGV", False),
+        (Outcome(Cause.TASK, 3, "", notes=["Xid 31"]), Fate.FAILED, None, False),
+        (Outcome(Cause.KILLED, 143, ""), Fate.KILLED, None, False),
+        (Outcome(Cause.KILLED, 143, "", by_shutdown=True), Fate.LOST, None, False),
+    ],
+)
+def test_an_end_is_read_from_its_labels_whatever_its_message(outcome, fate, ended_by, is_plain, message):
+    status = statuses.terminal(Id("t"), outcome, had_started=True, succeeded=False)
+    ending = ending_of(msgspec.structs.replace(status, message=message), Instance(0, State.RUNNING), 1)
+    assert (ending.fate, ending.signal, ending.is_plain) == (fate, ended_by, is_plain)
