@@ -1,4 +1,4 @@
-"""For other frameworks: builds the TaskInfo that runs a job under gpuexec-executor, and reads its end.
+"""Lets another framework build the TaskInfo that runs a job under gpuexec-executor, and read its end.
 
 Offers, TaskInfos and statuses are dicts, as in the JSON of the Mesos v1 API. docs/api.md is the manual.
 """
@@ -34,9 +34,9 @@ class Result(NamedTuple):
 
     state: str
     cause: str | None
-    """None where Mesos and not the executor reported the end, unless that was for going over a limit."""
+    """The cause is None if Mesos and not the executor reported the end, unless the task went over a limit."""
     exit_code: int | None
-    """None where Mesos reported the end."""
+    """The exit code is None if Mesos and not the executor reported the end."""
     message: str
 
 
@@ -66,7 +66,7 @@ def _lot(offers: Json | Sequence[Json]) -> Lot:
 
 
 def why_not(job: Job, offers: Json | Sequence[Json]) -> str | None:
-    """None if the job fits an offer, or one agent's offers together."""
+    """Says why the job does not fit an offer, or one agent's offers together. Returns None if it fits."""
     return placement.shortfall(demand_of(job), 1, [_lot(offers).room], "offer")
 
 
@@ -79,6 +79,7 @@ def task_info(
     executor_image: str | None = None,
     executor_command: str | None = None,
 ) -> dict[str, Any]:
+    """Builds the TaskInfo that runs the job on these offers, and raises a Failure if the job does not fit."""
     deployment = Deployment(executor_image=executor_image, executor_command=executor_command, taskfs=taskfs)
     check_submittable(job, deployment)
     if job.gang:
@@ -91,7 +92,7 @@ def task_info(
 
 
 def result(status: Json) -> Result | None:
-    """None until the status is a terminal one."""
+    """Reads how a task ended from its status. Returns None if the status is not a terminal one."""
     try:
         parsed = msgspec.convert(status, TaskStatus, strict=False)
     except msgspec.ValidationError as error:

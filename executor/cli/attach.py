@@ -1,6 +1,6 @@
 """`gpuexec attach`: follows a job or a task to its end, and fetches any results that are missing.
 
-It takes a job over that has no client.
+If the job has no client, this command becomes its client.
 """
 
 import argparse

@@ -37,9 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _image_name(args: argparse.Namespace) -> str:
+    """Returns the image's name. By default that is the file's, because a Mesos agent finds an image by it."""
     stem = os.path.basename(args.output).removesuffix(".tar")
     is_name = re.compile(r"[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]*)?").fullmatch
-    if not is_name(name := args.name or (stem if is_name(stem) else "gpuexec")):
+    name = args.name or (stem if is_name(stem) else "gpuexec")
+    if not is_name(name):
         raise Invalid(f"{name!r} is not an image name", "Write one like gpuexec:1.", EXIT_USAGE)
     return str(name)
 

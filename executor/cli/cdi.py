@@ -1,4 +1,4 @@
-"""`gpuexec cdi`: this host's GPUs as a Container Device Interface spec."""
+"""`gpuexec cdi`: describes this host's GPUs as a Container Device Interface spec."""
 
 import argparse
 import sys
@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
         raise Invalid(f"no engine would read {args.output!r}", "End its name in .json or .yaml.", EXIT_USAGE)
     require_root("write a spec for root's engine")
     installation = Installation.current(args.config)
-    # This keeps `gc` out until the spec names the volume.
+    # The lock keeps `driver gc` from removing the driver volume before a spec names it.
     with storage.locked(installation.state_dir, shared=True):
         spec = cdi.generate(installation, args.capabilities)
         if args.output:

@@ -1,4 +1,4 @@
-"""`gpuexec completion`: a script that has a shell complete gpuexec's commands and flags."""
+"""`gpuexec completion`: prints a script that has a shell complete gpuexec's commands and flags."""
 
 import argparse
 import re
@@ -21,7 +21,7 @@ def script_for(shell: str) -> str:
     for action in (action for parser in parsers for action in parser._actions):
         if _NAMES_A_PATH.search(str(action.metavar)):
             action.complete = shtab.FILE  # type: ignore[attr-defined]
-        # To zsh, what follows a colon there is a command to run.
+        # zsh takes what follows a colon in a metavar for a command to run.
         if isinstance(action.metavar, str):
             action.metavar = re.split(r"\[?:", action.metavar)[0]
     return shtab.complete(parsers[0], shell)

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if not args.verbose:
-        # The findings say the same.
+        # Each warning would only repeat one of the findings.
         log.show_from(log.ERROR)
     findings, config, state_dir = [], Config(), state_folder()
     try:

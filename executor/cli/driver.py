@@ -1,4 +1,4 @@
-"""`gpuexec driver`: the driver volumes."""
+"""`gpuexec driver`: shows, builds, verifies and removes driver volumes."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`gpuexec exec`: a command inside a running task, with its user, limits and GPUs."""
+"""`gpuexec exec`: runs a command inside a running task, with the task's user, limits and GPUs."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`gpuexec gpus`: this host's GPUs, with their holders, health and topology."""
+"""`gpuexec gpus`: lists this host's GPUs with their holders, health and topology, and looks after them."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`gpuexec image`: the image store."""
+"""`gpuexec image`: pulls, exports, lists and removes images."""
 
 import argparse
 import sys

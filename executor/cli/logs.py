@@ -1,4 +1,4 @@
-"""`gpuexec logs`: what a task has printed."""
+"""`gpuexec logs`: shows what a task or a submitted job has printed."""
 
 import argparse
 import re

@@ -12,7 +12,8 @@ from isolators.base import log, process
 from isolators.base.parser import Parser
 from isolators.errors import as_failure
 
-# Each is a module here with `configure(parser)` and `main(args)`, imported only when it is called.
+# Each command is a module of this folder, with `configure(parser)` and `main(args)`. Only the module of the
+# command that was called is imported.
 _COMMANDS = {
     "run": "run a task on this host",
     "submit": "run a job on a Mesos cluster",
@@ -43,22 +44,24 @@ _COMMANDS = {
 
 
 class _ParserWithExamples(Parser):
-    """Its commands' parsers are of this class too."""
+    """A parser whose --help ends with examples. argparse gives each command's parser this class too."""
 
     def format_help(self) -> str:
         from executor.cli.printing.examples import EXAMPLES
 
         lines = "".join(f"  {line}\n" for line in EXAMPLES.get(self.prog, ()))
-        return super().format_help() + (lines and f"\nexamples:\n{lines}")
+        text = super().format_help()
+        return f"{text}\nexamples:\n{lines}" if lines else text
 
 
 def _common_options(depth: int = 0) -> argparse.ArgumentParser:
-    # They may come before or after a command's name, so none has a default that could undo the other.
+    # These options may come before or after a command's name. They have no defaults, because a default after
+    # the name would undo a value before it.
     common = Parser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument(
         "--config",
         action="append",
-        # A command's values would replace those that came before its name.
+        # With one `dest`, the values after a command's name would replace those before it.
         dest=f"config_at_{depth}",
         metavar="FILE",
         help="the operator's config; a further one is laid over it",
@@ -70,12 +73,15 @@ def _common_options(depth: int = 0) -> argparse.ArgumentParser:
 def add_verb(
     verbs: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, text: str
 ) -> argparse.ArgumentParser:
+    """Adds a command, or a verb of a command, with the options that all of them share."""
     common = _common_options(depth=len(verbs._prog_prefix.split()))
     return verbs.add_parser(name, help=text, description=text, parents=[common], allow_abbrev=False)
 
 
 def _command_named(words: list[str]) -> str | None:
-    """The first word that is neither an option nor an option's value, which may be a command's name too."""
+    """Returns the first word that is neither an option nor an option's value.
+
+    A search for the commands' names would not do, because an option's value can be spelt like one."""
     if words and words[0] in _COMMANDS:
         return words[0]
     reader = Parser(prog="gpuexec", add_help=False, parents=[_common_options()], allow_abbrev=False)
@@ -85,6 +91,7 @@ def _command_named(words: list[str]) -> str | None:
 
 
 def _parser(listed: Iterable[str], configured: Collection[str | None]) -> argparse.ArgumentParser:
+    """Builds a parser that knows the `listed` commands by name, and the flags of the `configured` ones."""
     parser: argparse.ArgumentParser = _ParserWithExamples(
         prog="gpuexec",
         description="Runs a task in a container with exactly its GPUs and the host's NVIDIA driver.",
@@ -106,7 +113,7 @@ def _verbs_of(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentPar
 
 
 def every_parser() -> list[argparse.ArgumentParser]:
-    """gpuexec's own, and then those of all its commands and verbs, for completion and the man pages."""
+    """Returns gpuexec's parser and those of all its commands and verbs, for completion and the man pages."""
     from executor.cli.flags.docker_flags import add_docker_flags
 
     parsers = [_parser(_COMMANDS, _COMMANDS)]
@@ -117,7 +124,8 @@ def every_parser() -> list[argparse.ArgumentParser]:
 
 
 def _split_for_run(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
-    """Its task's command may also follow an image, with no -- between."""
+    """Splits `run`'s line into gpuexec's words and the task's command, which may follow an image with no --
+    between."""
     from executor.cli.flags.run_words import split_words
 
     after = 1 + next(i for i, word in enumerate(words) if word == "run" and words[:i][-1:] != ["--config"])
@@ -130,7 +138,7 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     ours, command = arguments[:split], arguments[split + 1 :]
     chosen = _command_named(ours)
-    # The others are needed only for help, and for the error that lists them.
+    # The other commands' parsers are needed only for --help, and for the error that lists the commands.
     parser = _parser([chosen] if chosen in _COMMANDS and chosen == ours[0] else _COMMANDS, [chosen])
     if chosen == "run":
         ours, command = _split_for_run(parser, arguments)
@@ -151,6 +159,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def exit_code() -> int:
+    """Runs the command that `sys.argv` names, reports any error, and returns the exit code."""
     try:
         return _dispatch(sys.argv[1:])
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""`gpuexec observer`: a web page of this host's GPUs and tasks, and its metrics."""
+"""`gpuexec observer`: serves a web page of this host's GPUs and tasks, and the host's metrics."""
 
 import argparse
 import ipaddress
@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _address(text: str) -> tuple[str, int]:
-    """With no host it is the loopback, so that the logs are never opened to the network by an omission."""
+    """Parses --listen. The host defaults to the loopback, so an omission never opens the logs to the
+    network."""
     match = re.fullmatch(
         r"(\[[\w:.%]+\]|[\w.-]*)(?::([0-9]{1,5}))?", re.sub("^(?=[0-9]+$)", ":", text.strip())
     )
@@ -58,7 +59,7 @@ def _token(args: argparse.Namespace) -> str | None:
 
 
 def _link(host: str, port: int) -> tuple[str, bool]:
-    """Also says whether only this host can reach it."""
+    """Returns the URL at which a browser finds the observer, and whether only this host can reach it."""
     is_local = host == "localhost"
     with suppress(ValueError):
         address = ipaddress.ip_address(host)
@@ -80,7 +81,7 @@ def main(args: argparse.Namespace) -> int:
         if token is None and not is_local:
             log.warning("with --no-auth, anyone who can reach this address can read every task's logs")
         if args.token_file:
-            # A token that lasts stays out of the journal.
+            # A token from a file outlasts this run, so it is not printed, and stays out of the system's log.
             print(f"gpuexec: it asks for the token in {args.token_file}", file=sys.stderr)
         print(link + (f"?token={token}" if token and not args.token_file else ""), flush=True)
 

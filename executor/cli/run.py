@@ -1,4 +1,4 @@
-"""`gpuexec run`: a task on this host, with no cluster."""
+"""`gpuexec run`: runs a task on this host, with no cluster."""
 
 import argparse
 import os
@@ -44,7 +44,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _is_news(outcome: Outcome, job: Job, *, is_detached: bool) -> bool:
-    """A single command's exit code says it all. Like a shell, we pass over Ctrl-C and a closed pipe."""
+    """Says whether the task's end deserves a message.
+
+    A single command's exit code speaks for itself. Like a shell, gpuexec is silent about Ctrl-C and a closed
+    pipe."""
     has_failed = outcome.exit_code and outcome.cause is not Cause.KILLED
     is_signalled = outcome.signal not in (None, "SIGINT", "SIGPIPE")
     return bool(outcome.remedy or is_signalled or (has_failed and (job.processes or is_detached)))

@@ -1,4 +1,4 @@
-"""`gpuexec simulate`: a command on a simulated GPU host."""
+"""`gpuexec simulate`: runs a command on a simulated GPU host."""
 
 import argparse
 import sys
@@ -35,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
     scenario = read_scenario(args.scenario, {key: getattr(args, key) for key in _KEYS if getattr(args, key)})
     gpus = "1 GPU" if len(scenario.boards) == 1 else f"{len(scenario.boards)} GPUs"
     print(f"gpuexec: simulated host: {gpus}, driver {scenario.driver}", file=sys.stderr)
-    # Whoever can reach that master can run anything as root.
+    # Whoever can reach the simulated Mesos master can run anything as root, so by default nobody can.
     private_network = args.mesos if args.private_network is None else args.private_network
     return simulate(
         scenario, args.command, private_network=private_network, force_v1=args.cgroup_v1, mesos=args.mesos

@@ -1,4 +1,4 @@
-"""Where the single file's script hands over to Python: starts the program that the file was called as."""
+"""The entry point that the single file's script calls. The file's name decides which program starts."""
 
 import os
 import sys
@@ -9,11 +9,14 @@ from isolators.base import process, storage
 
 
 def start() -> NoReturn:
-    """The first argument is the name that the file was called by."""
+    """Runs the command line if the file was called `gpuexec`, and otherwise the executor.
+
+    The script passes the name that the file was called by as the first argument."""
     del sys.argv[0]
     process.begin()
     if "SSL_CERT_FILE" not in os.environ:
-        # OpenSSL looks where the machine that built it kept them. No task or program inherits this.
+        # The bundled OpenSSL looks for certificates where the machine that built it kept them. `putenv`
+        # leaves `os.environ` alone, so no task or program inherits the variable.
         os.putenv("SSL_CERT_FILE", next(filter(os.path.isfile, CA_BUNDLES), f"{home()}/{CERTIFICATES}"))
     if os.path.basename(sys.argv[0]) == "gpuexec":
         from executor.cli.main import exit_code

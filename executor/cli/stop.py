@@ -1,4 +1,4 @@
-"""`gpuexec stop`: `kill` as Docker spells it. A task that has ended already is no error."""
+"""`gpuexec stop`: does what `kill` does, as Docker spells it. A task that has ended already is no error."""
 
 import argparse
 

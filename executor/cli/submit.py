@@ -1,4 +1,4 @@
-"""`gpuexec submit`: a job on a Mesos cluster."""
+"""`gpuexec submit`: runs a job on a Mesos cluster."""
 
 import argparse
 import os

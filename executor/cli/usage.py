@@ -1,4 +1,4 @@
-"""`gpuexec usage`: the GPU-hours that were held and used on this host."""
+"""`gpuexec usage`: reports the GPU-hours that were held and used on this host."""
 
 import argparse
 import math
@@ -61,6 +61,7 @@ def main(args: argparse.Namespace) -> int:
         sys.stdout.write(usage.as_csv(args.by, report.rows()))
     else:
         rows = [_row(row[args.by], row) for row in report.rows()]
-        total = [_row("total", report.total.plain())] * (len(rows) > 1)
-        print_table((args.by.upper(), "TASKS", "GPU-HOURS HELD", "USED", "USE", "CPU-HOURS"), rows + total)
+        if len(rows) > 1:
+            rows.append(_row("total", report.total.plain()))
+        print_table((args.by.upper(), "TASKS", "GPU-HOURS HELD", "USED", "USE", "CPU-HOURS"), rows)
     return 0

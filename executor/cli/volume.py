@@ -1,4 +1,4 @@
-"""`gpuexec volume`: the named volumes that `-v NAME:PATH` mounts."""
+"""`gpuexec volume`: creates, lists and removes the named volumes that `-v NAME:PATH` mounts."""
 
 import argparse
 from typing import Any
@@ -37,7 +37,8 @@ def _entries(volumes: Volumes, names: list[str]) -> list[dict[str, Any]]:
 
 
 def _remove(volumes: Volumes, names: list[str]) -> int:
-    """One that cannot go spares none of the others."""
+    """Removes the volumes, and returns an exit code. A failure is reported, and the rest are still
+    removed."""
     code = 0
     for name in dict.fromkeys(names):
         try:

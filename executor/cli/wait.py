@@ -13,11 +13,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    """Every name is looked up at once, so that a mistyped one is refused before any wait."""
-    code = 0
-    for handle in list(map(find, args.tasks)):
-        if missing := (end := handle.wait()).missing:
-            log.error("%s", missing)
-            code = missing.exit_code
+    # Every name is looked up first, so that a mistyped name is refused before any wait.
+    handles, code = [find(name) for name in args.tasks], 0
+    for handle in handles:
+        end = handle.wait()
+        if end.missing:
+            log.error("%s", end.missing)
+            code = end.missing.exit_code
         print(end.exit_code, flush=True)
     return code

@@ -1,4 +1,4 @@
-"""A root filesystem that has this process's own Python and no driver, made with no network and no tools."""
+"""Makes a root filesystem that has this process's own Python and no driver, with no network and no tools."""
 
 import os
 import shutil
@@ -14,14 +14,17 @@ _BESIDE_LIBC = ("libpthread.so.0", "libdl.so.2", "librt.so.1", "libm.so.6")
 
 
 class Driverless(NamedTuple):
-    """The flags with which `gpuexec run` uses it, and the path of its Python."""
+    """A root filesystem with no driver: the flags that make `gpuexec run` use it, and the path of its
+    Python."""
 
     flags: list[str]
     python: str
 
 
 def _loaded_libraries() -> dict[str, Path]:
-    """By SONAME, with the loader. gpuexec uses ctypes, so they include what that needs."""
+    """Returns the libraries that this process has loaded, and the loader, by SONAME.
+
+    gpuexec uses ctypes, so they include what the kernel check's ctypes needs."""
     lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
     found = {}
     for path in {Path(words[5]) for words in lines if words[5:] and "x" in words[1]}:
@@ -34,10 +37,10 @@ def _loaded_libraries() -> dict[str, Path]:
 
 
 def make(root: Path) -> Driverless:
-    # The single-file executor's `sys.executable` is a script that starts this one.
+    # The single-file executor's `sys.executable` is only a script that starts the real interpreter.
     python = os.path.realpath(vars(sys)["_base_executable"])
     (root / "lib").mkdir(parents=True)
-    # Each distribution's loader looks in one or the other.
+    # Depending on the distribution, the loader looks in /lib or in /lib64.
     (root / "lib64").symlink_to("lib")
     for name, path in _loaded_libraries().items():
         shutil.copy(path, root / "lib" / name)

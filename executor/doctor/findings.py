@@ -22,7 +22,7 @@ def fault(check: str, failure: Failure) -> Finding:
 
 
 def attempt(check: str, findings: Callable[[], Iterator[Finding]]) -> list[Finding]:
-    """One check's failure does not keep the others from running."""
+    """Runs one check, and turns its failure into a finding, so that the other checks still run."""
     found: list[Finding] = []
     try:
         found.extend(findings())

@@ -1,7 +1,8 @@
-"""A first run on real hardware: tasks that use a GPU from an image that holds no driver.
+"""Tries a host's real GPUs, with tasks that use a GPU from an image that holds no driver, and writes a
+report.
 
-It installs nothing, needs no network and changes no GPU setting. Its tasks take leases like any other, so a
-GPU that is in use is left alone.
+The check installs nothing, needs no network and changes no GPU setting. Its tasks take leases like any other,
+so a GPU that is in use is left alone.
 """
 
 import subprocess

@@ -1,4 +1,4 @@
-"""Checks a host, and an image's needs of it. Each finding comes with its remedy."""
+"""Checks whether this host can run tasks. Each finding comes with its remedy."""
 
 import os
 import re
@@ -41,6 +41,7 @@ class Doctor:
         self.inventory: Inventory | None = None
 
     def examine(self, *, starts_a_container: bool = True) -> list[Finding]:
+        """Runs every check whose prerequisites have passed, and sets `driver` and `inventory`."""
         findings = attempt("module", self._module)
         # Every later check would only fail for the same reason.
         if missing_calls := attempt("kernel", restrictions.system_calls):

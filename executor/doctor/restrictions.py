@@ -1,4 +1,4 @@
-"""Checks for what a host forbids and gpuexec needs. Each is silent where there is nothing to say."""
+"""Checks for what a host forbids and gpuexec needs. A check that finds nothing wrong reports nothing."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from isolators.base.cgroups import host_cgroups
 from isolators.base.child import Child, Message, Send
 from isolators.base.storage import read_text
 
-# The numbers are the same on every architecture.
+# These system calls have the same numbers on every architecture.
 _FOR_EVERY_TASK = {"pidfd_send_signal": 424, "pidfd_open": 434}
 _FOR_CGROUP_V1 = {"fsopen": 430}
 _TRIAL_SECONDS = 30.0
@@ -62,7 +62,9 @@ def selinux() -> Iterator[Finding]:
 
 
 def user_namespaces() -> Iterator[Finding]:
-    """Any other user tries one. Root needs none, but is the one who can lift AppArmor's rule."""
+    """Checks that users other than root can make a user namespace, by trying if the caller is such a user.
+
+    Root needs none, but is warned of AppArmor's rule, because only root can lift it."""
 
     def make_one(_: Send) -> None:
         userns.enter()

@@ -1,7 +1,6 @@
-"""For commands that take several tasks or jobs. One that fails is reported, and spares none of the others."""
+"""Acts on several tasks or jobs at once. A failure is reported, and the others are still acted on."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from executor.handles.contract import Handle
 from executor.handles.lookup import find
@@ -11,7 +10,8 @@ from isolators.errors import Failure, one_line
 
 
 class Batch:
-    """The tasks and jobs that a command was given, less those that a step has failed for."""
+    """The tasks and jobs that a command was given. One for which a step has failed is left out of later
+    steps."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.exit_code, self._handles = 0, dict[str, Handle]()
@@ -34,15 +34,20 @@ class Batch:
                 del self._handles[name]
 
     def stop(self, grace: float | None, *, needs_results: bool = True) -> None:
-        """One that has ended already is no error."""
+        """Asks all to stop, and then waits for each. A task or job that has ended already is no error.
+
+        Without `needs_results`, results that fail to come are no error either."""
 
         def ask(handle: Handle) -> None:
             if not handle.has_ended:
                 handle.ask_to_stop(grace)
 
         def wait(handle: Handle) -> None:
-            with suppress(*(() if needs_results else (ResultsMissing,))):
+            try:
                 handle.await_stop()
+            except ResultsMissing:
+                if needs_results:
+                    raise
 
         self.do(ask)
         self.do(wait)

@@ -57,9 +57,9 @@ class Status(NamedTuple):
     headings: Sequence[str]
     rows: Iterable[Sequence[object]]
     missing: Failure | None = None
-    """Says which results have failed to come, for the command to report after the listing."""
+    """This error says which results have failed to come. The command reports it after the listing."""
     measurements: Measurements | None = None
-    """The source of metrics. It is None for what runs on other hosts."""
+    """Metrics are made from these. They are None for what runs on other hosts."""
 
 
 class LogChoice(NamedTuple):
@@ -69,7 +69,7 @@ class LogChoice(NamedTuple):
     tail: int | None = None
     process: str | None = None
     is_executors: bool = False
-    """Shows gpuexec's own log in place of the task's output."""
+    """If set, gpuexec's own log is shown in place of the task's output."""
 
 
 class FollowChoice(NamedTuple):
@@ -77,7 +77,7 @@ class FollowChoice(NamedTuple):
 
     detaches: bool = False
     keeps_running: bool = False
-    """A signal then ends only the command, and leaves the job running."""
+    """If set, a signal ends only the command, and leaves the job running."""
     wait: float | None = None
     """The command gives up after this many seconds with nothing running and no offer that fits."""
 
@@ -94,7 +94,7 @@ class Command(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A path in a task: below its sandbox, or else below its root."""
+    """A path in a task. It is relative to the sandbox if it lies there, and otherwise full."""
 
     path: str
     is_in_sandbox: bool
@@ -111,7 +111,7 @@ class Place(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The files of one task. `instance` is set where a job has several."""
+    """A way to open the files of one task. `instance` is set only if a job has several."""
 
     instance: int | None
     open: Callable[[], AbstractContextManager["Tree"]]

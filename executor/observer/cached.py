@@ -1,4 +1,4 @@
-"""An answer that is slow to get, and so is kept, and renewed only while somebody wants it."""
+"""Caches an answer that is slow to get, and renews it only while somebody asks for it."""
 
 import asyncio
 import math
@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 
 class Cached(Generic[T]):
-    """The last answer stays in `value` even when a later try ends in `failure`."""
+    """One cached answer, and the time `at` which it came. It stays in `value` even if a later try ends in
+    `failure`."""
 
     def __init__(self, doing: str, fetch: Callable[[], Awaitable[T]], lifetime: float) -> None:
         self._doing, self._fetch, self._lifetime = doing, fetch, lifetime
@@ -23,7 +24,8 @@ class Cached(Generic[T]):
         self.at: float | None = None
 
     async def get(self, patience: float = 0, key: object = None) -> T | None:
-        """Renews an answer that is old, or was for another `key`, and waits that long for the new one."""
+        """Returns the latest answer. An answer that is old, or was for another `key`, is renewed first, but
+        the renewal is awaited only for `patience` seconds."""
         if not self._renewal and (key != self._key or time.monotonic() - self._tried > self._lifetime):
             self._key, self._renewal = key, asyncio.create_task(self._renew())
         if self._renewal and patience:

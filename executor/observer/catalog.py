@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from executor.handles.contract import Absent
 from executor.handles.task.live import live_tasks
-from executor.state import accounts, records, tenants, traces
+from executor.observer.usage import running_containers
+from executor.state import accounts, records, traces
 from executor.state.history import LOST, History, Summary
 from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.base import storage
-from isolators.leasing.leases import Leases
 
 MOST_ENDED = 20_000
 _FILES_READ = 4
@@ -40,7 +40,7 @@ class Row(Struct, gc=False):
     seconds: float
     gpus: tuple[str, ...]
     utilization: float | None
-    """In percent: the latest if it is live, else the mean."""
+    """The GPUs' use in percent: the latest sample of a live task, or the mean of an ended one."""
     quiet_seconds: float = 0
     is_idle: bool = False
 
@@ -61,7 +61,7 @@ FILTERS: dict[str, Callable[[Row], bool]] = {
 
 
 def _shared(text: str | None) -> str | None:
-    """Thousands of rows repeat a few users, images and states."""
+    """Interns a text, because thousands of rows repeat a few users, images and states."""
     return text and sys.intern(text)
 
 
@@ -94,7 +94,7 @@ def _as_running(row: Row) -> Row:
 
 
 class Catalog:
-    """It reads only what is new since it was last asked. Any thread may call it."""
+    """Lists and finds tasks for the page. It reads only what is new since its last call, from any thread."""
 
     def __init__(self, state_dir: str) -> None:
         self._state_dir, self.history, self._ledger = state_dir, History(state_dir), Ledger(state_dir)
@@ -105,9 +105,11 @@ class Catalog:
         self._ended: list[Row] = []
 
     def entry_of(self, summary: Summary) -> tuple[Entry, bool]:
-        """Also says whether it is live. A crashed task shows as lost before anyone has cleaned up."""
+        """Returns a task as the ledger would have it, and whether the task is live.
+
+        A crashed task shows as lost even before anyone has cleaned up after it."""
         if summary.ended is not None:
-            # An earlier release kept no usage.
+            # A summary that the first release stored has no usage.
             untold = Use(max(summary.ended - summary.created, 0), gpus=list(map(GpuUse, summary.gpus)))
             return accounts.entry_of(summary, summary.ended, summary.usage or untold), False
         is_live = summary.state == "unkillable" or not records.supervisor_is_gone(self._state_dir, summary.id)
@@ -131,17 +133,13 @@ class Catalog:
         return row
 
     def _containers(self) -> list[Entry]:
-        leases = [lease for lease in Leases(self._state_dir).all() if lease.held and lease.tenant]
-        entries = [
-            tenants.entry_of(lease, time.time(), estimated=False)
-            for lease in leases
-            if lease.tenant and not lease.tenant.process.has_ended()
-        ]
+        entries = list(running_containers(self._state_dir, time.time()))
         for entry in entries:
             entry.state = "running"
         return entries
 
     def _read_ledger(self) -> bool:
+        """Reads the lines that are new in the ledger's last files, and returns whether there were any."""
         before, numbers = dict(self._offsets), self._ledger.numbers()[-_FILES_READ:]
         self._offsets = {number: before.get(number, 0) for number in numbers}
         for number in numbers:
@@ -154,6 +152,7 @@ class Catalog:
         return self._offsets != before
 
     def _read_history(self, live: set[str]) -> bool:
+        """Reads the ended tasks that the ledger lacks, and returns whether that set has changed."""
         names = set(storage.list_folder(self.history.folder_of(""))) - self._in_ledger.keys() - live
         before = self._in_history_alone
         self._in_history_alone = {name: row for name, row in before.items() if name in names}
@@ -163,7 +162,7 @@ class Catalog:
         return self._in_history_alone.keys() != before.keys()
 
     def rows(self) -> list[Row]:
-        """The live ones, newest first, and then the others by their ends."""
+        """Returns the live tasks, newest first, and then the ended tasks, the last to end first."""
         live = [self.row_of(task) for task in live_tasks(self._state_dir)]
         live += (_as_running(row_of(entry)) for entry in self._containers())
         ids = {row.id for row in live}
@@ -174,7 +173,9 @@ class Catalog:
             return live + [row for row in self._ended if row.id not in ids]
 
     def find(self, name: str) -> Row:
-        """By its id or the start of that, its Mesos task id, or its name. Of several, the first listed."""
+        """Finds a task by its id or Mesos task id, else its name, else the start of its id.
+
+        If several fit, the first in `rows` is taken."""
         rows = self.rows()
         found = next((row for row in rows if name in (row.id, row.mesos_task_id)), None)
         found = found or next((row for row in rows if name == row.name), None)
@@ -186,7 +187,7 @@ class Catalog:
         return found
 
     def summary(self, name: str) -> Summary:
-        """Of a task whose logs are still kept."""
+        """Finds a task's summary, which is there only while the task's logs and files are kept."""
         if summary := (name.isalnum() and self.history.get(name)) or self.history.get(self.find(name).id):
             return summary
         raise Absent(
@@ -194,7 +195,7 @@ class Catalog:
         )
 
     def entry(self, task_id: str) -> Entry | None:
-        """For a task that has no summary."""
+        """Finds a task that has no summary, in the ledger or among other engines' running containers."""
         mark = task_id.encode()
         lines = (
             line for number in reversed(self._offsets) for line in self._ledger.lines(number) if mark in line

@@ -1,4 +1,4 @@
-"""Who may look: the check of the Host header, and the token."""
+"""Decides who may see the observer's pages, by the Host header and the token."""
 
 import hmac
 import ipaddress
@@ -14,7 +14,10 @@ _COOKIE_DAYS = 30
 
 
 class Gate:
-    """Another site's page can point its own name at this host, and a Host header of ours rules that out."""
+    """Admits a request only if it is addressed to this host and has the token.
+
+    Another site can point its own name at this host, and so have a browser read these pages. Its requests
+    carry that name in their Host header, and are refused."""
 
     def __init__(self, token: str | None, names: Iterable[str], locked_page: bytes) -> None:
         self._token, self._locked_page = token, locked_page
@@ -24,7 +27,7 @@ class Gate:
     def _is_ours(self, header: str) -> bool:
         with suppress(ValueError):
             name = (urlsplit(f"//{header}").hostname or "").rstrip(".")
-            # An address cannot be pointed anywhere.
+            # An IP address is safe, because unlike a name it cannot be pointed at another host.
             return "@" not in header and (name in self._names or bool(ipaddress.ip_address(name)))
         return False
 
@@ -39,13 +42,14 @@ class Gate:
             return web.Response(status=403, text=text)
         if self._token is None or request.path.startswith("/static/"):
             return await handler(request)
-        # A browser sends a host's cookies to all of its ports, and tunnels put many observers on one host.
+        # The cookie's name has the port in it, because a browser sends a host's cookies to all of its ports,
+        # and tunnels put many observers on one host.
         cookie = f"gpuexec-{request.host.rpartition(']')[2].partition(':')[2] or 'observer'}"
         if self._fits(request.query.get("token")):
             if "text/html" not in request.headers.get("Accept", ""):
                 response = await handler(request)
             else:
-                # The token leaves the address, so that the address can be shared.
+                # The redirect takes the token out of the address, so that the address can be shared.
                 target = "/" + str(request.rel_url.without_query_params("token")).lstrip("/\\")
                 response = web.Response(status=303, headers={"Location": target})
             response.set_cookie(

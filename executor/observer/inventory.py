@@ -26,11 +26,12 @@ class HostGpus(Struct, kw_only=True):
     problem: str | None = None
     remedy: str = ""
     expects_driver: bool = True
-    """False on a host that has no NVIDIA GPU at all."""
+    """This is False on a host that has no NVIDIA GPU at all."""
 
 
 def read_inventory(config_flags: ConfigFlags, state_dir: str) -> HostGpus:
-    """It goes by what launches have stored, and so opens no GPU that is known already."""
+    """Lists the host's GPUs from what launches have stored, so that no GPU that is known already is
+    opened."""
     try:
         settings = load_config(config_flags).gpu
         driver = locate(settings, state_dir, capabilities.DEFAULT)

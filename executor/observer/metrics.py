@@ -31,7 +31,7 @@ _FAMILIES = {
     "gpu_quarantined": "Whether a fault has put the GPU in quarantine",
 }
 _HISTOGRAM = "task_launch_seconds"
-# Each is there from the start, or `increase` would miss its first rise.
+# These counters are exported from the start, or Prometheus's `increase` would miss their first rise.
 _USUAL_ENDS = (
     *("finished task", "killed killed", f"{LOST} {LOST}"),
     *(f"failed {cause}" for cause in Cause if cause is not Cause.KILLED),

@@ -22,15 +22,16 @@ from isolators.leasing.leases import Leases
 _SAMPLE_SECONDS = 5.0
 
 
-class Look(Struct):
-    """The GPUs, and a sample of those that no task of gpuexec's samples."""
+class GpuReading(Struct):
+    """The host's GPUs, with a sample of each that no task's monitor is sampling."""
 
     host: HostGpus
     samples: list[Sample] = []
 
 
 def _sample_the_rest(host: HostGpus, state_dir: str) -> list[Sample]:
-    """A GPU that has a fault is left alone, and so is one that would have to be woken for this."""
+    """Samples the GPUs that no task's monitor samples, except any that is faulty or would have to be
+    woken."""
     watched = {uuid for task in live_tasks(state_dir) for uuid in task.gpus}
     held = Leases(state_dir).holders()
     healthy = (gpu for gpu in host.gpus if not (gpu.fault or gpu.mig_enabled or gpu.uuid in watched))
@@ -55,12 +56,12 @@ def _findings(config_flags: ConfigFlags, state_dir: str) -> list[Finding]:
 
 def main(question: str, state_dir: str, *config_flags: str) -> None:
     log.show_from(log.ERROR)
-    answer: list[Finding] | Look
+    answer: list[Finding] | GpuReading
     if question == "doctor":
         answer = _findings(list(config_flags) or None, state_dir)
     else:
         host = read_inventory(list(config_flags) or None, state_dir)
-        answer = Look(host, _sample_the_rest(host, state_dir) if question == "samples" else [])
+        answer = GpuReading(host, _sample_the_rest(host, state_dir) if question == "samples" else [])
     sys.stdout.buffer.write(msgspec.json.encode(answer))
 
 

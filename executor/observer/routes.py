@@ -23,7 +23,7 @@ from executor.observer import metrics, sandbox_view, usage, views
 from executor.observer.cached import Cached
 from executor.observer.catalog import Catalog
 from executor.observer.inventory import HostGpus
-from executor.observer.probe import Look
+from executor.observer.probe import GpuReading
 from executor.observer.watch import Watch
 from executor.state.history import Summary
 from isolators.errors import EXIT_USAGE, Invalid, one_line
@@ -34,11 +34,12 @@ STATIC = Path(__file__).with_name("static")
 T = TypeVar("T")
 _CHUNK = 256 << 10
 _LONGEST_SEARCH = 200
+# A page waits only this briefly for a fresh answer, since it soon asks again. Prometheus waits longer.
 _GLANCE, _SCRAPE_PATIENCE = 0.3, 5.0
 
 
 def as_json(value: Mapping[str, Any], status: int = 200) -> web.Response:
-    """The page measures ages by this host's clock, which may not be the browser's."""
+    """Makes a JSON response that also has this host's time, because the browser's clock may differ."""
     body = msgspec.json.encode({**value, "now": time.time()})
     return web.Response(status=status, body=body, content_type="application/json")
 
@@ -69,14 +70,14 @@ def _with_its_age(cached: Cached[Any]) -> dict[str, Any]:
     }
 
 
-def _gpus_in(cached: Cached[Look]) -> HostGpus | None:
+def _gpus_in(cached: Cached[GpuReading]) -> HostGpus | None:
     if cached.failure:
         return HostGpus(problem=cached.failure.problem, remedy=cached.failure.remedy)
     return cached.value.host if cached.value else None
 
 
 def _attachment(name: str) -> dict[str, str]:
-    """A browser saves it, and never shows it as a page."""
+    """Returns the headers that make a browser save a response, and never show it as a page."""
     disposition = f"attachment; filename*=UTF-8''{quote(one_line(name), safe='')}"
     return {"Content-Type": "application/octet-stream", "Content-Disposition": disposition}
 
@@ -84,7 +85,8 @@ def _attachment(name: str) -> dict[str, str]:
 async def _send(
     request: web.Request, name: str, size: int, read: Callable[[int, int], bytes]
 ) -> web.StreamResponse:
-    (response := web.StreamResponse(headers=_attachment(name))).content_length = size
+    response = web.StreamResponse(headers=_attachment(name))
+    response.content_length = size
     with suppress(ConnectionError):
         await response.prepare(request)
         sent = 0
@@ -92,13 +94,13 @@ async def _send(
             await response.write(data)
             sent += len(data)
         if sent < size:
-            # The file has been cut meanwhile, and the client must not wait for the rest.
+            # The file has been cut short meanwhile, and the browser must not wait for the rest.
             response.force_close()
     return response
 
 
 class Routes:
-    """The handlers, and what they share."""
+    """The handler of each of the observer's addresses."""
 
     def __init__(self, state_dir: str, watch: Watch) -> None:
         self._state_dir, self._watch, self.catalog = state_dir, watch, Catalog(state_dir)
@@ -142,7 +144,7 @@ class Routes:
     async def host(self, request: web.Request) -> web.Response:
         watch, quarantines = self._watch, await self._quarantines()
         await watch.tasks.get()
-        await watch.sampled_gpus.get(_GLANCE * (watch.sampled_gpus.value is None), quarantines)
+        await watch.sampled_gpus.get(_GLANCE if watch.sampled_gpus.value is None else 0, quarantines)
         if found := _gpus_in(watch.sampled_gpus):
             await watch.doctor.get(key=(found.driver, found.problem, [gpu.fault for gpu in found.gpus]))
         spans = {uuid: list(each) for uuid, each in watch.spans.items()}
@@ -159,11 +161,12 @@ class Routes:
         watch, with_series = self._watch, "series" in request.query
         if with_series:
             await watch.tasks.get(_GLANCE)
-        look = watch.sampled_gpus.value or watch.gpus.value or await watch.gpus.get()
+        reading = watch.sampled_gpus.value or watch.gpus.value or await watch.gpus.get()
         points = {task_id: list(each) for task_id, each in watch.points.items()}
         view = await to_thread(views.task, self.catalog, request.match_info["task"], points, with_series)
         gpus = {
-            gpu.uuid: {"label": gpu.label, "model": gpu.model} for gpu in (look.host.gpus if look else ())
+            gpu.uuid: {"label": gpu.label, "model": gpu.model}
+            for gpu in (reading.host.gpus if reading else ())
         }
         return as_json(view | {"gpus": gpus})
 

@@ -1,4 +1,7 @@
-"""Describes the files in a task's sandbox for the page, as `gpuexec cp` would find them."""
+"""Describes the files in a task's sandbox for the page.
+
+It reads them as `gpuexec cp` does, but follows no link out of the sandbox.
+"""
 
 import os
 import re
@@ -20,12 +23,14 @@ MOST_NAMES, PREVIEW_BYTES = 2000, 128 << 10
 
 
 def _in_an_address(path: str) -> str:
-    """A name need not be UTF-8, and an address must be."""
+    """Escapes a path for an address, which must be UTF-8 although a file's name need not be."""
     return re.sub("[%\udc80-\udcff]", lambda match: quote(os.fsencode(match[0])), path)
 
 
 def path_in(address: str) -> str:
-    if "\0" in (path := unquote(address, errors="surrogateescape")):
+    """Returns the path in the sandbox that an address names. No `..` leads above the sandbox."""
+    path = unquote(address, errors="surrogateescape")
+    if "\0" in path:
         raise _absent()
     return os.path.normpath(f"/{path}").strip("/")
 
@@ -69,7 +74,7 @@ def _listing(tree: FolderTree, folder: Node, path: str) -> dict[str, Any]:
 
 
 def describe(task: Summary, path: str) -> dict[str, Any]:
-    """A folder's entries, or the start of a file."""
+    """Describes what is at `path`, with a folder's entries or the start of a file's text."""
     with sandbox_of(task) as tree:
         facts = _facts(node := _found(tree, path), path)
         if not node.is_file:

@@ -23,7 +23,7 @@ def _rate(earlier: float | None, later: float | None, seconds: float) -> float |
 
 
 def _utilization(earlier: Point, later: Point, index: int) -> float | None:
-    """The mean between two points, which holds even where those between them have been dropped."""
+    """Returns a GPU's mean utilisation between two points, even if points between them have been dropped."""
     seconds = later.seconds - earlier.seconds
     rate = _rate(earlier.gpus[index].busy_seconds, later.gpus[index].busy_seconds, seconds)
     return (
@@ -34,7 +34,8 @@ def _utilization(earlier: Point, later: Point, index: int) -> float | None:
 
 
 def spans(points: Sequence[Point], index: int, until: float) -> list[Span]:
-    """Of one of a task's GPUs. The last point stands until the next was due."""
+    """Returns the use over time of the task's GPU at `index`. The last point stands for up to two
+    intervals."""
     if not points:
         return []
     last, gpu = points[-1], points[-1].gpus[index]
@@ -45,7 +46,8 @@ def spans(points: Sequence[Point], index: int, until: float) -> list[Span]:
 
 
 def in_steps(all_spans: Iterable[Span], since: float, step: float) -> dict[str, list[float | None]]:
-    """The mean utilisation and the most memory in each of STEPS steps; None where nothing is known."""
+    """Returns the mean utilisation and the most memory in each of STEPS steps, or None where they are
+    unknown."""
     busy, known = [0.0] * STEPS, [0.0] * STEPS
     memory: list[float | None] = [None] * STEPS
     for span in all_spans:

@@ -20,7 +20,7 @@ from isolators.errors import Failure, Invalid, as_failure, describe_os_error, pr
 
 _THREADS = 8
 _HEADERS = {
-    # Even if a task's text did become markup, it could run nothing and reach nobody.
+    # With this policy, a task's text could run nothing and reach nobody even if it did become markup.
     "Content-Security-Policy": "default-src 'self'; object-src 'none'; base-uri 'none'; form-action 'self'; "
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -71,7 +71,8 @@ async def _serve(options: Options, announce: Callable[[int], None]) -> None:
     application = web.Application(middlewares=[gate.admit, _as_messages])
     application.add_routes(routes.table())
     application.on_response_prepare.append(_add_headers)
-    await (runner := web.AppRunner(application, access_log=None, shutdown_timeout=1)).setup()
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+    await runner.setup()
     try:
         await web.TCPSite(runner, options.host, options.port).start()
     except OSError as error:
@@ -80,17 +81,18 @@ async def _serve(options: Options, announce: Callable[[int], None]) -> None:
         )
         raise Failure(problem, "Choose another address with --listen.") from error
     announce(runner.addresses[0][1])
-    # So that the first page need not wait for the ledger to be read. That page reports any failure.
+    # The ledger is read now, so that the first page need not wait for it. That page reports any failure.
     loop.run_in_executor(None, routes.catalog.rows).add_done_callback(asyncio.Future.exception)
     await stopped.wait()
     await runner.cleanup()
-    for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
 
 
 def serve(options: Options, announce: Callable[[int], None]) -> None:
-    """`announce` gets the port once it is open."""
+    """Serves until SIGINT or SIGTERM. `announce` is called with the port once that is open."""
     # The server's own log would quote a malformed request, and that may hold the token.
     logging.getLogger("aiohttp.server").disabled = True
     # `asyncio.run` would wait at the end for any thread that is stuck on a network filesystem.

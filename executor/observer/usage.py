@@ -29,13 +29,13 @@ _LABEL = "label:"
 
 
 class Hours(Struct):
-    """What one group of tasks has had."""
+    """The hours that one group of tasks has held and used."""
 
     tasks: int = 0
     gpu_hours_held: float = 0.0
     gpu_hours_used: float = 0.0
     gpu_hours_measured: float = 0.0
-    """Those of the hours held for which the use is known."""
+    """These are the hours held for which the use is known."""
     cpu_hours: float = 0.0
 
     def add(self, entry: Entry, share: float) -> None:
@@ -52,7 +52,8 @@ class Hours(Struct):
 
 
 def moment(text: str, now: float) -> float:
-    """A date or a time in ISO 8601, local unless it says otherwise; or a duration, meaning that long ago."""
+    """Parses a time in ISO 8601, which is local unless it says otherwise, or a duration meaning that long
+    ago."""
     try:
         return datetime.fromisoformat(text.strip()).timestamp()
     except (ValueError, OverflowError):
@@ -72,6 +73,13 @@ def grouping(by: str) -> Callable[[Entry], str | None]:
     return _GROUPINGS[by]
 
 
+def running_containers(state_dir: str, now: float) -> Iterator[Entry]:
+    """Yields an entry for each running container of another engine that holds GPUs, as if it ended now."""
+    for lease in Leases(state_dir).all():
+        if lease.tenant and lease.held and not lease.tenant.process.has_ended():
+            yield tenants.entry_of(lease, now, estimated=False)
+
+
 def _unended(state_dir: str, now: float) -> Iterator[Entry]:
     for task in live_tasks(state_dir):
         is_alive, folder = (
@@ -79,13 +87,14 @@ def _unended(state_dir: str, now: float) -> Iterator[Entry]:
             History(state_dir).folder_of(task.id),
         )
         yield accounts.entry_of(task, *accounts.use_so_far(folder, task, now, lived_until_now=is_alive))
-    for lease in Leases(state_dir).all():
-        if lease.tenant and lease.held and not lease.tenant.process.has_ended():
-            yield tenants.entry_of(lease, now, estimated=False)
+    yield from running_containers(state_dir, now)
 
 
 def entries(ledger: Ledger, state_dir: str, since: float, now: float) -> Iterator[Entry]:
-    """The live ones are listed first, so that one that ends meanwhile is neither missed nor counted twice."""
+    """Yields the ledger's entries since a time, and then one for each task that has not ended.
+
+    The live tasks are looked up first, so that a task that ends meanwhile is neither missed nor counted
+    twice."""
     unended = {entry.id: entry for entry in _unended(state_dir, now)}
     for entry in ledger.entries(since):
         unended.pop(entry.id, None)
@@ -94,7 +103,7 @@ def entries(ledger: Ledger, state_dir: str, since: float, now: float) -> Iterato
 
 
 def share_of(entry: Entry, since: float, until: float) -> float | None:
-    """How much of the task's life lies in the period; None if it is outside."""
+    """Returns the fraction of a task's life that lies in the period, or None if none of it does."""
     seconds = entry.usage.seconds
     if seconds <= 0:
         return 1.0 if since <= entry.ended < until else None
@@ -118,13 +127,14 @@ class Report:
             self.total.add(entry, share)
 
     def rows(self) -> list[dict[str, Any]]:
-        """The largest holder first."""
+        """Returns a row for each group, the group that held the most first."""
         ranked = sorted(self.groups.items(), key=lambda pair: (-pair[1].gpu_hours_held, pair[0] or ""))
         return [{self.by: key, **hours.plain()} for key, hours in ranked]
 
 
 class Timeline:
-    """The same hours, in steps that begin on the hours and days of the zone `offset` seconds from UTC."""
+    """A period's GPU-hours in steps, which begin on the hours and days of the zone `offset` seconds from
+    UTC."""
 
     def __init__(self, since: float, until: float, offset: int = 0) -> None:
         steps = 300, _HOUR, 24 * _HOUR, 7 * 24 * _HOUR
@@ -143,7 +153,8 @@ class Timeline:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet runs a cell that looks like a formula, even a quoted one, unless an apostrophe leads."""
+    """Makes a name safe as a CSV cell. A spreadsheet runs a cell that looks like a formula, even a quoted
+    cell, unless an apostrophe leads."""
     text = one_line(name)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 

@@ -1,4 +1,5 @@
-"""The data of each page, as plain values. These read files, so the server calls them in threads."""
+"""Makes the data of each page, as plain values. These functions read files, so the server calls them in
+threads."""
 
 import math
 import time
@@ -31,7 +32,7 @@ def _spans(catalog: Catalog, rows: list[Row], since: float, now: float) -> dict[
     for row in [row for row in rows if row.gpus and (row.ended or now) > since][:_MOST_TRACES]:
         points = traces.points(catalog.history.folder_of(row.id))
         for index, uuid in enumerate(row.gpus):
-            # Of a task whose samples have been pruned, the ledger still has the mean.
+            # If a task's samples have been pruned, the ledger still has their mean.
             mean = [Span(row.ended - row.seconds, row.ended, row.utilization, None)] if row.ended else []
             spans[uuid] += series.spans(points, index, row.ended or now) or mean
     return spans
@@ -65,7 +66,7 @@ def host(
                 "is_instance": gpu.mig is not None,
                 "fault": objection and (gpu.fault or objection.problem),
                 "remedy": objection and objection.remedy,
-                # Of another user's lease only the words are known.
+                # Another user's lease has no task id to link to, only the description in `holder`.
                 "holders": [one.task_id for one in leases if gpu.uuid in one.held],
                 "holder": held.get(gpu.uuid),
                 "utilization": latest.utilization if latest and is_known else None,
@@ -110,8 +111,9 @@ def _processes(summary: Summary, folder: str) -> list[dict[str, Any]]:
             else {"began": event.at}
         )
     for name, known in runs.items():
-        # An earlier release noted no runs, but kept their logs.
-        known |= {} if known else {run: {"run": run} for run in runs_with_logs(summary, name)}
+        # The first release stored no record of a task's runs, only their logs.
+        if not known:
+            known |= {run: {"run": run} for run in runs_with_logs(summary, name)}
     return [{"name": name, "runs": list(known.values())[-_MOST_RUNS:]} for name, known in runs.items()]
 
 
@@ -135,7 +137,9 @@ def task(
 def hours(
     state_dir: str, by: str, since: str, until: str, zone: int
 ) -> tuple[usage.Report, usage.Timeline, int]:
-    """Also returns how many of the ledger's lines could not be read. `zone` is in minutes from UTC."""
+    """Sums a period's hours by group and over time, and counts the ledger's lines that could not be read.
+
+    `zone` is the reader's offset from UTC, in minutes."""
     now, ledger = time.time(), Ledger(state_dir)
     report = usage.Report(by, usage.moment(since, now), min(usage.moment(until, now), now) if until else now)
     timeline = usage.Timeline(report.since, report.until, zone * 60)

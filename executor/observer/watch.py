@@ -21,7 +21,7 @@ from executor.framework.cluster_view import AgentView, read_cluster
 from executor.framework.master_api import Master
 from executor.handles.task.live import ask_usage, live_tasks
 from executor.observer.cached import Cached
-from executor.observer.probe import Look
+from executor.observer.probe import GpuReading
 from executor.observer.series import Span
 from executor.state.traces import Point
 from isolators.errors import ASK_DOCTOR, Failure, brief
@@ -34,11 +34,11 @@ _MOST_SPANS, _MOST_POINTS, _MOST_TASKS = 720, 360, 64
 
 
 class Watch:
-    """The observer's kept answers, and the samples that it has taken itself."""
+    """The observer's cached answers, and the samples that it has taken itself."""
 
     def __init__(self, state_dir: str, config_files: Sequence[str], master: Destination | None) -> None:
         self._arguments, self._state_dir = (state_dir, *config_files), state_dir
-        self.gpus = Cached("list the GPUs", partial(self._probe, "gpus", Look), _GPUS_SECONDS)
+        self.gpus = Cached("list the GPUs", partial(self._probe, "gpus", GpuReading), _GPUS_SECONDS)
         self.sampled_gpus = Cached("sample the GPUs", self._sample_gpus, _GPUS_SECONDS)
         self.doctor = Cached("check the host", partial(self._probe, "doctor", list[Finding]), _DOCTOR_SECONDS)
         self.tasks = Cached("sample the tasks", self._sample_tasks, _TASKS_SECONDS)
@@ -48,9 +48,9 @@ class Watch:
             ask = partial(asyncio.to_thread, read_cluster, Master(master))
             self.cluster = Cached("ask the master", ask, _CLUSTER_SECONDS)
         self.spans: dict[str, deque[Span]] = {}
-        """By UUID, for GPUs that no task of gpuexec's was sampling."""
+        """The use of GPUs that no task's monitor was sampling, by UUID."""
         self.points: dict[str, deque[Point]] = {}
-        """By id, for tasks with no GPU, whose supervisors take no samples."""
+        """The samples of tasks with no GPU, by id. Their supervisors take none."""
 
     async def _probe(self, question: str, kind: type[T]) -> T:
         command = sys.executable, "-Pm", "executor.observer.probe", question, *self._arguments
@@ -69,20 +69,20 @@ class Watch:
             )
         return msgspec.json.decode(output, type=kind)
 
-    async def _sample_gpus(self) -> Look:
-        look, now = await self._probe("samples", Look), time.time()
-        for sample in look.samples:
+    async def _sample_gpus(self) -> GpuReading:
+        reading, now = await self._probe("samples", GpuReading), time.time()
+        for sample in reading.samples:
             spans = self.spans.setdefault(sample.uuid, deque(maxlen=_MOST_SPANS))
             began = spans[-1].ended if spans and now - spans[-1].ended < 3 * _GPUS_SECONDS else now - 1
             spans.append(Span(began, now, sample.utilization, sample.memory_used))
-        return look
+        return reading
 
     async def _sample_tasks(self) -> None:
         tasks = await asyncio.to_thread(live_tasks, self._state_dir)
         ids = [task.id for task in tasks if task.state != "starting" and not task.gpus][:_MOST_TASKS]
         usages, _ = await asyncio.to_thread(ask_usage, ids, self._state_dir)
         for task_id, usage in usages.items():
-            # Put back at the end, so that those who have been silent longest give way.
+            # The task moves to the end, so that the tasks that have been silent longest are dropped first.
             self.points[task_id] = points = self.points.pop(task_id, deque(maxlen=_MOST_POINTS))
             now = time.monotonic(), time.time()
             points.append(Point(*now, _TASKS_SECONDS, usage.cpu_seconds, usage.memory, None, 0, []))

@@ -1,4 +1,4 @@
-"""`run -d`: leaves a task's supervisor in the background, once the task has started."""
+"""Leaves a task's supervisor in the background once the task has started, for `run -d`."""
 
 import os
 import select
@@ -13,7 +13,9 @@ _CHUNK = 1 << 16
 
 
 def _wait_for_start(supervisor: int, messages: int, started: int) -> int:
-    """Shows the launch's messages meanwhile. A signal that would end us stops the launch."""
+    """Waits for the task to start, prints its id, and returns the exit code for `run -d`.
+
+    Meanwhile it shows the launch's messages, and SIGINT or SIGTERM stops the launch."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os.kill(supervisor, signal.SIGTERM))
     watched = [messages, started]
@@ -31,8 +33,10 @@ def _wait_for_start(supervisor: int, messages: int, started: int) -> int:
 
 
 def into_background(*, keeps_input_open: bool) -> Callable[[str], None]:
-    """Returns only in a child, which has nothing of the caller's terminal or pipes. It must call the
-    result with its task's id; if it exits first, so does the caller's process, with the same code."""
+    """Forks, and returns only in the child, which has nothing of the caller's terminal or pipes.
+
+    The child must call the returned function with its task's id, and the parent then exits. If the child
+    exits first, the parent exits with the same code."""
     (messages, to_caller), (started, tell) = os.pipe(), os.pipe()
     if supervisor := os.fork():
         os.close(to_caller)
@@ -40,7 +44,7 @@ def into_background(*, keeps_input_open: bool) -> Callable[[str], None]:
         process.end(_wait_for_start(supervisor, messages, started))
     os.setsid()
     null = os.open(os.devnull, os.O_RDWR)
-    # A shell that is given -i waits on a pipe which nobody writes to.
+    # With -i the input is a pipe that nobody writes to or closes, so that a shell stays and waits.
     stdin, held = os.pipe() if keeps_input_open else (null, tell)
     for target, fd in enumerate((stdin, null, to_caller)):
         os.dup2(fd, target)

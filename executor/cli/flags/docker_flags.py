@@ -1,4 +1,5 @@
-"""The rest of `docker run`'s flags. Each works, changes nothing here, or is refused with the way round."""
+"""The rarer flags of `docker run`. Each works, changes nothing here, or is refused with what to do
+instead."""
 
 import argparse
 import os
@@ -26,7 +27,7 @@ _ARCHITECTURES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
 
 _ON_A_SLICE = "Set it on gpuexec's own cgroup, which the task is below, as with `systemd-run --scope -p`."
 _BY_PORT = "Publish ports with -p, and use the host's address."
-# The flags, why they cannot work, and the way round.
+# Each entry has some flags, why they cannot work, and what to do instead.
 _REFUSED = (
     (
         "--privileged",
@@ -79,7 +80,8 @@ _REFUSED = (
     ("-a --attach", "all three streams are always connected", "Redirect those that you do not want."),
     ("--detach-keys", "a task in the foreground cannot be left", "Use -d, and then `gpuexec exec -it`."),
 )
-# Flags with values that say what gpuexec does anyway; then why no other works, and the way round.
+# These flags are accepted only with a value that says what gpuexec does anyway. Each entry has those values,
+# why no other value works, and what to do instead.
 _AS_IT_IS = {
     "--uts": (("host", "private"), "a task has the host's name", "Use --hostname."),
     "--userns": (("host",), "root makes no user namespace", "Run gpuexec as another user to get one."),
@@ -107,7 +109,7 @@ def _unsupported(flag: str, why: str, way_round: str) -> Invalid:
 
 
 def refusal(flag: str) -> Invalid:
-    """For a flag that the parser does not have."""
+    """Returns the error for a flag that the parser lacks, with the reason if it is one of Docker's."""
     for flags, why, way_round in _REFUSED:
         if flag in flags.split():
             return _unsupported(flag, why, way_round)
@@ -115,7 +117,7 @@ def refusal(flag: str) -> Invalid:
 
 
 def truth_of(flag: str, value: str) -> bool:
-    """Docker's switches can be written as --rm=false."""
+    """Reads the value of a switch that is written as Docker allows, such as --rm=false."""
     try:
         is_on = truth(value, flag)
     except ValueError as error:
@@ -165,12 +167,15 @@ def _own_platform(text: str) -> str:
 
 
 def _visible_gpus(job: Job) -> GpuRequest:
-    """NVIDIA's runtime obeys this variable. Here only the job's own counts, never the image's."""
+    """Returns the GPUs for `--runtime nvidia`, from NVIDIA_VISIBLE_DEVICES as NVIDIA's runtime would.
+
+    Only the job's own variable counts, because an image must not grant itself GPUs."""
     asked = job.env.get("NVIDIA_VISIBLE_DEVICES", "all").strip()
     return GpuRequest() if asked in ("", "none", "void") else GpuRequest.parse(f"device={asked}")
 
 
 def _swap(total: str, memory: Size | None) -> Size:
+    """Converts Docker's --memory-swap, which counts memory and swap together, into swap alone."""
     if not memory:
         raise ValueError("--memory-swap needs -m")
     if total == "-1":
@@ -212,6 +217,7 @@ def _job_changes(args: argparse.Namespace, job: Job, config: Config) -> dict[str
 
 
 def applied(args: argparse.Namespace, job: Job, config: Config) -> tuple[Job, Config]:
+    """Returns the job and the config as Docker's flags change them. --quiet takes effect here too."""
     for flag, (values, why, way_round) in _AS_IT_IS.items():
         if (value := getattr(args, flag[2:].replace("-", "_"))) and value not in values:
             raise _unsupported(f"{flag} {value}", why, way_round)
@@ -228,7 +234,7 @@ def applied(args: argparse.Namespace, job: Job, config: Config) -> tuple[Job, Co
 
 
 def completed(args: argparse.Namespace, request: TaskRequest) -> TaskRequest:
-    """Adds what is not the job's, and writes the --cidfile."""
+    """Adds Docker's health check and labels, which are not keys of a job, and writes the --cidfile."""
     test = ("NONE",) if args.no_healthcheck else ("CMD-SHELL", args.health_cmd) if args.health_cmd else None
     times = (
         round(seconds * 1e9)

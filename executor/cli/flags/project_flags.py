@@ -41,7 +41,8 @@ def add_project_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _code(job: Job, args: argparse.Namespace) -> Code | None:
-    """No flag brings back a folder that the job leaves out, and earlier results are left out too."""
+    """Returns the code to send. What the job leaves out stays out whatever the flags say, and so does the
+    --output folder, which may hold earlier results."""
     code = job.project
     if not (source := args.code or (code and code.source)):
         return code
@@ -50,7 +51,9 @@ def _code(job: Job, args: argparse.Namespace) -> Code | None:
 
 
 def _check_bare_names(job: Job, *, is_submitted: bool) -> None:
-    """A client cannot see which volumes the agents have, so `submit` says which meaning it has taken."""
+    """Refuses a volume whose name could mean either a folder or a named volume.
+
+    `submit` cannot see which volumes the agents have, so it also says which meaning it has taken."""
     from executor.state.volumes import Volumes
 
     Volumes(state_folder()).check_unambiguous(job.volumes)
@@ -65,7 +68,8 @@ def _check_bare_names(job: Job, *, is_submitted: bool) -> None:
 
 
 def _check_output_is_its_own(job: Job) -> None:
-    """`--output` copies the sandbox's own folder, and would miss what the task wrote anywhere else."""
+    """Refuses a job whose results --output would miss, since it copies only the sandbox's own output
+    folder."""
     mounts = *(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)
     if "GPUEXEC_OUTPUT" in job.env or any(
         is_within(path, f"{SANDBOX_PATH}/{OUTPUT_FOLDER}") for path in mounts
@@ -75,7 +79,8 @@ def _check_output_is_its_own(job: Job) -> None:
 
 
 def with_project(job: Job, args: argparse.Namespace) -> Job:
-    """The job as those flags change it, with an instance for each set of its `params`."""
+    """Returns the job as --code, --resume and --param change it, with instances for each set of its
+    `params`."""
     if args.output:
         _check_output_is_its_own(job)
     try:
@@ -92,7 +97,8 @@ def with_project(job: Job, args: argparse.Namespace) -> Job:
 
 
 def make_output_folder(path: str | None) -> None:
-    """Before the work, so that no result is made which cannot be delivered."""
+    """Makes the --output folder before the task starts, so that no result is made which cannot be
+    delivered."""
     try:
         if path:
             os.makedirs(path, exist_ok=True)

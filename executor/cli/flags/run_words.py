@@ -1,5 +1,8 @@
-"""Finds where `run`'s own words end. In Docker's form the first word that is no flag names the image, and all
-that follows is the task's, however much it looks like ours."""
+"""Finds where `run`'s own words end and the task's command begins.
+
+In Docker's form, the first word that is no flag names the image. All that follows is the task's, however much
+it looks like gpuexec's flags.
+"""
 
 import argparse
 import os
@@ -12,7 +15,9 @@ _ARCHIVES = ".tar", ".tgz", ".tar.gz", ".tar.zst", ".tar.xz", ".tar.bz2", ".oci"
 
 
 def _is_job_file(word: str) -> bool:
-    """A small file with another ending counts too, so that the error says what is wrong with it."""
+    """Says whether a word names a job file rather than an image.
+
+    A small file with an unknown ending counts as a job file, so that the error says what is wrong with it."""
     if documents.syntax_of(word):
         return True
     is_file = "." in word and os.path.isfile(word) and not word.lower().endswith(_ARCHIVES)
@@ -20,7 +25,8 @@ def _is_job_file(word: str) -> bool:
 
 
 class _Flags:
-    """The parser's flags. Most of Docker's are rare, and are added when the first of them is met."""
+    """Reads flags as the parser knows them. To save start-up time, Docker's rare flags are added to the
+    parser only when an unknown flag or --help is met."""
 
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         self._parser, self._has_all = parser, False
@@ -84,5 +90,5 @@ def split_words(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list
                 EXIT_USAGE,
             )
         else:
-            return [*ours, f"--image={word}"], rest[rest[:1] == ["--"] :]
+            return [*ours, f"--image={word}"], rest[1:] if rest[:1] == ["--"] else rest
     return ours, rest

@@ -1,4 +1,4 @@
-"""Listings, as a table for people or as JSON for programs."""
+"""Prints a listing, as a table for people or as JSON for programs."""
 
 import argparse
 import json

@@ -25,7 +25,9 @@ _DEEPEST_LINK = 64
 
 
 class _PatientFiles:
-    """Waits out an agent's restart, and tells an agent that is away from one file that it cannot serve."""
+    """Reads from an agent, and waits out its restarts.
+
+    An agent that stays away raises TreeLost. Any other error concerns only the file that was asked for."""
 
     def __init__(self, files: AgentFiles, patience: float) -> None:
         self._files, self._patience = files, patience
@@ -72,9 +74,10 @@ class _Folder(Node):
 
 
 class UnlistedTree:
-    """The files of a task that has no list, as while it runs. They are what the agent shows: it follows a
-    link within the sandbox, and hides any other. So that a loop ends, a path may pass one link to a folder.
-    """
+    """The files of a task whose executor has not listed them, as while it runs.
+
+    They are what the agent shows: it follows a link within the sandbox, and hides any other link. A path may
+    pass only one link to a folder, so that a loop of links ends."""
 
     seen_at: Sequence[str] = ()
 
@@ -84,12 +87,15 @@ class UnlistedTree:
         top.is_behind_a_link, top.real_depth = False, path.count("/") + 1
 
     def _is_at_depth(self, path: str, depth: int) -> bool:
-        """The agent resolves `..` as the kernel does, so the way up shows how deep a folder really lies."""
+        """Says whether a folder really lies that deep in the Mesos sandbox, wherever links have led.
+
+        The agent resolves `..` as the kernel does, so only that many steps up lead to the executor's log."""
         with suppress(NoSuchFile, Refused):
             return self._patient.size(f"{path}{'/..' * depth}/{LOG_FILE}") >= 0
         return False
 
     def _locate(self, folder: _Folder, parent: _Folder, path: str) -> None:
+        """Works out whether the folder is a link, and refuses it if the path has passed a link already."""
         folder.is_behind_a_link, folder.real_depth = parent.is_behind_a_link, parent.real_depth + 1
         if not self._is_at_depth(path, folder.real_depth):
             depths = (depth for depth in range(1, _DEEPEST_LINK) if self._is_at_depth(path, depth))
@@ -111,7 +117,7 @@ class UnlistedTree:
 
     def read(self, file: Node) -> Iterator[tuple[int, bytes]]:
         path, position = f"{self._path}/{file.path}", 0
-        # For a download the agent puts the name in a header as it is.
+        # A download's header has the name unescaped, so a file with an odd name is read in pieces instead.
         is_plain = os.fsdecode(file.name).isprintable()
         by_offsets = iter(lambda: self._patient.read(path, position), b"")
         for data in self._patient.download(path) if is_plain else by_offsets:
@@ -120,7 +126,9 @@ class UnlistedTree:
 
 
 def _unlisted_root(files: AgentFiles) -> str:
-    """Until a task has been cleaned up after, what it writes is in its overlay's upper folder."""
+    """Finds the folder with what a task wrote in its root, for a task whose files are not listed.
+
+    Until the task has been cleaned up after, that is its overlay's upper folder."""
     with suppress(NoSuchFile):
         for each in files.entries(PRIVATE_FOLDER):
             folder = f"{PRIVATE_FOLDER}/{os.path.basename(each.path)}"
@@ -139,7 +147,8 @@ def _no_root() -> Failure:
 
 @contextmanager
 def opened(files: AgentFiles, *, is_sandbox: bool = True, patience: float = 0) -> Iterator[Tree]:
-    """The task's sandbox, or what it wrote in its root. An agent that is away gets `patience` seconds."""
+    """Opens the task's sandbox, or else what it wrote in its root. An absent agent gets `patience`
+    seconds."""
     patient, listed = _PatientFiles(files, patience), None
     with files.on_one_connection():
         with suppress(NoSuchFile):

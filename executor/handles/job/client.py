@@ -1,6 +1,7 @@
-"""A command's whole time with a submitted job: watch its client or be it, and hand over on leaving.
+"""Stays with a submitted job for a command: watches the job's client or is its client, and on leaving hands
+the job to a background client.
 
-Run as a module, this is the background client.
+Run as a module, this file is the background client.
 """
 
 import sys
@@ -34,13 +35,14 @@ def _say_it_goes_on(record: JobRecord, progress: Progress) -> None:
 
 
 def _job_for(record: JobRecord, mode: Mode) -> Job:
-    """Its secrets are read only if more of it may be launched."""
+    """Returns the job that this client is to run, with its secrets only if more of it may be launched."""
     is_done = mode is Mode.STOP or record.progress().is_over or record.is_asked_to_stop
     return record.job if is_done else job_to_launch(record)
 
 
 def _be_its_client(record: JobRecord, job: Job, ui: UserInterface, wait: float | None) -> int:
-    mode, fetcher = ui.mode, Fetcher(record, tells=ui.mode is not Mode.STOP)
+    """Schedules the job and fetches its results. Whatever is left to do goes to a background client."""
+    mode, fetcher = ui.mode, Fetcher(record, reports_failures=ui.mode is not Mode.STOP)
     leaves_soon = mode in (Mode.DETACH, Mode.START)
     attachment = Attachment(record, job, ui, wait, (lambda _: None) if leaves_soon else fetcher.add)
     progress = attachment.progress
@@ -82,13 +84,15 @@ def _be_its_client(record: JobRecord, job: Job, ui: UserInterface, wait: float |
 
 
 def attend(record: JobRecord, mode: Mode, wait: float | None = None, job: Job | None = None) -> int:
-    """Returns the command's exit code. `job` has its secrets, and comes from whoever has just submitted it.
+    """Stays with the job for as long as `mode` says, and returns the command's exit code.
 
-    Only a mode that shows output can do without the record's lock."""
+    Only a caller that has just submitted the job passes `job`, which has its secrets. The caller must hold
+    the record's lock, unless the mode shows output: then this watches another client until that leaves."""
     ui = UserInterface(record, mode, says_id=job is not None and mode in (Mode.FOLLOW, Mode.START))
     with ui.present():
         if mode.shows_output and job is None:
-            job = None if (is_watching := record.lock is None) else _job_for(record, mode)
+            is_watching = record.lock is None
+            job = None if is_watching else _job_for(record, mode)
             progress = watch(record, ui, wait)
             if record.lock is None:
                 _say_it_goes_on(record, progress)

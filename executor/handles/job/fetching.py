@@ -29,7 +29,7 @@ _MOST_INSTANCES_NAMED = 10
 
 
 class Fetched:
-    """Which of a job's results have come."""
+    """The record, on disk, of which of a job's results have come."""
 
     def __init__(self, record: JobRecord) -> None:
         self._record, self.folder = record, f"{record.folder}/fetched"
@@ -45,9 +45,10 @@ class Fetched:
 
     def is_owed(self, instance: Instance) -> bool:
         ending = instance.ending
-        # One that was stopped while it waited has an ending with no time. A lost agent cannot be asked.
+        # An instance that was stopped while it waited has an ending with no time, and no results.
         if not (self._record.stored.output and instance.state in FINAL and ending and ending.at):
             return False
+        # A lost agent cannot be asked for results.
         has_any = ending.fate is not Fate.LOST and (instance.has_run or not ending.exit_code)
         return has_any and not self.has_come(instance)
 
@@ -58,11 +59,11 @@ class Fetched:
         return storage.read_record(f"{self._mark(instance)}.missing", Delivery)
 
     def are_awaited(self, instances: Iterable[Instance]) -> bool:
-        """Whether a client has yet to try for any, or is trying now."""
+        """Says whether any results are owed that a client has yet to try for, or is fetching now."""
         return not all(map(self.failed_try, self.owed(instances)))
 
     def note(self, instance: Instance, delivery: Delivery | None) -> None:
-        """None is for the start of a try."""
+        """Records how a try to fetch an instance's results went. A `delivery` of None marks a try's start."""
         storage.make_folder(self.folder)
         if delivery and not delivery.is_complete:
             storage.write_record(f"{self._mark(instance)}.missing", delivery)
@@ -86,7 +87,9 @@ class Fetched:
 
 
 def _take_back_earlier(record: JobRecord, instance: Instance, access: Access, folder: str) -> None:
-    """Files that their agent no longer has are the only copy, and so are only moved aside."""
+    """Removes from `folder` what earlier attempts of the instance delivered.
+
+    Files that their agent no longer has are the only copy, so those are only moved aside."""
     for attempt in range(1, instance.attempt):
         if os.path.exists(path := Fetched(record).provisional(instance.number, attempt)):
             aside = None
@@ -129,11 +132,15 @@ def _fetch(record: JobRecord, instance: Instance, access: Access, folder: str) -
 
 
 class Fetcher:
-    """Fetches in threads of its own, so that no large file holds up the job."""
+    """Fetches a job's results in threads of its own, so that no large file holds up the job."""
 
-    def __init__(self, record: JobRecord, *, tells: bool) -> None:
-        """`tells` says to report each failure as it happens."""
-        self._record, self._access, self._tells = record, Access(record.stored.destination), tells
+    def __init__(self, record: JobRecord, *, reports_failures: bool) -> None:
+        """With `reports_failures`, each failure is logged as it happens."""
+        self._record, self._access, self._reports_failures = (
+            record,
+            Access(record.stored.destination),
+            reports_failures,
+        )
         self._fetched = Fetched(record)
         self._queue: queue.SimpleQueue[Instance] = queue.SimpleQueue()
         self._changed, self._unfinished = threading.Condition(), 0
@@ -143,10 +150,9 @@ class Fetcher:
             threading.Thread(target=self._serve, daemon=True).start()
 
     def add(self, instance: Instance) -> None:
-        """Takes any change of an instance."""
-        if (key := (instance.number, instance.attempt)) not in self._taken and self._fetched.is_owed(
-            instance
-        ):
+        """Queues the instance's results if they are owed and not yet queued. Call it on every change."""
+        key = instance.number, instance.attempt
+        if key not in self._taken and self._fetched.is_owed(instance):
             self._taken.add(key)
             self._turns.setdefault(instance.number, threading.Lock())
             with suppress(OSError):
@@ -156,7 +162,7 @@ class Fetcher:
             self._queue.put(copy(instance))
 
     def wait(self, seconds: float) -> bool:
-        """Returns whether each has come, or been given up."""
+        """Waits up to `seconds`, and returns whether every queued fetch has succeeded or been given up."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._unfinished, seconds)
 
@@ -168,7 +174,7 @@ class Fetcher:
         assert folder
         delivery = Delivery(os.fsencode(folder))
         try:
-            # An attempt whose turn has come after its successor's must not overwrite that one's files.
+            # An attempt whose turn has come after its successor's must not overwrite the newer files.
             if (instance.number, instance.attempt + 1) in self._taken:
                 return
             delivery = _fetch(record, instance, self._access, folder)
@@ -178,7 +184,7 @@ class Fetcher:
             self._fetched.note(instance, delivery)
         except OSError as error:
             log.error("%s", as_failure(error, "record what has been fetched"))
-        if self._tells and (failure := self._fetched.failure([instance])):
+        if self._reports_failures and (failure := self._fetched.failure([instance])):
             log.error("%s", failure)
 
     def _serve(self) -> None:

@@ -1,4 +1,4 @@
-"""A submitted job, one of its instances, or one attempt of that."""
+"""The Handle of a submitted job, of one of its instances, or of one attempt of an instance."""
 
 import os
 import time
@@ -32,20 +32,22 @@ _QUIET_SECONDS = 5.0
 
 
 class JobHandle:
+    """Does for a submitted job what `Handle` describes."""
+
     def __init__(self, target: Target) -> None:
         self._target, self._record, self._number = target, target.record, target.number
         self.id, self._fetched, self._grace = target.record.id, Fetched(target.record), 0.0
 
     @cached_property
     def _observer(self) -> Observer:
-        """It needs the job's credentials, which its removal does not."""
+        """The job's state at its master. It is made late, as it needs credentials that `remove` does not."""
         return Observer(self._record)
 
     def _chosen(self, progress: Progress) -> Sequence[Instance]:
         return progress.instances if self._number is None else [progress.instances[self._number]]
 
     def _instances(self) -> Sequence[Instance]:
-        """Each at its latest attempt, unless another is named."""
+        """Returns the chosen instances, each at its latest attempt unless an earlier attempt was named."""
         instances, attempt = self._chosen(self._observer.progress()), self._target.attempt
         if self._number is None or attempt is None or attempt == instances[0].attempt:
             return instances
@@ -80,6 +82,7 @@ class JobHandle:
         return remote_shell.execute(self.id, instance, command, load_config(config_flags).submit)
 
     def execute_through_ssh(self, command: Command, settings: SubmitSettings) -> int:
+        """Runs the command through ssh even if this host is the agent, as `submit -it` does."""
         return remote_shell.execute(self.id, self._running_instance(), command, settings)
 
     def attach(self, choice: FollowChoice) -> int:
@@ -130,7 +133,10 @@ class JobHandle:
         return progress.is_over and self._record.is_closed
 
     def _await_client(self, is_done: Callable[[Progress], bool], limit: float | None) -> bool:
-        """Returns True once the job's client has done it, and False if there is none and the lock is ours."""
+        """Waits until the job's client has made `is_done` true, and then returns True.
+
+        Returns False if the job has no client, and this process then holds the record's lock. Raises once
+        `limit` seconds have passed."""
         record = self._record
         began, has_said, progress = time.monotonic(), False, record.progress()
         while not record.attach():
@@ -152,7 +158,8 @@ class JobHandle:
         return False
 
     def await_stop(self) -> None:
-        """With no client to see it through, this process is the job's client meanwhile."""
+        """Waits for the stop and the results. If the job has no client, this process is its client
+        meanwhile."""
         record, limit = self._record, self._record.stop_seconds + self._grace + _CLIENT_SECONDS
         if not (
             self._await_client(self._has_stopped, limit)
@@ -189,7 +196,7 @@ class JobHandle:
             yield Source(number, partial(agent_trees.opened, files, is_sandbox=place.is_in_sandbox))
 
     def remove(self) -> int:
-        """Its sandboxes stay on their agents, which alone can remove them."""
+        """Removes the job's record. The job's sandboxes stay on their agents, which alone can remove them."""
         record = self._record
         if self._number is not None:
             raise Invalid("an instance cannot be removed without its job", f"Name {self.id}.", EXIT_USAGE)
@@ -208,4 +215,5 @@ class JobHandle:
 
 
 def ended_jobs(state_dir: str) -> Iterator[tuple[JobHandle, float]]:
+    """Yields each job that is over, with the time of its end."""
     return ((JobHandle(Target(each, None, None)), each.last_step) for each in ended_records(state_dir))

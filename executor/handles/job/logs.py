@@ -19,7 +19,9 @@ _LOOK_SECONDS = 0.5
 
 
 def _last_lines(files: AgentFiles, name: str, low: int, lines: int) -> int:
-    """Where they begin. If the agent cannot say, reading the file reports that."""
+    """Returns the offset at which a file's last lines begin.
+
+    If the agent cannot say, this returns `low`, and the read that follows reports the error."""
     try:
         size = files.size(name)
         return (
@@ -30,7 +32,8 @@ def _last_lines(files: AgentFiles, name: str, low: int, lines: int) -> int:
 
 
 def show(target: Target, latest: Callable[[], Sequence[Instance]], access: Access, choice: LogChoice) -> int:
-    """`latest` tells how the target's instances stand."""
+    """Prints the target's output, and returns an exit code. `latest` gives its instances as they stand
+    now."""
     record, number, attempt = target
     if choice.process:
         remedy = f"`gpuexec cp {record.id}:.logs/NAME FOLDER` fetches one process's."
@@ -39,7 +42,7 @@ def show(target: Target, latest: Callable[[], Sequence[Instance]], access: Acces
     output, shown = Output(display), dict[int, tuple[AgentFiles, bool]]()
     tail = choice.tail
     while True:
-        # Looked at first: a client that leaves in between has written all that it will.
+        # The client is looked for first, because a client that has left has recorded all that it will.
         has_client, instances = record.has_client, latest()
         goes_on = choice.follows and any(
             i.state in LIVE or (has_client and attempt is None and i.state not in FINAL) for i in instances
@@ -64,7 +67,7 @@ def show(target: Target, latest: Callable[[], Sequence[Instance]], access: Acces
                 output.wait()
         if not goes_on or display.error:
             break
-        # What starts from now on is new, and is shown whole.
+        # An instance that starts from now on is shown whole, whatever --tail says.
         tail = None
         time.sleep(_LOOK_SECONDS)
     if display.error:

@@ -1,4 +1,4 @@
-"""`gpuexec exec JOB.N` and `submit -it`: a command in a task on its agent, through the user's own ssh."""
+"""Runs a command in a task on its agent through the user's own ssh, for `exec JOB.N` and `submit -it`."""
 
 import re
 import shlex
@@ -17,10 +17,10 @@ from isolators.errors import Failure
 
 _SSH_FAILED = 255
 _LOGOUT_SECONDS = 2.0
-# An agent's tasks are root's.
+# Only root can reach an agent's tasks, so any other login goes through sudo.
 _AS_ROOT = ("sh", "-c", '[ "$(id -u)" = 0 ] || set -- sudo "$@"; exec "$@"', "sh", "gpuexec")
-# Keeps a line of its input in a private file in memory until that input ends. The file loses its name before
-# it is written, so nothing is left however the connection ends.
+# This script keeps a line of its input in a private file in memory until that input ends. The file loses its
+# name before it is written, so nothing is left however the connection ends.
 _HOLD = (
     'file=$(mktemp -p /dev/shm) && exec 3>"$file" && rm "$file" && head -n 1 >&3 '
     '&& echo "gpuexec-held /proc/$$/fd/3" && read -r end'
@@ -30,7 +30,7 @@ _HOLD = (
 def _start_ssh(
     settings: SubmitSettings, options: Sequence[str], host: str, remote: str, stream: int | None = None
 ) -> "subprocess.Popen[bytes]":
-    """`stream` is for ssh's standard input and output, which by default are ours."""
+    """Starts ssh to run `remote` on a host. `stream` is its standard input and output, by default ours."""
     try:
         return subprocess.Popen([*settings.ssh, *options, "--", host, remote], stdin=stream, stdout=stream)
     except OSError as error:
@@ -85,7 +85,7 @@ def _flags(command: Command) -> list[str]:
 def execute(job_id: str, instance: Instance, command: Command, settings: SubmitSettings) -> int:
     """Runs `gpuexec exec` on the agent of a running instance, and returns the command's exit code."""
     assert instance.agent
-    # The agent has chosen its name, and ssh would take some characters for more than that.
+    # The agent chooses its own hostname, and ssh gives some characters a meaning. An odd name is not used.
     is_plain = instance.agent.hostname.replace("-", "").replace(".", "").replace("_", "").isalnum()
     host = instance.agent.hostname if is_plain else instance.agent.host.strip("[]")
     options, flags = ["-tt" if command.tty else "-T"], _flags(command)

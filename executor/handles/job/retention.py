@@ -9,7 +9,7 @@ from isolators.errors import Failure
 
 
 def ended_records(state_dir: str) -> list[JobRecord]:
-    """The one that ended last comes first. One that cannot be read is left alone."""
+    """Returns the jobs that are over, the last to end first. A record that cannot be read is left out."""
     ended = []
     for record in Jobs(state_dir).all():
         with suppress(OSError, Failure):
@@ -19,7 +19,9 @@ def ended_records(state_dir: str) -> list[JobRecord]:
 
 
 def _is_dispensable(record: JobRecord) -> bool:
-    """A job's record is the only way to the logs and files on its agents."""
+    """Says whether the user has seen the job's output and has all that it wrote.
+
+    Otherwise the record must stay, because it is the only way to the logs and files on the agents."""
     fetched = Fetched(record)
     for attempt in (each for own in record.attempts().values() for each in own.values() if each.has_run):
         kept = attempt.ending and attempt.ending.kept
@@ -31,7 +33,7 @@ def _is_dispensable(record: JobRecord) -> bool:
 
 
 def forget_old_jobs(state_dir: str, keep: int) -> None:
-    """Beyond the `keep` that ended last, a job stays only if its user may still want something of it."""
+    """Removes the records of ended jobs, except the last `keep` and any that the user may still need."""
     if Jobs(state_dir).count() > keep:
         for record in ended_records(state_dir)[keep:]:
             with suppress(OSError, Failure):

@@ -20,13 +20,14 @@ from isolators.errors import Failure
 
 
 def _missing_results(record: JobRecord, instances: Sequence[Instance]) -> Failure | None:
-    """Those that a client is still at work on are not missing."""
+    """Says which results have failed to come. Results that a client is still fetching are not missing."""
     owed = (fetched := Fetched(record)).owed(instances)
     return fetched.failure(filter(fetched.failed_try, owed) if owed and record.has_client else owed)
 
 
 def _size(instances: Sequence[Instance]) -> Size | None:
-    """Of what they have left on their agents, as far as their executors have said."""
+    """Returns the size of what the instances have left on their agents, as far as their executors have
+    said."""
     sizes = [each.ending.kept.size for each in instances if each.ending and each.ending.kept]
     return Size(sum(sizes)) if sizes else None
 
@@ -105,7 +106,7 @@ def _instance_entry(record: JobRecord, instance: Instance) -> dict[str, Any]:
 
 
 def _as_it_ended(attempt: Instance) -> Instance:
-    """The journal has an attempt that was followed by another as waiting for that."""
+    """Returns an earlier attempt as failed or killed. The journal has it as waiting for the next attempt."""
     is_killed = attempt.ending and attempt.ending.fate is Fate.KILLED
     return (
         replace(attempt, state=State.KILLED if is_killed else State.FAILED)

@@ -40,7 +40,7 @@ def as_session(job: Job) -> tuple[Job, list[str]]:
         )
     filled = templates.with_params(job)
     entrypoint = [job.entrypoint] if isinstance(job.entrypoint, str) else job.entrypoint or ()
-    argv = [*filter(None, entrypoint), *(argv_of(filled.command) if filled.command else ())]
+    argv = [*(word for word in entrypoint if word), *(argv_of(filled.command) if filled.command else ())]
     return replace(job, command=_IDLE, entrypoint=""), argv or argv_of(_SHELL)
 
 

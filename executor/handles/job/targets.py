@@ -8,6 +8,7 @@ from isolators.errors import EXIT_USAGE, Invalid
 
 
 def why_unattended(record: JobRecord) -> str:
+    """Says that the job has no client, and quotes the error that ended the client's log, if there is one."""
     said = background.last_words(record)
     why = f" ({said})" if said and not said.startswith("warning: ") else ""
     return f"the client of {record.id} has ended{why}, so its queue, retries and results wait"
@@ -19,6 +20,7 @@ def warn_if_unattended(record: JobRecord) -> None:
 
 
 def check_attempt(target: Target, *, any_attempt: bool) -> None:
+    """Refuses an attempt that does not exist, and without `any_attempt` also one that is not the latest."""
     record, number, attempt = target
     if number is not None and attempt is not None:
         latest = record.progress().instances[number].attempt
@@ -29,7 +31,10 @@ def check_attempt(target: Target, *, any_attempt: bool) -> None:
 
 
 def find_target(text: str, *, takes_over: bool = False, any_attempt: bool = False) -> Target:
-    """Says so if the job has lost its client. Without `any_attempt`, only the latest one can be named."""
+    """Finds a job, an instance or an attempt by name, and warns if the job has lost its client.
+
+    `takes_over` says that the caller will become the client then. Without `any_attempt`, only an instance's
+    latest attempt can be named."""
     record = (target := Jobs(state_folder()).target(text)).record
     check_attempt(target, any_attempt=any_attempt)
     if not takes_over:

@@ -19,7 +19,7 @@ from executor.supervisor.logs import open_beneath
 
 @contextmanager
 def folder_beneath(task: Summary, names: tuple[str, ...]) -> Iterator[int]:
-    """A folder beneath the task's own, reached through no link."""
+    """Yields a descriptor of a folder beneath the task's own, which is reached through no link."""
     try:
         top = os.open(task.folder, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -36,7 +36,7 @@ def folder_beneath(task: Summary, names: tuple[str, ...]) -> Iterator[int]:
 
 
 def sandbox_of(task: Summary) -> FolderTree:
-    """Only what the task itself could see. A Mesos sandbox around that may hold credentials."""
+    """Opens the sandbox that the task itself could see. The Mesos sandbox around it may hold credentials."""
     try:
         with folder_beneath(task, () if task.folder_is_the_sandbox else ("sandbox",)) as folder:
             return FolderTree(f"/proc/self/fd/{folder}", (*SEEN_AT, task.folder))
@@ -50,13 +50,13 @@ def sandbox_of(task: Summary) -> FolderTree:
 
 
 def root_of(state_dir: str, task: Summary) -> FolderTree:
-    """All the files of a running task, or what an ended one wrote."""
+    """Opens all the files of a running task, or what an ended task wrote in its root."""
     if task.ended is None:
         root, _ = control.open_files(records.folder_of(state_dir, task.id))
         with root, root.locate("/") as at:
             (tree := FolderTree(f"/proc/self/fd/{at.folder_fd}", ["/"])).keep_out_of_the_kernel()
         return tree
-    # A root that there was no room for is still where the task had it.
+    # If the history had no room for the root, the root is still where the task had it.
     unmoved = (
         [noted.folders["/"]] if (noted := written.read(state_dir, task.id)) and "/" in noted.folders else []
     )
@@ -73,6 +73,7 @@ def root_of(state_dir: str, task: Summary) -> FolderTree:
 
 @contextmanager
 def sandbox_with_root(state_dir: str, task: Summary) -> Iterator[Tree]:
+    """Opens the sandbox. Once the task has ended, its links may also lead to what it wrote in its root."""
     with ExitStack() as stack:
         tree: Tree = stack.enter_context(sandbox_of(task))
         if task.ended is not None and (noted := written.read(state_dir, task.id)):

@@ -1,4 +1,4 @@
-"""A task of this host, whoever started it."""
+"""The Handle of a task of this host, whoever started it."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ from isolators.base import log, storage
 from isolators.base.child import wait_readable
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
-# A supervisor closes its socket at the task's end. This is for one that is killed, or cannot be reached.
+# A supervisor closes its socket at the task's end. A killed or unreachable one is looked for this often.
 _LOOK_SECONDS = 0.2
 _ASK_SECONDS = 1.0
 _QUIET_SECONDS = 5.0
@@ -33,6 +33,8 @@ _CLEAN_UP_SECONDS = 45.0
 
 
 class TaskHandle:
+    """Does for a task of this host what `Handle` describes."""
+
     def __init__(self, state_dir: str, task: Summary) -> None:
         self._state_dir, self._task, self.id = state_dir, task, task.id
         self._history, self._folder = History(state_dir), records.folder_of(state_dir, task.id)
@@ -105,8 +107,9 @@ class TaskHandle:
             control.send(self._stopping, control.Stop(grace))
 
     def _await_close(self, connection: socket.socket) -> None:
-        """The supervisor bounds the stop itself, and closes the connection at its end. So this only asks it
-        now and then whether it is still at work."""
+        """Waits for the supervisor to close the connection, which it does when the task has ended.
+
+        The supervisor bounds the stop itself, so this only asks now and then whether it is still at work."""
         deadline, has_said = self._asked_at + control.ANSWER_SECONDS, False
         while not self._history.is_unkillable(self.id):
             if not wait_readable(connection.fileno(), deadline - time.monotonic()):
@@ -161,7 +164,7 @@ class TaskHandle:
                 f"the files of task {self.id} are still being copied", "`gpuexec wait` waits for that."
             )
         if os.path.exists(self._folder):
-            # Its clean-up waits for room for its root, which is no longer wanted.
+            # The task's clean-up is waiting for room to keep its root, which is no longer wanted.
             storage.remove_file(written.path_of(self._state_dir, self.id))
             cleanup.recover(self._state_dir)
         holdings = Holdings(self._state_dir, self._task)

@@ -14,7 +14,7 @@ _ANSWER_SECONDS = 2.0
 
 
 def live_tasks(state_dir: str) -> list[Summary]:
-    """Newest first. It may include crashed ones that nobody has cleaned up yet."""
+    """Returns the tasks that have not ended, newest first. That includes crashed ones that await recovery."""
     found = filter(None, map(History(state_dir).get, records.live_ids(state_dir)))
     return sorted((task for task in found if task.ended is None), key=lambda s: -(s.stamp or s.created))
 
@@ -26,7 +26,7 @@ def is_supervised(state_dir: str, task_id: str) -> bool:
 
 
 def ask_usage(task_ids: Sequence[str], state_dir: str) -> tuple[dict[str, control.TaskUsage], list[str]]:
-    """Returns the answers, and the ids of those that gave none.
+    """Asks the tasks' supervisors what they use. Returns the answers by id, and the ids of the silent ones.
 
     All are asked before any is awaited, so those that do not answer cost one wait between them."""
     connections, usages, silent = {}, {}, []

@@ -14,7 +14,7 @@ from isolators.base.child import wait_readable
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 _CHUNK = 1 << 16
-# Writes wake a follower at once. This is for the task's end, and for files in new folders.
+# A write wakes the follower at once. It looks this often for the task's end, and for files in other folders.
 _LOOK_SECONDS = 0.25
 
 
@@ -31,7 +31,8 @@ def _logs(task: Summary, choice: LogChoice) -> Iterator[Log]:
 
 
 def _has_ended(task_id: str, state_dir: str) -> bool:
-    """Nobody collects a task's output once its supervisor has left, even if its clean-up must wait."""
+    """Says whether the logs are complete. They are once the supervisor has left, even if clean-up must
+    wait."""
     return task_id not in records.live_ids(state_dir) or records.supervisor_is_gone(state_dir, task_id)
 
 

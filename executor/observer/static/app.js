@@ -9,7 +9,7 @@ import { tasksPage } from "./pages/tasks.js";
 import { usagePage } from "./pages/usage.js";
 import { empty, prose } from "./parts.js";
 
-// Each takes the rest of the path, and gives {title, content}, and `wait` if it is not the usual.
+// Each page takes the rest of the path and gives {title, content}. It may add `wait`, the time until its next refresh.
 const PAGES = { "": hostPage, tasks: tasksPage, task: taskPage, usage: usagePage, cluster: clusterPage };
 const USUAL_WAIT = 2000;
 const element = (id) => document.getElementById(id);

@@ -10,7 +10,7 @@ function timeTicks(plot, ticks, axis, space, step) {
   return ticks.map((at) => (Number.isInteger(at) ? label(at) : ""));
 }
 
-/** The spec has `at`, `height`, and `series` of {label, values, colour, format, scale, fill}. It may have `max`,
+/** A chart. Its `spec` has `at`, `height`, and `series` of {label, values, colour, format, scale, fill}. It may have `max`,
  * `isBytes`, `barStep` for bars that are that many seconds wide, and `isBare` for no axes. */
 class Chart extends HTMLElement {
   #spec; #plot; #shape; #tip;

@@ -1,6 +1,6 @@
 // Builds elements, and brings a page up to date in place. Strings only ever become text, never markup.
 
-/** h("a.button", {href}, ...children). Handlers and a `spec` are properties, and the rest attributes. */
+/** Builds an element, as in h("a.button", {href}, ...children). Handlers and a `spec` become properties, and the rest attributes. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag || "div");
@@ -35,12 +35,12 @@ function update(old, fresh) {
   for (const name in old.given) if (!(name in fresh.given)) old[name] = null;
   Object.assign(old, (old.given = fresh.given));
   const value = fresh.value;
-  // Our own elements look after their children themselves.
+  // The gx-* elements look after their own children.
   if (!old.localName.startsWith("gx-")) show(old, ...fresh.childNodes);
   if (old.matches("input, select") && old !== document.activeElement) old.value = value;
 }
 
-/** Keeps the nodes that are there, and with them the focus, the selection and the scrolling. */
+/** Makes `nodes` the children of `parent`. It reuses the nodes that are there, which keeps the focus, the selection and the scrolling. */
 export function show(parent, ...nodes) {
   const fresh = present(nodes).map((node) => (node instanceof Node ? node : new Text(node)));
   const unused = [...parent.childNodes];

@@ -29,7 +29,7 @@ export const clock = (at, seconds) =>
   new Date(at * 1000).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit", second: seconds ? "2-digit" : undefined, hourCycle: "h23" });
 export const hours = (value) => value.toLocaleString([], value < 1 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: value < 100 ? 1 : 0 });
 
-/** Control characters, and those that reorder text, are shown as what they are. */
+/** Replaces control characters, and characters that reorder text, with visible signs. */
 export const visible = (text) =>
   text.replace(/[\0-\x08\n-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (character) => {
     const code = character.charCodeAt(0);

@@ -1,4 +1,4 @@
-// <gx-log> follows a log, and <gx-search> lists its lines that hold some words. Neither holds much of it.
+// <gx-log> follows a log, and <gx-search> lists its lines that hold some words. Neither keeps much of the log in memory.
 import { Refusal, ask, changed } from "./address.js";
 import { h, show } from "./dom.js";
 import { bytes, count, sentence } from "./format.js";
@@ -7,7 +7,8 @@ import { lastDrawn, lineParts } from "./log-lines.js";
 const FOLLOW_MILLISECONDS = 1000, MOST_LINES = 6000, MOST_CHARACTERS = 1 << 20, LONGEST_LINE = 1 << 16, FAR_BEHIND = 1 << 20;
 const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
-/** The spec has `path` and `log`, which name it; `isLive`; and perhaps `at`, a line to open at, and `words`. */
+/** Shows and follows a log. Its `spec` has `path` and `log`, which name the log, and `isLive`. It may have `at`, a line to
+ * open at, and `words` to highlight. */
 class LogView extends HTMLElement {
   // Each piece is one answer of the server's, with its lines. `#open` is a last line that has not ended.
   #pieces = []; #open = ""; #queue = Promise.resolve(); #isFollowing; #size = 0; #problem = "";
@@ -19,7 +20,7 @@ class LogView extends HTMLElement {
     this.#box = h(".log", { tabindex: 0, role: "region", "aria-label": "Log", onscroll: () => this.#scrolled() }, this.#earlier, (this.#text = h("")), this.#later);
     this.replaceChildren(this.#box, (this.#status = h(".log-status")));
     this.#isFollowing = !this.spec.at;
-    // One more read follows the task's end, for what it wrote last.
+    // The log is read once more after the task's end, for what the task wrote last.
     for (let wasLive = true; this.isConnected; await pause(FOLLOW_MILLISECONDS)) {
       const { isLive } = this.spec;
       if (document.hidden && this.#pieces.length) continue;
@@ -116,7 +117,8 @@ class LogView extends HTMLElement {
   }
 }
 
-/** The spec has `path`, `log` and `words`. The server searches for a moment at a time, from the end. */
+/** Lists the lines of a log that hold some words. Its `spec` has `path`, `log` and `words`. The server searches from the
+ * log's end, for a moment at a time. */
 class LogSearch extends HTMLElement {
   #hits = [];
 

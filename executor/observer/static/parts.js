@@ -23,7 +23,7 @@ export function statePill(task) {
   return pill(task.state, task.state === "failed" ? (FAILURES[task.cause] ?? `failed (${task.exit_code})`) : task.state);
 }
 
-/** Our messages put commands between backticks. */
+/** Shows one of gpuexec's messages, with what it has between backticks as code. */
 export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", visible(part)) : visible(part)));
 
 export const heading = (title, detail, ...tools) => h(".heading", h("", h("h1", title), detail && h("p.soft", detail)), h(".tools", tools));
@@ -41,7 +41,7 @@ export const choices = (label, key, current, options, also = {}) =>
     (options instanceof Map ? [...options] : Object.entries(options)).map(([value, text]) =>
       h("a", { href: changed({ [key]: value, ...also }), "aria-current": value === current && "true" }, text)));
 
-/** Each column is [heading, cell, class]; a phone leaves out those of the class `wide`. */
+/** Builds a table. Each column is [heading, cell, class], and a phone leaves out columns of the class `wide`. */
 export const table = (columns, rows, keyOf) =>
   h(".scroll", h("table",
     h("thead", h("tr", columns.map(([title, , kind]) => h("th", { class: kind, scope: "col" }, title)))),

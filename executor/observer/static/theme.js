@@ -1,4 +1,4 @@
-// Runs before the first paint, so that a chosen theme never flashes the other.
+// Applies the chosen theme before the first paint, so that the other theme never flashes up.
 function applyTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   document.documentElement.dataset.theme = localStorage.theme ?? system;

@@ -6,7 +6,7 @@ import { empty, heading, notice, pill, prose, stat } from "../parts.js";
 
 const MOST_AGENTS = 120, MOST_HOLDERS = 8, MOST_SLOTS = 64;
 
-/** Every agent's observer is taken to listen on the same port as this one. */
+/** Gives the address of an agent's observer, which is taken to listen on the same port as this page's. */
 function observerOf({ hostname }, port) {
   const origin = `${location.protocol}//${hostname.includes(":") ? `[${hostname}]` : hostname}:${port}`;
   return /^[\w.:-]+$/.test(hostname) ? origin : null;

@@ -1,4 +1,4 @@
-// A task's logs: which one, and whether to follow or search it.
+// The tab of a task's logs, where the reader picks a log, and follows or searches it.
 import { address, changed, go, query, taskPath } from "../address.js";
 import { h } from "../dom.js";
 import { visible } from "../format.js";
@@ -23,7 +23,7 @@ export function logsTab({ row, processes }) {
   const usual = processes.find(({ runs }) => row.state === "failed" && runs.at(-1)?.exit_code) ?? processes.find(isRunning) ?? processes[0];
   const process = stream === "executor" ? null : chosen.process === "-" ? null : (processes.find(({ name }) => name === chosen.process) ?? usual);
   const log = { stream, process: process?.name, run: process && (chosen.run ?? process.runs.at(-1)?.run ?? 0) };
-  // Once chosen, it stays, so that a process's end does not take the log from its reader.
+  // The chosen run goes into the address, so that the page does not switch logs when the process ends.
   if (process && chosen.run == null) history.replaceState(null, "", changed({ process: log.process, run: log.run }));
   const spec = { path: taskPath(row.id), log, words, at, isLive: row.ended == null };
   const names = [...processes.map(({ name }) => [name, name]), ["-", "(the console)"]];

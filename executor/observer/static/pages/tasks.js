@@ -24,7 +24,7 @@ export async function tasksPage() {
           oninput: ({ target }) => go(changed({ q: target.value, page: null }), { replace: true }),
           onkeydown: (event) => {
             if (event.key !== "Enter") return;
-            // Otherwise the same press would follow the link.
+            // Without this, the same key press would also follow the link that has just got the focus.
             event.preventDefault();
             document.querySelector("tbody a")?.focus();
           },
