@@ -1,6 +1,6 @@
-"""The walk-through's own files and commands, on real Mesos with simulated GPUs.
+"""The files and commands of docs/start/run.md and submit.md, on real Mesos with simulated GPUs.
 
-Only the image's name and the master's address are replaced. By default the image's `python` is a script that
+Only the images' names and the master's address are replaced. By default the image's `python` is a script that
 stands in for the training. With WALKTHROUGH_PYTHON set to an interpreter that has PyTorch, it is that one.
 """
 
@@ -14,7 +14,9 @@ import pytest
 from support.cluster import MASTER
 from support.images import put
 
-PAGE = (Path(__file__).parents[2] / "docs/walkthrough.md").read_text()
+PAGES = "".join(
+    (Path(__file__).parents[2] / f"docs/start/{name}.md").read_text() for name in ("run", "submit")
+)
 
 STAND_IN = """#!/bin/sh
 grep -q GPUEXEC_OUTPUT "$1" && probe cuda >/dev/null || exit 2
@@ -50,10 +52,8 @@ def test_each_command_prints_what_the_page_shows(fleet, own_rootfs, folder):
         install_python(python, own_rootfs)
     else:
         put(own_rootfs, "/usr/local/bin/python", STAND_IN)
-    page, project = (
-        PAGE.replace("pytorch/pytorch", str(own_rootfs)).replace("mesos:5050", MASTER),
-        folder / "project",
-    )
+    page = re.sub("pytorch/pytorch|ubuntu", str(own_rootfs), PAGES).replace("mesos:5050", MASTER)
+    project = folder / "project"
     for name, text in re.findall(r"(?s)This is `(\S+)`[^`]*```\w+\n(.*?)```", page):
         put(project, name, text)
     console = "".join(re.findall(r"(?s)```console\n(.*?)```", page))
