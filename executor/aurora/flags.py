@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from executor.config import Config
 from isolators.filesystem import SANDBOX_PATH
 
-# Thermos needed these, and we have no use for them.
+# Thermos needs these flags, and gpuexec has no use for them.
 _IGNORED_VALUES = ("--mesos-containerizer-path",)
 _IGNORED_SWITCHES = ("--no-create-user", "--nosetuid-health-checks")
 

@@ -13,7 +13,7 @@ from isolators.errors import Invalid, brief
 
 Seconds = Annotated[float, Meta(ge=0, le=LONGEST_SECONDS)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
-# Templates repeat these, so a long one would make a small job huge. Mesos has the same limit on an id.
+# Templates repeat these names, so a long one would make a small job huge. Mesos limits an id likewise.
 Name = Annotated[str, Meta(max_length=255)]
 
 

@@ -14,7 +14,9 @@ class ThriftError(ValueError):
 
 
 def looks_like_struct(data: bytes) -> bool:
-    """A field's type byte and a small id. No JSON text starts so, in any encoding."""
+    """Whether the data starts as a Thrift struct does, with a field's type and a small id.
+
+    No JSON text starts so, in any encoding."""
     return len(data) > 3 and data[0] in (8, _STRING, _STRUCT, _MAP) and data[1] == 0 and 0 < data[2] < 9
 
 
@@ -63,6 +65,6 @@ class _Reader:
 
 
 def read_struct(data: bytes) -> dict[int, Any]:
-    """A map comes as a list of pairs."""
+    """Returns the struct's fields by their ids. A map is returned as a list of pairs."""
     fields: dict[int, Any] = _Reader(data).value(_STRUCT, 0)
     return fields

@@ -67,7 +67,8 @@ def _ports(task: payload.AssignedTask) -> dict[str, int]:
 
 
 def _user(name: str) -> User | None:
-    """The role's account on the agent, as Thermos uses it. With none, the image may have one."""
+    """Returns the agent's account of that name, which Thermos would use. With None, the image may have
+    one."""
     try:
         account = pwd.getpwnam(name)
     except KeyError:
@@ -108,7 +109,7 @@ class _Translator:
                 raise ValueError(f"nothing binds {{{{{name}}}}}")
             return self._values[name]
 
-        # Pystachio's way to write a template that is not to be filled.
+        # In Aurora's template language, Pystachio, {{&name}} stands for the literal text {{name}}.
         return re.sub(r"\{\{&([^{}]+)\}\}", r"{{\1}}", substitute(text, value_of))
 
     def process(self, process: payload.ThermosProcess, flags: argparse.Namespace) -> ProcessSpec:

@@ -19,7 +19,7 @@ def _content(path: str) -> bytes:
 
 
 def from_json(path: str) -> dict[str, str]:
-    """Reads variables from a JSON object, in which a value can hold line ends too. No value is ever shown."""
+    """Reads variables from a JSON object, in which a value can hold line ends. No error shows a value."""
     try:
         return msgspec.json.decode(_content(path), type=dict[str, str])
     except (msgspec.DecodeError, UnicodeError):
@@ -29,7 +29,9 @@ def from_json(path: str) -> dict[str, str]:
 
 
 def entries(path: str) -> list[str]:
-    """Each is NAME=VALUE, or a NAME whose value is the caller's. No value is ever shown."""
+    """Returns the file's lines, each NAME=VALUE, or a NAME that takes the caller's value.
+
+    No error or warning shows a value, since it may be a secret."""
     try:
         lines = decode_text(_content(path)).split("\n")
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""JSON whose fractions stay text. What plain JSON refuses, such as a comment, is tried as JSON5."""
+"""Parses JSON, and leaves its fractions as text. What JSON refuses, such as a comment, is tried as JSON5."""
 
 import json
 import re
@@ -15,14 +15,14 @@ _STRING = r'"(?:[^"\\\n]+|\\.)*"?'
 def _load_json5(text: str) -> Any:
     import json5
 
-    # It reads only about ten thousand values a second, so too many are refused unread.
+    # json5 reads only about ten thousand values a second, so a document with too many is refused first.
     OverLimit.check(re.sub(_STRING, "", text).count(","))
     document, problem, position = json5.parse(text, **_HOOKS)
     if problem and (unexpected := re.search("Unexpected .*(?= at column)", problem, re.DOTALL)):
         raise json.JSONDecodeError(unexpected[0], text, position)
     if problem:
         raise ValueError(problem)
-    # It leaves the two halves of an escaped surrogate pair apart, and `json` joins them.
+    # json5 leaves the two halves of an escaped surrogate pair apart, and `json` joins them.
     return json.loads(json.dumps(document))
 
 

@@ -18,7 +18,7 @@ class OverLimit(ValueError):
 
 
 def check_size(document: Any) -> None:
-    """Raises OverLimit, or for depth RecursionError, as the parsers themselves do."""
+    """Raises OverLimit for too many values, and RecursionError for too much depth, as the parsers do."""
     level, total = [document], 0
     for _ in range(MAX_DEPTH + 1):
         groups = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]

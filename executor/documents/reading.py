@@ -1,4 +1,4 @@
-"""From a file's bytes to plain tables and lists, with errors that say where the file is wrong."""
+"""Turns a file's bytes into plain tables and lists, with errors that say where the file is wrong."""
 
 import io
 import os
@@ -11,7 +11,7 @@ from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
 
 
 def decode_text(data: bytes) -> str:
-    """The text of a file in any Unicode encoding, with plain line ends."""
+    """Returns the text of a file in any Unicode encoding, with plain line ends."""
     import json
 
     # Windows doubles the return in a file that is converted twice, and its old editors end one with Ctrl-Z.
@@ -26,7 +26,7 @@ def _unfenced(text: str) -> str:
 
 
 def _invisible_cause(text: str, syntax: str) -> str:
-    """A remedy for what looks like a space, which the parsers' messages do not explain."""
+    """Returns a remedy for a character that only looks like a space, which no parser's message explains."""
     for number, line in enumerate(text.split("\n"), 1):
         if odd := re.search("[\u00a0\u2000-\u200b\u202f\u3000]", line):
             return f"Line {number} has the invisible character U+{ord(odd[0]):04X}; use a plain space."
@@ -36,7 +36,7 @@ def _invisible_cause(text: str, syntax: str) -> str:
 
 
 def _parse(text: str, syntax: str) -> Any:
-    # Each keeps fractions as text until their type is known, or CUDA 12.10 would become 12.1.
+    # Each parser keeps fractions as text until their type is known, or CUDA 12.10 would become 12.1.
     if syntax == "json":
         from executor.documents.json_text import load
     elif syntax == "toml":

@@ -1,4 +1,4 @@
-"""TOML whose fractions stay text, refused early where tomllib would take too long."""
+"""Parses TOML, and leaves its fractions as text. What would take tomllib too long is refused first."""
 
 import re
 import tomllib
@@ -19,7 +19,9 @@ _STRING_OR_COMMENT = "|".join(
 
 
 def _check_dotted_keys(text: str) -> None:
-    """Each dot makes a table, and tomllib's time and memory grow with the square of the dots in a key."""
+    """Refuses a document that has too many values, or a key with too many dots.
+
+    Each dot makes a table, and tomllib's time and memory grow with the square of the dots in a key."""
     bare = re.sub(_STRING_OR_COMMENT, "", text)
     OverLimit.check(max(map(bare.count, ".,")))
     if any(word.count(".") > MAX_DEPTH for word in re.split(r"[=,\n]", bare)):

@@ -1,4 +1,4 @@
-"""From plain tables and lists to a typed job or config and back, taking each value as it was meant."""
+"""Converts plain tables and lists to a typed job or config and back, taking each value as it was meant."""
 
 import re
 import types
@@ -18,6 +18,7 @@ _TYPE_NAMES = {"str": "text", "array": "list", "object": "table", "int": "whole 
 
 
 def key_paths(kind: Any, prefix: str = "") -> list[str]:
+    """Returns the dotted name of every key of the table `kind`, and of the tables inside it."""
     paths = []
     for name, inner in _field_types(kind).items():
         paths.append(prefix + name)
@@ -31,6 +32,7 @@ def is_table(kind: Any) -> bool:
 
 
 def options_of(kind: Any) -> tuple[Any, ...]:
+    """Returns the members of a union type, or any other type alone."""
     return typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
 
 
@@ -67,7 +69,7 @@ def _loosen_table(table: dict[Any, Any], kind: Any, where: str) -> dict[str, Any
 
 
 def _loosen(value: Any, kind: Any, where: str) -> Any:
-    """Turns what was meant into what `kind` accepts. msgspec then judges the result."""
+    """Rewrites a loosely written value in the form that `kind` accepts. msgspec then judges the result."""
     value = list(value) if isinstance(value, tuple) else value
     options, by_origin = _shape(kind)
     is_pairs = isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value)
@@ -126,7 +128,7 @@ def _reworded(error: msgspec.ValidationError) -> str:
 
 
 def canonical(document: dict[str, Any], kind: Any, source: str) -> dict[str, Any]:
-    """The same document with one spelling for each table and list, so that two can be merged."""
+    """Returns the document with one spelling for each table and list, so that two can be merged."""
     try:
         return _loosen_table(document, kind, "")
     except ValueError as error:
@@ -147,5 +149,5 @@ def _plain_custom(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """The reverse of `convert`."""
+    """Turns a typed value into plain tables and lists, which is the reverse of `convert`."""
     return msgspec.to_builtins(value, enc_hook=_plain_custom)

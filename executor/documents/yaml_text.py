@@ -1,4 +1,4 @@
-"""YAML whose scalars stay text, so that `NO`, `0755` and `12.10` mean what the writer sees."""
+"""Parses YAML, and leaves its scalars as text, so that `NO`, `0755` and `12.10` mean what the writer sees."""
 
 from typing import Any
 
@@ -31,7 +31,8 @@ class _Loader(yaml.SafeLoader):
         self._anchored: dict[str, tuple[int, int]] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        """Counts an alias as all that it stands for, or a small file could be a huge or endless one."""
+        """Builds a node within the limits. An alias counts as all that it stands for, or a small file could
+        expand into a huge or endless document."""
         event = self.peek_event()  # type: ignore[no-untyped-call]
         values, characters = self._values, self._characters
         if self._depth > MAX_DEPTH:

@@ -1,4 +1,4 @@
-"""Turns a plan into ACCEPT calls. No I/O."""
+"""Turns the offers that have been chosen into ACCEPT calls, without sending them."""
 
 import os
 import socket
@@ -12,12 +12,12 @@ from executor.framework.progress import Progress
 from executor.framework.task_builder import Member, TaskBuilder
 from executor.framework.wire import Offer
 
-# Mesos offers an agent again at once when more of it comes free, so this delays nothing.
+# Mesos offers an agent again at once when more of it comes free, so this filter delays nothing.
 FILTERS = {"refuse_seconds": 5}
 
 
 def local_executor(offer: Offer) -> str | None:
-    """An agent on this machine can run the executor that is installed beside this client."""
+    """Returns the path of this installation's executor if the offer's agent is on this machine."""
     is_here = offer.url.address.ip.startswith("127.") or offer.hostname == socket.gethostname()
     path = os.path.join(sysconfig.get_path("scripts"), "gpuexec-executor")
     return path if is_here and os.path.exists(path) else None
@@ -26,7 +26,9 @@ def local_executor(offer: Offer) -> str | None:
 def accepts(
     lots: Sequence[Lot], builder: TaskBuilder, progress: Progress, by_name: bool, now: float
 ) -> list[dict[str, Any]]:
-    """Launches the next waiting instance on each lot. `by_name` says to reach agents by their hostnames."""
+    """Marks the next waiting instance as launched on each lot, and returns the calls that launch them.
+
+    `by_name` says to reach agents by their hostnames."""
     members: list[Member] = []
     agents: dict[str, tuple[Agent, str | None, list[Offer]]] = {}
     for lot in lots:

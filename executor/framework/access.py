@@ -1,4 +1,4 @@
-"""How the client proves itself to masters and agents, and checks them."""
+"""The credentials that gpuexec shows to masters and agents, and the TLS settings that check them."""
 
 import base64
 import os
@@ -22,7 +22,7 @@ class Destination(Struct, frozen=True, kw_only=True):
 
 
 def _credential_in(path: str) -> tuple[str, str]:
-    """Either of Mesos's own formats."""
+    """Reads a principal and its secret from a file in either of Mesos's formats: JSON, or two words."""
     text = secret_text(documents.read_bytes(path), path).strip()
     words: list[object] = [*text.split(None, 1)]
     if text.startswith("{"):

@@ -1,4 +1,4 @@
-"""One task's Mesos sandbox, through its agent's file API."""
+"""Reads one task's Mesos sandbox, through its agent's file API."""
 
 import http.client
 import json
@@ -18,7 +18,7 @@ from executor.framework.transport import Refused, Reply, Unreachable
 from executor.framework.wire import FileInfo, ListFilesResponse, ReadFileResponse
 from isolators.errors import Failure
 
-# The agent gives 16 pages at most.
+# The agent answers a read with 16 pages at most, however much is asked for.
 _CHUNK = 1 << 20
 _LAST_LINE_BYTES = 4096
 
@@ -33,7 +33,7 @@ class AgentFiles:
     def __init__(
         self, record: JobRecord, instance: Instance, access: Access, *, may_search: bool = True
     ) -> None:
-        """`may_search` lets it spend some seconds on reaching a sandbox of the agent's earlier id."""
+        """`may_search` allows some seconds for reaching a sandbox that the agent made under an earlier id."""
         assert instance.agent
         self.agent, self._access, self.task_id = instance.agent, access, task_id_of(record.id, instance)
         self._record, self._may_search = record, may_search
@@ -44,7 +44,7 @@ class AgentFiles:
 
     @contextmanager
     def on_one_connection(self) -> Iterator[None]:
-        """For many calls from one thread."""
+        """Reuses one connection for the calls in the block, which must all come from one thread."""
         self._idle = idle = list[http.client.HTTPConnection]()
         try:
             yield
@@ -54,7 +54,8 @@ class AgentFiles:
                 connection.close()
 
     def _send(self, path: str, request: Callable[[str], tuple[str, object]]) -> Reply:
-        """`request` gives the URL and the body for the path as the agent knows it."""
+        """Sends a call about a file. `request` makes the URL and the body from the path as the agent knows
+        it."""
         url, body = request(f"{self._folder}/{path}")
         try:
             open_one = self._idle.pop() if self._idle else None
@@ -86,7 +87,9 @@ class AgentFiles:
                 connection.close()
 
     def _ask(self, verb: str, path: str, kind: type[transport.T], **fields: int) -> transport.T:
-        """An agent puts a name's bytes in its JSON as they are, whether or not they are UTF-8."""
+        """Makes one call of the agent's file API, and decodes the answer.
+
+        An agent puts a name's bytes in its JSON as they are, whether or not they are UTF-8."""
 
         def request(whole: str) -> tuple[str, object]:
             call = {"type": verb, verb.lower(): {"path": whole, **fields}}
@@ -104,7 +107,7 @@ class AgentFiles:
         return self._ask("READ_FILE", path, ReadFileResponse, offset=offset, length=_CHUNK).read_file.data
 
     def download(self, path: str) -> Iterator[bytes]:
-        """A whole file in one call, where `read` takes one for every 64 KiB."""
+        """Yields a whole file's bytes from one call, where `read` takes a call for every 64 KiB."""
         return self._answer(
             path, lambda whole: (f"/files/download?path={quote(os.fsencode(whole), '')}", None)
         )
@@ -116,7 +119,7 @@ class AgentFiles:
         return self._ask("LIST_FILES", path, ListFilesResponse).list_files.file_infos
 
     def last_error_line(self) -> str:
-        """For an executor that never started."""
+        """Returns the last line of the sandbox's stderr, which says why an executor never started."""
         try:
             text = self.read("stderr", max(self.size("stderr") - _LAST_LINE_BYTES, 0)).decode(
                 errors="replace"

@@ -1,4 +1,4 @@
-"""A client's time with a job, top to bottom: subscribe, follow it, and leave or close it."""
+"""A client's time with a job, from top to bottom: it subscribes, follows the job, and leaves or closes it."""
 
 import math
 import queue
@@ -30,8 +30,7 @@ _STOP_SPARE_SECONDS = 60.0
 class Attachment:
     """Runs a submitted job for as long as this client is its scheduler.
 
-    The caller holds the record's lock. `job` is the record's, with its secrets.
-    """
+    The caller must hold the record's lock. `job` is the record's job, with its secrets read."""
 
     def __init__(
         self,
@@ -65,13 +64,14 @@ class Attachment:
 
     @property
     def came_to_nothing(self) -> bool:
-        """The job was refused, or given up, before anything of it ran. Its record is of no use then."""
+        """Whether the job was refused, or given up, before any of it ran. Its record is of no use then."""
         is_dropped = self.progress.is_over and bool(self._gave_up or self._ui.signals)
         is_new = not (self._is_resumed or self.progress.has_launched)
         return is_new and (is_dropped or not self._record.framework_id)
 
     def run(self) -> None:
-        """Returns when the job is over, or the user leaves. Raises if it has had to give up."""
+        """Schedules the job until it is over or the user leaves. Raises a Failure if it has had to give
+        up."""
         if self._record.is_closed:
             return
         job, stored = self._record.job, self._record.stored
@@ -95,7 +95,8 @@ class Attachment:
             raise self._gave_up
 
     def _check_stop(self, now: float) -> None:
-        """Gives up on a stop in which no instance ends. The record keeps it for a later client."""
+        """Gives up on a stop in which no instance ends for too long. The record keeps the stop for a later
+        client."""
         if self._stopping_since is None or len(self.progress.live) < self._still_live:
             self._stopping_since, self._still_live = now, len(self.progress.live)
         grace = max((instance.grace or 0 for instance in self.progress.to_kill), default=0)

@@ -18,12 +18,14 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 
 def _as_text(value: str) -> str:
-    """Mesos allows few characters in a value."""
+    """Replaces the characters that Mesos does not allow in an attribute's value."""
     return re.sub(r"[^A-Za-z0-9_/.]+", "-", value).strip("-")
 
 
 def agent_attributes(gpus: Sequence[Gpu], driver_version: str, cuda_version: str) -> str:
-    """The agent chooses among its GPUs, so each figure is the least. Versions start with `v`, or Mesos
+    """Returns the `--attributes` that describe an agent's GPUs.
+
+    The agent chooses among its GPUs, so each figure is the least of them. Versions start with `v`, or Mesos
     would take 12.10 for the number 12.1."""
     values = {"gpu_driver": f"v{driver_version}", "gpu_cuda": f"v{cuda_version}"}
     if boards := [gpu for gpu in gpus if not gpu.mig and not gpu.fault]:
@@ -61,7 +63,8 @@ class Constraint(NamedTuple):
     comparison: str
     value: str
     is_hint: bool = False
-    """From `requires`, which the executor checks anyway, so an agent that does not say may be tried."""
+    """Whether the constraint comes from `requires`. The executor checks those anyway, so an agent that lacks
+    the attribute may be tried."""
 
     def holds(self, attributes: Attributes) -> bool:
         actual = attributes.get(self.name)

@@ -1,8 +1,8 @@
-"""The client that runs a job while nobody is attached: starting it, and what others can know of it.
+"""Starts the client that runs a job while nobody is attached, and tells other commands about it.
 
-It inherits the journal's lock, so the job is never without a client in between, and no two ever overlap.
-Its files in the job's folder are `background`, with its pid, `client.log`, and `unwatched`, with the byte of
-the journal from which nobody has been shown the job's output.
+That client inherits the journal's lock, so the job is never without a client in between, and no two clients
+overlap. It has three files in the job's folder. `background` holds its pid, `client.log` its messages, and
+`unwatched` the byte of the journal from which nobody has been shown the job's output.
 """
 
 import os
@@ -28,8 +28,10 @@ def log_of(record: JobRecord) -> str:
 
 
 def start(record: JobRecord, job: Job, module: str, arguments: Sequence[str]) -> None:
-    """The module gets the lock's descriptor as a last argument, and on standard input the job with its
-    secrets, which so touch no disk. This returns once it has imported all of its code and closed its standard
+    """Runs `module` as the job's background client, and hands the job over to it.
+
+    The client gets the lock's descriptor as its last argument, and the job's secrets on standard input, so
+    that they touch no disk. This returns once the client has imported all of its code and closed its standard
     output, so that no later upgrade can reach it."""
     assert record.lock is not None
     with (
@@ -61,7 +63,9 @@ def start(record: JobRecord, job: Job, module: str, arguments: Sequence[str]) ->
 
 
 def job_given(record: JobRecord) -> Job:
-    """In the background client: what `start` has sent. That is then told that the client is ready."""
+    """Returns the job with the secrets that `start` has sent, and tells `start` that the client is ready.
+
+    The background client calls this."""
     job = documents.convert(record.stored.job | msgspec.json.decode(sys.stdin.buffer.read()), Job, record.id)
     with suppress(BrokenPipeError):
         os.write(1, _READY)
@@ -70,7 +74,7 @@ def job_given(record: JobRecord) -> Job:
 
 
 def pid_of(record: JobRecord) -> int | None:
-    """None unless the job's client is in the background."""
+    """Returns the pid of the job's background client, or None if it has no such client."""
     text = storage.read_text(f"{record.folder}/background")
     return int(text) if text.isdecimal() and record.has_client else None
 
@@ -80,7 +84,7 @@ def last_words(record: JobRecord) -> str:
 
 
 def mark_unwatched(record: JobRecord, start: int) -> None:
-    """An earlier mark stands."""
+    """Notes that nobody sees the job's output from the journal's byte `start` on. An earlier mark stands."""
     with suppress(OSError), open(f"{record.folder}/unwatched", "x") as file:
         file.write(str(start))
 

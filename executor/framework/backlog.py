@@ -29,6 +29,6 @@ class Backlog:
             self._writes.put(write)
 
     def wait(self, seconds: float) -> bool:
-        """Returns whether all that was added has been written."""
+        """Waits for all writes that were added, for `seconds` at most, and returns whether they are done."""
         self._writes.put((done := threading.Event()).set)
         return done.wait(seconds)

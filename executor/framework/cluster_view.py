@@ -16,27 +16,27 @@ from executor.framework.wire import ClusterState, FullTask, ListedAgent, ListedF
 from executor.mesos.wire import TERMINAL_STATES, Labels
 
 SUBMITTER = "submitter"
-"""The label on a submitted job's framework."""
+"""The label of a submitted job's framework that names the user who submitted it."""
 
 
 class Holder(Struct, frozen=True, kw_only=True):
-    """A task that has not ended."""
+    """A task that has not ended, and so still holds resources on an agent."""
 
     task_id: str
     name: str
     state: str
-    """As `running`: Mesos's word, without its TASK_."""
+    """Mesos's state in lower case and without its TASK_, such as `running`."""
     framework_id: str
     framework: str
     user: str | None
-    """Who submitted it, by the client's own word; else its framework's principal or user."""
+    """Who submitted the task, by the client's own word, or else its framework's principal or user."""
     agent_id: str
     hostname: str
     gpus: int
     gpu_uuids: list[str]
-    """Known only for a running task of gpuexec-executor's."""
+    """The task's GPUs. They are known only for a running task whose executor is gpuexec."""
     since: float | None
-    """The time of its first status, by its agent's clock."""
+    """The time of the task's first status, by its agent's clock."""
     healthy: bool | None
 
 
@@ -47,11 +47,11 @@ class AgentView(Struct, frozen=True, kw_only=True):
     hostname: str
     address: str
     state: str
-    """`active`, `disconnected`, `deactivated`, `draining` or `drained`."""
+    """One of `active`, `disconnected`, `deactivated`, `draining` and `drained`."""
     attributes: dict[str, str]
     gpus: int
     free_gpus: int
-    """By the master's own count, which includes tasks that the caller may not see."""
+    """The free GPUs by the master's own count, which allows for tasks that the caller may not see."""
     holders: list[Holder]
 
 
@@ -117,8 +117,8 @@ def view_of(state: ClusterState) -> list[AgentView]:
 
 
 def read_cluster(master: Master | Destination) -> list[AgentView]:
-    """Asks the leading master once, and blocks for its answer. Raises a Failure if none comes.
+    """Returns the cluster's agents, from one blocking call to the leading master, or raises a Failure.
 
-    Whoever asks often should keep a Master, which keeps its session with ZooKeeper."""
+    A caller that asks often should keep a Master, which keeps its session with ZooKeeper."""
     asked = master if isinstance(master, Master) else Master(master)
     return view_of(asked.ask({"type": "GET_STATE"}, StateAnswer).get_state)

@@ -16,7 +16,7 @@ from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Failure, Invalid, step
 
-# Every instance's TaskInfo carries it through the master.
+# The largest archive that travels in the job. Every instance's TaskInfo carries it through the master.
 MAX_CARRIED = Size(256 << 10)
 
 
@@ -29,7 +29,7 @@ def _in_folder(store: str, archive: bytes, is_dry_run: bool) -> Code:
             # To NFS an agent's root is often nobody. The folder's own mode says who may read.
             os.chmod(path, 0o644)
         elif not is_dry_run:
-            # So that an operator can remove archives by their age.
+            # The archive's time is renewed, so that an operator can remove unused archives by their age.
             with suppress(OSError):
                 os.utime(path)
     return Code(archive=path, digest=f"sha256:{digest}")
@@ -45,7 +45,10 @@ def _in_registry(store: str, archive: bytes, settings: ImageSettings) -> Code:
 
 
 def with_code_sent(job: Job, store: str | None, settings: ImageSettings, *, is_dry_run: bool = False) -> Job:
-    """`store` is a folder that the agents share, or a repository in a registry."""
+    """Packs the job's project folder, and returns the job with the archive, or its place, as `code`.
+
+    `store` takes an archive that is too large to carry. It is a folder that the agents share, or a repository
+    in a registry."""
     if (code := job.project) is None or code.source is None:
         return job
     entries, buffer = chosen_entries(code.source, code.left_out), io.BytesIO()

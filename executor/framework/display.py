@@ -1,4 +1,4 @@
-"""Where tasks' output goes: as it is for one instance, and line by line with a prefix for several."""
+"""Writes tasks' output: unchanged for one instance, and line by line with a prefix for several."""
 
 import os
 import select
@@ -11,7 +11,7 @@ _LONGEST_LINE = 64 << 10
 
 
 class Writer:
-    """One stream of one task."""
+    """Writes the stdout or the stderr of one task, with its instance's prefix on each line if it has one."""
 
     def __init__(self, send: Callable[[bytes], None], prefix: bytes, is_terminal: bool) -> None:
         self._send, self._prefix, self._is_terminal, self._partial = send, prefix, is_terminal, b""
@@ -41,7 +41,8 @@ class Display:
     def __init__(self, *, prefixed: bool) -> None:
         self._prefixed, self._lock = prefixed, threading.Lock()
         self.above_table: Callable[[bytes], None] | None = None
-        """Takes what is meant for the terminal while a live table is on it."""
+        """While a live table is on the terminal, this function takes the output that is meant for the
+        terminal."""
         self.error: OSError | None = None
 
     @property

@@ -1,6 +1,7 @@
-"""Runs one short task on each of some agents, such as one that stores an image.
+"""Runs one short task on each of some agents, such as a task that stores an image.
 
-This is no job: nothing is recorded or resumed. If the client dies, the master ends the tasks a minute later.
+These tasks are no job: nothing is recorded or resumed. If the command dies, the master ends them a minute
+later.
 """
 
 import queue
@@ -27,9 +28,11 @@ _TICK_SECONDS = 0.2
 
 
 class Done(NamedTuple):
+    """How the task on one agent has ended."""
+
     hostname: str
     task_id: str | None
-    """None if the agent had no room."""
+    """The task's id, or None if the agent had no room for it."""
     problem: str | None = None
 
 
@@ -52,7 +55,8 @@ class Errands:
         self._launched: dict[str, str] = {}
 
     def _call(self, kind: str, body: dict[str, Any] | None = None) -> None:
-        """What is lost is found out by subscribing again."""
+        """Sends a call to the master. If that fails it hangs up, and the next subscription finds what was
+        lost."""
         try:
             self._master.call(kind, body)
         except Failure:
@@ -105,7 +109,9 @@ class Errands:
             yield Done(hostname, None, f"no offer fitted within {wait:g} s: {why}")
 
     def run(self, name: str, role: str, wait: float) -> Iterator[Done]:
-        """Yields each agent as it is done. `wait` is for an offer; a task must bound its own work."""
+        """Runs the tasks, and yields each agent's result as it comes.
+
+        `wait` limits only the wait for an offer. Each task must bound its own work."""
         inbox = queue.SimpleQueue[SchedulerEvent | Failure]()
         self._master.framework_id = self.id
         info = framework_info(

@@ -14,9 +14,9 @@ from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from isolators.errors import EXIT_LAUNCH_FAILED, Cause
 
 NOT_KNOWN = -1
-"""An exit code that is still with the agent."""
+"""Stands for an exit code that the agent has yet to report."""
 
-# With these two the task may yet be running, but nobody can tell.
+# An unreachable or unknown task may still be running, but nobody can tell, so its attempt counts as ended.
 ENDING_STATES = TERMINAL_STATES | {"TASK_UNREACHABLE", "TASK_UNKNOWN"}
 
 
@@ -28,7 +28,7 @@ class State(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     ENDED = "ended"
-    """The rest of its gang has not."""
+    """The instance's attempt has ended, and the rest of its gang has not."""
     FINISHED = "finished"
     FAILED = "failed"
     KILLED = "killed"
@@ -41,14 +41,13 @@ FINAL = frozenset((State.FINISHED, State.FAILED, State.KILLED))
 class Fate(StrEnum):
     """What the end of an attempt means for its instance.
 
-    In a gang, the first of these that any member met decides for all.
-    """
+    In a gang, the earliest fate in this list that any member met decides for all members."""
 
     INVALID = "invalid"
     GPU_FAULT = "gpu_fault"
     LOST = "lost"
     MISFIRE = "misfire"
-    """It never began, for a passing reason."""
+    """The task never began, for a reason that will pass."""
     HOST = "host"
     FAILED = "failed"
     KILLED = "killed"
@@ -63,15 +62,15 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     message: str
     at: float = 0.0
     is_plain: bool = False
-    """The command exited by itself, so its exit code says it all."""
+    """Whether the command exited by itself, so that its exit code says it all."""
     by_mesos: bool = False
-    """The executor did not report it."""
+    """Whether Mesos reported the end, and not the executor."""
     cause: str | None = None
-    """The executor's word for it, or ours for a limit that the agent enforced."""
+    """The cause that the executor reported, or that stands for a limit which the agent enforced."""
     signal: str | None = None
-    """The name of the one that ended the command."""
+    """The name of the signal that ended the command."""
     kept: Kept | None = None
-    """What it has left on its agent, if its executor has said."""
+    """What the task has left on its agent, if its executor has said."""
 
     @property
     def known_code(self) -> int | None:
@@ -94,22 +93,22 @@ class Instance(Struct, omit_defaults=True):
     number: int
     state: State = State.WAITING
     attempt: int = 0
-    """Counts from 1. What follows is of the latest attempt."""
+    """The number of the latest attempt, from 1. The fields from `agent` to `ending` describe that attempt."""
     agent: Agent | None = None
     launched: float | None = None
     offsets: dict[str, int] | None = None
-    """Where its own output begins in the sandbox's stdout and stderr."""
+    """Where the task's own output begins in the sandbox's stdout and stderr."""
     has_run: bool = False
     ending: Ending | None = None
     retries: int = 0
     moves: int = 0
     misfires: int = 0
     round: int = 0
-    """Of the job, when the attempt was launched."""
+    """The round that the job was in when the latest attempt was launched."""
     ports: dict[str, int] = {}
     healthy: bool | None = None
     is_stopping: bool = False
-    """It alone has been asked to stop."""
+    """Whether this instance, as opposed to the whole job, has been asked to stop."""
     grace: float | None = None
 
 

@@ -1,4 +1,4 @@
-"""Where the masters are: a list of addresses, or ZooKeeper."""
+"""Finds the masters, from a list of addresses or from ZooKeeper."""
 
 import logging
 import os
@@ -46,7 +46,7 @@ def normalized(master: str) -> tuple[str, bool]:
 
 
 class Election:
-    """Follows the masters' nodes in ZooKeeper. While it is away, what was last read still holds."""
+    """Follows the masters' nodes in ZooKeeper. While ZooKeeper is away, what was last read still holds."""
 
     def __init__(self, url: str, by_name: bool, on_new_leader: Callable[[str], None]) -> None:
         from kazoo.client import KazooClient
@@ -56,7 +56,7 @@ class Election:
         hosts, _, path = url.removeprefix("zk://").partition("/")
         self._path, self._by_name, self._on_new_leader = f"/{path}", by_name, on_new_leader
         self.contenders: list[str] = []
-        """The leader is first."""
+        """The masters' addresses, with the leader's first."""
         logging.getLogger("kazoo").addHandler(logging.NullHandler())
         self._client = KazooClient(hosts, connection_retry={"max_tries": -1, "max_delay": 5}, read_only=True)
         try:

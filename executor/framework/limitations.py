@@ -18,7 +18,7 @@ _BY_REASON = {
         "went over its disk limit",
         "Write less, or raise `disk`.",
     ),
-    # The isolator network/ports gives this one.
+    # Mesos's isolator network/ports gives this reason.
     "REASON_CONTAINER_LIMITATION": (
         Cause.TASK,
         "went over a limit of the agent's",
@@ -32,13 +32,15 @@ class Limitation(NamedTuple):
 
     cause: Cause
     message: str
-    """One line, with the remedy."""
+    """What happened and the remedy, on one line."""
     details: str
     """The rest of what the agent said, such as the cgroup's statistics."""
 
 
 def limitation_of(status: TaskStatus) -> Limitation | None:
-    """None for any other status, and for one that the executor has worded itself."""
+    """Returns the limit that the agent destroyed the task for.
+
+    Returns None for any other status, and for a status that the executor has sent itself."""
     if status.reason not in _BY_REASON or status.label("cause") is not None:
         return None
     cause, what, remedy = _BY_REASON[status.reason]

@@ -36,7 +36,7 @@ def _table(job: Job, progress: Progress, note: str, rows: int) -> Group:
 def live_table(
     job: Job, progress: Progress, display: Display, backlog: Backlog
 ) -> Iterator[Callable[[str], None]]:
-    """Yields a function that redraws it, with a note."""
+    """Shows the table while the block runs, and yields a function that redraws it with a note."""
     console = Console(file=sys.stderr)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
 

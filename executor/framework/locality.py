@@ -19,7 +19,9 @@ _HAS_STARTED = "TASK_RUNNING", "TASK_FINISHED"
 
 
 def image_labels(job: Job) -> Labels | None:
-    """A digest of its name, which others who list the tasks have no need to read."""
+    """Returns the label that marks a task with its image, or None if the job has no image to store.
+
+    The label is a digest of the name, because others who list the tasks have no need to read that."""
     if not (name := job.image) or names_squashfs(name):
         return None
     with suppress(Failure):

@@ -1,4 +1,4 @@
-"""The leading master, wherever it is: one subscription at a time, and the calls that go with it."""
+"""Talks to whichever master leads: one subscription at a time, and the calls that go with it."""
 
 import socket
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +39,10 @@ class Master:
         return self._election.contenders
 
     def _on_new_leader(self, address: str) -> None:
-        """A leader that is cut off closes no connection, and its missed heartbeats take over a minute."""
+        """Ends the subscription as soon as ZooKeeper names another leader.
+
+        A leader that is cut off closes no connection, and its missed heartbeats take over a minute to
+        notice."""
         if address != self._leader:
             self.hang_up()
 
@@ -66,7 +69,7 @@ class Master:
         return {key: {"value": self.framework_id}} if self.framework_id else {}
 
     def events(self, framework: Mapping[str, Any]) -> Iterator[SchedulerEvent]:
-        """One subscription. It always ends by raising."""
+        """Subscribes, and yields the master's events. When the stream ends, this raises Unreachable."""
         subscribe = {"framework_info": {**framework, **self._identity("id")}}
         call = {"type": "SUBSCRIBE", "subscribe": subscribe, **self._identity("framework_id")}
         leader, connection, response = self._at_leader(

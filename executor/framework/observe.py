@@ -1,4 +1,4 @@
-"""How a job stands, from the master's list of tasks. That needs no subscription, and outlasts an agent."""
+"""Finds how a job stands from the master's list of tasks, which needs no subscription and no agent."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +17,9 @@ _EVERY_TASK = 1_000_000
 
 
 def listed_statuses(master: Master, framework_id: str, **only: str) -> Iterator[TaskStatus]:
-    """Oldest first. They have their labels, but no message."""
+    """Yields the statuses that the master lists for a framework's tasks, with each task's oldest first.
+
+    They have their labels, but no message."""
     query = urlencode({"framework_id": framework_id, "limit": _EVERY_TASK, **only})
     for task in master.ask(None, TaskList, f"/master/tasks?{query}").tasks:
         for past in task.statuses:
@@ -29,12 +31,12 @@ def listed_statuses(master: Master, framework_id: str, **only: str) -> Iterator[
                 timestamp=past.timestamp,
                 healthy=past.healthy,
             )
-        # Its state runs ahead of the updates that nobody has acknowledged.
+        # The task's listed state runs ahead of the updates that nobody has acknowledged.
         yield TaskStatus(task_id=Id(task.id), state=task.state)
 
 
 class Observer:
-    """Tells a client how a job stands, without taking the job over."""
+    """Tells a command how a job stands, without taking the job over."""
 
     def __init__(self, record: JobRecord) -> None:
         self._record, self._master = record, Master(record.stored.destination)
@@ -43,7 +45,9 @@ class Observer:
         self._failures: dict[str, TaskStatus] = {}
 
     def progress(self) -> Progress:
-        """The journal is behind while no client is attached, and then the master's word is added to it."""
+        """Returns the job's progress from its journal.
+
+        The journal falls behind while no client is attached, and then the master's list is added to it."""
         if (progress := self._record.progress()).live and not self._record.has_client:
             try:
                 for status in listed_statuses(self._master, self._record.current_framework):
@@ -55,8 +59,10 @@ class Observer:
         return progress
 
     def _in_full(self, status: TaskStatus) -> TaskStatus:
-        """A failure that the agent reported has only its reason to tell a lack of memory from a broken host.
-        That takes the list of all the cluster's tasks, so it is asked for only then, and once."""
+        """Returns the status with its reason, if it is a failure that the agent reported.
+
+        Only the reason tells a lack of memory from a broken host. Getting it takes the list of all the
+        cluster's tasks, so that is asked for only in this case, and once for each task."""
         if status.state != "TASK_FAILED" or not status.timestamp or status.label("cause"):
             return status
         if status.task_id.value not in self._failures:

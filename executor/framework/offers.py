@@ -28,7 +28,10 @@ class Lot(NamedTuple):
         return Room(first.agent_id.value, self.pool.free, known)
 
     def maintenance_in(self, date: float) -> float | None:
-        """A window that has passed stays in the offers until the operator clears the schedule."""
+        """Returns the seconds from `date` to the agent's maintenance: zero during it, and None if none is
+        due.
+
+        A window that has passed stays in the offers until the operator clears the schedule."""
         if (window := self.offers[-1].unavailability) is None:
             return None
         start = window.start.nanoseconds / 1e9
@@ -40,10 +43,10 @@ class Plan(NamedTuple):
     """What to do with the offers at hand: which to launch on, and which to decline."""
 
     lots: list[Lot]
-    """One for each instance to launch."""
+    """The lot for each instance to launch. A lot is repeated if it takes several."""
     declined: list[Offer]
     wants_more: bool = False
-    """A gang has begun to gather offers, so those that it declined earlier should come back."""
+    """Whether a gang has begun to gather offers, so that those it declined earlier should come back."""
 
 
 class _Shun(NamedTuple):
@@ -74,7 +77,7 @@ class OfferBook:
         self._held.pop(offer_id, None)
 
     def clear(self) -> None:
-        """Offers end with the subscription that brought them."""
+        """Forgets the offers that are held, as when the subscription that brought them has ended."""
         self._held, self._holding_since = {}, None
 
     def forget_agent(self, agent_id: str) -> None:
@@ -82,7 +85,8 @@ class OfferBook:
         self._has_fitted.discard(agent_id)
 
     def shun(self, agent_id: str, why: str, now: float, *, is_absolute: bool) -> None:
-        """Unless that is absolute, the agent is still used when no other could run the job."""
+        """Avoids an agent for SHUN_SECONDS. Unless `is_absolute`, it is still used if no other could run the
+        job."""
         self._shuns[agent_id] = _Shun(now + SHUN_SECONDS, why, is_absolute)
 
     def has_choice(self, now: float) -> bool:
@@ -110,7 +114,10 @@ class OfferBook:
         return self._holding_since is not None and now < self._holding_since + self._hold_seconds
 
     def plan(self, count: int, occupants: Mapping[str, int], now: float, date: float = 0) -> Plan:
-        """`now` is the monotonic clock, and `date` the wall clock, in which maintenance is scheduled."""
+        """Decides what to do with the held offers, for `count` waiting instances.
+
+        `occupants` counts the job's instances on each agent. `now` is the monotonic clock, and `date` the
+        wall clock, in which maintenance is scheduled."""
         if count and not self._has_news and self._is_gathering(now):
             return Plan([], [])
         lots, self._has_news = self._lots(), False

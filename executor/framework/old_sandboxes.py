@@ -1,7 +1,8 @@
 """Reaches a job's sandboxes on an agent that has come back under a new id.
 
-Such an agent still has them on its disk, and serves only those of its new id. So a short errand there links
-their files into a sandbox of its own, which takes no more room. The job's `linked/OLD_AGENT_ID` says where.
+Such an agent still has the sandboxes on its disk, but serves only those of its new id. So a short task there
+hard-links their files into its own sandbox, which takes no more room. The file `linked/OLD_AGENT_ID` in the
+job's folder says where that sandbox is.
 """
 
 import os
@@ -34,8 +35,10 @@ class _Linked(storage.Record):
 
 
 def _errand(task_id: str, lot: Lot, old_agent: str, job_id: str) -> list[dict[str, Any]]:
-    """The script is the executor itself, so it needs nothing of the agent but a shell. Mesos calls a task
-    failed whose executor exits without a word, so that is how this one always ends."""
+    """Returns the TaskInfo of the task that links the sandboxes.
+
+    The script is the executor itself, so it needs nothing of the agent but a shell. Mesos reports a task as
+    failed if its executor exits without an update, so this task always ends as failed."""
     command = {
         "shell": False,
         "value": "/bin/sh",
@@ -74,7 +77,9 @@ def _link(record: JobRecord, agent: Agent, new_id: str) -> str:
 
 
 def folder_under_new_id(record: JobRecord, agent: Agent, access: Access) -> str | None:
-    """Where the agent now serves the job's sandboxes, each by its task's id. None if it has its old id."""
+    """Returns the folder in which the agent now serves the job's sandboxes, each under its task's id.
+
+    Returns None if the agent still has the id that it had when the task ran."""
     new_id = ""
     with suppress(transport.Refused):
         answer = transport.ask(agent.address, access, {"type": "GET_AGENT"}, AgentAnswer)

@@ -1,5 +1,8 @@
-"""Follows tasks' output. The agents' file API has no stream, so it is polled: a thread for each agent, so
-that one that is down delays no other, and less often while a task is silent."""
+"""Follows the output of a job's tasks.
+
+The agents' file API has no stream, so it is polled, and less often while a task is silent. Each agent has its
+own thread, so that an agent that is down delays no other.
+"""
 
 import threading
 import time
@@ -22,7 +25,7 @@ class _Tail:
         self.files, self._offsets, self._writers = files, offsets, writers
         self.due, self._pause = 0.0, _SHORTEST_PAUSE
         self.give_up_at: float | None = None
-        """Set once the task has ended."""
+        """When to stop trying an agent that is away. It is None until the task has ended."""
         self.afterwards: list[Callable[[], None]] = []
         self.is_needed = True
         self.problem: Failure | None = None
@@ -37,7 +40,7 @@ class _Tail:
         return shown
 
     def poll(self) -> bool:
-        """Returns whether that was the last of it."""
+        """Shows any new output, and returns whether the task has ended and there is no more to read."""
         give_up_at, shown, self.problem = self.give_up_at, False, None
         try:
             shown, self.last_read = self._show_more(), time.monotonic()
@@ -69,7 +72,7 @@ class Output:
         self.is_cut_short = False
 
     def follow(self, files: AgentFiles, offsets: Mapping[str, int], number: int) -> None:
-        """A task that has been followed before goes on from where that left off."""
+        """Begins to show a task's output. A task that has been followed before goes on from where it was."""
         with self._changed:
             if (address := files.agent.address) not in self._by_agent:
                 self._by_agent[address] = {}
@@ -90,7 +93,9 @@ class Output:
         is_needed: bool = True,
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        """An agent that is away gets `patience` seconds. `then` is called once the output has been shown."""
+        """Shows the rest of an ended task's output, and calls `then` afterwards.
+
+        An agent that is away gets `patience` seconds to come back."""
         with self._changed:
             if tail := self._by_agent.get(files.agent.address, {}).get(files.task_id):
                 tail.give_up_at, tail.due, tail.is_needed = time.monotonic() + patience, 0, is_needed
@@ -100,7 +105,7 @@ class Output:
             then()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Returns whether everything has been shown."""
+        """Waits until all output has been shown, for `seconds` at most, and returns whether it has."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._by_agent, seconds)
 
@@ -124,7 +129,8 @@ class Output:
                 if not has_warned and time.monotonic() - tail.last_read > _QUIET_SECONDS:
                     has_warned = True
                     log.warning("cannot read the output on %s: %s", tail.files.agent.hostname, problem)
-                # Each would otherwise wait out the same silence in turn.
+                # Close all of this agent's overdue tails now, or each would wait out the same silence in
+                # turn.
                 with self._changed:
                     overdue = [each for each in self._by_agent[address].values() if each.is_overdue]
                 for each in overdue if isinstance(problem, Unreachable) else ():

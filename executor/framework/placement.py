@@ -34,13 +34,13 @@ class Room(NamedTuple):
     free: Amounts
     attributes: Attributes
     occupants: int = 0
-    """The job's instances that are there already."""
+    """How many of the job's instances are on the agent already."""
     is_suspect: bool = False
-    """It has failed the job before, so it comes last."""
+    """Whether the agent has failed the job before, so that it is chosen last."""
     maintenance_in: float | None = None
-    """Seconds until its scheduled maintenance, and zero during it."""
+    """The seconds until the agent's scheduled maintenance, and zero during it."""
     is_cold: bool = True
-    """The job's image is not known to have run there."""
+    """Whether the job's image is not known to have run on the agent."""
 
 
 def _outlasts(demand: Demand, room: Room) -> bool:
@@ -58,8 +58,10 @@ def room_for(demand: Demand, room: Room) -> int:
 
 
 def _packed(fitting: list[tuple[Room, int]], count: int, gang: bool) -> Iterator[str]:
-    """Agents that have the image first, and of those the fullest, which keeps whole ones for larger tasks.
-    A gang talks among itself, so it takes the fewest agents that it can."""
+    """Yields an agent for each instance that fits, filling one agent before the next.
+
+    Agents that have the image come first, and of those the fullest, which keeps whole agents for larger
+    tasks. A gang's members talk to each other, so a gang takes the fewest agents that it can."""
 
     def order(entry: tuple[Room, int]) -> tuple[float, ...]:
         room, slots = entry
@@ -83,7 +85,7 @@ def _spread(fitting: list[tuple[Room, int]]) -> Iterator[str]:
 
 
 def place(demand: Demand, count: int, rooms: Sequence[Room]) -> list[str]:
-    """An agent for each of the first instances that fit. A gang gets all or none."""
+    """Returns an agent's id for as many of `count` instances as fit. A gang gets all of them or none."""
     rooms = [room._replace(is_suspect=_comes_last(demand, room)) for room in rooms]
     fitting = [(room, slots) for room in rooms if (slots := room_for(demand, room))]
     agents = _spread(fitting) if demand.spread else _packed(fitting, count, demand.gang)
@@ -92,7 +94,7 @@ def place(demand: Demand, count: int, rooms: Sequence[Room]) -> list[str]:
 
 
 def shortfall(demand: Demand, count: int, rooms: Sequence[Room], noun: str) -> str | None:
-    """Says why nothing can be placed; None if something can."""
+    """Returns why no instance can be placed, or None if one can. `noun` is what the message calls a room."""
     if not rooms:
         return f"there is no {noun}"
     for constraint in demand.constraints:

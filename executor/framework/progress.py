@@ -26,7 +26,7 @@ from executor.framework.instance import (
 from executor.job.model import Job
 from executor.mesos.wire import TaskStatus
 
-# A task that brings down each agent that it meets must stop somewhere.
+# Moves and misfires cost no retry, so they have limits: a task may bring down each agent that it meets.
 MAX_MOVES = 10
 MAX_MISFIRES = 30
 
@@ -65,7 +65,9 @@ class Progress:
         return [instance for instance in self.live.values() if is_all or instance.is_stopping]
 
     def deciding(self) -> Instance:
-        """The one whose exit code is the job's. In a gang the first failure brings on the others."""
+        """Returns the instance whose exit code is the job's.
+
+        In a gang that is the first to fail, since its failure brings on the others."""
         ranks = {State.FAILED: 0, State.KILLED: 1}
         return min(
             self.instances,
@@ -98,8 +100,9 @@ class Progress:
         return instance
 
     def current(self, status: TaskStatus) -> Instance | None:
-        """The instance that the status still has a say over. One that was given up for lost is taken back
-        if nothing has been launched in its place."""
+        """Returns the instance that the status is about, or None if the status is of an attempt that is past.
+
+        An attempt that was given up for lost counts again if nothing has been launched in its place."""
         number = status.task_id.value.removeprefix(f"{self.job_id}.").partition(".")[0]
         if not (number.isdecimal() and int(number) < len(self.instances)):
             return None
@@ -127,7 +130,9 @@ class Progress:
                 self._enter(instance, state)
 
     def end(self, instance: Instance, ending: Ending, can_move: bool = False) -> None:
-        """`can_move` says that an agent's failure to start the task may be made good elsewhere."""
+        """Records the end of an instance's attempt, and decides whether the instance runs again.
+
+        `can_move` says that another agent could take a task that this agent has failed to start."""
         instance.ending = ending
         self._enter(instance, State.ENDED)
         if not self._job.gang:
@@ -150,7 +155,9 @@ class Progress:
             self._enter(member, State.WAITING if is_again else _FINAL_STATES.get(own.fate, State.FAILED))
 
     def _allowance(self, culprit: Instance, fate: Fate, can_move: bool) -> str | None:
-        """Which count another attempt goes on; empty if it is free, and None if there is to be none."""
+        """Returns the name of the instance's counter that another attempt is charged to.
+
+        Returns "" if the attempt is free, and None if there is to be no other attempt."""
         if fate in (Fate.FINISHED, Fate.KILLED, Fate.INVALID):
             return None
         if fate is Fate.GPU_FAULT and not culprit.has_run:
@@ -163,7 +170,7 @@ class Progress:
         return "retries" if culprit.retries < self._job.retries else None
 
     def stop(self, ending: Ending | None = None) -> None:
-        """Nothing more is launched, and `ending` is that of the instances that wait."""
+        """Stops the job: nothing more is launched, and the instances that wait end with `ending`."""
         self.is_stopping = True
         ending = ending or Ending(Fate.KILLED, 128 + signal.SIGTERM, "the job was stopped")
         for instance in self.instances:
@@ -172,7 +179,8 @@ class Progress:
                 self._enter(instance, _FINAL_STATES.get(ending.fate, State.FAILED))
 
     def stop_one(self, number: int, grace: float | None) -> None:
-        """It is not run again. A gang cannot do without a member, so it stops whole."""
+        """Stops one instance, which is not run again. A gang cannot do without a member, so it stops
+        whole."""
         for instance in self.instances if self._job.gang else [self.instances[number]]:
             if instance.state is State.WAITING:
                 instance.ending = Ending(Fate.KILLED, 128 + signal.SIGTERM, "it was stopped while it waited")
@@ -183,7 +191,9 @@ class Progress:
                 self._changed[instance.number] = instance
 
     def retry(self, numbers: Iterable[int]) -> None:
-        """Queues again those that failed or were killed, with all of their retries. A gang goes whole."""
+        """Queues those of the instances that failed or were killed again, with all of their retries.
+
+        A gang is queued whole."""
         chosen = [each for n in numbers if (each := self.instances[n]).state in (State.FAILED, State.KILLED)]
         for instance in self.instances if self._job.gang and chosen else chosen:
             instance.retries = instance.moves = instance.misfires = 0
@@ -191,7 +201,8 @@ class Progress:
             self._enter(instance, State.WAITING)
 
     def adopt(self, newer: Instance) -> None:
-        """For whoever only watches: takes over what the job's client has recorded."""
+        """Takes over an instance as the job's client has recorded it. This is for a command that only
+        watches."""
         self.counts[self.instances[newer.number].state] -= 1
         self.counts[newer.state] += 1
         self.instances[newer.number] = newer
@@ -201,7 +212,7 @@ class Progress:
             self.live.pop(newer.number, None)
 
     def abandon(self, ending: Ending) -> None:
-        """For when the framework is gone, and its tasks with it."""
+        """Ends every instance with `ending`, because the job's framework is gone and its tasks with it."""
         self.stop(ending)
         for instance in list(self.live.values()):
             self.end(instance, ending)

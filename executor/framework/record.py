@@ -2,9 +2,10 @@
 
 jobs/ID/job.json is written once. jobs/ID/journal has a line of JSON for each step, and later lines replace
 what earlier ones said. A step is on disk before the master hears of it, so nothing is launched twice and no
-acknowledged end is forgotten. The attached client holds the journal's lock. Another asks it for a
-stop by making the file `stop`, with any grace as a line of `graces`, and for anything else by a line of
-`requests`.
+acknowledged end is forgotten.
+
+The attached client holds the journal's lock. Another command asks that client for a stop by making the file
+`stop`, with any grace as a line of `graces`. It asks for anything else by a line of `requests`.
 """
 
 import fcntl
@@ -33,23 +34,23 @@ _LISTED_BY = "`gpuexec ps --jobs --all` lists them."
 
 
 class StoredJob(storage.Record):
-    """What was submitted, and where to: job.json, which never changes."""
+    """What was submitted, and where to. It is stored as job.json, which never changes."""
 
     id: str
     created: float
     job: dict[str, Any]
-    """Less the secrets that were written out in `job_file`."""
+    """The job's keys, without the secrets that are written out in `job_file`. `withheld` names those."""
     job_file: str | None
     withheld: list[str]
     destination: Destination
     deployment: Deployment
     stamp: float | None = None
-    """Orders jobs, as `created` would if the clock were never set back."""
+    """The job's place in the order of submission. Unlike `created`, it holds if the clock is set back."""
     submitter: str | None = None
     output: str | None = None
-    """Where its results are fetched to."""
+    """The folder that the job's results are fetched to."""
     resumes_by_name: bool = False
-    """False for a job that an older gpuexec submitted, whose checkpoints are in JOB-ID/N."""
+    """Whether checkpoints go by the job's name. A job that an older gpuexec stored has them in JOB-ID/N."""
 
 
 class Step(msgspec.Struct, omit_defaults=True):
@@ -58,9 +59,9 @@ class Step(msgspec.Struct, omit_defaults=True):
     instances: list[Instance] = []
     framework_id: str | None = None
     is_closed: bool = False
-    """The framework has been torn down."""
+    """Whether the framework has been torn down."""
     round: int = 0
-    """A job that was over has been retried, and goes on as a new framework."""
+    """The number of the round that begins here: a job that was over is retried as a new framework."""
     obeyed: int = 0
     """How many bytes of `requests` have had their effect."""
 
@@ -94,7 +95,7 @@ class JobRecord:
         """The journal's descriptor, while this process is the job's client."""
 
     def framework_of(self, round: int) -> str:
-        """The master never takes back a framework that was torn down, so each round has its own."""
+        """Returns a round's framework id. Each round has its own, as a torn-down framework cannot return."""
         return f"{self.id}-{round}" if round else self.id
 
     @property
@@ -109,7 +110,7 @@ class JobRecord:
         self.obeyed = entry.obeyed or self.obeyed
 
     def steps(self, start: int = 0) -> Iterator[tuple[Step, int]]:
-        """The journal from that byte on, each line with the byte at which it ends."""
+        """Yields the journal's steps from the byte `start` on, each with the byte at which its line ends."""
         with open(path := f"{self.folder}/journal", "rb") as journal:
             journal.seek(start)
             for line in journal:
@@ -123,7 +124,7 @@ class JobRecord:
                 yield entry, (start := start + len(line))
 
     def progress(self) -> Progress:
-        """Reads the journal afresh."""
+        """Reads the whole journal afresh, and returns the states of the job's instances."""
         instances = dict[int, Instance]()
         self.round = self.length = 0
         for entry, self.length in self.steps():  # noqa: B020
@@ -135,18 +136,18 @@ class JobRecord:
         return Progress(self.id, self.job, instances, self.round)
 
     def news(self) -> Iterator[Instance]:
-        """What a client has recorded since the journal was last read here."""
+        """Yields the instances that the job's client has recorded since this object last read the journal."""
         for entry, end in self.steps(self.length):
             self.length = end
             self._note(entry)
             yield from entry.instances
 
     def attempts(self) -> dict[int, dict[int, Instance]]:
-        """Each instance as it was at the end of each of its attempts, by their numbers."""
+        """Returns each instance as it was at the end of each attempt, by instance and attempt number."""
         found: dict[int, dict[int, Instance]] = {}
         for instance in (instance for entry, _ in self.steps() for instance in entry.instances):
             earlier = (own := found.setdefault(instance.number, {})).get(instance.attempt)
-            # A stop while it waits for the next attempt leaves an ending with no time.
+            # Stopping an instance that waits for its next attempt leaves an ending with no time.
             has_ended = earlier and earlier.ending and instance.ending and not instance.ending.at
             if instance.attempt and not has_ended:
                 own[instance.attempt] = instance
@@ -162,7 +163,9 @@ class JobRecord:
         return fd
 
     def attach(self) -> bool:
-        """Returns False if another client is attached. One that only looks holds the lock for a moment."""
+        """Takes the journal's lock, and returns False if another client has it.
+
+        It tries several times, because a command that only looks for a client holds the lock for a moment."""
         for _ in range(_LOCK_TRIES):
             if (fd := self._try_lock(fcntl.LOCK_EX)) is not None:
                 self.lock = fd
@@ -172,7 +175,8 @@ class JobRecord:
         return False
 
     def detach(self) -> None:
-        """A process that has inherited the lock keeps it."""
+        """Closes this process's hold on the journal's lock. A process that has inherited the lock keeps
+        it."""
         if self.lock is not None:
             os.close(self.lock)
             self.lock = None
@@ -193,15 +197,16 @@ class JobRecord:
         self._note(entry)
 
     def request(self, request: Request) -> int:
-        """Returns what `obeyed` will have reached when it has had its effect."""
+        """Leaves a request for the job's client. Returns what `obeyed` will have reached once it is
+        obeyed."""
         with step(f"record the job in {self.folder}"), open(f"{self.folder}/requests", "ab") as file:
-            # The first line end keeps it apart from one that a full disk has cut short.
+            # The first line end keeps this request apart from one that a full disk has cut short.
             file.write(b"\n%b\n" % msgspec.json.encode(request))
             file.flush()
             return file.tell()
 
     def apply_requests(self, progress: Progress) -> Step | None:
-        """Returns the step that records this, if there were any."""
+        """Applies the new requests to `progress`. Returns the step to record, or None if there were none."""
         text = b""
         with suppress(FileNotFoundError), open(f"{self.folder}/requests", "rb") as file:
             file.seek(self.obeyed)
@@ -224,7 +229,9 @@ class JobRecord:
             self.commit(replace(entry, instances=progress.take_changes()))
 
     def ask_to_stop(self, grace: float | None = None) -> None:
-        """Whichever client is attached, now or later, obeys. Of the graces asked for, the shortest stands."""
+        """Records that the job is to stop, for whichever client is attached now or later.
+
+        If several graces are asked for, the shortest stands."""
         with step(f"record the job in {self.folder}"):
             # The grace comes first, because a KILL that went without it could not be made longer.
             if grace is not None:
@@ -234,13 +241,13 @@ class JobRecord:
 
     @property
     def asked_grace(self) -> float | None:
-        """None leaves it to the job."""
+        """The shortest grace that a stop has asked for, or None if the job's own applies."""
         lines = re.findall(r"(?m)^(\d+(?:\.\d+)?(?:e-\d+)?)\n", storage.read_text(f"{self.folder}/graces"))
         return min(map(float, lines), default=None)
 
     @property
     def stop_seconds(self) -> float:
-        """How long its tasks may take over a stop, as far as the job says."""
+        """How long the job's tasks may take over a stop, as far as the job says."""
         job = self.job
         seconds = max(job.kill_grace or 0, self.asked_grace or 0) + sum(call.wait for call in job.lifecycle)
         return seconds + (job.finalization_wait if job.processes else 0)
@@ -251,7 +258,7 @@ class JobRecord:
 
     @property
     def last_step(self) -> float:
-        """For a job that is over, the time of its end."""
+        """When the journal was last written. For a job that is over, that is the time of its end."""
         return os.path.getmtime(f"{self.folder}/journal")
 
     def remove(self) -> None:
@@ -260,7 +267,7 @@ class JobRecord:
 
 
 class Target(NamedTuple):
-    """A job, one of its instances, or one attempt of that."""
+    """What a command names: a job, one of its instances, or one attempt of an instance."""
 
     record: JobRecord
     number: int | None
@@ -274,7 +281,7 @@ class Jobs:
         self._state_dir, self._folder = state_dir, f"{state_dir}/jobs"
 
     def create(self, stored: StoredJob) -> JobRecord:
-        """The caller is attached to it."""
+        """Stores a new job, and returns its record with the lock already held."""
         with step(f"record the job in {self._folder}"):
             for folder in (self._state_dir, self._folder, f"{self._folder}/{stored.id}"):
                 storage.make_folder(folder)
@@ -291,7 +298,7 @@ class Jobs:
         return JobRecord(f"{self._folder}/{job_id}", stored) if stored else None
 
     def all(self) -> list[JobRecord]:
-        """Newest first."""
+        """Returns every stored job, newest first."""
         records = filter(None, map(self._open, storage.list_folder(self._folder)))
         return sorted(records, key=lambda record: -(record.stored.stamp or record.stored.created))
 
@@ -302,8 +309,9 @@ class Jobs:
         return self._open(ids[0]) if ids else None
 
     def candidates(self, text: str) -> list[Target]:
-        """What `JOB`, `JOB.INSTANCE` or `JOB.INSTANCE.ATTEMPT` could mean, newest first. A job goes by its
-        id, the start of that, or its name, which may have dots of its own."""
+        """Returns all that `JOB`, `JOB.INSTANCE` or `JOB.INSTANCE.ATTEMPT` could mean, newest first.
+
+        A job goes by its id, the start of its id, or its name, which may have dots of its own."""
         words, named = text.split("."), None
         for count in range(min(len(words), 3)):
             job, rest = ".".join(words[: len(words) - count]), words[len(words) - count :]
@@ -318,7 +326,9 @@ class Jobs:
         return []
 
     def target(self, text: str) -> Target:
-        """Of several jobs with one name, the one that is not over, else the newest."""
+        """Returns what the text names, or raises Invalid.
+
+        Of several jobs with one name, it takes the one that is not over, or else the newest."""
         if not (found := self.candidates(text)):
             raise Invalid(f"{text!r} is not a job in {self._folder}", _LISTED_BY, EXIT_USAGE)
         unfinished = [each for each in found if len(found) > 1 and not each.record.progress().is_over]

@@ -1,4 +1,4 @@
-"""What must be said to the master again until it has an effect. No I/O; the time is handed in."""
+"""Decides when to repeat a call to the master that has had no effect yet. No I/O; the time is handed in."""
 
 from collections.abc import Collection, Iterable
 
@@ -13,8 +13,7 @@ _FULL_REPORT_SECONDS = 20.0
 class Reconciliation:
     """Decides when to ask the master for the states of tasks, in case an update was missed.
 
-    One round at a time: every live task is asked after until it has been answered for.
-    """
+    It works in rounds. In each, it asks about every live task until the master has answered for that task."""
 
     def __init__(self) -> None:
         self._unanswered: set[str] = set()
@@ -37,8 +36,10 @@ class Reconciliation:
         return self._unanswered
 
     def accepts(self, status: TaskStatus, now: float) -> bool:
-        """The master's word that a task failed has no cause or exit code. The agent is about to send the
-        executor's own again, so that gets some time."""
+        """Notes the master's answer for a task, and returns whether to act on the status now.
+
+        The master's own word that a task failed has no cause or exit code. The agent is about to send the
+        executor's status again, so the master's is held back for a while, and then comes from `overdue`."""
         self._unanswered.discard(task_id := status.task_id.value)
         is_bare = status.source == "SOURCE_MASTER" and status.reason in (
             "REASON_RECONCILIATION",

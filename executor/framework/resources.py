@@ -8,7 +8,8 @@ Amounts = Mapping[str, float]
 
 # Mesos keeps three decimal places.
 _PLACES = 3
-# A volume, a whole disk or what can be taken back is no plain share of the agent.
+# A resource with one of these fields is no plain share of the agent: it is a volume, a whole disk, or
+# revocable.
 _SPECIAL = frozenset(("disk", "revocable", "shared", "provider_id"))
 
 
@@ -40,7 +41,7 @@ def _thousandths(value: float) -> int:
 
 
 def capacity(free: Amounts, needed: Amounts) -> int:
-    """How many times `needed` fits."""
+    """Returns how many times `needed` fits in `free`."""
     return min(
         _thousandths(free.get(name, 0)) // max(_thousandths(value), 1)
         for name, value in needed.items()
@@ -61,7 +62,9 @@ class OfferedResources:
         return {name: round(sum(map(_size, parts)), _PLACES) for name, parts in self._by_name.items()}
 
     def take(self, needed: Amounts) -> list[Resource]:
-        """The caller has checked that it fits. One need may be met from several reservations."""
+        """Removes `needed` from the pool, and returns it as Mesos resources.
+
+        The caller must have checked that it fits. One need may be met from several reservations."""
         taken = []
         for name, value in needed.items():
             missing = round(value, _PLACES)

@@ -20,7 +20,7 @@ _AUTH = "registry_auth"
 
 
 def submitters_ids() -> tuple[int, int]:
-    """Under sudo, those of the user who called it."""
+    """Returns the uid and gid of the user who submits. Under sudo, that is the user who called sudo."""
     uid, gid = (os.environ.get(name, "") for name in ("SUDO_UID", "SUDO_GID"))
     is_sudo = os.getuid() == 0 and uid.isdecimal() and gid.isdecimal()
     return (int(uid), int(gid)) if is_sudo else (os.getuid(), os.getgid())
@@ -56,7 +56,7 @@ def to_stored_job(
 
 
 def job_to_launch(record: JobRecord) -> Job:
-    """The stored job, with its secrets read again."""
+    """Returns the stored job, with its secrets read again from where they came from."""
     job, stored = record.job, record.stored
     if stored.withheld:
         assert stored.job_file

@@ -1,4 +1,4 @@
-"""One job's dealings with the master: events in, the journal, then calls out."""
+"""One job's dealings with the master: it takes events, writes the journal, and then sends calls."""
 
 import random
 import time
@@ -24,7 +24,8 @@ from executor.mesos.wire import Id, TaskStatus
 from isolators.base import log, storage
 from isolators.errors import EXIT_LAUNCH_FAILED, Failure
 
-# Unequal, so that of two gangs with half of the offers each, one outlasts the other.
+# Each client picks a random time in this range. So of two gangs with half of the offers each, one outlasts
+# the other.
 _HOLD_SECONDS = 1.0, 2.0
 _MISFIRE_PAUSE = 1.0
 _OWN_ENDS = "TASK_FINISHED", "TASK_FAILED"
@@ -54,7 +55,10 @@ class Submission:
         self.may_launch = True
 
     def _call(self, kind: str, body: dict[str, Any] | None = None) -> bool:
-        """A call that fails is never repeated: subscribing again voids it, and then reconciles."""
+        """Sends a call to the master, and returns whether the client is still subscribed.
+
+        A call that fails is never repeated. The client subscribes again, which voids the call, and then
+        reconciles."""
         if self.is_subscribed:
             try:
                 self._master.call(kind, body)
@@ -118,8 +122,11 @@ class Submission:
             self._owed.append(("ACKNOWLEDGE", {**reference, "uuid": status.uuid}))
 
     def _best_word(self, status: TaskStatus) -> TaskStatus | None:
-        """The master calls a task lost with its agent, even if it has heard of the task's end, which no
-        client has acknowledged. None leaves it to the next subscription."""
+        """Returns the status to act on: the task's own end if the master lists one, and else `status`.
+
+        The master calls a task lost with its agent, even if it has heard of an end that no client has
+        acknowledged. Returns None if the master cannot be asked, which leaves the task to the next
+        subscription."""
         if status.source != "SOURCE_MASTER" or status.state not in ENDING_STATES - set(_OWN_ENDS):
             return status
         try:
@@ -161,7 +168,7 @@ class Submission:
             self._on_change(instance)
 
     def use_grace(self, seconds: float) -> None:
-        """For the job's stop, in place of its own. Tasks that have had their KILL get another at once."""
+        """Sets the grace for the job's stop, in place of the job's own. Tasks get a new KILL at once."""
         if seconds != self._grace:
             self._grace = seconds
             self._kills.restart()
@@ -171,7 +178,9 @@ class Submission:
         return {"kill_policy": {"grace_period": {"nanoseconds": int(min(graces) * 1e9)}}} if graces else {}
 
     def obey_requests(self) -> None:
-        """Once the job is over its framework may be gone, so a retry is left to whoever has asked for it."""
+        """Applies what other commands have asked for, unless the job is over.
+
+        By then its framework may be gone, so a retry is left to the command that has asked for it."""
         if not self._progress.is_over and (step := self._record.apply_requests(self._progress)):
             self._save(step)
             self._kills.restart()
@@ -217,7 +226,7 @@ class Submission:
         )
         self._save()
         wanted -= len(plan.lots)
-        # First, so that what the launches leave over is not offered back.
+        # SUPPRESS goes first, so that what the launches leave over is not offered back.
         if not wanted and not self._is_suppressed:
             self._call("SUPPRESS")
         for accept in accepts:
@@ -231,7 +240,9 @@ class Submission:
         self._is_suppressed = not wanted
 
     def tear_down(self) -> bool:
-        """It kills whatever still runs, so no fault of this client ever leads here."""
+        """Removes the job's framework from the master, and returns whether it is gone.
+
+        That kills its running tasks, so call this only when the job is over, and never on an error."""
         self._save()
         if not self._record.is_closed and self._call("TEARDOWN"):
             self._save(Step(is_closed=True))

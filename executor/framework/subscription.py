@@ -39,9 +39,8 @@ def framework_info(name: str, role: str, principal: str | None, submitter: str |
 class Subscription:
     """Delivers the master's events, and subscribes again whenever the stream breaks.
 
-    It delivers a Failure if it has to give up. Once it has been subscribed, it never does so for want of a
-    master.
-    """
+    It delivers a Failure if it has to give up. After a first subscription, a missing master never makes it
+    give up."""
 
     def __init__(
         self,
@@ -51,7 +50,9 @@ class Subscription:
         *,
         is_patient: bool = False,
     ) -> None:
-        """`is_patient` is for a client that takes over from one which has reached the master."""
+        """With `is_patient`, even the first subscription waits for a master that is away.
+
+        That is for a client which takes over from another that has already reached the master."""
         self._is_patient = is_patient
         self._master, self._info, self._deliver = master, info, deliver
         self._began = time.monotonic()
@@ -73,7 +74,7 @@ class Subscription:
 
     def _is_worth_retrying(self, error: BaseException) -> bool:
         if isinstance(error, Refused) and error.status == 404:
-            # A master that is starting has no routes yet; anything else never has these.
+            # A master that is starting has no routes yet. A server that still lacks them later is no master.
             return self._is_patient or time.monotonic() - self._began < _STARTING_SECONDS
         if not isinstance(error, Unreachable) or self._is_closed:
             return False

@@ -33,14 +33,14 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     """How the executor, and an image that Mesos provides, are to reach the agent."""
 
     executor_image: str | None = None
-    """Runs the executor in its own root filesystem, from this image in the agent's registry."""
+    """An image in the agent's registry. If it is set, the executor runs with that as its root filesystem."""
     executor_command: str | None = None
     taskfs: str | None = None
     """An image that the agent provides as the task's filesystem."""
 
 
 class Member(NamedTuple):
-    """An instance and its place."""
+    """An instance that is about to be launched, with the offer that it goes on."""
 
     task_id: str
     number: int
@@ -51,7 +51,7 @@ class Member(NamedTuple):
 
 
 def with_named_ports(job: Job) -> Job:
-    """The host's side of each published port becomes one of the job's `ports`, which Mesos offers."""
+    """Adds the host's side of each published port to the job's `ports`, so that Mesos offers a number."""
     if publishing.EXPOSED in job.publish:
         raise Invalid("ports are asked for before the image is read", "Name each with -p PORT.", EXIT_USAGE)
     named = list(dict.fromkeys(publishing.by_name(job.publish)))
@@ -107,8 +107,10 @@ def _docker_image(name: str) -> dict[str, Any]:
 
 
 def _with_paths_in_sandbox(job: Job) -> tuple[Job, list[dict[str, Any]]]:
-    """Mesos mounts the job's host paths. That is all that an agent's default policy allows, and it
-    works from the executor's own root filesystem too."""
+    """Returns the job with its host paths moved into the sandbox, and the volumes that mount them there.
+
+    Mesos does the mounting, because an agent's default policy allows nothing else, and because that works
+    from the executor's own root filesystem too."""
     mounts: list[dict[str, Any]] = []
 
     def mounted(path: str, read_only: bool) -> str:
@@ -135,7 +137,9 @@ def _command(deployment: Deployment, local_executor: str | None) -> dict[str, An
 
 
 def _gang_variables(job: Job, rank: int, host: str, port: int) -> dict[str, str]:
-    """torchrun reads each of its flags from PET_NAME. A program that it does not start is one rank."""
+    """Returns the variables by which a gang's members find each other.
+
+    torchrun reads each of its flags from PET_NAME. A program that runs without torchrun is one rank."""
     shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "NODE_RANK": rank}
     flags = shared | {"NNODES": job.instances, "NPROC_PER_NODE": job.gpus.count or 1}
     values = shared | {"RANK": rank, "WORLD_SIZE": job.instances} | {f"PET_{k}": v for k, v in flags.items()}
@@ -166,7 +170,7 @@ class TaskBuilder:
         self._labels = labels
         job, self._volumes = _with_paths_in_sandbox(with_named_ports(job))
         if job.processes and not (job.logs and job.logs.destination):
-            # So that there is something for `submit` to show.
+            # The processes' output must reach the sandbox's stdout and stderr too, for `submit` to show it.
             job = replace(job, logs=replace(job.logs or LogSettings(), destination="both"))
         if deployment.taskfs:
             image = _docker_image(deployment.taskfs)
@@ -192,14 +196,17 @@ class TaskBuilder:
         return executor
 
     def _data(self, number: int) -> dict[str, Any]:
-        """A sweep can be long, so each instance is sent only its own values."""
+        """Returns one instance's job, for TaskInfo.data. A sweep can be long, so it has only its own
+        values."""
         job = templates.for_executor(self._job, sweeps.values_of(self._params, number))
         data = {key: value for key, value in documents.plain(job).items() if key not in _FOR_THE_CLIENT}
         return data | ({"instance": number} if number else {})
 
     def _add_checkpoint(self, data: dict[str, Any], number: int, first: Member) -> Label:
-        """Returns the label that tells an executor the instance's checkpoint. An older executor goes by the
-        `resume_key` that this puts in `data`, which keeps it too from mixing two checkpoints up."""
+        """Returns the label that tells an executor the instance's checkpoint.
+
+        An older executor ignores the label. It goes by the `resume_key` that this puts in `data`, and so does
+        not mix two checkpoints up either."""
         from executor.job.checkpoint import LABEL
 
         assert self._checkpoints
@@ -213,7 +220,9 @@ class TaskBuilder:
         return Label(LABEL, msgspec.json.encode(checkpoint).decode())
 
     def build(self, members: Sequence[Member]) -> list[dict[str, Any]]:
-        """Takes their resources from their pools. A gang comes whole, in the order of its ranks."""
+        """Returns a TaskInfo for each member, and takes its resources from its pool.
+
+        The members of a gang must come in one call, in the order of their ranks."""
         job, tasks, meeting_point = self._job, [], None
         for member in members:
             resources = member.pool.take(self._needs)

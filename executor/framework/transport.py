@@ -1,4 +1,4 @@
-"""Blocking calls to a master or an agent. The client is no task's supervisor, so it may use http.client."""
+"""Blocking calls to a master or an agent. No task's supervisor makes these, so they may use http.client."""
 
 # Python would import this with the first connection, which may come after an upgrade.
 import encodings.idna  # noqa: F401
@@ -35,7 +35,7 @@ class Unreachable(Failure):
             "Check the address, that it runs there, and whether it needs --tls.",
         )
         self.is_electing = is_electing
-        """A master did answer, so the address is right."""
+        """Whether some master did answer, so that the address is right and a leader may yet be elected."""
 
 
 class Refused(Failure):
@@ -69,9 +69,9 @@ def send(
     extra: Mapping[str, str] = {},
     connection: http.client.HTTPConnection | None = None,
 ) -> Reply:
-    """A POST, or with no body a GET. It follows a master's redirects to the leader.
+    """Sends a POST, or with no body a GET, and follows a master's redirects to the leader.
 
-    `connection` is one whose last answer has been read to its end."""
+    A `connection` to reuse must have had its last answer read to the end."""
     headers = {"Content-Type": "application/json", "Accept": "application/json", **access.headers, **extra}
     method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
     for redirects in range(_MAX_REDIRECTS):

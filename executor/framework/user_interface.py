@@ -28,7 +28,7 @@ _AGENT_RESTART_SECONDS = 15.0
 _READER_SECONDS = 5.0
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
-# Always shown, and not called a warning.
+# An announcement is always shown and is not marked as a warning, which is how errors are logged.
 announce = log.error
 
 
@@ -36,15 +36,16 @@ class Mode(Enum):
     """What the client has attached to the job for."""
 
     FOLLOW = auto()
+    """Shows the job's output until the job is over. SIGINT or SIGTERM stops the job."""
     WATCH = auto()
-    """As FOLLOW, but no signal stops the job."""
+    """Shows the job's output until the job is over, and no signal stops the job."""
     DETACH = auto()
-    """Leaves once all that can start now has."""
+    """Leaves once every instance that can start now has started."""
     START = auto()
-    """Leaves once the job runs, however long that takes. Every signal stops it."""
+    """Leaves once the job runs, however long that takes. Until then, every signal stops the job."""
     BACKGROUND = auto()
     STOP = auto()
-    """Launches nothing, and leaves once what was asked to stop has."""
+    """Launches nothing, and leaves once the instances that were asked to stop have stopped."""
 
     @property
     def shows_output(self) -> bool:
@@ -52,7 +53,9 @@ class Mode(Enum):
 
 
 class UserInterface:
-    """Lasts for a whole command, which may first watch another client and then take its place."""
+    """Shows a job's output and changes to the user, and turns the user's signals into a stop or a leaving.
+
+    It lasts for a whole command, which may first watch another client and then take that client's place."""
 
     def __init__(self, record: JobRecord, mode: Mode, *, says_id: bool = False) -> None:
         self._record, self.mode, self._says_id = record, mode, says_id
@@ -61,7 +64,7 @@ class UserInterface:
         self._output, self._backlog = Output(self._display), Backlog()
         self._whereabouts: dict[int, str | None] = {}
         self.inbox: queue.SimpleQueue[SchedulerEvent | Failure | int] = queue.SimpleQueue()
-        """Signals come here, and so do a master's events, so that one wait serves both."""
+        """Both signals and the master's events are put here, so that one wait serves both."""
         self.signals: list[int] = []
         self._wants_to_leave = False
         # The output of each agent is read on a connection of its own.
@@ -69,7 +72,8 @@ class UserInterface:
 
     @contextmanager
     def present(self) -> Iterator[None]:
-        # Under nohup, or in a script's background, these two are ignored on purpose.
+        """Catches the user's signals while the block runs, and writes the log without blocking."""
+        # Under nohup, or in a script's background, these two signals are ignored on purpose.
         ignored = [n for n in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(n) == signal.SIG_IGN]
         earlier = {
             n: signal.signal(n, lambda got, _: self.inbox.put(got)) for n in _SIGNALS if n not in ignored
@@ -85,7 +89,8 @@ class UserInterface:
                 signal.signal(number, handler)
 
     def hear(self, number: int) -> bool:
-        """Returns whether the signal stops the job, and then has recorded that."""
+        """Takes one of the user's signals, and returns whether it stops the job. If so, the stop is
+        recorded."""
         self.signals.append(number)
         leaves = self.mode in (Mode.WATCH, Mode.BACKGROUND) or number in (signal.SIGHUP, signal.SIGQUIT)
         if leaves and self.mode is not Mode.START:
@@ -96,7 +101,7 @@ class UserInterface:
         return True
 
     def is_leaving(self, is_stopping: bool) -> bool:
-        """A stop that has begun is seen through, unless a second signal comes."""
+        """Whether the command should leave the job now. It waits out a stop, unless a second signal comes."""
         is_gone = self._wants_to_leave or isinstance(self._display.error, BrokenPipeError)
         return (is_gone and not is_stopping) or len(self.signals) > 1
 
@@ -120,7 +125,7 @@ class UserInterface:
             yield refresh
 
     def tell(self, instance: Instance, is_stopping: bool) -> None:
-        """Takes each change of an instance."""
+        """Shows a change of an instance: where it runs, its output, and how it ended."""
         job, ending = self._record.job, instance.ending
         # An ending with no time is that of an instance which was stopped while it waited.
         if instance.agent is None or (ending and not ending.at) or self.mode is Mode.BACKGROUND:
@@ -153,7 +158,7 @@ class UserInterface:
         self._output.finish(files, _AGENT_RESTART_SECONDS * is_needed, is_needed=is_needed, then=report)
 
     def wait_for(self, is_done_within: Callable[[float], bool]) -> None:
-        """A pager or a large result may take its time, unless a signal asks for an end."""
+        """Waits for slow work, such as a pager or a large result, unless a signal asks for an end."""
         began = time.monotonic()
         while not is_done_within(TICK_SECONDS):
             with suppress(queue.Empty):

@@ -1,4 +1,4 @@
-"""Says why a job has nothing running, and how long it will put up with that."""
+"""Says why a job has nothing running, and decides when to give up on it."""
 
 from executor.framework import attributes, placement
 from executor.framework.master_api import Master
@@ -34,7 +34,9 @@ class Waiting:
         return self._offers.why_waiting(self._progress.waiting, now) if self._progress.waiting else ""
 
     def check(self, now: float, is_subscribed: bool) -> Failure | None:
-        """Returns the reason to give up. A queue behind the job's own instances is no wait."""
+        """Warns of why the job waits. Returns a Failure once it is time to give up, and else None.
+
+        Time that instances spend queued behind the job's own running ones does not count."""
         if self._progress.live or not self._progress.waiting or not is_subscribed:
             self._since = None
             return None

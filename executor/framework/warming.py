@@ -15,11 +15,11 @@ from executor.job.model import Job
 from isolators.errors import Failure
 
 COMMAND = INIT_PATH, "--version"
-"""Every container has the init, so this ends at once in any image."""
+"""The command of a task that only stores its image. Every container has the init, so it runs in any."""
 
 
 def fitting_agents(master: Master, job: Job, gpus: int) -> list[AgentView]:
-    """Those that could run the job with that many GPUs, however busy they are now."""
+    """Returns the agents that could run the job with that many GPUs, however busy they are now."""
     constraints = attributes.constraints_of(job)
     found = [
         agent
@@ -40,7 +40,7 @@ def fitting_agents(master: Master, job: Job, gpus: int) -> list[AgentView]:
 def warm(
     master: Master, job: Job, deployment: Deployment, agents: Sequence[AgentView], role: str, wait: float
 ) -> Iterator[Done]:
-    """Yields each agent as it has run the job. Layers that are finished stay stored, however that ends."""
+    """Runs the job on each agent, and yields each result. Finished layers stay stored however a task ends."""
     builder = TaskBuilder(job, deployment, labels=image_labels(job))
 
     def build(task_id: str, lot: Lot) -> list[dict[str, Any]]:

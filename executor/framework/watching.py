@@ -34,14 +34,16 @@ class _Warnings:
 
 
 def watch(record: JobRecord, ui: UserInterface, wait: float | None) -> Progress:
-    """Returns once the user leaves, or the client has, and then the caller has the lock in its place."""
+    """Shows the job until the user leaves or its client does. In the second case the caller then has the
+    lock."""
     progress, idle_since = record.progress(), time.monotonic()
     for number in sorted(background.ended_unwatched(record) | progress.live.keys()):
         ui.tell(progress.instances[number], record.is_asked_to_stop)
     warnings = _Warnings(record, bool(progress.waiting and not progress.live))
     with ui.table(progress, lambda: "") as refresh:
         while True:
-            # Tried first: a client that has left has written all that it will.
+            # The lock is tried before the journal is read, since a client that has left has written all it
+            # will.
             is_ours, is_stopping = record.lock is not None or record.attach(), record.is_asked_to_stop
             for instance in record.news():
                 progress.adopt(instance)

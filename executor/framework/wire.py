@@ -13,7 +13,9 @@ class Address(Wire):
     ip: str = ""
 
     def endpoint(self, by_name: bool) -> str:
-        """A certificate is for a name; otherwise the address is surer, since names need not resolve."""
+        """Returns HOST:PORT, with the hostname if `by_name` and else with the IP address.
+
+        A TLS certificate is for a name. Without TLS the address is surer, since a name need not resolve."""
         host = (self.hostname or self.ip) if by_name else (self.ip or self.hostname)
         return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
 
@@ -115,7 +117,7 @@ class ListedAgent(Wire):
 class Agents(Wire):
     agents: tuple[ListedAgent, ...] = ()
     recovered_agents: tuple[AgentInfo, ...] = ()
-    """Known from before a failover, and not back yet."""
+    """The agents that the master knows from before a failover, and that have not come back yet."""
 
 
 class AgentsResponse(Wire):
@@ -163,7 +165,7 @@ class ListedTask(Wire):
 
 
 class TaskList(Wire):
-    """From /master/tasks, which unlike GET_TASKS can leave out other frameworks'."""
+    """The answer of /master/tasks, which unlike GET_TASKS can leave out other frameworks' tasks."""
 
     tasks: tuple[ListedTask, ...] = ()
 
@@ -184,7 +186,7 @@ class FullTasks(Wire):
 
 
 class TasksAnswer(Wire):
-    """To GET_TASKS, whose statuses have their reasons."""
+    """The answer to GET_TASKS. Unlike those of /master/tasks, its statuses have their reasons."""
 
     get_tasks: FullTasks
 

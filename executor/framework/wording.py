@@ -50,7 +50,7 @@ def health(instance: Instance) -> str:
 
 
 def headings(job: Job) -> list[str]:
-    """Columns that say nothing of this job are left out."""
+    """Returns the headings of the table of instances, without the columns that say nothing of this job."""
     optional = {
         "ADDRESS": True,
         "PORTS": job.ports or job.publish,
@@ -79,7 +79,7 @@ def row(job: Job, instance: Instance, now: float) -> list[str]:
 
 
 def whereabouts(job: Job, instance: Instance) -> str | None:
-    """For a running instance that has ports or a health check."""
+    """Says where a running instance can be reached, and its health. Returns None if it has neither."""
     if (
         instance.state is not State.RUNNING
         or not instance.agent
@@ -96,7 +96,7 @@ def tally(progress: Progress) -> str:
 
 
 def verdict(job: Job, instance: Instance, is_stopping: bool, executor_said: str) -> tuple[int, str]:
-    """The log level and the words for an attempt that has ended."""
+    """Returns the log level and the words for an attempt that has ended."""
     assert instance.ending and instance.agent
     ending, text = instance.ending, instance.ending.message
     text += f" ({executor_said})" if executor_said else ""
@@ -113,7 +113,7 @@ def verdict(job: Job, instance: Instance, is_stopping: bool, executor_said: str)
 
 
 def describe(job: Job, demand: Demand, to: Destination, principal: str | None, deployment: Deployment) -> str:
-    """For --dry-run. Variables and secrets are shown by name alone."""
+    """Returns what `submit --dry-run` prints. Variables and secrets are shown by name alone."""
     place = f"in {deployment.executor_image}" if deployment.executor_image else "on the agent's host"
     commands = [job.command, *(process.command for process in job.processes)]
     rows = [

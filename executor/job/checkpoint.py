@@ -8,30 +8,34 @@ KEY = r"\w[\w.-]{0,127}"
 """The pattern of a folder's name directly in `resume`."""
 JOB_ID = r"job-[0-9a-f]{12}"
 LABEL = "gpuexec.checkpoint"
-"""The TaskInfo's label that carries a Checkpoint. An older executor would refuse a new job key."""
+"""The TaskInfo's label that carries a Checkpoint. It is a label because an older executor would refuse a new
+job key.
+"""
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A task's place in `resume`: `key/number` if that folder is free or its own, and else `key/leaf`."""
 
     key: str
-    """Stands for the job's name."""
+    """The folder in `resume` that stands for the job's name."""
     number: int
     leaf: str | None = None
-    """Stands for the parameter values. None where the sender has not told them, and the number decides."""
+    """The folder below `key` that stands for the parameter values. It is None if the sender has not told the
+    values, and then `number` decides."""
     older_key: str | None = None
     """If set, the numbered folder is below this key, and counts only if an older executor has made it."""
     is_unverified: bool = False
-    """The job's `resume_key` is the only evidence that an unclaimed numbered folder has these values."""
+    """Whether `resume_key` is the only evidence that an unclaimed numbered folder has these values."""
     doubtful: str | None = None
-    """The folder that an older gpuexec gave this task, and perhaps other tasks too."""
+    """The folder that an older gpuexec would have given this task, and perhaps other tasks too. The user is
+    warned if it exists and is not used."""
     job_id: str | None = None
-    """Is recorded as another name for `key`, so that a later job's `resume_key` can be this id."""
+    """The job's id, which is recorded as another name for `key` so that a later `resume_key` can use it."""
     gang: str | None = None
     """Names the attempt of a gang, whose members hold the folder together."""
 
     def __post_init__(self) -> None:
-        """A framework can send any label, and root makes files of these names."""
+        """Checks every name, because a framework can send any label and root makes files of these names."""
         patterns = {
             "key": KEY,
             "leaf": r"[\w=,.-]{1,100}-[0-9a-f]{24}",

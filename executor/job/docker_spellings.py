@@ -27,7 +27,7 @@ def truth(word: str, flag: str) -> bool:
 
 
 def mount(text: str) -> Volume | str:
-    """A `--mount`, as a volume or as an entry of `tmpfs`."""
+    """Reads a `--mount` flag, as a volume or as an entry of `tmpfs`."""
     pairs = (field.strip().partition("=") for field in next(csv.reader(text.splitlines()[:1]), ()) if field)
     fields = {_MOUNT_ALIASES.get(key.lower(), key.lower()): value for key, _, value in pairs}
     fields = dict(fields.items() - _MOUNT_DEFAULTS)
@@ -102,7 +102,7 @@ def ipc(mode: str) -> str:
 
 
 def cdi_devices(entries: list[str], gpus: str | None) -> dict[str, Any]:
-    """A GPU's CDI name among the devices is a request for it."""
+    """Returns the job keys for `--device` entries, among which a GPU's CDI name is a request for that GPU."""
     names = [entry for entry in entries if "=" in entry and not entry.startswith("/")]
     if other := next((name for name in names if not name.startswith(_GPU_KIND)), None):
         raise ValueError(f"--device {other} is a CDI name, and no spec is read; give its nodes under /dev")
@@ -114,7 +114,7 @@ def cdi_devices(entries: list[str], gpus: str | None) -> dict[str, Any]:
 
 
 def translated(given: dict[str, Any], mounts: list[str], options: list[str]) -> dict[str, Any]:
-    """The keys that change. `given` has the flags' values as they were typed."""
+    """Returns the job keys that Docker's spellings change. `given` has the flags' values as typed."""
     keys = security_options(options) | cdi_devices(given["devices"], given.get("gpus"))
     if "network" in given:
         keys |= network(given["network"], given["publish"])

@@ -1,4 +1,4 @@
-"""A job as a client reads it, with its relative paths made absolute."""
+"""Reads a job file, and makes the job's relative paths absolute."""
 
 import os
 
@@ -13,6 +13,8 @@ from isolators.errors import not_text
 
 
 def anchored(job: Job, folder: str) -> Job:
+    """Returns the job with each relative path made absolute, starting from `folder`."""
+
     def anchor(path: str) -> str:
         full = os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
         try:
@@ -22,7 +24,7 @@ def anchored(job: Job, folder: str) -> Job:
         return full
 
     def placed(volume: Volume) -> Volume:
-        """A bare name is a volume's, unless something of that name is here."""
+        """A bare name means a named volume, unless `folder` holds a file or folder of that name."""
         if volume.is_managed:
             return volume
         on_host = volume.at(anchor(volume.host_path))

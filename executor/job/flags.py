@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """argparse shows the text of only its own kind of error."""
+    """Wraps a parser for argparse, which shows an error's text only if it is an ArgumentTypeError."""
 
     def checked(text: str) -> T:
         try:
@@ -50,7 +50,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, with_rare: bool = True
 
 
 def add_rare_job_flags(parser: argparse.ArgumentParser) -> None:
-    """`run` adds these only when it meets a flag that it does not know, to start sooner."""
+    """Adds the flags that few commands use. To start sooner, `run` adds them only on an unknown flag."""
     add = parser.add_argument
     add("--mount", action="append", metavar="type=bind|volume|tmpfs,source=...,target=...")
     add("--group-add", dest="groups", action="append", metavar="GROUP")
@@ -131,6 +131,7 @@ def _from_file(words: list[str]) -> Job:
 
 
 def variables(entries: list[str], environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Reads `-e` entries. A NAME alone takes its value from `environ`, and is skipped if it is unset."""
     pairs = (entry.partition("=") for entry in entries)
     return {
         name: value if equals else environ[name] for name, equals, value in pairs if equals or name in environ
@@ -150,7 +151,7 @@ def _secrets(entries: list[str]) -> dict[str, str]:
 
 
 def _respelt(given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    """Docker's spellings, as the job's keys."""
+    """Returns the flags' values with Docker's spellings turned into job keys."""
     # A path alone is a volume with no name.
     volumes = [
         f":{text}:volume" if text[:1] == "/" and ":" not in text else text for text in given["volumes"]
@@ -171,12 +172,14 @@ def _respelt(given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
 
 
 def job_from(args: argparse.Namespace) -> Job:
-    """A relative path starts at the job file's folder, or for a flag at the current one."""
+    """Returns the job that a command line describes: its job file, with its flags laid over that.
+
+    A relative path starts at the job file's folder, or for a flag at the current folder."""
     return with_flags(_from_file(args.job), args, ".", os.environ)
 
 
 def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping[str, str]) -> Job:
-    """The job as the flags change it. Their paths start at `folder`, and `-e NAME` looks in `environ`."""
+    """Lays the flags over the job. Their paths start at `folder`, and `-e NAME` looks in `environ`."""
     given: dict[str, Any] = {
         key: getattr(args, key) for key in _PLAIN_FLAGS if getattr(args, key, None) is not None
     }

@@ -46,7 +46,7 @@ def is_checkout(folder: str) -> bool:
 
 
 def checkout_of(folder: str) -> str | None:
-    """The top of the checkout that holds the folder, which is an absolute path with no links."""
+    """Returns the top of the checkout that holds `folder`, which must be absolute and have no links."""
     while not is_checkout(folder):
         if folder == "/":
             return None
@@ -55,7 +55,7 @@ def checkout_of(folder: str) -> str | None:
 
 
 def _home() -> str:
-    """The home of the user who gave the command, who under sudo is not root."""
+    """Returns the home of the user who gave the command. Under sudo, that is not root's."""
     uid = os.environ.get("SUDO_UID", "")
     if uid.isdecimal() and os.geteuid() == 0 and not userns.is_inside():
         with suppress(KeyError):
@@ -64,12 +64,14 @@ def _home() -> str:
 
 
 def usual_ignore_file() -> str:
-    """The user's global ignore file, where `core.excludesFile` names no other."""
+    """Returns the path of the user's global ignore file, for when `core.excludesFile` names no other."""
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or f"{_home()}/.config", "git/ignore")
 
 
 def _environment(*, with_config: bool) -> dict[str, str]:
-    """Variables such as GIT_DIR, which Git sets for a hook, are about some other checkout and are dropped."""
+    """Returns the variables to run Git with.
+
+    Those such as GIT_DIR, which Git sets for a hook, are about some other checkout and are dropped."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")} | _ALWAYS_SET
     if with_config:
         config = {name: value for name, value in os.environ.items() if name.startswith("GIT_CONFIG_")}
@@ -78,7 +80,9 @@ def _environment(*, with_config: bool) -> dict[str, str]:
 
 
 def _run(words: Sequence[str], folder: str, env: Mapping[str, str], lines: Iterable[str] = ()) -> str:
-    """Git only warns of a folder or an ignore file that it cannot read, and its answer is then wrong. So a
+    """Runs Git with `lines` as its input, and returns its output.
+
+    Git only warns of a folder or an ignore file that it cannot read, and its answer is then wrong. So a
     warning is an error here."""
     given = b"".join(os.fsencode(line) + b"\0" for line in lines)
     done = subprocess.run(["git", *words], cwd=folder, env=env, input=given, capture_output=True)
@@ -119,7 +123,7 @@ class Repository:
         return found
 
     def ignored(self, folder: str, paths: Sequence[str]) -> set[str]:
-        """Those of the paths, which are relative to the folder, that an ignore rule matches."""
+        """Returns the paths that an ignore rule matches. All paths are relative to `folder`."""
         if not paths:
             return set()
         # Without the dot, Git would take a leading colon for a pathspec's magic.
@@ -129,7 +133,9 @@ class Repository:
 
 
 def _query(git_folder: str, top: str, *words: str) -> str:
-    """Git checks a checkout's owner only when it has to search for the checkout, and this one is named."""
+    """Runs a Git command that only reads the checkout's own repository or config.
+
+    Git refuses another user's checkout only when it has had to search for it, so the checkout is named."""
     options = f"--git-dir={git_folder}", f"--work-tree={top}"
     return _run([*options, *words], top, _environment(with_config=True)).removesuffix("\n")
 
@@ -163,7 +169,7 @@ def _ignore_file(git_folder: str, top: str) -> str:
 
 @contextmanager
 def opened(top: str) -> Iterator[Repository]:
-    """A folder that is not a checkout is seen as it would be after `git init`."""
+    """Yields Git's view of `top`. A folder that is no checkout is seen as it would be after `git init`."""
     with TemporaryDirectory(prefix="gpuexec-git-") as temporary:
         if is_checkout(top):
             _borrow(git_folder := os.path.join(top, GIT_FOLDER), top, temporary)

@@ -8,10 +8,10 @@ _PIECE = 4
 
 
 def masked(text: str, secrets: Iterable[str], shown: slice = slice(None)) -> str:
-    """`text[shown]`, with `***` for each run of four characters or more that occurs in a secret.
+    """Returns `text[shown]`, with `***` for each run of four characters or more that occurs in a secret.
 
-    White space is ignored, since programs wrap and indent what they print. The text is cut here and not
-    before, because a cut can leave a piece that is too short to recognise."""
+    White space is ignored, since programs wrap and indent what they print. The text is cut here and not by
+    the caller, because a cut can leave a piece of a secret that is too short to recognise."""
     if not (wanted := "\n".join("".join(secret.split()) for secret in secrets)):
         return text[shown]
     places = [place for place, character in enumerate(text) if not character.isspace()]

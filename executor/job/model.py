@@ -29,7 +29,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _check_text(text: str, key: str) -> None:
-    """The text is not shown, because it may be a secret."""
+    """Refuses text that cannot be an argument or a variable. The error omits it, as it may be a secret."""
     try:
         size = len(text.encode())
     except UnicodeEncodeError as error:

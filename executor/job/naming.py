@@ -22,7 +22,7 @@ def _address(text: str, key: str) -> str:
 
 
 def split_host(entry: str) -> tuple[str, str]:
-    """Reads NAME:ADDRESS or NAME=ADDRESS."""
+    """Reads an entry of `extra_hosts`, which is NAME:ADDRESS or NAME=ADDRESS."""
     name, _, address = entry.partition("=" if "=" in entry else ":")
     _check_name(name, "extra_hosts")
     return name, address if address == HOST_GATEWAY else _address(address, "extra_hosts")

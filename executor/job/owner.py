@@ -1,10 +1,10 @@
-"""Whose a task is."""
+"""Records whom a task belongs to."""
 
 from msgspec import Struct
 
 
 class Owner(Struct, frozen=True):
-    """It is for the ledger, and decides nothing."""
+    """Whom a task belongs to. The ledger records this, and no decision depends on it."""
 
     user: str | None = None
     role: str | None = None

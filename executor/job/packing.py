@@ -1,4 +1,8 @@
-"""Secrets and small files that travel in a job. The client reads them; an executor never reads its host's."""
+"""Reads the secrets and small files that travel in a job, and writes the files out for the task.
+
+The command that takes the job from the user reads them. An executor never reads its own host's files or
+variables for a job.
+"""
 
 import os
 import stat
@@ -18,7 +22,7 @@ _TEXT = "text:"
 
 
 def secret_text(data: bytes, source: str) -> str:
-    """Editors add a byte order mark and a last line end, and neither is part of the secret."""
+    """Returns a secret file's text, without the byte order mark and last line end that editors add."""
     try:
         return documents.decode_text(data).rstrip("\n")
     except UnicodeError:
@@ -84,7 +88,7 @@ def with_secrets_read(job: Job, environ: Mapping[str, str] = os.environ) -> Job:
 
 
 def packed(job: Job, environ: Mapping[str, str] = os.environ) -> Job:
-    """The job, with nothing left in it that points at this machine's files or environment."""
+    """Returns the job with its files and secrets read, so that they no longer refer to this machine."""
     return with_secrets_read(with_files_read(job), environ)
 
 

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     """A file, folder or link of the project."""
 
     path: str
-    """Relative to the project's folder."""
+    """The path relative to the project's folder."""
     mode: int
     size: int
 
@@ -52,8 +52,10 @@ class Folder:
         return open(path, mode, opener=opener)  # type: ignore[return-value]
 
     def entries_in(self, inside: str) -> Iterator[Entry]:
-        """The files, folders and links in one of its folders. Their modes keep only the permissions, so that
-        no project brings a setuid file. A folder is always its owner's to fill and to empty."""
+        """Yields the files, folders and links in the project's folder `inside`.
+
+        A mode keeps only its permissions, so that no project brings a setuid file. A folder's owner may
+        always fill and empty it."""
         fd = os.open(inside or ".", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.fd)
         try:
             names = sorted(os.listdir(fd))
@@ -70,7 +72,7 @@ class Folder:
 
 
 def packed_path(path: str) -> str:
-    """Where the archive keeps the project's file of this path."""
+    """Returns the path at which the archive keeps the project's file `path`."""
     return re.sub(r"(^|/)\.wh\.", rf"\1{_ESCAPE_FOLDER}/wh.", path)
 
 
@@ -82,7 +84,9 @@ def largest(entries: Sequence[Entry]) -> str:
 
 
 def within_limits(folder: str, walk: Iterable[Entry]) -> list[Entry]:
-    """Ends the walk at the first entry over a limit. In the result a folder comes before what is in it."""
+    """Returns the walk's entries, with each folder before its contents.
+
+    Raises Invalid at the first entry that is over a limit, without walking further."""
     entries, size = list[Entry](), 0
     for entry in walk:
         entries.append(entry)
@@ -110,7 +114,7 @@ def _unpacked_in(folder: Folder, inside: str) -> Iterator[Entry]:
 
 
 def unpacked_entries(path: str) -> list[Entry]:
-    """The project in an archive that was unpacked at `path`. Each entry is there at its `packed_path`."""
+    """Lists the project in an archive that was unpacked at `path`. Each entry lies at its `packed_path`."""
 
     def walk(inside: str) -> Iterator[Entry]:
         for entry in _unpacked_in(folder, inside):
@@ -123,7 +127,7 @@ def unpacked_entries(path: str) -> list[Entry]:
 
 
 def write_archive(path: str, entries: Sequence[Entry], target: IO[bytes]) -> None:
-    """A tar.gz with no times or owners, so that the same files always give the same digest."""
+    """Writes the entries as a tar.gz with no times or owners, so the same files give the same digest."""
     with (
         Folder(path) as folder,
         gzip.GzipFile("", "wb", 3, target, mtime=0) as packed,

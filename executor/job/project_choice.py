@@ -20,7 +20,7 @@ def _folders_above(paths: Iterable[str]) -> set[str]:
 
 
 def _in_repository(path: str, inside: str, without: Collection[str]) -> Iterator[Entry]:
-    """The entries of the submodule or nested repository at `inside`, by that repository's own rules."""
+    """Yields the entries of the submodule or nested repository at `inside`, by its own ignore rules."""
     if git.is_checkout(nested := os.path.join(path, inside)):
         for entry in _chosen_by_git(nested, nested, without):
             yield entry._replace(path=f"{inside}/{entry.path}")
@@ -31,8 +31,10 @@ def _in_repository(path: str, inside: str, without: Collection[str]) -> Iterator
 def _listed(
     path: str, repository: git.Repository, listing: git.Listing, without: Collection[str]
 ) -> Iterator[Entry]:
-    """Walks the folder itself, so that no link is followed, whatever Git's index says. Git lists no folders,
-    and a script may need an empty one, so Git is asked about those at each depth."""
+    """Yields the entries for the files in Git's listing, and for every folder that Git does not ignore.
+
+    This walks the folder itself, so that no link is followed, whatever Git's index says. Git lists no
+    folders, and a script may need an empty one, so Git is asked about the folders at each depth."""
     needed, level = _folders_above(listing.files | listing.repositories) | listing.repositories, [""]
     with Folder(path) as folder:
         while level:
@@ -60,7 +62,7 @@ def _listed(
 
 
 def _chosen_by_git(path: str, top: str, without: Collection[str]) -> Iterator[Entry]:
-    """`top` is the checkout that holds the folder, or else the folder itself."""
+    """Yields what Git would keep of `path`. `top` is the checkout that holds it, or else `path` itself."""
     with git.opened(top) as repository:
         without = {*without, repository.temporary}
         listing = repository.listing(path, [each for each in without if is_within(each, path)])
@@ -80,7 +82,7 @@ def _needs_git(rules: str) -> Invalid:
 
 
 def _chosen_without_git(path: str, top: str | None, without: Collection[str]) -> Iterator[Entry]:
-    """Every file, provided that there are no ignore rules."""
+    """Yields every entry, for a host that has no Git. Raises Invalid if any ignore rule could apply."""
 
     def walk(inside: str) -> Iterator[Entry]:
         for entry in folder.entries_in(inside):
@@ -101,7 +103,7 @@ def _chosen_without_git(path: str, top: str | None, without: Collection[str]) ->
 
 
 def chosen_entries(folder: str, without: Sequence[str] = ()) -> list[Entry]:
-    """What is sent of the folder. A folder comes before what is in it, and no link is followed."""
+    """Returns what `--code` sends of the folder. A folder precedes its contents, and no link is followed."""
     path = os.path.realpath(folder)
     left_out = {os.path.realpath(each) for each in without} - {path}
     try:

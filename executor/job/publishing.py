@@ -15,10 +15,10 @@ _ENTRY = rf"(?:{_HOSTS_SIDE}:)?({_RANGE})(?:/(?i:(tcp|udp)))?"
 
 
 class Published(NamedTuple):
-    """One port."""
+    """One port of the task's, and the port of the host's that leads to it."""
 
     address: str
-    """Empty for all of the host's."""
+    """The host's address to listen on. It is empty for all of the host's addresses."""
     outer: int | str | None
     """The host's port: a number, one of the job's `ports` by name, or None for any that is free."""
     inner: int
@@ -67,7 +67,7 @@ def _ports_of(text: str) -> Iterator[Published]:
 
 
 def parse(entries: Iterable[str]) -> list[Published]:
-    """Leaves out EXPOSED, which only the image can spell out."""
+    """Returns each port that the entries publish. EXPOSED is skipped, as only the image knows those ports."""
     found: dict[Published, None] = {}
     for port in (port for text in entries if text != EXPOSED for port in _ports_of(text)):
         found[port] = None
@@ -77,18 +77,20 @@ def parse(entries: Iterable[str]) -> list[Published]:
 
 
 def needs_own_network(entries: Sequence[str]) -> bool:
-    """On the host's network, a port is already published under its own number on every address."""
+    """Whether the entries can be honoured only on a private network.
+
+    On the host's network, a port is already published under its own number on every address."""
     return EXPOSED in entries or any(port.needs_own_network for port in parse(entries))
 
 
 def inner_numbers(entries: Iterable[str], ports: Mapping[str, int]) -> dict[str, int]:
-    """The number that the task listens on, for each of its named ports."""
+    """Returns the number that the task listens on, for each of its named ports."""
     moved = {port.outer: port.inner for port in parse(entries)}
     return {name: moved.get(name, number) for name, number in ports.items()}
 
 
 def by_name(entries: Iterable[str]) -> list[Published]:
-    """For a cluster, which offers the host's ports: each gets a name in place of its number."""
+    """Returns the published ports, with a name for each host port, since a cluster chooses the numbers."""
     return [
         port if isinstance(port.outer, str) else port._replace(outer=f"{port.protocol}{port.inner}")
         for port in parse(entries)

@@ -24,19 +24,21 @@ if TYPE_CHECKING:
 
 PRIVATE_FOLDER = ".gpuexec"
 KEPT_FOLDER = f"{PRIVATE_FOLDER}/kept"
-"""In a workspace. It holds what an ended task wrote in its root, and the list of all its files."""
+"""The folder of a Workspace that holds what an ended task wrote in its root, and the list of its files."""
 
 _DOCKERS_GRACE = 10.0
 
 
 class Workspace(Struct, frozen=True):
-    """A folder that the task's owner provides and keeps, as Mesos does its sandbox. The task's own sandbox
-    goes in it, and our standard output and error are kept there by that owner."""
+    """A folder that whoever started gpuexec provides and keeps, as Mesos does its sandbox.
+
+    The task's own sandbox goes in it. The provider also stores the supervisor's standard output and error
+    there."""
 
     path: str
     on_host: str
     is_the_sandbox: bool = False
-    """The task gets all of it as its sandbox, so nothing that we rely on may be kept there."""
+    """Whether the task gets the whole folder as its sandbox. Then gpuexec may trust nothing in it."""
 
     @property
     def is_in_own_rootfs(self) -> bool:
@@ -44,47 +46,50 @@ class Workspace(Struct, frozen=True):
 
 
 class Confinement(Struct, frozen=True, kw_only=True):
-    """Marks a job whose author is not the host's operator. The config's policy applies to it, and it never
-    leaves the caller's cgroups."""
+    """Marks a job whose author is not the host's operator.
+
+    The config's policy applies to such a job, and its task never leaves the caller's cgroups."""
 
     open_paths: Sequence[str]
-    """Those that it may mount whatever the policy. Its relative paths start at the first."""
+    """The paths that the job may mount whatever the policy. Its relative paths start at the first."""
     view: HostView
     checks_user: bool
 
 
 class Rules(Struct, frozen=True, kw_only=True):
-    """The points on which supervisors differ. The defaults are ours; docs/aurora.md has Thermos's."""
+    """The points on which gpuexec and Thermos supervise a task differently.
+
+    The defaults are gpuexec's, and docs/aurora.md has Thermos's."""
 
     max_runs: int = 0
-    """Of any one process. Zero is no limit."""
+    """How often any one process may be run. Zero is no limit."""
     forgives_signals: bool = False
-    """A process that a signal ends is run again, and has not failed."""
+    """Whether a process that a signal ends is run again, without that counting as a failure."""
     finals_share_grace: bool = False
-    """Final processes get what the stop has left of its grace, and no time of their own."""
+    """Whether final processes get only what a stop has left of its grace, and no time of their own."""
     stop_limit: float | None = None
-    """Bounds all the stages of a stop together."""
+    """The most seconds that all the stages of a stop may take together."""
     health_grace_in_attempts: bool = False
     expects_announcer: bool = True
     """Whether it is worth a warning that the job announces and the host has no ZooKeeper."""
 
 
 class TaskRequest(Struct, frozen=True, kw_only=True):
-    """One task, with every decision that is its front end's already made."""
+    """One task to run, with every decision that belongs to its front end already made."""
 
     id: str
     job: Job
-    """With its templates filled in."""
+    """The job, with its templates already filled in."""
     holder: str
     """Names the task to someone who finds its GPU taken."""
     state_dir: str
     external_id: str | None = None
-    """What its framework calls it."""
+    """The id by which the task's framework knows it."""
     owner: Owner = Owner()
     ports: Mapping[str, int] = {}
     """The host's number for each named port."""
     offered_ports: Sequence[int] | None = None
-    """The only ports of the host's that it may publish. With None it may have any that is free."""
+    """The only host ports that the task may publish. With None it may use any free port."""
     labels: Mapping[str, str] = {}
 
     # Where it runs
@@ -94,56 +99,59 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     workspace: Workspace | None = None
     confinement: Confinement | None = None
     scheduler: str | None = None
-    """The batch scheduler whose job this is, and whose cgroup the task must not leave."""
+    """The batch scheduler, such as Slurm, that started gpuexec. The task must stay in its cgroup."""
     private_paths: Sequence[str] = ()
     """Further folders that a task with no image must not see."""
 
     # What it finds there
     sandbox_path: str | None = None
-    """Where it sees its sandbox, if at all."""
+    """The path at which the task sees its sandbox, or None if the sandbox is not mounted."""
     starts_in_sandbox: bool = False
-    """Unless the job or the image has a working folder."""
+    """Whether the sandbox is the working folder when neither the job nor the image names one."""
     has_output: bool = False
-    """It gets $GPUEXEC_OUTPUT. A task that was written for another executor may use that name itself."""
+    """Whether the task gets $GPUEXEC_OUTPUT and the folder that it names. A task that was written for another
+    executor does not, because it may use that folder's name itself."""
     checkpoint: "Checkpoint | None" = None
-    """Its place in the job's `resume`, if the job has that."""
+    """The task's place in the job's `resume` folder, or None if the job has no `resume`."""
     resume_wait: float = 0.0
-    """How long it may wait for another task to leave that place."""
+    """How many seconds the task may wait for another task to let go of that checkpoint."""
     base_env: Mapping[str, str] = {}
-    """Variables over the image's, and under the job's."""
+    """Variables that override the image's, and that the job's own override."""
     account: User | None = None
     """An account of the host's to run as, in place of looking the job's user up in the image."""
     ambient_capabilities: Sequence[str] = ()
-    """Those that it holds even as a user other than root."""
+    """The capabilities that the task holds even as a user other than root."""
     caller_name: str | None = None
     """If this is set, a task without root has the caller's ids in an image too, unless the job names a user.
     An image that has no entry for those ids gets one with this name."""
     checks_command: bool = True
-    """False where an earlier process may make a later one's program."""
+    """Whether the launcher checks that each program exists. It is False where an earlier process may make a
+    later one's program."""
 
     # Its GPUs
     granted_gpus: int | None = None
-    """How many someone else has opened to our cgroup. With None, free ones are leased."""
+    """How many GPUs someone else, such as a Mesos agent, has opened to the supervisor's cgroup. With None,
+    the task leases free GPUs."""
     wait: float = 0.0
     no_driver: tuple[str, str] | None = None
-    """The problem and its remedy, where the front end knows better why a driver would be absent."""
+    """The problem and remedy to report if no driver is found, where the front end knows the likely cause."""
 
     # How it is watched
     rules: Rules = Rules()
     killing_check: HealthCheck | None = None
-    """Ends the task as killed, where the job's own check ends it as failed."""
+    """A health check whose failure ends the task as killed. The job's own check ends it as failed."""
     reported_check: HealthCheck | None = None
-    """Its result is only reported."""
+    """A check whose result is reported, and never ends the task."""
     docker_check: DockerCheck | None = None
-    """Goes over the image's HEALTHCHECK, whose result `ps` then shows. With None that is not run."""
+    """Settings to lay over the image's HEALTHCHECK, whose result `ps` shows. With None it is not run."""
     is_forgotten: bool = False
-    """Whether its files, its logs and its line in `ps --all` go when it ends."""
+    """Whether the task's files, its logs and its line in `ps --all` are removed when it ends."""
     is_detached: bool = False
-    """Nobody sees its output as it comes, so its logs are the only copy."""
+    """Whether nobody sees the task's output as it comes, so that its logs are the only copy."""
     output: str | None = None
-    """The folder of this host's that its $GPUEXEC_OUTPUT is copied to."""
+    """The folder on this host that the task's $GPUEXEC_OUTPUT is copied to."""
     log_destination: Destination = "both"
-    """For processes whose job and config name none."""
+    """Where a process's output goes if neither the job nor the config says."""
     dry_run: bool = False
     tty: bool = False
 
@@ -153,13 +161,14 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def keeps_files(self) -> bool:
-        """Whether what it writes in its root outlasts it. One that was written for another executor expects
-        that to go. One that is to be forgotten keeps it until its results are copied, as they may link
-        there."""
+        """Whether what the task writes in its root is kept when it ends.
+
+        A task that was written for another executor expects those files to go. A task that is to be forgotten
+        keeps them until its results are copied, because the results may link to them."""
         return self.has_output and (not self.is_forgotten or self.output is not None)
 
     def masked(self, said: str, shown: slice = slice(None)) -> str:
-        """That part of what the task has said, fit to repeat in a status or a log."""
+        """Returns `said[shown]` with the job's secrets hidden, so that a status or a log can repeat it."""
         secrets = (source.partition(":")[2] for source in self.job.secrets.values())
         return masking.masked(said, secrets, shown)
 
@@ -173,13 +182,13 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
 
 
 class Kept(Struct, frozen=True):
-    """What an ended task has left. The defaults are for one whose files could not be looked at."""
+    """What an ended task has left. The defaults describe a task whose files could not be examined."""
 
     size: int = 0
     has_output: bool = True
-    """There are files in its $GPUEXEC_OUTPUT."""
+    """Whether there are files in the task's $GPUEXEC_OUTPUT."""
     has_more: bool = True
-    """It has made or changed files elsewhere."""
+    """Whether the task has made or changed files anywhere else."""
 
 
 class Outcome(Struct, frozen=True):
@@ -197,9 +206,9 @@ class Outcome(Struct, frozen=True):
     notes: Sequence[str] = ()
     """GPU errors that were not the hardware's fault."""
     signal: str | None = None
-    """The one that ended it, where no stop of ours sent that."""
+    """The name of the signal that ended the task, unless gpuexec sent that signal to stop it."""
     by_shutdown: bool = False
-    """The executor was shut down or lost its agent, so nobody asked for this task in particular to stop."""
+    """Whether the task was stopped only because its executor was shut down or lost its agent."""
     kept: Kept | None = None
     wait_status: int | None = None
     """The command's own exit status, or the negated number of the signal that ended it."""

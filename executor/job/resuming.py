@@ -10,7 +10,7 @@ from executor.job.checkpoint import Checkpoint
 from executor.job.model import Job
 from executor.job.sweeps import size_of, values_of
 
-# Older versions cut a name to this length, so a folder whose name is as long could be any of several jobs'.
+# Older versions cut a name to this length, so a folder whose name is this long may be any of several jobs'.
 _CUT = 60
 
 _Values = tuple[tuple[str, str], ...]
@@ -25,14 +25,17 @@ def _sanitised(name: str) -> str:
 
 
 def _key_of(name: str) -> str:
-    """A plain name is its own key. The key of any other name is longer than a plain name can be."""
+    """Returns the folder name that stands for a job's name.
+
+    A short name of safe characters is its own key. Any other name gets a key that is longer than those can
+    be, so the two kinds never clash."""
     if len(name) < _CUT and _sanitised(name) == name:
         return name
     return f"{_sanitised(name)[:40]}-{_digest(name)}"
 
 
 def _leaf_of(values: _Values, copy: int) -> str:
-    """The words are for people to read. The digest alone keeps two leaves apart."""
+    """Returns the folder name for one set of values. The words are for people; the digest makes it unique."""
     words = ",".join(f"{name}={value}" for name, value in values) or str(copy)
     return re.sub(r"[^A-Za-z0-9=,.-]", "_", words[:80]) + "-" + _digest([values, copy])[:24]
 
@@ -52,12 +55,13 @@ class Checkpoints:
             self._times[values] += 1
 
     def of(self, instance: int) -> Checkpoint:
-        """Instances with equal values are told apart by their order among themselves."""
+        """Returns an instance's checkpoint. Instances with equal values are told apart by their order."""
         number = 0 if self._job.gang else instance
         rounds, index = divmod(number, len(self._sweep))
         values, earlier = self._sweep[index]
         leaf = _leaf_of(values, rounds * self._times[values] + earlier)
-        # A name comes back with other values, so the numbered folders below it cannot be a sweep's.
+        # A job of the same name may come back with other values, so a named sweep cannot trust the numbered
+        # folders below its name.
         is_named_sweep = self._name and values
         return Checkpoint(
             key=self._key,

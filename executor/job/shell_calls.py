@@ -55,7 +55,9 @@ def _after_starter(words: Sequence[str], at: int) -> tuple[int, bool]:
 
 
 def shell_calls(words: Sequence[str]) -> Iterator[ShellCall]:
-    """A shell is looked for at every word, since programs such as env, sudo and mpirun may come before it."""
+    """Yields each shell that the words start.
+
+    Every word is tried, since programs such as env, sudo and mpirun may come before a shell."""
     at = 0
     while at < len(words):
         program, at, has_script = os.path.basename(words[at]), at + 1, False

@@ -37,12 +37,12 @@ def unsafe_place(name: str, place: str) -> Invalid:
 
 
 def _escaped(text: str) -> str:
-    """What to write between backticks, or in an unquoted here-document, for the shell to get this text."""
+    """Escapes text for use between backticks, or in an unquoted here-document."""
     return re.sub(r"[$`\\]", r"\\\g<0>", text)
 
 
 class _Quoting(Enum):
-    """Each value is how a variable is referred to at such a place."""
+    """The quotes that are open at a place. Each value is the form that a variable's reference takes there."""
 
     NONE = '"${%s}"'
     DOUBLE = "${%s}"
@@ -91,7 +91,7 @@ class _Filler:
     text: str
     value_of: Callable[[str], str]
     used: list[str]
-    """The parameter of each reference to a variable. The fillers of one script's parts share this list."""
+    """The parameter's name for each reference made so far. All the fillers of one script share this list."""
     at: int = 0
     pieces: list[str] = field(default_factory=list)
     documents: list[_HereDocument] = field(default_factory=list)
@@ -105,7 +105,7 @@ class _Filler:
         self.at = end
 
     def _copy(self, pattern: str) -> str:
-        """Copies what matches here, and returns it."""
+        """Copies the text that matches the pattern at the current position to the output, and returns it."""
         if not (match := self._peek(pattern)):
             return ""
         self._emit(match[0], match.end())
@@ -132,7 +132,7 @@ class _Filler:
         return _PARAM.sub(lambda match: self._reference(match[1], quoting), text)
 
     def _pasted(self, text: str) -> str:
-        """The text with each value in its place, and no quoting."""
+        """Returns the text with each value in its place, and no quoting."""
         return _PARAM.sub(lambda match: self.value_of(match[1]), text)
 
     def _param(self, word: _Word, quoting: _Quoting) -> bool:
@@ -266,8 +266,10 @@ class _Filler:
             self.documents.append(_HereDocument(word, is_quoted, operator == "<<-", pipeline))
 
     def _here_document(self, document: _HereDocument) -> None:
-        """A document that has a parameter gets a new, unquoted delimiter. So variables are expanded in it,
-        and no plain value can end it."""
+        """Reads the lines of a here-document, and fills its parameters.
+
+        A document that has a parameter gets a new, unquoted delimiter. So variables are expanded in it, and
+        no plain value can end it."""
         tabs = r"\t*" if document.strips_tabs else ""
         # In an unquoted document, a backslash at the end of a line joins the next line to it.
         line = r"[^\n]*\n" if document.is_quoted else r"(?:[^\n\\]|\\.)*\n"
@@ -289,7 +291,11 @@ class _Filler:
         self._emit(f"{body}{delimiter}\n" if ended else body, end)
 
     def _finish_command(self, words: list[_Word], pipeline: _Pipeline) -> None:
-        """Sees to the values that a command, having got them as text, would read as code."""
+        """Checks a command that has been read whole, in case its program runs an argument or its input as
+        code.
+
+        A script for another shell is filled in its turn. Any other such use of a value that is not plain is
+        refused."""
         texts = [word.text for word in words]
         program = next((text for text in texts if not re.fullmatch(_BEFORE_A_PROGRAM, text, re.DOTALL)), "")
         program = program.rpartition("/")[2]
@@ -359,7 +365,9 @@ class _Filler:
 
 
 def filled_script(script: str, value_of: Callable[[str], str]) -> str:
-    """`value_of` gives the value of the parameter of a name. Raises where a value cannot be kept as text."""
+    """Returns the script with its parameters filled in. `value_of` gives a parameter's value by its name.
+
+    Raises Invalid where a value cannot be kept as text."""
     if not (first := _PARAM.search(script)):
         return script
     filler = _Filler(script, value_of, [])

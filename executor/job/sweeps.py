@@ -8,7 +8,7 @@ from math import prod
 MAX_INSTANCES = 100_000
 
 Params = dict[str, tuple[str, ...]] | tuple[dict[str, str], ...]
-"""A grid, which gives each name its values, or a list of sets of values."""
+"""Either a grid, which gives each name its values, or a list of sets of values."""
 
 PARAM_TEMPLATE = r"\{\{\s*params\.([\w.\[\]-]{1,193})\s*\}\}"
 VARIABLE_PREFIX = "GPUEXEC_PARAM_"
@@ -44,7 +44,9 @@ def check_params(params: Params) -> None:
 
 
 def values_of(params: Params, instance: int) -> dict[str, str]:
-    """In a grid the last name changes fastest. Instances beyond the last set of values start over."""
+    """Returns the parameter values of one instance.
+
+    In a grid the last name changes fastest. Instances beyond the last set of values start over."""
     if not isinstance(params, dict):
         return params[instance % len(params)] if params else {}
     chosen = {}
@@ -55,14 +57,16 @@ def values_of(params: Params, instance: int) -> dict[str, str]:
 
 
 def hardest_values(params: Params) -> dict[str, str]:
-    """For each name, the value that is most likely to be refused: the longest of those that are not plain."""
+    """Returns, for each name, the value that a shell script is most likely to refuse.
+
+    That is the longest value that is not plain, or failing that the longest of all."""
     names = values_of(params, 0)
     grid = params if isinstance(params, dict) else {name: [each[name] for each in params] for name in names}
     return {name: max(grid[name], key=lambda value: (not is_plain(value), len(value))) for name in names}
 
 
 def grid_of(flags: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    r"""Reads each `NAME=VALUE,VALUE`, in which `\,` is a comma. A name that is repeated gets more values."""
+    r"""Reads --param flags, each `NAME=VALUE,VALUE`. `\,` is a comma, and a repeated name adds values."""
     grid: dict[str, tuple[str, ...]] = {}
     for flag in flags:
         name, _, text = flag.partition("=")
@@ -74,7 +78,7 @@ def grid_of(flags: Sequence[str]) -> dict[str, tuple[str, ...]]:
 
 
 def crossed(params: Params, grid: Mapping[str, tuple[str, ...]]) -> Params:
-    """Every set of `params` with every set of the grid, whose values replace those of the same name."""
+    """Combines each set of `params` with each set of the grid, whose values win where a name is in both."""
     if isinstance(params, dict) or not params:
         return {**(params if isinstance(params, dict) else {}), **grid}
     rest = dict.fromkeys(tuple(pair for pair in entry.items() if pair[0] not in grid) for entry in params)

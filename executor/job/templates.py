@@ -25,7 +25,9 @@ def substitute(text: str, value_of: Callable[[str], object | None]) -> str:
 
 
 def free_ports(names: Sequence[str]) -> dict[str, int]:
-    """With no cluster, the kernel chooses. Another program could still take one before the task does."""
+    """Has the kernel choose a free port for each name, for a task that no cluster gives ports.
+
+    Another program could still take a port before the task does."""
     if not names:
         return {}
     import socket
@@ -46,7 +48,7 @@ def port_number(port: str, ports: Mapping[str, int]) -> int:
 
 
 def inner_ports(job: Job, ports: Mapping[str, int]) -> Mapping[str, int]:
-    """The numbers to listen on: the host's, unless `publish` maps one to another."""
+    """Returns the number that the task listens on for each port: the host's, unless `publish` maps it."""
     if not job.publish:
         return ports
     from executor.job import publishing
@@ -55,7 +57,9 @@ def inner_ports(job: Job, ports: Mapping[str, int]) -> Mapping[str, int]:
 
 
 def _with_commands(job: Job, change: Callable[[Command, Sequence[str]], Command]) -> Job:
-    """`change` is given each of the job's commands, and the words that the job puts before that command."""
+    """Returns the job with `change` applied to its command, its processes' and its health check's.
+
+    `change` also gets the words that the job puts before that command, which are its `entrypoint`."""
     entrypoint = [job.entrypoint] if isinstance(job.entrypoint, str) else job.entrypoint or ()
     if (check := job.health_check) and check.command:
         check = replace(check, command=change(check.command, ()))
@@ -85,8 +89,10 @@ def _with_scripts_filled(job: Job, values: Mapping[str, str]) -> Job:
 def _filled(
     job: Job, values: Mapping[str, str], other: Callable[[str], object | None], variables: Mapping[str, str]
 ) -> Job:
-    """Fills the parameters' `values` and the `other` templates in one pass, so that no value is taken for a
-    template. Other braces are left alone, since commands often hold another program's templates."""
+    """Fills the parameters' `values` and the `other` templates, and adds `variables` to the job's.
+
+    It takes one pass, so that no value is mistaken for a template. Unknown names in braces are left alone,
+    since commands often hold another program's templates."""
 
     def value_of(name: str) -> object | None:
         if values and name.startswith("params."):
@@ -115,7 +121,7 @@ def _filled(
 
 
 def with_values(job: Job, values: Mapping[str, str]) -> Job:
-    """The job for one set of values of its `params`."""
+    """Returns the job with its parameters filled in from one set of values."""
     return _filled(job, values, lambda _: None, {}) if values else job
 
 
@@ -124,14 +130,17 @@ def with_params(job: Job) -> Job:
 
 
 def for_executor(job: Job, values: Mapping[str, str]) -> Job:
-    """The job that an executor is sent for one set of values. The executor fills the remaining templates, so
-    values that look like templates travel as `params`, and are filled in the same pass."""
+    """Returns the job to send to an executor, for one set of parameter values.
+
+    The executor fills the remaining templates. So values that look like templates travel as `params`, and the
+    executor fills them in that same pass."""
     if any(re.search(_TEMPLATE, value) for value in values.values()):
         return replace(_with_scripts_filled(job, values), params=(dict(values),))
     return with_values(job, values)
 
 
 def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
+    """Returns the job as one task runs it: every template is filled, and its ports are in its variables."""
     ports = inner_ports(job, ports)
     values = {"task_id": task_id, "instance": job.instance, "hostname": os.uname().nodename}
 

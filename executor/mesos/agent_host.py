@@ -22,21 +22,23 @@ from isolators.errors import Invalid, blamed_on_the_host
 
 
 class AgentHost(NamedTuple):
-    """What this agent gives its executors."""
+    """The config, the state folder and the view of the host that an executor has found on its agent."""
 
     config: Config
     config_paths: list[str]
-    """The files and folders that were named in place of the usual one."""
+    """The config files and folders that were named in place of the usual config."""
     state_dir: str
     view: HostView
     private: list[str]
     """Folders that are mounted for the executor alone."""
     unenforced: dict[str, str]
-    """Why, for each of the host's rules that this executor cannot see."""
+    """Each of the host's rules that this executor cannot see, with the reason."""
 
 
 def _share(folder: str, view: HostView) -> bool:
-    """Whether the host's folder is at its own path here. Records name that path, so no other will do."""
+    """Makes the host's folder appear at its own path here, and returns whether it now does.
+
+    Records name that path, so no other will do."""
     if view.has_mounted(folder):
         return os.path.isdir(folder)
     if (source := view.reach(folder)) != folder and os.path.isdir(source):
@@ -85,7 +87,7 @@ def _translated(config: Config, view: HostView) -> Config:
 
 
 def _is_usable(state_dir: str) -> bool:
-    """A user who is not root has one only if the operator or the framework has named it."""
+    """Whether the executor may use the state folder. Without root it must own one that was named for it."""
     if os.geteuid() == 0:
         return True
     with suppress(OSError):
@@ -96,7 +98,9 @@ def _is_usable(state_dir: str) -> bool:
 
 
 def _check_rootless_can_mount_proc(view: HostView) -> None:
-    """The kernel gives a user namespace a /proc of its own only where one is in full view already."""
+    """Refuses an executor without root whose task could not be given a /proc.
+
+    The kernel lets a user namespace mount a /proc only where another is in full view already."""
     is_covered = os.geteuid() != 0 and " /proc/sys " in read_text("/proc/self/mountinfo")
     if is_covered and not view.elsewhere("/proc"):
         raise Invalid(
@@ -126,7 +130,8 @@ def find_host(
     private = [state_dir, CONFIG_FOLDER]
     if env.has_own_rootfs:
         _check_rootless_can_mount_proc(view)
-        # A volume in which the driver is found unasked is still the task's, if it is not at HOST_ROOT.
+        # A volume that only happens to hold the driver is still passed on to the task, unless it is
+        # HOST_ROOT.
         named_root = config.gpu.driver_root and _driver_root(config.gpu.driver_root, view)
         private += [root for root in (HOST_ROOT, named_root) if root and root != "/"]
         config = _translated(config, view)

@@ -19,7 +19,7 @@ from isolators.base.loop import Loop, Timer
 
 _PATH = "/api/v1/executor"
 _UPDATE_RETRY_SECONDS = 0.25
-# A recovering agent gives these; any other refusal would only be repeated.
+# An agent that is restarting gives these statuses, or none. Any other refusal would only be repeated.
 _PASSING = (None, 200, 404, 500, 503)
 
 
@@ -37,7 +37,7 @@ class AgentLink:
         self._recovery: Timer | None = None
 
     def report_to(self, on_event: Callable[[ExecutorEvent], None], on_lost: Callable[[str], None]) -> None:
-        """To be called before the loop runs."""
+        """Sets who is told of the agent's events, and of its loss. Call this before the loop runs."""
         self._on_event, self._on_lost = on_event, on_lost
 
     def _encode(self, kind: str, body: dict[str, Any]) -> bytes:

@@ -13,7 +13,8 @@ from isolators.base.storage import read_text
 
 
 def _shells_running(line: str) -> Iterator[int]:
-    """Yields this process's nearest ancestors that are `sh -c LINE`. After an `exec` there is none."""
+    """Yields this process's nearest ancestors that are `sh -c LINE`. If the line used `exec`, there is
+    none."""
     pid = os.getppid()
     while read_text(f"/proc/{pid}/cmdline").split("\0")[1:3] == ["-c", line]:
         yield pid

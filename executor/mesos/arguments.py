@@ -27,9 +27,9 @@ class Arguments(NamedTuple):
     flags: argparse.Namespace
     command: list[str]
     unknown: list[str]
-    """Flags that are not ours, with whatever may be their values."""
+    """The flags that gpuexec does not know, with any words that may be their values."""
     has_dashes: bool = False
-    """Whether `--` marked the command as one."""
+    """Whether `--` came before the command."""
 
     def refuse_unknown(self, source: str) -> None:
         if self.unknown:
@@ -72,7 +72,7 @@ def executor_parser() -> Parser:
 
 
 def parse_flags_only(words: Sequence[str]) -> Arguments:
-    """Reads them as Thermos would: flags may come anywhere, and no word is a command."""
+    """Reads the words as Thermos would: flags may come anywhere, and no word is a command."""
     flags, unknown = executor_parser().parse_known_args(words)
     return Arguments(flags, [], unknown)
 
@@ -90,8 +90,10 @@ def parse(words: Sequence[str]) -> Arguments:
 
 
 def parse_for_payload(words: Sequence[str], payload: Payload) -> Arguments:
-    """One list of flags may serve Thermos and us, so stray words do not stop a whole job of ours. Anywhere
-    else they are refused: a misspelt --image would run the task on the host."""
+    """Reads the executor's words, as strictly as the task's payload calls for.
+
+    One list of flags may serve both Thermos and gpuexec, so stray words do not stop a gpuexec job. With any
+    other payload they are refused, because a misspelt --image would run the task on the host."""
     given, has_command = parse(words), bool(payload.job.command or payload.job.processes)
     if payload.is_ours:
         is_stray = given.unknown or (has_command and given.command and not given.has_dashes)
@@ -103,7 +105,7 @@ def parse_for_payload(words: Sequence[str], payload: Payload) -> Arguments:
 
 
 def parse_job_flags(words: Sequence[str]) -> argparse.Namespace:
-    """For flags that come in a payload, which may describe the task and not the executor."""
+    """Reads the flags that come in a payload. They may describe the task, but not the executor."""
     flags, unknown = _job_parser().parse_known_args(words)
     Arguments(flags, [], unknown).refuse_unknown("the payload")
     return flags
@@ -116,12 +118,13 @@ def with_flags_applied(
     variables: Mapping[str, str],
     fetched: FetchedFiles,
 ) -> Job:
-    """The job with the flags on top. They can name the task's own files and variables, and none of the
-    agent's."""
+    """Returns the job with the flags laid over it.
+
+    The flags can name the task's own files and variables, and none of the agent's."""
     flags = argparse.Namespace(**vars(flags) | {"command": []})
     flags.env_file = list(map(fetched.path_of, flags.env_file))
     merged = with_flags(job, flags, sandbox, variables)
-    # What was in the job already is not read, and the launch refuses it if it names a source.
+    # Only the flags' secrets and files are read. If the job's own name a source, the launch refuses them.
     secrets = {}
     for name, source in merged.secrets.items() - job.secrets.items():
         if source.startswith("file:"):

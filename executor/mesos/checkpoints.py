@@ -9,7 +9,9 @@ from executor.mesos import wire
 
 
 def checkpoint_of(job: Job, task: wire.TaskInfo, own_id: str) -> Checkpoint:
-    """`job` is as its framework sent it. Raises ValueError if the label is not valid."""
+    """Returns the checkpoint that the task's label names, or else the one that follows from the job.
+
+    `job` must be as its framework sent it. Raises ValueError if the label is not valid."""
     for label in task.labels.labels if task.labels else ():
         if label.key == LABEL:
             try:

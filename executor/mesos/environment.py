@@ -18,7 +18,9 @@ TOKEN = "MESOS_EXECUTOR_AUTHENTICATION_TOKEN"
 
 
 def _tls(env: Mapping[str, str]) -> "ssl.SSLContext | None":
-    """The agent gives no hint that it wants TLS; the operator passes libprocess's own variables on."""
+    """Returns the TLS context for calls to the agent, or None for plain HTTP.
+
+    The agent gives no hint that it wants TLS, so the operator passes libprocess's own variables on."""
 
     def is_on(*names: str) -> bool:
         return any(env.get(f"LIBPROCESS_SSL_{name}", "").lower() in ("1", "true") for name in names)

@@ -1,4 +1,4 @@
-"""The executor: runs one task or task group, and exits once the agent has their ends."""
+"""The executor: it runs one task or task group, and exits once the agent has acknowledged their ends."""
 
 import signal
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ class Executor:
             finally:
                 for each in self._tasks:
                     each.task.discard()
-        # An agent's container logger may be a pipe.
+        # The output may be a pipe to the agent's container logger, which must not hold up the exit.
         self._streams.close(is_patient=False)
         return self._exit_code
 
@@ -114,7 +114,7 @@ class Executor:
         self._link.send(statuses.with_check(last, info))
 
     def _start(self, infos: list[wire.TaskInfo]) -> None:
-        """A group starts whole or not at all."""
+        """Reads and starts the tasks. If any task of a group is refused, none starts."""
         for info in infos:
             self._link.send(statuses.with_check(statuses.starting(info.task_id), info))
         executor, info, tasks = self._subscribed.executor_info, infos[0], []

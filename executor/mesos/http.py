@@ -16,7 +16,7 @@ from isolators.base.loop import Loop
 if TYPE_CHECKING:
     import ssl
 
-# Compared by number, so that only an executor that uses TLS imports ssl.
+# These errors are compared by number, so that only an executor that uses TLS imports ssl.
 _SSL_WANT_READ, _SSL_WANT_WRITE = 2, 3
 _MAX_HEAD_BYTES = 1 << 16
 _ANSWER_SECONDS = 10.0
@@ -86,7 +86,10 @@ class Endpoint(NamedTuple):
 
 
 class Post:
-    """One request on a connection of its own. `on_end` gets the status, if one came, and any error."""
+    """One POST, on a connection of its own.
+
+    `on_end` gets the status, if one came, and the answer's text or the error. If `on_stream` is given, it
+    gets the body of a 200 answer as that arrives."""
 
     def __init__(
         self,
@@ -110,7 +113,7 @@ class Post:
         try:
             with suppress(BlockingIOError):
                 self._socket.connect(endpoint.address)
-            # On loopback it is connected already, and the loop may now be busy for a while.
+            # On loopback the socket is connected already. Send now, since the loop may be busy for a while.
             if not endpoint.tls:
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]
         except BlockingIOError:

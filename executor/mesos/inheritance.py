@@ -27,15 +27,17 @@ def without_ours(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def declared_variables(executor: wire.ExecutorInfo, environ: Mapping[str, str]) -> dict[str, str]:
-    """The agent has resolved those that are secrets, so their values come from our own environment."""
+    """Returns the variables that the framework declared for the executor, less gpuexec's own.
+
+    The agent has resolved those that are secrets, so their values come from the executor's environment."""
     return without_ours(
         {v.name: environ.get(v.name, "") if v.secret else v.value for v in executor.variables}
     )
 
 
 def image_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """The ENV of the executor's image, for a task that runs in that image."""
-    # The single file has put LD_PRELOAD aside, to keep it out of its own Python.
+    """Returns the ENV of the executor's image, for a task that runs in that image."""
+    # The single-file executor has renamed variables such as LD_PRELOAD, to keep them out of its own Python.
     kept = without_ours({name.removeprefix("GPUEXEC_ORIGINAL_"): environ[name] for name in environ}).items()
     return {name: value for name, value in kept if not name.startswith(_THE_AGENTS_VARIABLES)}
 
@@ -43,7 +45,9 @@ def image_variables(environ: Mapping[str, str]) -> dict[str, str]:
 def volumes_for_task(
     volumes: Iterable[wire.MesosVolume], task_sandbox: str, *, has_image: bool
 ) -> tuple[Volume, ...]:
-    """Mesos has mounted them for the executor. A task with no image sees the absolute ones already."""
+    """Returns the task's mounts for the volumes that Mesos has mounted for the executor.
+
+    A task with no image needs none for the absolute paths, which it sees already."""
     return tuple(
         Volume(
             v.container_path, os.path.normpath(os.path.join(task_sandbox, v.container_path)), v.mode == "RO"
@@ -62,7 +66,9 @@ class FetchedFiles:
         self._mounts = {os.path.normpath(os.path.join(self._sandbox, path)) for path in mount_points}
 
     def path_of(self, name: str) -> str:
-        """For a flag that names a file to read. The executor is root, so it reads none of the agent's."""
+        """Returns the real path of a file that a flag names, and raises Invalid unless it is the task's.
+
+        The executor is root, so it must read none of the agent's files for a task."""
         path = os.path.realpath(os.path.join(self._sandbox, name))
         if not is_within(path, self._sandbox) or any(is_within(path, ours) for ours in self._ours):
             raise Invalid(
@@ -86,9 +92,10 @@ class FetchedFiles:
                 os.symlink(os.path.relpath(moved, folder), path)
 
     def hand_over(self) -> None:
-        """Moves them into the task's sandbox, where it may change or remove them. A link stays in the
-        place of each, for whoever knows the old path, such as `--image ./app.tar`."""
-        # By way of another name, because one of them may itself be called `sandbox`.
+        """Moves the fetched files into the task's sandbox, where the task may change or remove them.
+
+        A link stays in the place of each, for whatever knows the old path, such as `--image ./app.tar`."""
+        # The files go by way of another folder, because one of them may itself be called `sandbox`.
         os.mkdir(staging := storage.make_folder(f"{self._sandbox}/{PRIVATE_FOLDER}") + "/fetched")
         self._move(self._sandbox, staging)
         os.rename(staging, f"{self._sandbox}/{_TASKS_FOLDER}")

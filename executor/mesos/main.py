@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 def _answer_help_and_version(words: Sequence[str]) -> None:
-    """Under an agent the arguments are read with the task, so that a bad one is reported as its failure."""
+    """Handles --help and --version when a person runs the executor.
+
+    Under an agent the arguments are read later, with the task, so that a bad one is reported as the task's
+    failure."""
     if words and "MESOS_EXECUTOR_ID" not in os.environ:
         from executor.mesos.arguments import parse
 
@@ -24,7 +27,7 @@ def _answer_help_and_version(words: Sequence[str]) -> None:
 
 
 def subscribe(variables: Mapping[str, str]) -> tuple[Loop, "AgentLink", "AgentEnvironment"]:
-    """The agent is called first, so that it gets the task ready while the rest is imported."""
+    """Subscribes to the agent, early, so that it gets the task ready while the rest is imported."""
     from executor.mesos.agent_link import AgentLink
     from executor.mesos.environment import TOKEN, AgentEnvironment
 

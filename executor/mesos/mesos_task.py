@@ -16,7 +16,9 @@ from isolators.errors import Cause
 
 
 class MesosTask:
-    """The listener of one Task. `unenforced` says which of the host's rules the executor cannot see."""
+    """Listens to one Task, and reports what happens to it as status updates.
+
+    `unenforced` says which of the host's rules the executor cannot see."""
 
     def __init__(
         self,
@@ -69,7 +71,8 @@ class MesosTask:
         self._report_running("REASON_TASK_CHECK_STATUS_UPDATED")
 
     def task_stopping(self, verdict: Outcome) -> None:
-        """Only a stop that comes from the framework or the agent is announced."""
+        """Reports nothing, because TASK_KILLING is only for a stop that the framework or the agent asks
+        for."""
 
     def _say_killing(self) -> None:
         was_killing, self._is_killing = self._is_killing, True
@@ -90,7 +93,10 @@ class MesosTask:
         )
 
     def waits_for_unkillable(self, problem: str) -> bool:
-        """After a terminal update Mesos would give the task's GPUs to another, so one that has any stays."""
+        """Returns whether to go on waiting for a process that has outlasted SIGKILL, and if so reports it.
+
+        A task with GPUs waits, because after a terminal update Mesos would give those GPUs to another
+        task."""
         if has_gpus := bool(self._container and self._container.gpus):
             state = "TASK_KILLING" if self._has_said_killing else "TASK_RUNNING"
             self._report(statuses.status(self.info.task_id, state, problem, labels={"unkillable": "true"}))
@@ -102,7 +108,9 @@ class MesosTask:
 
     @property
     def succeeded(self) -> bool:
-        """A deadline or a failed check has an exit code too, but it is not the command's own."""
+        """Whether the command itself exited with a code that counts as success.
+
+        A deadline or a failed check gives an exit code too, but that is not the command's own."""
         end = self.outcome
         is_own = end and end.cause is Cause.TASK and not end.remedy
         return bool(end and is_own and end.exit_code in self._parsed.successful_codes)

@@ -1,4 +1,4 @@
-"""What the agent has yet to acknowledge. No I/O."""
+"""Keeps the status updates and tasks that the agent has yet to acknowledge. No I/O."""
 
 from typing import Any
 
@@ -37,7 +37,9 @@ class Outbox:
         return next((status for uuid, status in self._updates.items() if uuid not in self._delivered), None)
 
     def delivered(self, status: TaskStatus) -> None:
-        """The agent has taken the call. That is no acknowledgement: it may yet die before storing it."""
+        """Notes that the agent has accepted the update.
+
+        That is no acknowledgement, because the agent may yet die before it stores the update."""
         if status.uuid in self._updates:
             self._delivered.add(status.uuid)
 
@@ -47,7 +49,9 @@ class Outbox:
         self._tasks.pop(acknowledged.task_id.value, None)
 
     def resubscription(self) -> dict[str, Any]:
-        """Everything goes out again, in the subscription and then one by one; the agent drops repeats."""
+        """Returns the body of a SUBSCRIBE call, which holds all that is unacknowledged.
+
+        Each update is then also sent again by itself, and the agent drops repeats."""
         self._delivered.clear()
         return {
             "unacknowledged_tasks": list(self._tasks.values()),

@@ -1,4 +1,4 @@
-"""Says whose a Mesos task is, for the ledger."""
+"""Works out whom a Mesos task belongs to, for the ledger."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The TaskInfo's own fields, which a framework expects to work as under Mesos's executors."""
+"""Reads the TaskInfo's own fields, which a framework expects to work as under Mesos's executors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -66,7 +66,10 @@ def _from_container(container: wire.ContainerInfo) -> dict[str, Any]:
 
 
 def with_plain_fields(job: Job, task: wire.TaskInfo) -> Job:
-    """What the job says wins, but for the kill policy and the time limit, which are the framework's."""
+    """Fills the job in from the TaskInfo's own fields.
+
+    What the job says wins, except for the kill policy and the time limit, which are the framework's to
+    set."""
     fields = _from_container(task.container) if task.container else {}
     if (command := task.command) and not job.command and not job.processes:
         fields |= {
@@ -111,7 +114,10 @@ def offered_ports(task: wire.TaskInfo) -> list[int]:
 
 
 def assigned_ports(names: tuple[str, ...], task: wire.TaskInfo) -> dict[str, int]:
-    """By the names in its `discovery`, and the rest in the order of its `ports` resource."""
+    """Returns the task's ports by name.
+
+    A port that its `discovery` names keeps that number. The other `names` take the numbers of its `ports`
+    resource in order."""
     listed = task.discovery.ports.ports if task.discovery and task.discovery.ports else ()
     ports = {port.name: port.number for port in listed if port.name}
     free = (number for number in offered_ports(task) if number not in ports.values())

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     arguments: list[Token]
     """The executor's words and redirections."""
     rest: list[Token]
-    """All that follows them, from the first operator on."""
+    """The tokens that follow the executor's arguments, from the first operator on."""
 
     @classmethod
     def after(cls, line: str, position: int) -> "Call":
@@ -43,8 +43,10 @@ class Call(NamedTuple):
         return any(token.kind is not Kind.OPERATOR for token in self.rest)
 
     def command_start(self, flag_count: int, command: Sequence[str]) -> int | None:
-        """The index among `arguments` of the command's first word, given the words that the executor got. It
-        is None where expansions have changed the number of words too much to tell."""
+        """Returns the index in `arguments` of the command's first word.
+
+        The executor got `flag_count` words of flags, and then `command`. The result is None where expansions
+        have changed the number of words too much to tell."""
         texts = [None if token.expansions else token.unquoted for token in self.arguments]
         # An expansion in a flag's value makes one word, but one in the place of a flag may make any number.
         has_countable_flags = all(
@@ -86,7 +88,9 @@ def check_stays_inside(call: Call, words: Sequence[str], first: int = 0) -> None
 
 
 def _find_call(line: str, program: str, first_word: str) -> Call | None:
-    """Takes the last place that fits, because a line may copy or prepare the program before it runs it."""
+    """Finds where the line starts the executor.
+
+    The last place that fits is taken, because a line may copy or prepare the program before it runs it."""
     ends = [
         token.start + len(token.text)
         for token, following in pairwise(tokens_of(line))
@@ -97,10 +101,10 @@ def _find_call(line: str, program: str, first_word: str) -> Call | None:
 
 
 def check_line(line: str, program: str, words: Sequence[str], command: Sequence[str]) -> None:
-    """Judges the line of any framework but Marathon. `command` is the end of `words`, which the executor got.
+    """Refuses a line in which the agent's shell acts on the task's command. Marathon's has its own check.
 
-    Whoever wrote the line meant it for the agent's shell, so its variables, and all that comes before the
-    command, are left to that shell."""
+    `words` are those that the executor got, and `command` is the end of them. Whoever wrote the line meant it
+    for the agent's shell, so its variables, and all that comes before the command, are left to that shell."""
     if (call := _find_call(line, program, words[0])) is None:
         return
     first = call.command_start(len(words) - len(command), command) or 0

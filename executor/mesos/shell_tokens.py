@@ -23,7 +23,7 @@ class Kind(Enum):
 
 class Expansion(Enum):
     VARIABLE = "variable"
-    """This includes arithmetic and `~`, which also read nothing but variables."""
+    """A variable is filled in. Arithmetic and `~` count too, as they read nothing but variables."""
     PATTERN = "pattern"
     COMMAND = "command"
 
@@ -38,7 +38,7 @@ class Token(NamedTuple):
 
     @property
     def unquoted(self) -> str:
-        """What the shell makes of a word that has no expansions."""
+        """The word as the shell would pass it on, provided that it has no expansions."""
         parts = re.findall(r"""'([^']*)'|"((?:\\.|[^"\\])*+)"|\\\n|\\?(.)""", self.text, re.DOTALL)
         return "".join(
             single + re.sub(r'\\(?:\n|([$`"\\]))', r"\1", double) + bare for single, double, bare in parts
@@ -77,7 +77,7 @@ def _word_at(line: str, start: int) -> Token:
 
 
 def tokens_of(line: str) -> Iterator[Token]:
-    """Leaves comments out. The lines of a here-document come as if they were commands."""
+    """Yields the line's tokens, without comments. A here-document's lines come as if they were commands."""
     at = 0
     while (blanks := _BLANKS.match(line, at)) and (at := blanks.end()) < len(line):
         if redirection := _REDIRECTION.match(line, at):

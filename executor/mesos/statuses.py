@@ -42,7 +42,9 @@ def status(
 
 
 def with_check(update: TaskStatus, task: TaskInfo, value: int | None = None) -> TaskStatus:
-    """Mesos wants a check's status in every update of a task that has one, empty until there is a result."""
+    """Adds the status of the task's check, if it has one.
+
+    Mesos wants that in every update of such a task, and empty until there is a result."""
     if task.check is None or (kind := task.check.type) not in _CHECK_FIELDS:
         return update
     result = {} if value is None else {_CHECK_FIELDS[kind]: bool(value) if kind == "TCP" else value}
@@ -50,13 +52,13 @@ def with_check(update: TaskStatus, task: TaskInfo, value: int | None = None) -> 
 
 
 def starting(task_id: Id) -> TaskStatus:
-    # The agent's launcher has already written to both files, and a client will want to skip that.
+    # Mesos has already written its own lines to both files, and `submit` skips them by these offsets.
     offsets = {f"{name}_offset": os.fstat(fd).st_size for name, fd in (("stdout", 1), ("stderr", 2))}
     return status(task_id, "TASK_STARTING", labels=offsets)
 
 
 def not_enforced(reasons: Mapping[str, str]) -> str:
-    """`reasons` gives the reason for each of the host's rules."""
+    """Returns the sentence that says which of the host's rules are not enforced. `reasons` is by rule."""
     rules = {why: [rule for rule in reasons if reasons[rule] == why] for why in reasons.values()}
     return "not enforced: " + "; ".join(f"{' and '.join(rules[why])}, because {why}" for why in rules)
 

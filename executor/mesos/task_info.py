@@ -41,12 +41,12 @@ _NO_DRIVER_IN_THE_IMAGE = (
     "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
     "the executor /var/lib/gpuexec as a volume, or give it the host's / at /host.",
 )
-# Variables that name files of the executor's, which a framework may have had fetched.
+# These variables name the executor's own files, which a framework may have had Mesos fetch.
 _NAMING_OUR_FILES = ("LIBPROCESS_SSL_KEY_FILE", "LIBPROCESS_SSL_CERT_FILE", "DOCKER_CONFIG")
 
 
 class ExecutorContext(NamedTuple):
-    """What the tasks of one executor share."""
+    """What the tasks of one executor share: the executor's own description, its host and its framework."""
 
     env: AgentEnvironment
     executor: wire.ExecutorInfo
@@ -62,7 +62,7 @@ class ExecutorContext(NamedTuple):
 
     @property
     def volumes(self) -> list[wire.MesosVolume]:
-        """Those that Mesos has mounted, persistent ones too, and that are not for the executor alone."""
+        """The volumes that Mesos has mounted, persistent ones too, less those for the executor alone."""
         persistent = (r.disk.volume for r in self.resources if r.disk and r.disk.volume)
         ours = [*self.host.private, *self.host.config_paths]
         return [
@@ -83,14 +83,15 @@ class ExecutorContext(NamedTuple):
 
 
 class ParsedTask(NamedTuple):
-    """A TaskInfo, understood."""
+    """What a TaskInfo asks for: the request for the core, and how to report on the task."""
 
     request: TaskRequest
     config: Config
-    """The host's, with what an Aurora job decides for itself."""
+    """The host's config, with whatever the executor's flags or the task have changed in it."""
     successful_codes: Sequence[int] = (0,)
     running_means_healthy: bool = False
-    """Aurora wants no RUNNING until the job's health check has passed, and no word of health after it."""
+    """Whether RUNNING waits until the job's health check has passed, with no word of health after it. Aurora
+    expects that."""
 
 
 def _gpus(job: Job, task: wire.TaskInfo) -> GpuRequest:
@@ -131,7 +132,9 @@ def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
 
 
 def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in_image: str) -> TaskRequest:
-    """What every task under Mesos has. `path_in_image` is where one with an image sees its sandbox."""
+    """Returns the request with what all tasks under Mesos have in common.
+
+    `path_in_image` is where a task that has an image sees its sandbox."""
     env, host = context.env, context.host
     taskfs = path if os.path.isdir(path := f"{env.sandbox}/taskfs") else None
     # With no image, the task's sandbox covers the Mesos sandbox itself, and so hides the executor's files.
@@ -149,7 +152,7 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
         offered_ports=offered_ports(task),
         rootfs=taskfs,
         workspace=Workspace(env.sandbox, env.sandbox_on_host),
-        # Without root the task is the executor's own user, whatever number it sees.
+        # Without root the task runs as the executor's own user, whichever uid it sees inside.
         confinement=Confinement(
             open_paths=[env.sandbox, *mounted], view=host.view, checks_user=os.geteuid() == 0
         ),
@@ -168,7 +171,7 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
 
 
 def _with_volumes(request: TaskRequest, context: ExecutorContext) -> TaskRequest:
-    """Passes the executor's volumes on, but for those whose place the job has taken."""
+    """Gives the task the executor's volumes, except where the job mounts something at the same path."""
     job = request.job
     assert request.sandbox_path
     own = {*(volume.container_path for volume in job.volumes), *(tmpfs.path for tmpfs in job.tmpfs)}
@@ -212,7 +215,7 @@ def _warn_of(ignored: Sequence[str]) -> None:
 
 
 def _shell_line(executor: wire.ExecutorInfo) -> str:
-    """The line that the agent's shell ran to start the executor. It is empty if there was no shell."""
+    """Returns the line that the agent's shell ran to start the executor, or "" if there was no shell."""
     command = executor.command
     return command.value if command and command.shell and command.value else ""
 
@@ -305,7 +308,9 @@ def _check_marathons_cmd(line: str, words: Sequence[str]) -> None:
 
 
 def _check_command_in_line(line: str, words: Sequence[str], command: Sequence[str]) -> None:
-    """A line that holds no command of the task's is the operator's own, and may do anything."""
+    """Refuses a task's command that the agent's shell has acted on outside the task.
+
+    A line that holds no command of the task's is the operator's own, and may do anything."""
     if line and command and not _marathons_call(line):
         from executor.mesos.shell_line import check_line
 
@@ -314,9 +319,10 @@ def _check_command_in_line(line: str, words: Sequence[str], command: Sequence[st
 
 
 def config_flags(words: Sequence[str], task: wire.TaskInfo, executor: wire.ExecutorInfo) -> list[str]:
-    """The executor's --config flags. Only the payload tells whether a later one is a command's own.
+    """Returns the executor's --config flags.
 
-    This is the first reading of the command line, so it also refuses one that the agent's shell acts on."""
+    The payload is needed to tell whether a later --config belongs to the task's command. This is the first
+    reading of the command line, so it also refuses a line that the agent's shell acts on."""
     _check_marathons_cmd(line := _shell_line(executor), words)
     if not words:
         return []

@@ -80,7 +80,7 @@ class VolumeSource(Wire):
 
 class Disk(Wire):
     volume: MesosVolume | None = None
-    """Set for a persistent volume, which the agent mounts in the sandbox."""
+    """The persistent volume on this disk, if there is one. The agent mounts it in the sandbox."""
 
 
 class Resource(Wire):
@@ -163,7 +163,7 @@ class CommandInfo(Wire):
     environment: Environment | None = None
     user: str | None = None
     command: "CommandInfo | None" = None
-    """Only in a CheckInfo."""
+    """The real command, where this object is the wrapper that a CheckInfo puts around it."""
 
 
 class CheckTarget(Wire):
@@ -234,7 +234,7 @@ class TaskInfo(Wire):
 
     @property
     def role(self) -> str | None:
-        """The one that its resources were offered to. The master refuses a launch that mixes two."""
+        """The role that the task's resources were offered to. The master refuses a launch that mixes two."""
         return next((r.allocation_info.role for r in self.resources if r.allocation_info), None)
 
 
@@ -292,7 +292,7 @@ class Subscribed(Wire):
 
 class Launch(Wire):
     task: Raw
-    """Kept whole, because a resubscription must give it back."""
+    """The TaskInfo, left encoded because a resubscription must give it back whole."""
 
 
 class TaskGroup(Wire):

@@ -7,7 +7,7 @@ from isolators.contract import Settings
 
 VERSION = 1
 CODE_FOLDER, OUTPUT_FOLDER = "code", "output"
-"""In a task's sandbox."""
+"""The folders of a task's sandbox that hold its project's code and its results."""
 Command = str | tuple[str, ...]
 PullPolicy = Literal["missing", "always", "never"]
 
@@ -18,7 +18,7 @@ class RegistryAuth(Settings, frozen=True):
 
 
 class CarriedFile(Settings, frozen=True, omit_defaults=True):
-    """A file for the task's sandbox. A client turns `source` into `base64` before the job travels."""
+    """A file for the task's sandbox. `run` or `submit` reads `source` into `base64` before the launch."""
 
     path: str | None = None
     source: str | None = None
@@ -35,7 +35,9 @@ class CarriedFile(Settings, frozen=True, omit_defaults=True):
 
 
 class Code(Settings, frozen=True, omit_defaults=True):
-    """A project folder for the task to start in. A client turns `source` into one of the other three."""
+    """A project folder for the task to start in.
+
+    The user gives `source`. Before a job travels, `submit` turns that into `base64`, `archive` or `image`."""
 
     source: str | None = None
     without: str | tuple[str, ...] | None = None
@@ -45,7 +47,7 @@ class Code(Settings, frozen=True, omit_defaults=True):
     """The path of a tar.gz on shared storage."""
     digest: str | None = None
     image: str | None = None
-    """In a registry. Its one layer is the folder."""
+    """The reference of an image in a registry, whose only layer holds the folder."""
 
     def __post_init__(self) -> None:
         forms = [form for form in (self.source, self.base64, self.archive, self.image) if form is not None]
@@ -106,12 +108,16 @@ def check_version(version: int) -> None:
 
 
 def names_squashfs(reference: str) -> bool:
-    """A registry's tag may end like such a file too."""
+    """Whether the image reference is the path of a squashfs file.
+
+    A registry's tag may end in `.sif` too, so a reference with a colon counts only if it starts like a
+    path."""
     is_path = reference.startswith(("/", ".")) or ":" not in reference
     return is_path and reference.lower().endswith((".sqsh", ".sif", ".sqfs", ".squashfs"))
 
 
 def is_local_image(reference: str) -> bool:
+    """Whether the image reference is a path, and not a name in a registry."""
     return reference.startswith(("/", ".")) or reference.lower().endswith(".tar") or names_squashfs(reference)
 
 

@@ -34,6 +34,7 @@ class SchedulingKeys(SupervisionKeys, frozen=True):
 
 
 def split_constraint(text: str) -> tuple[str, str, str]:
+    """Reads a constraint as the attribute's name, the comparison and the value."""
     match = re.fullmatch(r"([\w./-]{1,200})\s*(==|!=|<=|>=|[=~<>])\s*([^\s=~<>].{0,999})", text.strip())
     if not match or (match[2][0] in "<>" and not re.fullmatch(r"v?[0-9.]+ ?[A-Za-z]{0,3}", match[3])):
         raise ValueError(

@@ -24,7 +24,7 @@ class LogSettings(Settings, frozen=True):
 
     destination: Destination | None = None
     max_size: Size = Size(100 << 20)
-    """Zero turns rotation off."""
+    """The size at which a log file is rotated. Zero turns rotation off."""
     backups: int = 5
 
     def __post_init__(self) -> None:
@@ -57,8 +57,7 @@ class ProcessSpec(Settings, frozen=True, omit_defaults=True):
 class HealthCheck(Settings, frozen=True, omit_defaults=True):
     """How to tell whether a running task is healthy.
 
-    A command; or a port, to connect to or, with `http`, to ask for that path.
-    """
+    A check runs `command`, or connects to `port`. With `http` it also asks that port for the path."""
 
     command: Command | None = None
     port: str | None = None
@@ -93,10 +92,11 @@ class DockerCheck(Struct, frozen=True, rename="pascal", omit_defaults=True):
     retries: int = 0
 
     def over(self, other: "DockerCheck") -> "DockerCheck":
+        """Returns this check, with each of its unset fields taken from `other`."""
         return DockerCheck(*(getattr(self, key) or getattr(other, key) for key in self.__struct_fields__))
 
     def as_ours(self) -> HealthCheck | None:
-        """With Docker's defaults. None if it checks nothing."""
+        """Returns the equivalent HealthCheck, with Docker's defaults, or None if nothing is to be checked."""
         kind, *words = self.test or ("NONE",)
         if kind not in ("CMD", "CMD-SHELL") or not any(words):
             return None
@@ -198,7 +198,7 @@ class SupervisionKeys(ResourceKeys, frozen=True):
 
 
 def signal_named(text: str) -> signal.Signals:
-    """Reads USR1, sigusr1 or 10."""
+    """Returns the signal that is written as USR1, sigusr1 or 10."""
     with suppress(KeyError, ValueError):
         if text.isdecimal():
             return signal.Signals(int(text))
@@ -207,7 +207,8 @@ def signal_named(text: str) -> signal.Signals:
 
 
 def restart_limit(text: str) -> tuple[int, bool]:
-    """How many runs of a command may fail, with 0 for any number, and whether it runs again after success."""
+    """Reads `restart` as two facts: how many runs of the command may fail, with 0 for any number, and whether
+    the command runs again after a success."""
     if text in ("no", "always", "unless-stopped"):
         return int(text == "no"), text != "no"
     if not (match := re.fullmatch(r"on-failure(?::([0-9]{1,9}))?", text)):
@@ -216,7 +217,7 @@ def restart_limit(text: str) -> tuple[int, bool]:
 
 
 def split_warning(text: str) -> tuple[signal.Signals, Duration]:
-    """The signal of a `warn_signal`, and how long before the deadline it is sent."""
+    """Reads `warn_signal` as the signal, and how long before the deadline it is sent."""
     name, at, notice = text.partition("@")
     try:
         if not at:
@@ -232,7 +233,9 @@ def split_warning(text: str) -> tuple[signal.Signals, Duration]:
 
 
 def predecessors(processes: Sequence[ProcessSpec], order: Sequence[Sequence[str]]) -> dict[str, set[str]]:
-    """Raises if the plan could never finish."""
+    """Returns, for each process, the names of those that must finish before it starts.
+
+    Raises ValueError if the processes could never all run in that order."""
     by_name = {process.name: process for process in processes}
     if len(by_name) != len(processes) or len(processes) > MAX_PROCESSES:
         raise ValueError(f"each process needs a name of its own, and there can be {MAX_PROCESSES} at most")

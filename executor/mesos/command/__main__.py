@@ -1,4 +1,7 @@
-"""What a launcher folder's `mesos-executor` starts. It is given Mesos's own, and the agent's flags."""
+"""The program that a launcher folder's `mesos-executor` script starts.
+
+Its arguments are the path of Mesos's own command executor, and then the agent's flags.
+"""
 
 import os
 import sys
@@ -14,13 +17,13 @@ from isolators.errors import Failure
 if TYPE_CHECKING:
     from executor.mesos.executor import Executor
 
-# The script has put these aside, because they are the task's and could break this Python.
+# The script has renamed variables with this prefix, because they are the task's and could break this Python.
 _PUT_ASIDE = "GPUEXEC_ORIGINAL_"
 _CAP_SYS_ADMIN = 21
 
 
 def _inherited() -> dict[str, str]:
-    """As the agent gave it. Python adds to `os.environ`."""
+    """Returns the environment as the agent gave it. `os.environ` will not do, since Python adds to it."""
     with open("/proc/self/environ", "rb") as file:
         pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0") if entry)
         return {name.removeprefix(_PUT_ASIDE): value for name, _, value in pairs}
@@ -37,7 +40,9 @@ def _has_user_namespaces() -> bool:
 
 
 def _why_no_container() -> str | None:
-    """With no image, the agent starts its executor with the task's own user and capabilities."""
+    """Returns why this process cannot make a container, or None if it can.
+
+    For a task with no image, the agent starts the executor with the task's own user and capabilities."""
     held = int(read_text("/proc/self/status").partition("CapEff:")[2].split()[0], 16)
     if os.geteuid() == 0:
         return None if held >> _CAP_SYS_ADMIN & 1 else "it lacks CAP_SYS_ADMIN"

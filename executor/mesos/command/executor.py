@@ -1,4 +1,4 @@
-"""The executor of a plain command. Its framework hears what it would from Mesos's own."""
+"""The executor of a plain command. Its framework gets the updates that Mesos's own executor would send."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ _TIME_LIMIT = "REASON_MAX_COMPLETION_TIME_REACHED"
 
 
 def _in_mesos_words(status: int) -> str:
-    """Frameworks read the exit status out of this message."""
+    """Words an exit status exactly as Mesos does, because frameworks read the status out of that message."""
     if status >= 0:
         return f"Command exited with status {status}"
     return f"Command terminated with signal {signal.strsignal(-status)}"
@@ -44,7 +44,8 @@ class _CommandTask(MesosTask):
         super()._report(status)
 
     def _last_update(self, outcome: Outcome) -> wire.TaskStatus:
-        """What Mesos would not have known of, such as a GPU's fault, is told in our own words."""
+        """Words the task's end as Mesos would. An end that only gpuexec knows of, such as a GPU's fault,
+        keeps gpuexec's words."""
         last = super()._last_update(outcome)
         if outcome.cause not in (Cause.TASK, Cause.KILLED) or outcome.wait_status is None:
             return last
@@ -56,7 +57,9 @@ class _CommandTask(MesosTask):
 
 
 class CommandExecutor(Executor):
-    """It may be root while the task is not, so it trusts neither the task's variables nor its sandbox."""
+    """The executor that an agent starts for a task with a plain command.
+
+    It may be root while the task is not, so it trusts neither the task's variables nor its sandbox."""
 
     _task_class = _CommandTask
 

@@ -9,12 +9,14 @@ from executor.mesos import wire
 from isolators.errors import Failure
 
 _JSON = ("task_command", "task_environment", "effective_capabilities", "bounding_capabilities")
-# This has only the mounts of the task's cgroups, which every task of ours gets anyway.
+# `task_launch_info` has only the mounts of the task's cgroups, which gpuexec gives every task anyway.
 _NOT_NEEDED = ("launcher_dir", "task_launch_info")
 
 
 class Flags(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A task with no image gets none of these but the last, since its executor already has its user and its
+    """The agent's flags for one task.
+
+    A task with no image gets only `tty_slave_path`, since its executor already has its user and its
     capabilities."""
 
     rootfs: str | None = None
@@ -23,7 +25,7 @@ class Flags(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     user: str | None = None
     task_supplementary_groups: tuple[int, ...] = ()
     task_command: wire.CommandInfo | None = None
-    """Set where the image's entry point has a part in the command."""
+    """The command to run in place of the TaskInfo's, where the image's entry point has a part in it."""
     task_environment: wire.Environment | None = None
     effective_capabilities: wire.CapabilityInfo | None = None
     bounding_capabilities: wire.CapabilityInfo | None = None
@@ -37,7 +39,7 @@ def _value(name: str, text: str) -> Any:
 
 
 def read_flags(words: Sequence[str]) -> Flags:
-    """One that is not known may be meant to confine the task, so it is never passed over."""
+    """Reads the agent's flags. An unknown flag is refused, because it may be meant to confine the task."""
     pairs = (word.removeprefix("--").partition("=")[::2] for word in words)
     try:
         given = {name: _value(name, text) for name, text in pairs if name not in _NOT_NEEDED}

@@ -30,15 +30,15 @@ from isolators.gpu.inventory.kernel import character_majors
 from isolators.resources import SHM
 from isolators.security import SecuritySettings, spelt_out
 
-# Every container has these of its own.
+# Every container mounts these paths for itself, so the agent's mounts of them are not passed on.
 _KERNEL_MOUNTS = rf"/proc(/.*)?|/sys(/fs/cgroup(/.*)?)?|/dev(/pts|/mqueue)?|{MOUNT_POINT}(/.*)?"
 _USUAL_DEVICES = r"/dev/(null|zero|full|u?random|tty[0-9]*|console|ptmx|pts/.*|nvidia.*|dri/.*)"
-# Mesos puts this ahead of the driver whether or not the driver is too old for the image.
+# Mesos puts this folder ahead of the driver, whether or not the driver is too old for the image.
 _FORWARD_COMPATIBILITY = "/usr/local/cuda/compat"
 
 
 def _account(flags: Flags) -> User | None:
-    """As under Mesos, the name is looked up on the agent and not in the image."""
+    """Returns the account to run as. As under Mesos, the name is looked up on the agent, not in the image."""
     if os.geteuid() != 0:
         return None
     try:
@@ -51,7 +51,8 @@ def _account(flags: Flags) -> User | None:
 
 
 def _mounted_in(rootfs: str) -> dict[str, bool]:
-    """What the agent has mounted in the image: each path there, and whether it is read-only."""
+    """Returns each path in the image at which the agent has mounted something, and whether it is
+    read-only."""
     inside = (each for each in mount_table.read() if is_within(each.path, rootfs) and each.path != rootfs)
     return {each.path.removeprefix(rootfs): each.is_read_only for each in inside}
 
@@ -68,7 +69,9 @@ def _is_device(path: str) -> bool:
 
 
 def _devices(root: str) -> Iterator[str]:
-    """Those of the task's /dev that the agent allows, such as InfiniBand's. GPUs come with the grant."""
+    """Yields the devices in the task's /dev that the agent allows, such as InfiniBand's.
+
+    GPUs are left out, because they come with the grant."""
     gpus = {major for name, major in character_majors().items() if "nvidia" in name}
     for folder, folders, names in os.walk(f"{root}/dev"):
         folders[:] = [name for name in folders if f"{folder}/{name}" not in (root + SHM, f"{root}/dev/pts")]
@@ -81,7 +84,7 @@ def _devices(root: str) -> Iterator[str]:
 
 
 def _values(environment: wire.Environment | None) -> dict[str, str]:
-    """The agent has resolved the secrets, and gives their values with its isolators' variables."""
+    """Returns the variables that are not secrets. The agent gives secrets' values with its isolators'."""
     return {each.name: each.value for each in environment.variables if not each.secret} if environment else {}
 
 
@@ -136,7 +139,7 @@ def _config(config: Config, flags: Flags, devices: tuple[str, ...]) -> Config:
 def read_command(
     task: wire.TaskInfo, context: ExecutorContext, flags: Flags, inherited: Mapping[str, str]
 ) -> ParsedTask:
-    """`inherited` is the environment that the agent started this process with."""
+    """Reads a plain command's TaskInfo. `inherited` is the environment that the agent gave this process."""
     if task.command is None:
         raise Invalid("the task has no command", "Name `gpuexec-executor` as the executor of any other task.")
     sandbox, rootfs = context.env.sandbox, flags.rootfs and os.path.realpath(flags.rootfs)

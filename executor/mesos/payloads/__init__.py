@@ -30,7 +30,7 @@ def _from_json(data: bytes, declared: Collection[str]) -> Payload:
 
 
 def read_payload(data: bytes, declared: Collection[str]) -> Payload:
-    """`declared` names the variables that the framework gave the executor."""
+    """Reads TaskInfo.data in any known form. `declared` names the variables that the executor was given."""
     if not data.strip():
         return Payload.foreign(Job())
     if data.startswith(b'{"'):

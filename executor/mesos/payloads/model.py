@@ -1,4 +1,4 @@
-"""What is left of a framework's payload once it has been read."""
+"""The form that every framework's payload is read into."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ SOURCE = "TaskInfo.data"
 
 
 class Payload(Struct, frozen=True):
-    """What a framework wants run, in the one form that every framework's payload is read into."""
+    """What a framework wants run: a job, with what a job alone cannot say."""
 
     job: Job
     is_ours: bool = True
-    """False for another framework's form, whose commands and variables hold no templates of ours."""
+    """Whether the payload is a gpuexec job. Another framework's commands hold no templates to fill."""
     flags: Sequence[str] = ()
     """Job flags that came with the command."""
     successful_codes: Sequence[int] = (0,)
@@ -24,5 +24,7 @@ class Payload(Struct, frozen=True):
     def foreign(
         cls, job: Job, *, flags: Sequence[str] = (), successful_codes: Sequence[int] = (0,)
     ) -> "Payload":
-        """Such a task expects what Mesos's command executor would give it, so it always inherits."""
+        """Returns the payload for another framework's form.
+
+        Such a task expects what Mesos's command executor would give it, so its job always has `inherit`."""
         return cls(replace(job, inherit=True), False, flags, successful_codes)

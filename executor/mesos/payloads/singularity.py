@@ -1,4 +1,4 @@
-"""Singularity's payload for a deploy that has `executorData`. Without that it sends a plain command."""
+"""Reads Singularity's payload for a deploy that has `executorData`. Any other deploy is a plain command."""
 
 import hashlib
 import os
@@ -22,7 +22,7 @@ class _Embedded(msgspec.Struct, rename="camel"):
 
 
 class _ExecutorData(msgspec.Struct, rename="camel"):
-    """The fields that are honoured."""
+    """The fields of `executorData` that gpuexec honours."""
 
     cmd: str = ""
     extra_cmd_line_args: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ _ABOUT_UPLOADS = (
     "serviceFinishedTailLog",
     "requestGroup",
 )
-# Each of these has the level at which the log says what happens instead.
+# These fields are not honoured. Each has a log level, and what the log says happens instead.
 _PASSED_OVER = {
     "serviceLog": (log.INFO, "the task's output is in stdout and stderr"),
     "defaultS3Bucket": (log.WARNING, "gpuexec uploads nothing"),
@@ -85,7 +85,7 @@ def read(document: dict[str, Any]) -> Payload:
     data = msgspec.convert(given, _ExecutorData, strict=False)
     grace = data.sig_kill_processes_after_millis
     keys = {
-        # Singularity's own executor joins them so, and its users write `--rate 3` as one argument.
+        # Singularity's own executor joins the arguments unquoted, and its users write `--rate 3` as one.
         "command": " ".join((data.cmd, *data.extra_cmd_line_args)).strip() or None,
         "user": data.user,
         "kill_grace": None if grace is None else f"{grace}ms",

@@ -21,7 +21,7 @@ _LIKE_A_JOB = "|".join(
 
 
 def as_command_line(data: bytes) -> str | None:
-    """None if the data is, or was plainly meant to be, a JSON document."""
+    """Returns the data as a shell command, or None if it is, or was plainly meant to be, a job."""
     try:
         line = documents.decode_text(data).strip() if len(data) <= documents.MAX_BYTES else ""
     except UnicodeError:
