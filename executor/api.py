@@ -18,7 +18,7 @@ from executor.framework.offers import Lot
 from executor.framework.task_builder import Deployment, Member, TaskBuilder, check_submittable, demand_of
 from executor.framework.wire import Offer
 from executor.job import packing
-from executor.job.files import anchored, read_job
+from executor.job.job_file import read_job, with_absolute_paths
 from executor.job.model import Job
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
 from executor.state.volumes import Volumes
@@ -43,7 +43,7 @@ class Result(NamedTuple):
 def load_job(source: Json | str | os.PathLike[str]) -> Job:
     """Checks a job's keys or its file, and reads the secrets, files and code that it names."""
     if isinstance(source, Mapping):
-        job = anchored(documents.convert(dict(source), Job, "the job"), ".")
+        job = with_absolute_paths(documents.convert(dict(source), Job, "the job"), ".")
     else:
         job = read_job(os.fspath(source))
     Volumes(state_folder()).check_unambiguous(job.volumes)

@@ -10,7 +10,7 @@ from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import config_files, load_config
 from executor.config.listing import settings_in_force
 from executor.config.schema import config_schema, job_schema
-from executor.job.files import read_job
+from executor.job.job_file import read_job
 from executor.launch import preview
 from executor.launch.plugins import check_config
 from isolators.errors import one_line

@@ -9,7 +9,7 @@ from executor.framework.access import Destination
 from executor.framework.master_api import Master
 from executor.framework.task_builder import Deployment
 from executor.images.resolve import stored_name
-from executor.job.files import anchored
+from executor.job.job_file import with_absolute_paths
 from executor.job.model import Job
 
 _WAIT_SECONDS = 60.0
@@ -29,7 +29,7 @@ def job_for(reference: str, user: str | None, constraints: Sequence[str] | None)
     stored_name(reference)
     keys = {"name": "image-pull", "image": reference, "pull": "always", "entrypoint": list(warming.COMMAND)}
     given = {key: value for key, value in {"user": user, "constraints": constraints}.items() if value}
-    return anchored(documents.convert({**keys, "memory": "256m", **given}, Job, "the flags"), ".")
+    return with_absolute_paths(documents.convert({**keys, "memory": "256m", **given}, Job, "the flags"), ".")
 
 
 def pull(

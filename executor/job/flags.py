@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from executor import documents
 from executor.documents import env_file
-from executor.job.files import anchored, read_job
+from executor.job.job_file import read_job, with_absolute_paths
 from executor.job.model import Job
 from isolators.base.units import Duration
 from isolators.errors import EXIT_USAGE, Invalid, brief
@@ -190,7 +190,7 @@ def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping
     given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
     given |= {key: getattr(args, key, None) or [] for key in _ADDED_TO_THE_FILES}
     given = _respelt(given, args)
-    flags = anchored(documents.convert(given, Job, "the command line"), folder)
+    flags = with_absolute_paths(documents.convert(given, Job, "the command line"), folder)
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
     changes = {key: getattr(flags, key) for key in given}

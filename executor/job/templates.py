@@ -139,7 +139,7 @@ def for_executor(job: Job, values: Mapping[str, str]) -> Job:
     return with_values(job, values)
 
 
-def bound(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
+def for_task(job: Job, ports: Mapping[str, int], task_id: str) -> Job:
     """Returns the job as one task runs it: every template is filled, and its ports are in its variables."""
     ports = inner_ports(job, ports)
     values = {"task_id": task_id, "instance": job.instance, "hostname": os.uname().nodename}

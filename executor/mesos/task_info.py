@@ -351,7 +351,7 @@ def _from_payload(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
         )
     ports = assigned_ports(job.ports, task)
     if payload.is_ours:
-        job = templates.bound(job, ports, task.task_id.value)
+        job = templates.for_task(job, ports, task.task_id.value)
     request = replace(request_for(job, task, context, SANDBOX_PATH), ports=ports, has_output=payload.is_ours)
     if job.resume:
         from executor.mesos.checkpoints import checkpoint_of

@@ -35,7 +35,7 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
     given = {"MESOS_SANDBOX": sandbox, "PATH": None if job.image else os.environ.get("PATH")}
     return TaskRequest(
         id=task_id,
-        job=templates.bound(job, ports, task_id),
+        job=templates.for_task(job, ports, task_id),
         holder=holder,
         state_dir=state_dir,
         owner=Owner(user=caller(), framework="gpuexec run"),

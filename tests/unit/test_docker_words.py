@@ -205,7 +205,7 @@ parser = main._parser(["run"], ["run"])
 ours, command = main._split_for_run(parser, "run --rm -it --gpus 1 --ipc=host -v /a:/a img python -u x".split())
 args = parser.parse_args(ours); args.command = command; job_from(args); print(*sys.modules)"""
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "executor.cli.run " in loaded and not re.search("docker_|publishing|naming|detach|csv", loaded)
+    assert "executor.cli.run " in loaded and not re.search("docker_|publishing|host_names|detach|csv", loaded)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def job_of(**keys):
 
 
 def filled(command, **values):
-    return templates.bound(job_of(command=command, params=[values]), {}, "id").command
+    return templates.for_task(job_of(command=command, params=[values]), {}, "id").command
 
 
 def output(argv, folder):
@@ -179,7 +179,7 @@ def test_every_command_of_a_job_is_filled_alike_by_run_and_by_submit(tmp_path):
     processes = [{"name": "a", "command": script}, {"name": "b", "command": ["printf", "<%s>", P, "0"]}]
     for job in job_of(processes=processes, **keys), job_of(entrypoint=["sh", "-c"], command=[script], **keys):
         sent = documents.plain(templates.for_executor(job, sweeps.values_of(job.params, 0)))
-        for bound in templates.bound(job, {}, "id"), templates.bound(job_of(**sent), {}, "id"):
+        for bound in templates.for_task(job, {}, "id"), templates.for_task(job_of(**sent), {}, "id"):
             commands = [p.command for p in bound.processes] or [(*bound.entrypoint, *bound.command)]
             for command in *commands, bound.health_check.command:
                 assert output(argv_of(command), tmp_path) == f"<{HARD}><0>"

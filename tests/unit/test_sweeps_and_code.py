@@ -37,7 +37,7 @@ def test_a_grid_a_list_and_flags_over_each():
 
 def test_values_reach_the_command_and_the_variables():
     job = job_of(params={"top-k": [1, 2]}, instance=3, command=["run", "k={{ params.top-k }}", "{{other}}"])
-    bound = templates.bound(job, {}, "id")
+    bound = templates.for_task(job, {}, "id")
     assert (bound.command, bound.env) == (("run", "k=2", "{{other}}"), {"GPUEXEC_PARAM_TOP_K": "2"})
     with pytest.raises(Invalid, match="parameter 'lr', which it does not have"):
         templates.with_params(job_of(params={"k": 1}, command="echo {{params.lr}}"))

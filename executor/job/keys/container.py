@@ -58,9 +58,9 @@ class ContainerKeys(ProgramKeys, frozen=True):
             if self.network == "none":
                 raise ValueError("a task whose `network` is none can publish no port")
         if self.has_own_names:
-            from executor.job import naming
+            from executor.job import host_names
 
-            naming.check(self.hostname, self.extra_hosts, self.dns, self.dns_search, self.dns_options)
+            host_names.check(self.hostname, self.extra_hosts, self.dns, self.dns_search, self.dns_options)
 
     @property
     def has_own_names(self) -> bool:

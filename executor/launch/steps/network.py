@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from executor.images.model import Image
-from executor.job import naming, publishing
+from executor.job import host_names, publishing
 from executor.job.publishing import MAX_PUBLISHED, Published
 from executor.job.request import TaskRequest
 from executor.job.templates import port_number
@@ -74,7 +74,9 @@ def _host_address() -> str:
         with suppress(OSError), socket.socket() as any_socket:
             answer = fcntl.ioctl(any_socket, _SIOCGIFADDR, struct.pack("40s", name.encode()))
             return socket.inet_ntoa(answer[20:24])
-    raise Failure(f"this host has no default route to take {naming.HOST_GATEWAY} from", "Give its address.")
+    raise Failure(
+        f"this host has no default route to take {host_names.HOST_GATEWAY} from", "Give its address."
+    )
 
 
 class NetworkIsolator:
@@ -140,8 +142,8 @@ class NetworkIsolator:
 
     def _hosts(self, hostname: str) -> Iterator[str]:
         """Yields the lines of the task's /etc/hosts."""
-        for name, address in map(naming.split_host, self._job.extra_hosts):
-            if address == naming.HOST_GATEWAY:
+        for name, address in map(host_names.split_host, self._job.extra_hosts):
+            if address == host_names.HOST_GATEWAY:
                 address = _host_address() if self._is_private else "127.0.0.1"
             yield f"{address}\t{name}"
         is_moved = self._is_private or self._job.hostname

@@ -12,7 +12,7 @@ from isolators.base.volumes import Volume, is_volume_name
 from isolators.errors import not_text
 
 
-def anchored(job: Job, folder: str) -> Job:
+def with_absolute_paths(job: Job, folder: str) -> Job:
     """Returns the job with each relative path made absolute, starting from `folder`."""
 
     def anchor(path: str) -> str:
@@ -52,4 +52,4 @@ def anchored(job: Job, folder: str) -> Job:
 
 
 def read_job(path: str) -> Job:
-    return anchored(documents.convert(documents.read(path), Job, path), os.path.dirname(path))
+    return with_absolute_paths(documents.convert(documents.read(path), Job, path), os.path.dirname(path))
