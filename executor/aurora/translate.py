@@ -83,9 +83,8 @@ def _logs(logger: payload.Logger | None, flags: argparse.Namespace) -> LogSettin
     )
     rotates = (logger.mode or flags.runner_logger_mode) == "rotate"
     destination = logger.destination or flags.runner_logger_destination
-    return LogSettings(
-        destination=destination, max_size=Size(rotation.log_size * rotates), backups=rotation.backups
-    )
+    max_size = Size(rotation.log_size if rotates else 0)
+    return LogSettings(destination=destination, max_size=max_size, backups=rotation.backups)
 
 
 class _Translator:

@@ -73,7 +73,7 @@ def load(text: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(" ".join(filter(None, (error.context, error.problem))) + where) from error
+        raise ValueError(" ".join(part for part in (error.context, error.problem) if part) + where) from error
     except (yaml.YAMLError, OverflowError) as error:
         # PyYAML hands the number in an escape such as \UFFFFFFFF to chr() unchecked.
         raise ValueError(" ".join(str(error).split())) from error

@@ -33,7 +33,8 @@ class Master:
 
     def _candidates(self) -> list[str]:
         if not self._given.startswith("zk://"):
-            return list(dict.fromkeys(filter(None, (self._leader, *self._given.split(",")))))
+            addresses = (self._leader, *self._given.split(","))
+            return list(dict.fromkeys(address for address in addresses if address))
         if self._election is None:
             self._election = Election(self._given, bool(self.access.tls), self._on_new_leader)
         return self._election.contenders

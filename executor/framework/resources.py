@@ -87,6 +87,8 @@ def _split(resource: Resource, share: float) -> Sequence[Resource]:
     for begin, end in _ranges(resource):
         cut = min(begin + count, end + 1)
         count -= cut - begin
-        first += [(begin, cut - 1)] * (cut > begin)
-        others += [(cut, end)] * (cut <= end)
+        if cut > begin:
+            first.append((begin, cut - 1))
+        if cut <= end:
+            others.append((cut, end))
     return _with_ranges(resource, first), _with_ranges(resource, others)

@@ -41,12 +41,14 @@ def to_stored_job(
 ) -> StoredJob:
     sources = {name: source for name, source in job.secrets.items() if not source.startswith("text:")}
     withheld = [f"secrets.{name}" for name in job.secrets if name not in sources]
+    if job.registry_auth:
+        withheld.append(_AUTH)
     return StoredJob(
         id=f"job-{storage.random_name()}",
         created=time.time(),
         job=documents.plain(replace(job, secrets=sources, registry_auth=None)),
         job_file=job_file and os.path.abspath(job_file),
-        withheld=withheld + [_AUTH] * bool(job.registry_auth),
+        withheld=withheld,
         destination=destination,
         deployment=deployment,
         submitter=submitter_name(),

@@ -107,7 +107,8 @@ class Submission:
         self._save(Step(is_closed=True))
 
     def _on_update(self, status: TaskStatus) -> None:
-        log.info("%s: %s%s", status.task_id.value, status.state, f": {status.message}" * bool(status.message))
+        said = f"{status.state}: {status.message}" if status.message else status.state
+        log.info("%s: %s", status.task_id.value, said)
         reference = {"task_id": status.task_id, **({"agent_id": status.agent_id} if status.agent_id else {})}
         is_accepted = self._reconciliation.accepts(status, time.monotonic())
         if self._progress.current(status) is None:
@@ -216,7 +217,7 @@ class Submission:
 
     def _use_offers(self, now: float) -> None:
         progress = self._progress
-        wanted = progress.waiting * self.may_launch
+        wanted = progress.waiting if self.may_launch else 0
         occupants = Counter(
             instance.agent.id for instance in progress.live.values() if wanted and instance.agent
         )

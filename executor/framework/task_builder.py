@@ -73,7 +73,7 @@ def task_needs(job: Job) -> Amounts:
         "cpus": job.cpus or _DEFAULT_CPUS,
         "mem": memory,
         "disk": (job.disk or 0) / (1 << 20),
-        "ports": len(with_named_ports(job).ports) + job.gang,
+        "ports": len(with_named_ports(job).ports) + (1 if job.gang else 0),
     }
 
 

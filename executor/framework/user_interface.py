@@ -155,7 +155,8 @@ class UserInterface:
                 log.at(level, "%s", text)
 
         is_needed = ending.fate is not Fate.LOST
-        self._output.finish(files, _AGENT_RESTART_SECONDS * is_needed, is_needed=is_needed, then=report)
+        patience = _AGENT_RESTART_SECONDS if is_needed else 0
+        self._output.finish(files, patience, is_needed=is_needed, then=report)
 
     def wait_for(self, is_done_within: Callable[[float], bool]) -> None:
         """Waits for slow work, such as a pager or a large result, unless a signal asks for an end."""
@@ -180,5 +181,7 @@ class UserInterface:
         if self.mode is Mode.STOP or not progress.is_over:
             return 0
         ending = progress.deciding().ending
+        if ending and ending.exit_code:
+            return ending.exit_code
         is_incomplete = self._display.is_broken or self._output.is_cut_short or lacks_results
-        return (ending.exit_code if ending else 0) or EXIT_LAUNCH_FAILED * is_incomplete
+        return EXIT_LAUNCH_FAILED if is_incomplete else 0

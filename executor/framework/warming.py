@@ -29,11 +29,13 @@ def fitting_agents(master: Master, job: Job, gpus: int) -> list[AgentView]:
         and all(c.holds(agent.attributes) for c in constraints)
     ]
     if not found:
-        wanted = ", ".join([*map(str, constraints), *[f"{gpus} GPUs"] * bool(gpus)])
-        raise Failure(
-            f"there is no active agent{f' with {wanted}' * bool(wanted)}",
-            "Check the cluster, or ask for less.",
-        )
+        wanted = list(map(str, constraints))
+        if gpus:
+            wanted.append(f"{gpus} GPUs")
+        problem = "there is no active agent"
+        if wanted:
+            problem += f" with {', '.join(wanted)}"
+        raise Failure(problem, "Check the cluster, or ask for less.")
     return found
 
 

@@ -116,10 +116,11 @@ def describe(job: Job, demand: Demand, to: Destination, principal: str | None, d
     """Returns what `submit --dry-run` prints. Variables and secrets are shown by name alone."""
     place = f"in {deployment.executor_image}" if deployment.executor_image else "on the agent's host"
     commands = [job.command, *(process.command for process in job.processes)]
+    placement = f"{job.placement}, as a gang" if job.gang else job.placement
     rows = [
-        ("master", to.master + " (TLS)" * bool(to.tls or to.ca_file)),
-        ("role", to.role + f", as {principal}" * bool(principal)),
-        ("instances", f"{job.instances}, {job.placement}{', as a gang' * job.gang}, {job.retries} retries"),
+        ("master", f"{to.master} (TLS)" if to.tls or to.ca_file else to.master),
+        ("role", f"{to.role}, as {principal}" if principal else to.role),
+        ("instances", f"{job.instances}, {placement}, {job.retries} retries"),
         ("each needs", ", ".join(f"{name} {value:.15g}" for name, value in demand.needs.items() if value)),
         *(("constraint", str(constraint)) for constraint in demand.constraints),
         ("executor", f"{deployment.executor_command or 'gpuexec-executor'}, {place}"),

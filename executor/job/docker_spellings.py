@@ -52,7 +52,9 @@ def mount(text: str) -> Volume | str:
     if kind == "tmpfs":
         words |= {f"{ours}={fields[key]}" for key, ours in _TMPFS_OPTIONS.items() if key in fields}
         return f"{target}:{','.join(sorted(words))}"
-    words |= {fields.get("bind-propagation", "rprivate"), kind, *["nocopy"] * ("volume-nocopy" in flags)}
+    words |= {fields.get("bind-propagation", "rprivate"), kind}
+    if "volume-nocopy" in flags:
+        words.add("nocopy")
     if "bind-create-src" in flags and source:
         words, source = words - {"bind"}, source if source.startswith(("/", "~")) else f"./{source}"
     return Volume.checked(source or "", target, words, text)

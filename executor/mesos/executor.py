@@ -125,14 +125,11 @@ class Executor:
             host = self._find_host(info)
             if host.unenforced:
                 log.warning("%s", statuses.not_enforced(host.unenforced))
-            context, jobs = (
-                ExecutorContext(
-                    self._env, executor, infos, self._words, host, self._subscribed.framework_info
-                ),
-                [],
-            )
+            framework = self._subscribed.framework_info
+            context, jobs = ExecutorContext(self._env, executor, infos, self._words, host, framework), []
             for info in infos:
-                jobs.append((parsed := self._read(info, context)).request.job)
+                parsed = self._read(info, context)
+                jobs.append(parsed.request.job)
                 tasks.append(
                     self._task_class(
                         self._loop,

@@ -213,7 +213,8 @@ def restart_limit(text: str) -> tuple[int, bool]:
         return int(text == "no"), text != "no"
     if not (match := re.fullmatch(r"on-failure(?::([0-9]{1,9}))?", text)):
         raise ValueError(f"`restart` is no, always, unless-stopped or on-failure[:N], not {text[:80]!r}")
-    return (retries + 1 if (retries := int(match[1] or 0)) else 0), False
+    retries = int(match[1] or 0)
+    return (retries + 1 if retries else 0), False
 
 
 def split_warning(text: str) -> tuple[signal.Signals, Duration]:
@@ -241,8 +242,9 @@ def predecessors(processes: Sequence[ProcessSpec], order: Sequence[Sequence[str]
         raise ValueError(f"each process needs a name of its own, and there can be {MAX_PROCESSES} at most")
     before: dict[str, set[str]] = {name: set() for name in by_name}
     for chain in order:
-        for name in (name for name in chain if name not in by_name):
-            raise ValueError(f"`order` names {name!r}, which is not a process")
+        for name in chain:
+            if name not in by_name:
+                raise ValueError(f"`order` names {name!r}, which is not a process")
         for first, second in pairwise(by_name[name] for name in chain):
             for is_wrong, why in (
                 (first.daemon, "a daemon never finishes"),

@@ -159,7 +159,7 @@ def read_command(
         rootfs=rootfs,
         workspace=Workspace(sandbox, sandbox, is_the_sandbox=True),
         confinement=Confinement(
-            open_paths=[sandbox, *filter(None, [rootfs])],
+            open_paths=[sandbox, rootfs] if rootfs else [sandbox],
             view=context.host.view,
             checks_user=os.geteuid() == 0,
         ),
