@@ -206,7 +206,7 @@ class _Filler:
         return True
 
     def _backticks(self, is_quoted: bool) -> None:
-        """The shell removes one level of backslashes from what is in them, and reads the rest as a script."""
+        """Reads a command in backticks. The shell removes one level of backslashes, and runs the rest."""
         match = self._peek(r"`((?:[^`\\]|\\.)*)(`?)")
         assert match
         script = re.sub(r'\\([$`\\"])' if is_quoted else r"\\([$`\\])", r"\1", match[1])
@@ -218,7 +218,8 @@ class _Filler:
             self._emit(f"`{_escaped(filled)}{match[2]}", match.end())
 
     def _arithmetic(self) -> None:
-        """Reads from an opening bracket to its match. Bash runs commands that a value there holds."""
+        """Reads arithmetic to its closing bracket. Only a plain value is safe there, as Bash would run
+        others."""
         depth = 0
         with self._only_plain("in arithmetic"):
             while self.at < len(self.text):

@@ -24,8 +24,10 @@ def _shells_running(line: str) -> Iterator[int]:
 
 
 def halt(line: str) -> None:
-    """Suspends the shell now, and has it killed when the executor exits. The agent destroys the container as
-    soon as that shell is dead, so killing it now would lose the task's last update."""
+    """Suspends the agent's shell that runs `line`, and has that shell killed when the executor exits.
+
+    The agent destroys the container as soon as the shell is dead, so killing it now would lose the task's
+    last update."""
     with suppress(OSError):
         if not (shells := list(_shells_running(line))):
             return

@@ -17,7 +17,7 @@ _START = r"chmod ug\+rx ('[^']*') && exec \1"
 
 
 def call_in(line: str) -> Call | None:
-    """Returns the app's `cmd`, or None if the line is not Marathon's."""
+    """Returns the part of the line that is the app's `cmd`, or None if the line is not Marathon's."""
     found = re.search(_START, line)
     return Call.after(line, found.end()) if found else None
 
