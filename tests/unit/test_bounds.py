@@ -105,11 +105,10 @@ def test_a_log_is_read_whole_and_once_across_rotations(tmp_path, capsysbinary, b
 
 @pytest.mark.parametrize("lines", [0, 1, 3, 280, 999])
 def test_a_tail_goes_back_through_any_number_of_rotated_files(tmp_path, capsysbinary, lines):
-    top = os.open(tmp_path, os.O_RDONLY)
-    file = LogFile(top, (), "stdout", LogSettings(max_size=Size(10), backups=300))
-    for line in (written := [b"%09d\n" % n for n in range(290)]):
-        file.write(line)
-    follower = LogFollower(top, {})
+    written = [b"%09d\n" % n for n in range(290)]
+    for number, line in enumerate(reversed(written)):
+        (tmp_path / (f"stdout.{number}" if number else "stdout")).write_bytes(line)
+    follower = LogFollower(os.open(tmp_path, os.O_RDONLY), {})
     follower.skip_to_last(Log((), "stdout"), lines)
     follower.show(Log((), "stdout"))
     assert capsysbinary.readouterr().out == b"".join(written[max(len(written) - lines, 0) :])
