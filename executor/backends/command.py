@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from executor.backends.launched import Process
 from isolators.base import elf
-from isolators.base.child import Child, Message, Send
+from isolators.base.child import Message, Send, WatchedChild
 from isolators.base.loop import Loop
 from isolators.base.rootfs import Root
 from isolators.edits import User
@@ -92,20 +92,7 @@ def ask_why(loop: Loop, init: int, process: Process, answer: Callable[[Failure |
         with Root(f"/proc/{init}/root") as root:
             check_command(root, process)
 
-    def finish(failure: Failure | None = None) -> None:
-        limit.cancel()
-        loop.unwatch(child.fd)
-        child.close()
+    def finish(failure: Failure | None) -> None:
         answer(failure if failure and failure.exit_code in EXITS_OF_A_BAD_COMMAND else None)
 
-    def hear() -> None:
-        try:
-            next(child.read(), None)
-        except Failure as failure:
-            finish(failure)
-        except EOFError:
-            finish()
-
-    child = Child(look, "check the command", Message)
-    limit = loop.after(_LOOK_SECONDS, finish)
-    loop.watch(child.fd, hear)
+    WatchedChild(loop, look, "check the command", Message, on_end=finish, limit=_LOOK_SECONDS)

@@ -1,11 +1,11 @@
 """Announces a task in a ZooKeeper ServerSet. kazoo has threads and can block, so it runs in a child."""
 
 import logging
+import math
 import os
 import signal
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -17,7 +17,7 @@ from executor import documents
 from executor.config import AnnouncerSettings
 from executor.job.keys.supervision import Announce
 from isolators.base import log
-from isolators.base.child import Child, Message, Send, wait_readable
+from isolators.base.child import Message, Send, TimeIsUp, WatchedChild
 from isolators.base.loop import Loop
 from isolators.contract import Settings
 from isolators.errors import Failure, Invalid, blamed_on_the_host
@@ -144,44 +144,38 @@ class Announcer:
         shard: int,
         fail: Callable[[Failure], None],
     ) -> None:
-        self._loop, self._fail = loop, fail
+        self._settings, self._fail = settings, fail
         path = serverset_path(announce, settings)
         content = member(announce, settings.hostname or socket.gethostname(), ports, shard)
-        late = Failure(
-            f"cannot reach ZooKeeper at {settings.ensemble} within {settings.timeout}",
-            "Check announcer.ensemble.",
-        )
-        self._timer = loop.after(settings.timeout, lambda: fail(late))
-        self._child: Child | None = Child(
+        self.child = WatchedChild(
+            loop,
             lambda send: _stay_joined(settings, path, content, send),
             "announce the task",
             _Joined,
+            on_messages=self._joined,
+            on_end=self._ended,
+            limit=settings.timeout,
             awaited_signals=(_LEAVE, _REJOIN),
         )
-        loop.watch(self._child.fd, self._hear)
 
-    def _hear(self) -> None:
-        assert self._child
-        try:
-            for joined in self._child.read():
-                self._timer.cancel()
-                log.info("announced as %s", joined.node)
-        except (Failure, EOFError) as error:
-            self.close()
-            self._fail(
-                error
-                if isinstance(error, Failure)
-                else Failure("the announcer was killed", "Look in `dmesg`.")
-            )
+    def _joined(self, joinings: list[_Joined]) -> None:
+        self.child.set_limit(math.inf)
+        for joined in joinings:
+            log.info("announced as %s", joined.node)
+
+    def _ended(self, result: _Joined | Failure | None) -> None:
+        if isinstance(result, TimeIsUp):
+            problem = f"cannot reach ZooKeeper at {self._settings.ensemble} within {self._settings.timeout}"
+            self._fail(Failure(problem, "Check announcer.ensemble."))
+        elif isinstance(result, Failure):
+            self._fail(result)
+        else:
+            self._fail(Failure("the announcer was killed", "Look in `dmesg`."))
 
     def close(self) -> None:
-        """Leaves the set at once, rather than when the session expires."""
-        self._timer.cancel()
-        if child := self._child:
-            self._child = None
-            self._loop.unwatch(child.fd)
-            child.signal(_LEAVE)
-            with suppress(Failure, EOFError):
-                while wait_readable(child.fd, _LEAVE_SECONDS):
-                    list(child.read())
-            child.close()
+        """Tells the child to leave the ServerSet now, rather than when its session expires.
+
+        This does not wait. The supervisor must not exit before `child` is gone, or the address stays."""
+        self.child.mute()
+        self.child.signal(_LEAVE)
+        self.child.set_limit(_LEAVE_SECONDS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from isolators.base.child import Child, Message, Send
+from isolators.base.child import Message, Send, WatchedChild
 from isolators.base.loop import Loop
 from isolators.base.units import Size
 from isolators.errors import Failure
@@ -25,38 +25,26 @@ class DiskWatch:
     ) -> None:
         self._loop, self._size, self._limit = loop, measure, limit
         self._interval, self._exceeded = interval, exceeded
-        self._child: Child | None = None
+        self._child: WatchedChild | None = None
         self._timer = loop.after(interval, self._measure)
 
     def _measure(self) -> None:
         def work(send: Send) -> None:
             send(_Measured(self._size()))
 
-        self._child = Child(work, "measure the task's disk use", _Measured)
-        self._loop.watch(self._child.fd, self._hear)
+        self._child = WatchedChild(
+            self._loop, work, "measure the task's disk use", _Measured, on_end=self._judge
+        )
 
-    def _hear(self) -> None:
-        assert self._child
-        problem = None
-        try:
-            for measured in self._child.read():
-                if measured.size > self._limit:
-                    problem = (
-                        f"the task has written {Size(measured.size)}, and its disk limit is {self._limit}"
-                    )
-        except Failure as failure:
-            problem = failure.problem
-        except EOFError:
-            pass
-        self.close()
-        if problem:
-            self._exceeded(problem)
+    def _judge(self, result: _Measured | Failure | None) -> None:
+        if isinstance(result, Failure):
+            self._exceeded(result.problem)
+        elif result and result.size > self._limit:
+            self._exceeded(f"the task has written {Size(result.size)}, and its disk limit is {self._limit}")
         else:
             self._timer = self._loop.after(self._interval, self._measure)
 
     def close(self) -> None:
         self._timer.cancel()
-        if child := self._child:
-            self._child = None
-            self._loop.unwatch(child.fd)
-            child.close()
+        if self._child:
+            self._child.cancel()

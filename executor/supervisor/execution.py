@@ -132,8 +132,8 @@ class Execution:
         def answered(answer: probes.Answer) -> None:
             self._set_timer(call.wait if answer.ok else 0, self._call_next)
 
-        self._probe = probes.Probe(self._loop, self._container, _CALL_SECONDS, answered)
-        self._probe.ask(partial(probes.post, port_number(call.port, self._request.inner_ports), call.path))
+        post = partial(probes.post, port_number(call.port, self._request.inner_ports), call.path)
+        self._probe = probes.ask(self._loop, self._container, post, _CALL_SECONDS, answered)
 
     def _send_stop_signal(self) -> None:
         if self.stopped_by is None:

@@ -1,7 +1,8 @@
 """The supervisor's side of GPU health: hears the monitor, quarantines, and fails the task."""
 
+import math
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,8 +14,8 @@ from executor.job.request import Outcome
 from executor.state.usage import GpuUse
 from executor.supervisor.gpu_meter import GpuMeter, WatchedTask
 from isolators.base import log
-from isolators.base.child import Child, Send
-from isolators.base.loop import Loop, Timer
+from isolators.base.child import Send, TimeIsUp, WatchedChild
+from isolators.base.loop import Loop
 from isolators.base.read_ahead import read_ahead
 from isolators.errors import Cause, Failure
 from isolators.gpu.health.judgement import Fault, Health, Incident, Sample
@@ -49,6 +50,11 @@ def _find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -
     find_hung(library, gpus, patience, send)
 
 
+def _warn_unwatched(result: object) -> None:
+    reason = result if isinstance(result, Failure) else "NVML crashed"
+    log.warning("the GPUs' health is no longer watched: %s", reason)
+
+
 class GpuWatch:
     """Watches a running task's GPUs, and fails the task when one of them has a fault.
 
@@ -67,56 +73,72 @@ class GpuWatch:
         self.health = Health(settings.health, container.gpus)
         self._meter = GpuMeter(self.health, settings, task)
         self._quarantined: set[str] = set()
-        self._monitor: Child | None = None
-        self._timer: Timer = loop.after(_HEAD_START_SECONDS, self._begin)
-        self._has_begun = False
+        self._monitor: WatchedChild | None = None
+        self._head_start = loop.after(_HEAD_START_SECONDS, self._begin)
         self._patience = float(settings.nvml_timeout)
-        self._is_seeking_hang = False
 
     def _begin(self) -> None:
-        self._has_begun = True
-        self._watch(is_new=True)
+        self._head_start.cancel()
+        self._sample(is_new=True)
 
-    def _start(self, work: Callable[[Send], None]) -> None:
-        self.close()
-        self._monitor = Child(work, "watch the GPUs", Sample | Incident, awaited_signals=[_LAST_LOOK])
-        self._loop.watch(self._monitor.fd, self._hear)
+    def _start(
+        self,
+        work: Callable[[Send], None],
+        on_messages: Callable[[list[Sample | Incident]], None],
+        on_end: Callable[[object], None],
+        limit: float,
+    ) -> WatchedChild:
+        self._monitor = WatchedChild(
+            self._loop,
+            work,
+            "watch the GPUs",
+            Sample | Incident,
+            on_messages=on_messages,
+            on_end=on_end,
+            limit=limit,
+            awaited_signals=[_LAST_LOOK],
+        )
+        return self._monitor
 
-    def _watch(self, is_new: bool) -> None:
+    def _sample(self, *, is_new: bool) -> None:
+        """Starts the child that samples the GPUs. Each of its reports renews its time limit."""
         container, interval = self._container, self._settings.health.sample_interval
-        self._start(partial(_watch, container.nvml, container.gpus, interval, is_new))
-        self._is_seeking_hang = False
-        self._expect_word(self._patience)
 
-    def _expect_word(self, seconds: float) -> None:
-        self._timer.cancel()
-        self._timer = self._loop.after(seconds, self._seek_hang)
+        def hear(reports: list[Sample | Incident]) -> None:
+            monitor.set_limit(interval + self._patience)
+            self._hear(reports)
+
+        def ended(result: object) -> None:
+            if isinstance(result, TimeIsUp):
+                self._seek_hang()
+            else:
+                _warn_unwatched(result)
+
+        work = partial(_watch, container.nvml, container.gpus, interval, is_new)
+        monitor = self._start(work, hear, ended, self._patience)
 
     def _seek_hang(self) -> None:
-        self._start(
-            partial(_find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
-        )
-        self._is_seeking_hang = True
-        # If none hangs, opening them all may just take that long.
+        """Starts the child that asks each GPU apart, under time limits of its own. Then sampling resumes."""
+
+        def ended(result: object) -> None:
+            if isinstance(result, Failure):
+                _warn_unwatched(result)
+            else:
+                self._sample(is_new=False)
+
+        work = partial(_find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
+        self._start(work, self._hear, ended, math.inf)
+        # If no GPU hangs, opening them all may just take that long.
         self._patience *= 2
 
-    def _hear(self) -> None:
-        assert self._monitor
-        try:
-            reports = list(self._monitor.read())
-        except (Failure, EOFError) as error:
-            if self._is_seeking_hang and isinstance(error, EOFError):
-                self._watch(is_new=False)
-            else:
-                log.warning("the GPUs' health is no longer watched: %s", str(error) or "NVML crashed")
-                self.close()
-            return
-        if not self._is_seeking_hang:
-            self._expect_word(self._settings.health.sample_interval + self._patience)
+    def _hear(self, reports: list[Sample | Incident]) -> None:
         # To NVML, a GPU that it may no longer open looks lost.
         lost_access = self._lost_access()
-        for failure in [lost_access] if lost_access else list(filter(None, map(self._judge, reports))):
+        for failure in [lost_access] if lost_access else self._failures_in(reports):
             self._fail(failure)
+
+    def _failures_in(self, reports: list[Sample | Incident]) -> list[Failure]:
+        return [failure for failure in map(self._judge, reports) if failure]
 
     def _judge(self, report: Sample | Incident) -> Failure | None:
         if isinstance(report, Sample):
@@ -167,29 +189,36 @@ class GpuWatch:
     def use(self, seconds: float) -> list[GpuUse]:
         return self._meter.use(seconds)
 
-    def last_look(self) -> Failure | None:
+    def last_look(self, wake: Callable[[], None]) -> Generator[None, object, Failure | None]:
         """Looks once more for a fault when the task has failed. A fault often crashes the task before the
         monitor's report of it arrives."""
-        if not self._has_begun:
-            self._begin()
         if self._monitor is None:
-            return None
-        self._monitor.signal(_LAST_LOOK)
-        with suppress(Failure, TimeoutError):
-            for report in self._monitor.messages(_LAST_LOOK_SECONDS):
-                if failure := self._judge(report):
-                    return failure
-        return None
+            self._begin()
+        assert self._monitor
+        monitor, failures = self._monitor, list[Failure]()
+
+        def hear(reports: list[Sample | Incident]) -> None:
+            monitor.set_limit(_LAST_LOOK_SECONDS)
+            failures.extend(self._failures_in(reports))
+            if failures:
+                monitor.cancel()
+
+        monitor.mute()
+        monitor.on_messages = hear
+        monitor.signal(_LAST_LOOK)
+        monitor.set_limit(_LAST_LOOK_SECONDS)
+        yield from monitor.result(wake)
+        return failures[0] if failures else None
 
     def stop(self) -> None:
-        """Letting go of the driver takes the monitor a while, which the task's report need not wait for."""
-        self._timer.cancel()
+        """Kills the monitor without waiting: it is slow to let go of the driver, and the task's report need
+        not wait for that."""
+        self._head_start.cancel()
         if self._monitor:
-            self._loop.unwatch(self._monitor.fd)
-            self._monitor.signal(signal.SIGKILL)
+            self._monitor.cancel()
 
     def close(self) -> None:
+        """Waits for the monitor to exit. Call this only once the loop has stopped."""
         self.stop()
-        if monitor := self._monitor:
-            self._monitor = None
-            monitor.close()
+        if self._monitor:
+            self._monitor.close()

@@ -16,7 +16,7 @@ from executor.results.tally import TooMuch
 from executor.results.written import ROOT_FOLDER
 from executor.state.records import TaskRecord
 from isolators.base import log
-from isolators.base.child import Child, Message, Send, wait_readable
+from isolators.base.child import Message, Send, TimeIsUp, WatchedChild
 from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure, step
 
@@ -50,7 +50,8 @@ class Handover:
         self, loop: Loop, request: TaskRequest, record: TaskRecord, wake: Callable[[], None]
     ) -> None:
         self._loop, self._request, self._record, self._wake = loop, request, record, wake
-        self._deadline = math.inf
+        self._deadline, self._least_deadline = math.inf, 0.0
+        self._child: WatchedChild | None = None
         self._output = TaskOutput(request.state_dir, record.id)
         if request.output:
             self._output.promise(request.output)
@@ -63,6 +64,11 @@ class Handover:
     def hurry(self, seconds: float) -> None:
         """For a stop that has a time limit. Nothing else cuts the work short."""
         self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._limit_the_child()
+
+    def _limit_the_child(self) -> None:
+        if self._child:
+            self._child.set_limit(max(self._deadline, self._least_deadline) - time.monotonic())
 
     def _in_a_child(
         self, work: Callable[[], Kept | None], doing: str
@@ -70,20 +76,18 @@ class Handover:
         def serve(send: Send) -> None:
             send(_Done(work()))
 
-        least = time.monotonic() + _LEAST_SECONDS
-        with step(doing), Child(serve, doing, _Done) as child:
-            while (seconds := max(self._deadline, least) - time.monotonic()) > 0:
-                self._loop.watch(child.fd, self._wake)
-                timer = self._loop.after(seconds, self._wake)
-                yield
-                timer.cancel()
-                self._loop.unwatch(child.fd)
-                try:
-                    if wait_readable(child.fd, 0) and (done := next(child.read(), None)):
-                        return done.kept if isinstance(done, _Done) else None
-                except EOFError:
-                    raise Failure(f"cannot {doing}: that ended with no word", LOOK_IN_DMESG) from None
-        raise Failure(f"the task was stopped with no time to {doing}", "")
+        self._least_deadline = time.monotonic() + _LEAST_SECONDS
+        with step(doing):
+            self._child = WatchedChild(self._loop, serve, doing, _Done)
+        self._limit_the_child()
+        result: _Done | Failure | None = yield from self._child.result(self._wake)
+        if isinstance(result, TimeIsUp):
+            raise Failure(f"the task was stopped with no time to {doing}", "")
+        if isinstance(result, Failure):
+            raise result
+        if result is None:
+            raise Failure(f"cannot {doing}: that ended with no word", LOOK_IN_DMESG)
+        return result.kept
 
     def keep_root(self, outcome: Outcome) -> Generator[None, object, Outcome]:
         """Puts what the task wrote in its root out of the way of the clean-up. On one filesystem that takes a

@@ -4,13 +4,13 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from functools import partial
+from typing import Protocol
 
 from executor.backends.container import Container
 from executor.job.keys.program import argv_of
 from executor.job.keys.supervision import HealthCheck
 from isolators.base import linux
-from isolators.base.child import Child, Message, Send
+from isolators.base.child import Message, Send, TimeIsUp, WatchedChild
 from isolators.base.loop import Loop
 from isolators.errors import Failure
 
@@ -68,75 +68,76 @@ def post(port: int, path: str) -> Answer:
     return Answer(True, "it replied", _http("POST", f"http://{_HOST}:{port}{path}")[0])
 
 
-class Probe:
-    """One check of a task, such as an HTTP request or a command.
+class Probe(Protocol):
+    """One check of a task that is under way. It calls back once, unless it is cancelled."""
 
-    It calls back once, unless it is cancelled.
-    """
+    def cancel(self) -> None: ...
+
+
+def _no_answer(timeout: float) -> Answer:
+    return Answer(False, f"no answer came within {timeout:g} s")
+
+
+class _CommandProbe:
+    """Runs a check's command in the container, and kills the command at the check's timeout."""
 
     def __init__(
-        self, loop: Loop, container: Container, timeout: float, on_answer: Callable[[Answer], None]
+        self, loop: Loop, container: Container, check: HealthCheck, on_answer: Callable[[Answer], None]
     ) -> None:
-        self._loop, self._container, self._on_answer = loop, container, on_answer
-        self._stop: Callable[[], None] | None = lambda: None
-        self._timer = loop.after(
-            timeout, partial(self._answer, Answer(False, f"no answer came within {timeout:g} s"))
-        )
-
-    def run_command(self, check: HealthCheck) -> None:
-        def exited(code: int) -> None:
-            self._answer(
-                Answer(
-                    code == 0,
-                    process.error or f"its command exited with status {code}",
-                    code if code >= 0 else None,
-                )
-            )
-
+        self._on_answer, self._is_over = on_answer, False
         with open(os.devnull, "r+b") as null:
-            process = self._container.spawn(argv_of(check.command or ()), [null.fileno()] * 3, exited)
-        self._stop = partial(process.signal, signal.SIGKILL)
+            self._process = container.spawn(argv_of(check.command or ()), [null.fileno()] * 3, self._exited)
+        self._timer = loop.after(check.timeout, lambda: self._answer(_no_answer(check.timeout)))
 
-    def ask(self, question: Callable[[], Answer], unreachable_value: int | None = None) -> None:
-        launched = self._container.launched
-
-        def work(send: Send) -> None:
-            if launched.has_own_network:
-                names = ["user"] * (os.geteuid() != 0) + ["net"]
-                for fd in [os.open(f"/proc/{launched.pid}/ns/{name}", os.O_RDONLY) for name in names]:
-                    linux.setns(fd)
-            try:
-                send(question())
-            except OSError as error:
-                send(Answer(False, error.strerror or str(error), unreachable_value))
-            # http.client has many kinds of error. Each is only a failed check, and may quote a secret.
-            except Exception as error:
-                send(Answer(False, f"its answer is not HTTP ({type(error).__name__})", unreachable_value))
-
-        def hear() -> None:
-            try:
-                for answer in child.read():
-                    self._answer(answer)
-            except (Failure, EOFError) as error:
-                self._answer(Answer(False, str(error) or "the check was killed"))
-
-        def stop() -> None:
-            self._loop.unwatch(child.fd)
-            child.close()
-
-        child, self._stop = Child(work, "ask the task", Answer), stop
-        self._loop.watch(child.fd, hear)
+    def _exited(self, code: int) -> None:
+        text = self._process.error or f"its command exited with status {code}"
+        self._answer(Answer(code == 0, text, code if code >= 0 else None))
 
     def _answer(self, answer: Answer) -> None:
-        if self._stop:
+        if not self._is_over:
             self.cancel()
             self._on_answer(answer)
 
     def cancel(self) -> None:
-        self._timer.cancel()
-        if stop := self._stop:
-            self._stop = None
-            stop()
+        if not self._is_over:
+            self._is_over = True
+            self._timer.cancel()
+            self._process.signal(signal.SIGKILL)
+
+
+def ask(
+    loop: Loop,
+    container: Container,
+    question: Callable[[], Answer],
+    timeout: float,
+    on_answer: Callable[[Answer], None],
+    unreachable_value: int | None = None,
+) -> Probe:
+    """Calls `question` in a child that is on the task's network."""
+    launched = container.launched
+
+    def work(send: Send) -> None:
+        if launched.has_own_network:
+            names = ["net"] if os.geteuid() == 0 else ["user", "net"]
+            for fd in [os.open(f"/proc/{launched.pid}/ns/{name}", os.O_RDONLY) for name in names]:
+                linux.setns(fd)
+        try:
+            send(question())
+        except OSError as error:
+            send(Answer(False, error.strerror or str(error), unreachable_value))
+        # http.client has many kinds of error. Each is only a failed check, and may quote a secret.
+        except Exception as error:
+            send(Answer(False, f"its answer is not HTTP ({type(error).__name__})", unreachable_value))
+
+    def ended(result: Answer | Failure | None) -> None:
+        if isinstance(result, Answer):
+            on_answer(result)
+        elif isinstance(result, TimeIsUp):
+            on_answer(_no_answer(timeout))
+        else:
+            on_answer(Answer(False, str(result) if result else "the check was killed"))
+
+    return WatchedChild(loop, work, "ask the task", Answer, on_end=ended, limit=timeout)
 
 
 class Checker:
@@ -147,12 +148,12 @@ class Checker:
         loop: Loop,
         container: Container,
         check: HealthCheck,
-        ask: Callable[[], Answer] | None,
+        question: Callable[[], Answer] | None,
         is_snoozed: Callable[[], bool],
         on_answer: Callable[[Answer], None],
     ) -> None:
-        """With nothing to `ask`, it runs the check's command."""
-        self._loop, self._container, self._check, self._ask = loop, container, check, ask
+        """With no `question` to ask over the network, the checker runs the check's command."""
+        self._loop, self._container, self._check, self._question = loop, container, check, question
         self._is_snoozed, self._on_answer = is_snoozed, on_answer
         self._probe: Probe | None = None
         self._timer = loop.after(check.delay, self._begin)
@@ -161,11 +162,14 @@ class Checker:
         if self._is_snoozed():
             self._answered(Answer(True, "it is snoozed"))
             return
-        self._probe = Probe(self._loop, self._container, self._check.timeout, self._answered)
-        if self._ask is None:
-            self._probe.run_command(self._check)
+        loop, container, check = self._loop, self._container, self._check
+        if self._question is None:
+            self._probe = _CommandProbe(loop, container, check, self._answered)
         else:
-            self._probe.ask(self._ask, None if self._check.http else 0)
+            unreachable_value = None if check.http else 0
+            self._probe = ask(
+                loop, container, self._question, check.timeout, self._answered, unreachable_value
+            )
 
     def _answered(self, answer: Answer) -> None:
         self._timer = self._loop.after(self._check.interval, self._begin)

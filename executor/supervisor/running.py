@@ -3,7 +3,7 @@
 import os
 import signal
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from executor.state.usage import Use
 from executor.supervisor import disk_use
 from executor.supervisor.execution import Execution
 from executor.supervisor.meter import Meter
-from executor.supervisor.processes import Wiring
+from executor.supervisor.processes import ProcessEnding, Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
 from isolators.base.loop import Loop
@@ -134,8 +134,9 @@ class RunningTask:
         # A command that outlasts its grace goes with the container.
         return -signal.SIGKILL if self.execution.stopped_by else None
 
-    def verdict(self) -> Outcome:
-        """Why it ended. A stop's reason stands; then come the hardware, memory, and the task's own exit."""
+    def verdict(self, wake: Callable[[], None]) -> Generator[None, object, Outcome]:
+        """Says why the task ended. A stop's reason comes first, then a GPU's fault, then memory, and then the
+        task's own exit. It yields while the GPUs are looked at, and calls `wake` to be resumed."""
         execution = self.execution
         ending = execution.deciding_ending()
         if stopped := execution.stopped_by:
@@ -146,8 +147,15 @@ class RunningTask:
         outcome = execution.own_outcome()
         if outcome and not outcome.exit_code:
             return outcome
-        if self.gpu_watch and (fault := self.gpu_watch.last_look()):
-            return Outcome.of(fault)
+        failed = self._why_it_failed(outcome, ending)
+        if self.gpu_watch:
+            # The loop runs during the last look, and must start no process in the ended container.
+            execution.halt()
+            if fault := (yield from self.gpu_watch.last_look(wake)):
+                return Outcome.of(fault)
+        return failed
+
+    def _why_it_failed(self, outcome: Outcome | None, ending: ProcessEnding | None) -> Outcome:
         if ending.out_of_memory if outcome and ending else self.container.oom_kills():
             limit, peak = self._request.job.memory, self.container.peak_memory
             facts = f"its limit is {limit}" if limit else "it has no limit of its own"

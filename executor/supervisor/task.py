@@ -24,6 +24,7 @@ from executor.supervisor.launcher_child import LauncherChild
 from executor.supervisor.registration import Registration
 from executor.supervisor.streams import Streams
 from isolators.base import linux, log, programs
+from isolators.base.child import WatchedChild
 from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, step
 
@@ -68,7 +69,7 @@ class _Progress(Enum):
     STOPPING = auto()
     OUTLASTED_KILL = auto()
     CONTAINER_ENDED = auto()
-    HANDOVER_MOVED_ON = auto()
+    CHILD_GONE = auto()
 
 
 # An Outcome ends the task on the spot.
@@ -86,6 +87,8 @@ class Task:
         self._streams, self._listener = streams, listener
         self._running: RunningTask | None = None
         self._handover: Handover | None = None
+        # The launcher must be gone before the lease is released, and the announcer before the supervisor is.
+        self._awaited_children: list[WatchedChild] = []
         self._after_report = ExitStack()
         self._events = deque[_Event]()
         self._life = self._live()
@@ -113,6 +116,8 @@ class Task:
                 usage = task.use()
         with _cleaning_up():
             processes.close()
+        for child in self._awaited_children:
+            yield from child.result(self._wake)
         if task and self._handover:
             outcome = yield from self._handover.keep_root(outcome)
         if registration:
@@ -136,7 +141,8 @@ class Task:
         # Launch. That takes longest, so it goes first, and the rest is imported and made ready meanwhile.
         launcher = LauncherChild(loop, request, config, registration, self._tell)
         connections.callback(launcher.let_go)
-        processes.callback(launcher.close)
+        processes.callback(launcher.child.cancel)
+        self._awaited_children.append(launcher.child)
         record.cgroups.expect_moves(registration.guard.pid)
         from executor.supervisor import control, handover, running, watchers
 
@@ -148,9 +154,7 @@ class Task:
         )
         connections.callback(server.close)
         registration.note_start()
-        self._handover = handover.Handover(
-            loop, request, record, lambda: self._tell(_Progress.HANDOVER_MOVED_ON)
-        )
+        self._handover = handover.Handover(loop, request, record, self._wake)
         launched = yield
         if not isinstance(launched, Launched):
             assert isinstance(launched, _Stop | Outcome)
@@ -158,7 +162,7 @@ class Task:
 
         # Start the job's processes. From here on nothing is imported, so an upgrade cannot hurt.
         registration.note_launched(launched)
-        container = registration.backend.attach(loop, launched, launcher.pid, record)
+        container = registration.backend.attach(loop, launched, launcher.child.pid, record)
         processes.callback(container.close)
         container.when_ended(
             lambda: self._tell(_Progress.CONTAINER_ENDED), lambda: self._tell(_Progress.OUTLASTED_KILL)
@@ -175,15 +179,17 @@ class Task:
             on_idle=registration.note_idle,
             stop=self.stop,
         )
-        record.cgroups.expect_moves(launcher.pid)
+        record.cgroups.expect_moves(launcher.child.pid)
         # The root's last unmount flushes its filesystem, which must not hold up the GPUs or the report.
-        self._after_report.callback(os.close, os.open(f"/proc/{launcher.pid}/ns/mnt", os.O_RDONLY))
+        self._after_report.callback(os.close, os.open(f"/proc/{launcher.child.pid}/ns/mnt", os.O_RDONLY))
         processes.callback(task.halt)
         connections.callback(task.close_folders)
         self._after_report.callback(task.meter.cgroups.close)
         if task.gpu_watch:
             self._after_report.callback(task.gpu_watch.close)
-        launcher.close()
+        # The init and the router become this process's children only when the launcher has exited, and the
+        # loop cannot reap them before that. The launcher is idle by now, so this wait is brief.
+        launcher.child.close()
         container.when_cut_off(lambda: self.stop(request.kill_grace, Outcome.of(_cut_off())))
 
         # Supervise, until the container has ended.
@@ -197,7 +203,7 @@ class Task:
             elif event is _Progress.OUTLASTED_KILL:
                 registration.note_unkillable()
                 if not self._listener.waits_for_unkillable(str(stuck := unkillable())):
-                    verdict = task.verdict()
+                    verdict = yield from task.verdict(self._wake)
                     return replace(
                         verdict, summary=f"{verdict.summary}, but {stuck.problem}", remedy=stuck.remedy
                     )
@@ -222,7 +228,10 @@ class Task:
                     registration.note_health,
                 )
                 watching.enter_context(closing(watch))
-        return task.verdict()
+                if watch.announcer:
+                    self._awaited_children.append(watch.announcer.child)
+        watching.close()
+        return (yield from task.verdict(self._wake))
 
     def start(self) -> None:
         if self._events:
@@ -239,6 +248,9 @@ class Task:
     def _tell(self, event: _Event) -> None:
         self._events.append(event)
         self._hand_over_events()
+
+    def _wake(self) -> None:
+        self._tell(_Progress.CHILD_GONE)
 
     def _hand_over_events(self) -> None:
         """One at a time: the handling of one can cause the next."""

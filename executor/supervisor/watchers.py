@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from executor.config import Config
 from executor.job.keys.supervision import HealthCheck
@@ -20,6 +20,9 @@ from executor.supervisor.running import RunningTask
 from isolators.base import log
 from isolators.base.loop import Loop
 from isolators.errors import Cause, Failure
+
+if TYPE_CHECKING:
+    from executor.supervisor.announcer import Announcer
 
 _KILLED = 137
 # Mesos has no reason for the end itself, and this one names the check.
@@ -35,8 +38,8 @@ class HealthListener(Protocol):
         """Called when the result of the TaskInfo's `check` changes."""
 
 
-# Takes what to call if it fails, and returns what leaves the set.
-MakeAnnouncer = Callable[[Loop, Callable[[Failure], None]], Callable[[], None]]
+MakeAnnouncer = Callable[[Loop, Callable[[Failure], None]], "Announcer"]
+"""Starts announcing a task. The second argument is called if the announcing fails."""
 
 
 def prepare(request: TaskRequest, config: Config) -> MakeAnnouncer | None:
@@ -55,9 +58,7 @@ def prepare(request: TaskRequest, config: Config) -> MakeAnnouncer | None:
     from executor.supervisor.announcer import Announcer, serverset_path
 
     serverset_path(announce, config.announcer)
-    return lambda loop, fail: (
-        Announcer(loop, config.announcer, announce, request.ports, job.instance, fail).close
-    )
+    return lambda loop, fail: Announcer(loop, config.announcer, announce, request.ports, job.instance, fail)
 
 
 def _warn(number: signal.Signals, send_signal: Callable[[int], object]) -> None:
@@ -115,10 +116,12 @@ class Watchers:
             self._closers.append(
                 DiskWatch(loop, task.disk_use, limit, config.resources.disk_interval, self._out_of_disk).close
             )
+        self.announcer = None
         if make_announcer:
-            self._closers.append(
-                make_announcer(loop, lambda failure: stop(request.kill_grace, Outcome.of(failure)))
+            self.announcer = make_announcer(
+                loop, lambda failure: stop(request.kill_grace, Outcome.of(failure))
             )
+            self._closers.append(self.announcer.close)
 
     def _repeat(
         self, check: HealthCheck, is_snoozed: Callable[[], bool], on_answer: Callable[[Answer], None]
