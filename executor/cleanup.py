@@ -157,6 +157,16 @@ def clean_up_after(state_dir: str, task_id: str) -> None:
         _clean_up(state_dir, task_id, records.read(state_dir, task_id), OWN_PATIENCE, True, is_witness=True)
 
 
+def needs_recovery(state_dir: str) -> bool:
+    """Says whether `recover` has anything to do. Unlike `recover`, this never waits."""
+    leases = Leases(state_dir)
+    leased = {name.removesuffix(".json") for name in storage.list_folder(leases.folder)}
+    live = set(records.live_ids(state_dir))
+    if any(records.supervisor_is_gone(state_dir, task_id) for task_id in live):
+        return True
+    return not all(map(leases.tenant_lives, leased - live))
+
+
 def recover(state_dir: str, *, sees_host: bool = True) -> None:
     """Cleans up after every crashed task, and releases the leases of other engines' ended containers.
 

@@ -4,6 +4,7 @@ Any process may repeat the move. Nothing is removed from its old place until it 
 
 import errno
 import os
+from collections.abc import Callable
 
 from executor.results import written
 from executor.results.copying import Links, copy
@@ -38,15 +39,13 @@ def _plan(state_dir: str, task_id: str) -> tuple[list[tuple[str, str]], str]:
     return sorted(item for item in noted.folders.items() if os.path.isdir(item[1])), kept_folder
 
 
-def needs_copying(state_dir: str, task_id: str) -> bool:
-    """Whether `gather` must copy between filesystems, and so will take longer than a few renames."""
-    folders, kept_folder = _plan(state_dir, task_id)
-    return any(storage.mount_of(folder) != storage.mount_of(kept_folder) for _, folder in folders)
+def _rename(folder: str, parent: int, name: str) -> None:
+    os.rename(folder, name, dst_dir_fd=parent)
 
 
 def _move(folder: str, parent: int, name: str) -> None:
     try:
-        os.rename(folder, name, dst_dir_fd=parent)
+        _rename(folder, parent, name)
         return
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.ENOTEMPTY, errno.EEXIST, errno.EACCES):
@@ -68,14 +67,28 @@ def _move(folder: str, parent: int, name: str) -> None:
     storage.remove_tree(folder)
 
 
-def gather(state_dir: str, task_id: str) -> None:
-    """Moves what a task wrote into its kept `root/`. Its processes must have ended or been sent SIGKILL."""
+def _move_all(state_dir: str, task_id: str, move: Callable[[str, int, str], None], patience: float) -> None:
     if not _plan(state_dir, task_id)[0]:
         return
-    with step("keep what the task wrote"), storage.locked(History(state_dir).folder_of(task_id)):
+    with storage.locked(History(state_dir).folder_of(task_id), patience=patience):
         folders, kept_folder = _plan(state_dir, task_id)
         for path, folder in folders:
             is_root = path == "/"
             top = kept_folder if is_root else storage.make_folder(f"{kept_folder}/{ROOT_FOLDER}")
             with Root(top) as root, root.locate(ROOT_FOLDER if is_root else path, create=True) as at:
-                _move(folder, at.folder_fd, at.name)
+                move(folder, at.folder_fd, at.name)
+
+
+def gather(state_dir: str, task_id: str) -> None:
+    """Moves what a task wrote into its kept `root/`. Its processes must have ended or been sent SIGKILL."""
+    with step("keep what the task wrote"):
+        _move_all(state_dir, task_id, _move, storage.LONG_LOCK_SECONDS)
+
+
+def gather_at_once(state_dir: str, task_id: str) -> bool:
+    """Does as much of `gather` as takes only renames and no wait. Returns whether that was all of it."""
+    try:
+        _move_all(state_dir, task_id, _rename, 0)
+    except (OSError, storage.LockTimeout):
+        return False
+    return True

@@ -90,14 +90,13 @@ class Handover:
         return result.kept
 
     def keep_root(self, outcome: Outcome) -> Generator[None, object, Outcome]:
-        """Puts what the task wrote in its root out of the way of the clean-up. On one filesystem that takes a
-        rename, and no child."""
+        """Moves what the task wrote in its root out of the way of the clean-up.
+
+        On one filesystem that takes a rename. A copy, or a wait for the folder's lock, takes a child."""
         task = self._request.state_dir, self._record.id
         try:
-            with step(doing := "keep what the task wrote"):
-                if gathering.needs_copying(*task):
-                    yield from self._in_a_child(partial(gathering.gather, *task), doing)
-                gathering.gather(*task)
+            if not gathering.gather_at_once(*task):
+                yield from self._in_a_child(partial(gathering.gather, *task), "keep what the task wrote")
         except Failure as failure:
             return _spoiled(outcome, failure)
         return outcome

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 
 from msgspec.structs import replace
@@ -17,7 +18,14 @@ from executor.state.history import LOG_FILE, History, Summary
 from executor.state.usage import Use
 from executor.supervisor.guard import Guard
 from isolators.base import log, storage
-from isolators.errors import Cause, Failure
+from isolators.base.child import Message, Send, WatchedChild
+from isolators.base.loop import Loop
+from isolators.errors import LOOK_IN_DMESG, Cause, Failure
+
+
+class _Release(Message):
+    obstacle: str | None
+    """Why a process of the task may remain, or None if the task has been released."""
 
 
 class Registration:
@@ -28,7 +36,6 @@ class Registration:
         self._request, self._config, self._history = request, config, History(request.state_dir)
         self._is_released = False
         state_dir, workspace, job = request.state_dir, request.workspace, request.job
-        cleanup.recover(state_dir, sees_host=not (workspace and workspace.is_in_own_rootfs))
         if not request.dry_run:
             check_room(storage.make_folder(state_dir))
         name = choice.name_for(request, config)
@@ -121,15 +128,31 @@ class Registration:
     def note_unkillable(self) -> None:
         cleanup.mark_unkillable(self._request.state_dir, self.record.id)
 
-    def release(self) -> None:
-        """Frees the task's GPUs, once its processes are proved to be gone."""
+    def release_at_once(self) -> None:
+        """Frees the task's GPUs if its processes can be proved gone with no wait, as is usual."""
+        self._is_released = cleanup.release(self._request.state_dir, self.record, 0, is_own=True) is None
+
+    def release(self, loop: Loop, wake: Callable[[], None]) -> Generator[None, object, None]:
+        """Frees the task's GPUs if `release_at_once` could not, or else marks the task as unkillable.
+
+        The proof may have to wait for the kernel, for Docker or for a lock, so a child gets it. Each of those
+        waits has a limit of its own."""
+        if self._is_released:
+            return
         has_waited = self._history.is_unkillable(self.record.id)
         patience = cleanup.GLANCE if has_waited else cleanup.OWN_PATIENCE
-        obstacle = cleanup.release(self._request.state_dir, self.record, patience, is_own=True)
-        self._is_released = obstacle is None
-        if obstacle:
+
+        def work(send: Send) -> None:
+            obstacle = cleanup.release(self._request.state_dir, self.record, patience, is_own=True)
+            send(_Release(str(obstacle) if obstacle else None))
+
+        result = yield from WatchedChild(loop, work, "clean up after the task", _Release).result(wake)
+        if not isinstance(result, _Release):
+            raise result or Failure("the task's clean-up ended with no word", LOOK_IN_DMESG)
+        self._is_released = result.obstacle is None
+        if result.obstacle:
             self.note_unkillable()
-            log.at(log.INFO if has_waited else log.WARNING, "%s", obstacle)
+            log.at(log.INFO if has_waited else log.WARNING, "%s", result.obstacle)
 
     def _discard(self) -> None:
         from executor.results import retention

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 from msgspec.structs import replace
 
 from executor.backends.launched import Launched
-from executor.cleanup import unkillable
+from executor.cleanup import needs_recovery, recover, unkillable
 from executor.config import Config
 from executor.job import packing
 from executor.job.request import Outcome, TaskRequest
@@ -24,7 +24,7 @@ from executor.supervisor.launcher_child import LauncherChild
 from executor.supervisor.registration import Registration
 from executor.supervisor.streams import Streams
 from isolators.base import linux, log, programs
-from isolators.base.child import WatchedChild
+from isolators.base.child import Message, WatchedChild
 from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure, as_failure, step
 
@@ -102,9 +102,12 @@ class Task:
         try:
             linux.become_subreaper()
             programs.allow_more_files(_FILES_PER_PROCESS * len(self._request.job.processes))
-            with step(f"use the state folder {self._request.state_dir}"):
-                registration = Registration(self._request, self._config, self._after_report)
-            outcome = yield from self._launch_and_supervise(registration, processes, connections)
+            with step(doing := f"use the state folder {self._request.state_dir}"):
+                outcome = yield from self._recover_others(doing)
+            if outcome is None:
+                with step(doing):
+                    registration = Registration(self._request, self._config, self._after_report)
+                outcome = yield from self._launch_and_supervise(registration, processes, connections)
         except Exception as error:
             outcome = _outcome_of(error, "supervise the task" if self._running else "launch the task")
         task, self._running, usage = self._running, None, Use()
@@ -118,11 +121,14 @@ class Task:
             processes.close()
         for child in self._awaited_children:
             yield from child.result(self._wake)
+        if registration:
+            with _cleaning_up():
+                registration.release_at_once()
         if task and self._handover:
             outcome = yield from self._handover.keep_root(outcome)
         if registration:
             with _cleaning_up():
-                registration.release()
+                yield from registration.release(self._loop, self._wake)
                 if task:
                     task.execution.drain_output()
                 registration.note_end(outcome, usage)
@@ -132,6 +138,24 @@ class Task:
         with _cleaning_up():
             connections.close()
         self._listener.task_ended(outcome)
+
+    def _recover_others(self, doing: str) -> Generator[None, _Event, Outcome | None]:
+        """Cleans up after crashed tasks, so that their GPUs are free for this one. Returns an outcome only if
+        this task is stopped meanwhile. Recovery waits for locks and for the kernel, so a child does it."""
+        state_dir, workspace = self._request.state_dir, self._request.workspace
+        if not needs_recovery(state_dir):
+            return None
+        sees_host = not (workspace and workspace.is_in_own_rootfs)
+
+        def ended(failure: Failure | None) -> None:
+            self._tell(Outcome.of(failure) if failure else _Progress.CHILD_GONE)
+
+        child = WatchedChild(
+            self._loop, lambda _: recover(state_dir, sees_host=sees_host), doing, Message, on_end=ended
+        )
+        event = yield
+        child.cancel()
+        return None if event is _Progress.CHILD_GONE else _early_end(event)
 
     def _launch_and_supervise(
         self, registration: Registration, processes: ExitStack, connections: ExitStack
@@ -157,8 +181,7 @@ class Task:
         self._handover = handover.Handover(loop, request, record, self._wake)
         launched = yield
         if not isinstance(launched, Launched):
-            assert isinstance(launched, _Stop | Outcome)
-            return launched.verdict if isinstance(launched, _Stop) else launched
+            return _early_end(launched)
 
         # Start the job's processes. From here on nothing is imported, so an upgrade cannot hurt.
         registration.note_launched(launched)
@@ -236,9 +259,8 @@ class Task:
     def start(self) -> None:
         if self._events:
             # It was stopped before it began, as when an earlier task of its group has failed.
-            self.ended, first = True, self._events[0]
-            assert isinstance(first, _Stop | Outcome)
-            self._listener.task_ended(first.verdict if isinstance(first, _Stop) else first)
+            self.ended = True
+            self._listener.task_ended(_early_end(self._events[0]))
             return
         with suppress(StopIteration):
             next(self._life)
@@ -288,6 +310,12 @@ class Task:
     def discard(self) -> None:
         """Removes what is not kept of the task. That can be large, so this comes after the report."""
         self._after_report.close()
+
+
+def _early_end(event: _Event) -> Outcome:
+    """Returns the outcome of a task that is stopped, or fails, before its container is up."""
+    assert isinstance(event, _Stop | Outcome)
+    return event.verdict if isinstance(event, _Stop) else event
 
 
 def _cut_off() -> Failure:

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 FORMAT = 1
 BRIEF_LOCK_SECONDS = 30.0
 """For a lock that is held only while a few small files are read and written."""
+LONG_LOCK_SECONDS = 600.0
+"""For a lock that may be held while large files are copied."""
 
-_LOCK_SECONDS = 600.0
 _QUIET_SECONDS = 3.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _LEAST_STEP = 0.001
@@ -87,7 +88,7 @@ def take_lock(fd: int, folder: str, *, shared: bool, patience: float) -> None:
 
 
 @contextmanager
-def locked(folder: str, *, shared: bool = False, patience: float = _LOCK_SECONDS) -> Iterator[None]:
+def locked(folder: str, *, shared: bool = False, patience: float = LONG_LOCK_SECONDS) -> Iterator[None]:
     """Whoever can read a folder can lock it. So in one that others can read, a private file is what counts,
     and the folder itself, which is all that the first release locks, is taken only if it is free."""
     with ExitStack() as held:

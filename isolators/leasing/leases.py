@@ -166,15 +166,15 @@ class Leases:
         if (lease := storage.read_record(self._path(task_id), Lease)) and not lease.is_unkillable:
             self._write(replace(lease, is_unkillable=True))
 
-    def _tenant_lives(self, task_id: str) -> bool:
+    def tenant_lives(self, task_id: str) -> bool:
         lease = storage.read_record(self._path(task_id), Lease)
         return bool(lease and lease.tenant and not lease.tenant.process.has_ended())
 
     def release_unless_tenant_lives(self, task_id: str, patience: float = storage.BRIEF_LOCK_SECONDS) -> None:
-        if not self._tenant_lives(task_id):
+        if not self.tenant_lives(task_id):
             # It may be just being handed over.
             with self._locked(patience):
-                if not self._tenant_lives(task_id):
+                if not self.tenant_lives(task_id):
                     self.release(task_id)
 
     def release(self, task_id: str) -> None:

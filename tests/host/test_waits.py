@@ -155,6 +155,76 @@ def test_a_task_that_cannot_be_killed_is_reported_and_keeps_its_gpu(boot, rootfs
     host.wait_until_like(before)
 
 
+@contextmanager
+def locked_by_another(host, folder):
+    holder = host.spawn("flock", folder, "sh", "-c", "echo; read _", stdin=-1)
+    assert holder.stdout.readline()
+    try:
+        yield
+    finally:
+        holder.communicate("\n")
+
+
+def leases_of(host):
+    return [path.stem for path in host.path(f"{STATE}/leases").glob("*.json")]
+
+
+def assert_supervisors_answer(host):
+    listing = host.gpuexec("ps")
+    assert (listing.returncode, listing.stderr) == (0, "")
+
+
+def test_an_ending_task_answers_and_frees_its_gpus_while_another_process_holds_its_lock(host, rootfs):
+    task = host.start(rootfs, "--name=ending", "--gpus=2", before="echo precious > /kept")
+    [task_id] = leases_of(host)
+    with locked_by_another(host, f"{STATE}/history/{task_id}"):
+        print(file=task.stdin, flush=True)
+        eventually(lambda: not leases_of(host), "its lease to be released")
+        assert_supervisors_answer(host)
+        successor = host.start(rootfs, "--gpus=2")
+        [successors_id] = leases_of(host)
+        assert task.poll() is None
+    assert task.wait(30) == 0 and leases_of(host) == [successors_id]
+    assert host.path(f"{STATE}/history/{task_id}/root/kept").read_text() == "precious\n"
+    successor.communicate("\n")
+
+
+def test_a_task_answers_and_keeps_its_gpu_while_its_release_waits_for_a_process(boot, rootfs):
+    host = boot("--cgroup-v1", gpus=1)
+    before, task = host.snapshot(), host.start(rootfs, "--name=ending", "--gpus=1")
+    [cgroup] = host.path("/sys/fs/cgroup/freezer").glob("**/gpuexec-*")
+    (below := cgroup / "straggler").mkdir()
+    # This process is below the task's cgroup but outside its PID namespace, so it outlives the container.
+    inside = f"/{below.relative_to(host.path('/'))}"
+    straggler = host.spawn("sh", "-ec", f"echo $$ > {inside}/cgroup.procs; echo; exec sleep 1000")
+    assert straggler.stdout.readline()
+    (below / "freezer.state").write_text("FROZEN")
+    try:
+        print(file=task.stdin, flush=True)
+        eventually(lambda: list(host.path(f"{STATE}/history").glob("*/root")), "the container to end")
+        assert_supervisors_answer(host)
+        assert len(leases_of(host)) == 1 and task.poll() is None
+    finally:
+        (below / "freezer.state").write_text("THAWED")
+    assert task.wait(30) == 0
+    straggler.wait(30)
+    host.wait_until_like(before)
+
+
+def test_a_launch_can_be_stopped_while_the_recovery_of_a_crashed_task_waits_for_a_lock(host, rootfs):
+    crashed = host.start(rootfs, "--gpus=2", before="echo precious > /kept")
+    [task_id] = leases_of(host)
+    [guard] = [pid for pid, line in host.processes().items() if "gpuexec-guard" in line]
+    host.sh(f"kill -9 {guard}"), crashed.kill(), crashed.wait()
+    with locked_by_another(host, f"{STATE}/history/{task_id}"):
+        task = host.spawn("gpuexec", "run", "--image", rootfs, "--gpus=2", "--", "true")
+        assert "for another process to unlock" in task.stderr.readline()
+        task.terminate()
+        assert task.wait(10) == 143
+    host.says(rootfs, ":", "--gpus=2")
+    assert host.path(f"{STATE}/history/{task_id}/root/kept").read_text() == "precious\n"
+
+
 def with_1024_files(host, *argv):
     return host.spawn("sh", "-c", 'ulimit -Sn 1024; exec gpuexec "$@"', "sh", *argv)
 
