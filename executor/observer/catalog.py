@@ -14,7 +14,6 @@ from executor.observer.usage import running_containers
 from executor.state import accounts, records, traces
 from executor.state.history import LOST, History, Summary
 from executor.state.ledger import Entry, Ledger
-from executor.state.usage import GpuUse, Use
 from isolators.base import storage
 
 MOST_ENDED = 20_000
@@ -109,9 +108,7 @@ class Catalog:
 
         A crashed task shows as lost even before anyone has cleaned up after it."""
         if summary.ended is not None:
-            # A summary that the first release stored has no usage.
-            untold = Use(max(summary.ended - summary.created, 0), gpus=list(map(GpuUse, summary.gpus)))
-            return accounts.entry_of(summary, summary.ended, summary.usage or untold), False
+            return accounts.entry_of_ended(summary), False
         is_live = summary.state == "unkillable" or not records.supervisor_is_gone(self._state_dir, summary.id)
         folder = self.history.folder_of(summary.id)
         entry = accounts.entry_of(

@@ -91,15 +91,16 @@ def _unended(state_dir: str, now: float) -> Iterator[Entry]:
 
 
 def entries(ledger: Ledger, state_dir: str, since: float, now: float) -> Iterator[Entry]:
-    """Yields the ledger's entries since a time, and then one for each task that has not ended.
+    """Yields the ledger's entries since a time, and then one for each task that the ledger lacks.
 
     The live tasks are looked up first, so that a task that ends meanwhile is neither missed nor counted
     twice."""
-    unended = {entry.id: entry for entry in _unended(state_dir, now)}
+    others = [*_unended(state_dir, now), *accounts.entries_with_no_usage(state_dir)]
+    not_in_ledger = {entry.id: entry for entry in others}
     for entry in ledger.entries(since):
-        unended.pop(entry.id, None)
+        not_in_ledger.pop(entry.id, None)
         yield entry
-    yield from unended.values()
+    yield from not_in_ledger.values()
 
 
 def share_of(entry: Entry, since: float, until: float) -> float | None:

@@ -28,16 +28,31 @@ def entry_of(summary: Summary, ended: float, usage: Use) -> Entry:
     )
 
 
+def entry_of_ended(summary: Summary) -> Entry:
+    """Returns an ended task's entry from its summary alone.
+
+    The first release stored no usage and kept no ledger, so its tasks count from their creation."""
+    assert summary.ended is not None
+    whole_life = Use(max(summary.ended - summary.created, 0), gpus=list(map(GpuUse, summary.gpus)))
+    return entry_of(summary, summary.ended, summary.usage or whole_life)
+
+
+def entries_with_no_usage(state_dir: str) -> list[Entry]:
+    """Returns the ended tasks whose summaries have no usage. The ledger is likely to lack them."""
+    summaries = History(state_dir).all()
+    return [entry_of_ended(task) for task in summaries if task.ended is not None and task.usage is None]
+
+
 def use_so_far(folder: str, summary: Summary, now: float, *, lived_until_now: bool) -> tuple[float, Use]:
     """For a task whose supervisor has given no totals: until when it is known to have run, and its use.
 
     Its samples are its heartbeat. If nobody vouches for it, it ended before the next one was due."""
-    if summary.state == "starting":
+    if summary.started is None:
         return now, Use()
     if (last := traces.last_point(folder)) is None:
-        began = summary.started or summary.created
-        # A task with GPUs is sampled as soon as it runs, unless an earlier release supervises it.
-        ended = began if summary.gpus and summary.started and not lived_until_now else max(now, began)
+        began = summary.started
+        # A task with GPUs is sampled as soon as it runs, so one with no sample has hardly run.
+        ended = began if summary.gpus and not lived_until_now else max(now, began)
         return ended, Use(ended - began, gpus=list(map(GpuUse, summary.gpus)), estimated=not lived_until_now)
     since = max(now - last.at, 0)
     sampled = min(since, last.interval)

@@ -1,5 +1,8 @@
-"""A supervisor's socket, tasks/ID/control, which `ps`, `kill` and `exec` use. Only its owner can reach
-it, and it works across PID and mount namespaces."""
+"""A supervisor's socket, tasks/ID/control, which `ps`, `kill`, `exec` and `cp` use.
+
+Only the socket's owner can reach it, and it works across PID and mount namespaces. A running task keeps its
+supervisor through an upgrade, so the messages' tags and fields must not change from release to release.
+"""
 
 import os
 import signal
@@ -44,18 +47,13 @@ class Signal(Message):
     number: int
 
 
-class Execute(Message):
-    """It comes with three descriptors, or with none to ask for a terminal."""
+class Execute(Message, tag="ExecuteAs"):
+    """Runs a command in the task. It comes with three descriptors, or with none to ask for a terminal."""
 
     argv: list[str]
     env: dict[str, str]
-
-
-class ExecuteAs(Execute):
-    """A kind of its own, so that a supervisor which does not know these fields refuses it."""
-
-    user: User | None
-    cwd: str | None
+    user: User | None = None
+    cwd: str | None = None
 
 
 class AskFiles(Message):
@@ -70,7 +68,7 @@ class Files(Message):
 
 
 class TaskUsage(Message, tag="Usage"):
-    """The tag is the one that a running supervisor of any release sends."""
+    """What a task is using now. This is the answer to `AskUsage`."""
 
     cpu_seconds: float | None
     memory: int | None
@@ -134,8 +132,6 @@ def open_files(folder: str) -> tuple[Root, Files]:
         except TimeoutError:
             raise NoAnswer(os.path.basename(folder)) from None
     if not isinstance(answer, Files):
-        if answer and AskFiles.__name__ in answer.error:
-            raise Failure("an earlier gpuexec started this task, and cannot do that", "Use a plain `exec`.")
         raise Failure("the task's container is not up", "`gpuexec ps` shows its state.")
     try:
         return Root(f"/proc/self/fd/{fds[0]}"), answer
@@ -192,7 +188,7 @@ class ControlServer:
     def _serve(self, connection: socket.socket) -> None:
         fds: list[int] = []
         try:
-            message, fds = receive(connection, AskUsage | Stop | Signal | Execute | ExecuteAs | AskFiles)
+            message, fds = receive(connection, AskUsage | Stop | Signal | Execute | AskFiles)
             self._obey(connection, message, fds)
         except (OSError, msgspec.DecodeError) as error:
             self._reply(connection, Done(125, str(error)))
@@ -245,9 +241,14 @@ class ControlServer:
             self._reply(connection, Done(125, "the task's container is not up"))
             return
         log.info("exec: %s", message.argv[0])
-        user, cwd = (message.user, message.cwd) if isinstance(message, ExecuteAs) else (None, None)
         self._connections[connection] = process = task.container.spawn(
-            message.argv, fds or None, exited, env=message.env, user=user, cwd=cwd, on_start=started
+            message.argv,
+            fds or None,
+            exited,
+            env=message.env,
+            user=message.user,
+            cwd=message.cwd,
+            on_start=started,
         )
 
     def _drop(self, connection: socket.socket) -> None:

@@ -89,18 +89,17 @@ def take_lock(fd: int, folder: str, *, shared: bool, patience: float) -> None:
 
 @contextmanager
 def locked(folder: str, *, shared: bool = False, patience: float = LONG_LOCK_SECONDS) -> Iterator[None]:
-    """Whoever can read a folder can lock it. So in one that others can read, a private file is what counts,
-    and the folder itself, which is all that the first release locks, is taken only if it is free."""
+    """Locks a folder for the block, and makes the folder if it is missing.
+
+    Any user who can read a folder can lock it. So in a folder that others can read, a private file is locked
+    in the folder's place."""
     with ExitStack() as held:
-        held.callback(os.close, fd := os.open(make_folder(folder), os.O_RDONLY | os.O_DIRECTORY))
+        fd = os.open(make_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
+        held.callback(os.close, fd)
         if os.fstat(fd).st_mode & _READABLE_BY_OTHERS:
-            private = os.open(".lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=fd)
-            held.callback(os.close, private)
-            take_lock(private, folder, shared=shared, patience=patience)
-            with suppress(LockTimeout):
-                take_lock(fd, folder, shared=shared, patience=0)
-        else:
-            take_lock(fd, folder, shared=shared, patience=patience)
+            fd = os.open(".lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=fd)
+            held.callback(os.close, fd)
+        take_lock(fd, folder, shared=shared, patience=patience)
         yield
 
 

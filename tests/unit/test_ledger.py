@@ -14,7 +14,7 @@ from executor.mesos import wire
 from executor.mesos.owner import owner_of
 from executor.observer import usage
 from executor.state import accounts, ledger, traces
-from executor.state.history import Summary
+from executor.state.history import History, Summary
 from executor.state.ledger import Entry, Ledger
 from executor.state.usage import GpuUse, Use
 from isolators.errors import Invalid
@@ -127,6 +127,16 @@ def test_a_crash_that_nobody_saw_is_billed_to_its_last_sample_and_not_to_its_dis
     assert accounts.use_so_far(tmp_path, task, 2000, lived_until_now=True)[1].seconds == 1000
     # The clock has been set back.
     assert accounts.use_so_far(tmp_path, task, 5, lived_until_now=True)[1].seconds == 100
+
+
+def test_an_ended_task_that_was_stored_with_no_usage_is_counted_once(tmp_path):
+    keys = {"name": None, "mesos_task_id": None, "image": None, "folder": "", "processes": [], "ports": {}}
+    history, book = History(state := str(tmp_path)), Ledger(state)
+    for task_id in ("in the history alone", "in the ledger too"):
+        history.save(Summary(id=task_id, created=HOUR, ended=4 * HOUR, gpus=["GPU"], **keys))
+    book.add(entry("in the ledger too", hours=2))
+    [row] = report(usage.entries(book, state, 0, 20 * HOUR))
+    assert (row["tasks"], row["gpu_hours_held"]) == (2, 5)
 
 
 def test_a_long_trace_stays_small_and_covers_the_whole_life(tmp_path):

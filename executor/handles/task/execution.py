@@ -34,7 +34,7 @@ def _request(command: Command, folder: str) -> control.Execute:
             )
         user = None
     home = {"HOME": user.home} if user and user.uid != task.uid else {}
-    return control.ExecuteAs(argv, home | env, user, workdir)
+    return control.Execute(argv, home | env, user, workdir)
 
 
 class _Relay:
