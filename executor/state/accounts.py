@@ -44,9 +44,10 @@ def entries_with_no_usage(state_dir: str) -> list[Entry]:
 
 
 def use_so_far(folder: str, summary: Summary, now: float, *, lived_until_now: bool) -> tuple[float, Use]:
-    """For a task whose supervisor has given no totals: until when it is known to have run, and its use.
+    """Estimates the use of a task that has no totals, and returns it after the time until which the task ran.
 
-    Its samples are its heartbeat. If nobody vouches for it, it ended before the next one was due."""
+    The task's samples are its heartbeat. Unless the caller knows that the task has `lived_until_now`, it is
+    taken to have ended when its next sample was due."""
     if summary.started is None:
         return now, Use()
     if (last := traces.last_point(folder)) is None:
@@ -68,14 +69,16 @@ def use_so_far(folder: str, summary: Summary, now: float, *, lived_until_now: bo
 
 
 def record_end(state_dir: str, summary: Summary) -> None:
-    """The ledger comes first: after a crash in between, whoever cleans up finds the line and adds none."""
+    """Records an orderly end in the ledger and in the summary.
+
+    The ledger comes first. After a crash in between, the recovery finds the line and does not add another."""
     assert summary.ended and summary.usage
     Ledger(state_dir).add(entry_of(summary, summary.ended, summary.usage))
     History(state_dir).save(summary)
 
 
 def record_loss(state_dir: str, summary: Summary, *, is_witness: bool) -> None:
-    """For a task whose supervisor did not record its end. A witness has seen it end just now."""
+    """Records the end of a task whose supervisor did not. `is_witness` says that it has only just ended."""
     history = History(state_dir)
     ended, usage = use_so_far(history.folder_of(summary.id), summary, time.time(), lived_until_now=is_witness)
     summary.state, summary.message = LOST, summary.message or "its supervisor was killed"

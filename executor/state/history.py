@@ -1,6 +1,6 @@
 """What `ps` and `logs` know of running and ended tasks: history/ID/summary.json.
 
-The same folder holds the logs and the files of a task that has no Mesos sandbox; executor.results owns those.
+The same folder holds the logs and the files of a task that has no Mesos sandbox; executor.results owns them.
 """
 
 import os
@@ -29,7 +29,7 @@ class Summary(storage.Record):
     mesos_task_id: str | None
     image: str | None
     folder: str
-    """On the host. It holds stdout, stderr, the executor's log and sandbox/."""
+    """The folder on the host that holds stdout, stderr, the executor's log and sandbox/."""
     processes: list[str]
     ports: dict[str, int]
     created: float
@@ -45,20 +45,20 @@ class Summary(storage.Record):
     """Orders tasks, as `created` would if the clock were never set back."""
     owner: Owner = Owner()
     started: float | None = None
-    """When its container was up."""
+    """When the task's container came up."""
     driver: str | None = None
     idle_since: float | None = None
-    """Set while the idle policy flags it."""
+    """Since when the task's GPUs have been idle. It is set only while the idle policy flags the task."""
     usage: Use | None = None
-    """Set at its end."""
+    """What the task has used in all. It is set when the task ends."""
     signal: str | None = None
     health: str | None = None
     published: list[str] = []  # noqa: RUF012
     labels: dict[str, str] = {}  # noqa: RUF012
     folder_is_the_sandbox: bool = False
-    """As it is for a plain command under Mesos."""
+    """Whether `folder` is itself the task's sandbox, as it is for a plain command under Mesos."""
     is_forgotten: bool = False
-    """Once it has ended it has no logs, and is listed only while it has results that were not fetched."""
+    """Whether the task loses its logs at its end, and is then listed only while it has unfetched results."""
 
 
 class History:
@@ -80,7 +80,7 @@ class History:
             storage.write_record(f"{storage.make_folder(self.folder_of(summary.id))}/summary.json", summary)
 
     def mark_unkillable(self, task_id: str) -> None:
-        """The mark is among the task's live files, so it goes when the task at last does."""
+        """Marks a task as unkillable. The mark is among its live files, so it goes when the task does."""
         os.close(os.open(f"{self._live}/{task_id}/{UNKILLABLE}", os.O_CREAT | os.O_WRONLY, 0o600))
 
     def is_unkillable(self, task_id: str) -> bool:
@@ -92,7 +92,9 @@ class History:
         return summary
 
     def _stored(self, task_id: str) -> Summary | None:
-        """A task whose summary is torn or absent is still listed if it has files, so that they can be had."""
+        """Reads a task's summary.
+
+        If that is torn or absent and the task has files, one is made up, so that the files can be reached."""
         folder = self.folder_of(task_id)
         with suppress(OSError):
             if summary := storage.read_record(f"{folder}/summary.json", Summary):
@@ -104,7 +106,7 @@ class History:
         return None
 
     def _read(self, task_id: str) -> Summary | None:
-        # Looked for before and after, because the task may end or begin in between.
+        # The live folder is looked for before and after the read, because the task may end or begin.
         is_live = os.path.exists(f"{self._live}/{task_id}")
         summary = self._stored(task_id)
         if summary and summary.ended is None and not (is_live or os.path.exists(f"{self._live}/{task_id}")):
@@ -113,14 +115,16 @@ class History:
         return summary
 
     def all(self) -> list[Summary]:
-        """Newest first."""
+        """Returns every task's summary, newest first."""
         return sorted(
             filter(None, map(self.get, self.ids())),
             key=lambda s: -(s.stamp or s.created),
         )
 
     def find(self, name: str) -> Summary:
-        """Of several tasks with one name, the running one, else the newest."""
+        """Finds a task by its id, name, Mesos id or the start of its id.
+
+        Of several tasks with one name, the running task is chosen, or else the newest."""
         tasks = self.all()
         found = [t for t in tasks if name in (t.id, t.name, t.mesos_task_id)]
         matches = found or [t for t in tasks if name and t.id.startswith(name)]
@@ -131,7 +135,7 @@ class History:
         return (rivals or matches)[0]
 
     def close(self, task_id: str, note_loss: Callable[[Summary], None]) -> Summary | None:
-        """For a task that is gone. `note_loss` is for one whose end is not recorded."""
+        """Closes the history of a task that is gone, and calls `note_loss` if its end is not recorded."""
         if (summary := self._read(task_id)) is None:
             storage.remove_tree(self.folder_of(task_id))
             return None

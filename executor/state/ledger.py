@@ -17,7 +17,7 @@ from isolators.errors import Failure
 
 FILE_BYTES, KEPT_FILES = 4 << 20, 128
 LAUNCH_BOUNDS = 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 1800
-"""In seconds, of the buckets in which launch times are counted."""
+"""The upper bounds, in seconds, of the buckets in which launch times are counted."""
 
 _PATIENCE = 2.0
 
@@ -47,9 +47,9 @@ class Totals(storage.Record):
     through: int = 0
     """The number of the last file that is counted."""
     ends: dict[str, int] = {}  # noqa: RUF012
-    """By `STATE CAUSE`."""
+    """The number of ended tasks for each `STATE CAUSE`."""
     launches: dict[int, int] = {}  # noqa: RUF012
-    """By the index of their bucket."""
+    """The number of launches in each bucket of LAUNCH_BOUNDS, by the bucket's index."""
     launch_seconds: float = 0.0
 
     def count(self, entry: Entry) -> None:
@@ -78,14 +78,16 @@ class Ledger:
         return f"{self.folder}/{number:06}.jsonl"
 
     def add(self, entry: Entry) -> None:
-        """For the one process that can know that the entry is new. A failure costs only the entry."""
+        """Appends an entry that the caller knows to be new. An error loses the entry, and is only logged."""
         try:
             self._append(msgspec.json.encode(entry) + b"\n")
         except (OSError, UnicodeError, Failure) as error:
             log.warning("task %s is missing from the ledger: %s", entry.id, error)
 
     def add_once(self, entry: Entry) -> None:
-        """For those who clean up after a crash. They may be several, and the task may be in it already."""
+        """Appends an entry unless the ledger has its task already.
+
+        This is for recovery, which several processes may be doing at once."""
         mark = b'"id":' + msgspec.json.encode(entry.id)
         try:
             with storage.locked(self.folder, patience=_PATIENCE):
@@ -105,7 +107,7 @@ class Ledger:
         if not numbers:
             storage.make_folder(self.folder)
         with open(self.path(number), "a+b", buffering=0) as file:
-            # A full disk or a power cut can have left half a line, which must not spoil this one.
+            # A full disk or a power cut can have left half a line, which must not spoil this line.
             is_torn = (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n"
             data = b"\n" + line if is_torn else line
             while data:
@@ -114,7 +116,9 @@ class Ledger:
             self._rotate(number)
 
     def _rotate(self, full: int) -> None:
-        """The file that is full is not summed up yet, because another task may be just adding to it."""
+        """Starts the next file, brings the totals up to date, and removes the oldest files.
+
+        The file that is full is not summed up yet, because another task may be just adding to it."""
         open(self.path(full + 1), "ab").close()
         storage.write_record(f"{self.folder}/totals.json", self.totals(through=full - 1))
         for number in self.numbers()[:-KEPT_FILES]:
@@ -128,13 +132,13 @@ class Ledger:
         return None
 
     def lines(self, number: int, offset: int = 0) -> Iterator[bytes]:
-        """Leaves out a last line that is still being written."""
+        """Yields a file's lines from `offset` on, less a last line that is still being written."""
         with suppress(FileNotFoundError), open(self.path(number), "rb") as file:
             file.seek(offset)
             yield from (line for line in file if line.endswith(b"\n"))
 
     def entries(self, since: float = 0) -> Iterator[Entry]:
-        """Oldest first. Files that were last written before `since` are not opened."""
+        """Yields the entries, oldest first. Files that were last written before `since` are not opened."""
         for number in self.numbers():
             with suppress(FileNotFoundError):
                 if os.path.getmtime(self.path(number)) >= since:

@@ -1,7 +1,7 @@
 """The state folder's record of each live task, tasks/ID, from which any process can clean up after it.
 
-A supervisor holds a lock on that folder for as long as it lives, so one that can be locked is a crashed
-task's. Nothing here relies on a PID, because processes in other PID namespaces read it too.
+A supervisor holds a lock on that folder for as long as it lives, so a folder that can be locked is a
+crashed task's. Nothing here relies on a PID, because processes in other PID namespaces read the records too.
 """
 
 import os
@@ -15,7 +15,7 @@ from isolators.base import linux, storage
 from isolators.base.cgroups.task_cgroups import TaskCgroups
 
 VOLUMES_FOLDER = "volumes"
-"""In a task's scratch folder. It holds the volumes that end with the task, and counts as its disk."""
+"""The folder, in a task's scratch folder, of the volumes that end with the task. It counts as its disk."""
 
 
 class TaskRecord(storage.Record):
@@ -27,10 +27,10 @@ class TaskRecord(storage.Record):
     boot_id: str
     cgroups: TaskCgroups
     scratch: str
-    """Holds the overlay's upper folder and the runtime's files."""
+    """The folder that holds the overlay's upper folder and the runtime's files."""
     scratch_on_host: str
     sandbox: str
-    """The one folder of ours that the task may write to."""
+    """The one folder of gpuexec's that the task may write to."""
     rootless: bool = False
     backend: str | None = None
     folder: str = ""
@@ -54,10 +54,12 @@ def live_ids(state_dir: str) -> list[str]:
 
 
 def _scratch(state_dir: str, task_id: str, workspace: Workspace | None) -> tuple[str, str]:
-    """Its path here and on the host. In a workspace, what a task writes to its root counts as its disk.
+    """Returns the path of a task's scratch folder, as seen here and as seen on the host.
 
-    But if an executor in its own root filesystem is destroyed, the next cannot see its workspace, and does
-    share its state folder. One that is only a folder of the executor's image may not hold an overlay."""
+    Under Mesos the folder is in the workspace, so that what a task writes to its root counts as its disk.
+    An executor in its own root filesystem is the exception: if it is destroyed, the next executor cannot see
+    its workspace, but does share its state folder. A state folder that is only a folder of the executor's
+    image is not shared, and may be unable to hold an overlay, so the workspace is used then too."""
     if (
         workspace is None
         or workspace.is_the_sandbox
@@ -93,8 +95,8 @@ def new_record(
 
 
 def store(state_dir: str, record: TaskRecord) -> int:
-    """Returns the descriptor that holds its lock."""
-    # This keeps a sweep from finding the folder between its making and its locking.
+    """Makes and locks the task's folder, and writes its record. Returns the descriptor that has the lock."""
+    # This lock keeps a recovery from finding the folder between its making and its locking.
     with storage.locked(tasks_folder(state_dir), shared=True, patience=storage.BRIEF_LOCK_SECONDS):
         lock = os.open(storage.make_folder(record.folder), os.O_RDONLY)
         storage.take_lock(lock, record.folder, shared=False, patience=storage.BRIEF_LOCK_SECONDS)
@@ -119,8 +121,10 @@ def supervisor_is_gone(state_dir: str, task_id: str, patience: float = 0) -> boo
 
 
 def crashed_ids(state_dir: str, patience: float) -> list[str]:
-    """A folder is locked before its record is written, so only one with no record can be mistaken for a
-    crashed task's. Those alone are tested under the lock that holds up every launch."""
+    """Returns the ids of the tasks whose supervisors have died.
+
+    A folder is locked before its record is written, so only a folder with no record can be mistaken for a
+    crashed task's. Only those folders are tested under the lock that holds up every launch."""
     names = live_ids(state_dir)
     bare = [name for name in names if not os.path.exists(f"{folder_of(state_dir, name)}/record.json")]
     crashed = [name for name in names if name not in bare and supervisor_is_gone(state_dir, name)]
@@ -142,6 +146,8 @@ def using(state_dir: str, task_id: str) -> Iterator[list[str]]:
 
 
 def holder(state_dir: str, task_id: str) -> Callable[[Sequence[str]], None]:
+    """Returns a function that keeps `gc` off the stored folders that it is given, while the task lives."""
+
     def hold(folders: Sequence[str]) -> None:
         with using(state_dir, task_id) as in_use:
             in_use += folders
@@ -151,7 +157,7 @@ def holder(state_dir: str, task_id: str) -> Callable[[Sequence[str]], None]:
 
 @contextmanager
 def collecting(state_dir: str) -> Iterator[set[str]]:
-    """Keeps launches from taking anything up, and yields the stored folders that are in use."""
+    """Yields the stored folders that are in use, and keeps launches from using more during the block."""
     with storage.locked(state_dir):
         yield in_use(state_dir)
 

@@ -1,4 +1,4 @@
-"""Puts other engines' containers in the ledger. All that gpuexec has of one is its lease."""
+"""Puts other engines' containers in the ledger. All that gpuexec knows of such a container is its lease."""
 
 import time
 
@@ -27,7 +27,7 @@ def entry_of(lease: Lease, ended: float, *, estimated: bool) -> Entry:
 
 
 class AccountedLeases(Leases):
-    """Leases whose release, if they are a container's, adds its line to the ledger.
+    """Leases that add a line to the ledger when they release the lease of another engine's container.
 
     `is_witness` says that the caller is told of a container's end as it happens, as a hook is."""
 

@@ -33,10 +33,10 @@ class Point(Struct, array_like=True):
     """A task at one moment. It has the totals so far, so dropping earlier points loses none of them."""
 
     seconds: float
-    """Since the container was up, by a clock that is never set."""
+    """The time since the container came up, by a clock that is never set."""
     at: float
     interval: float
-    """When the next point is due."""
+    """The seconds until the next point is due."""
     cpu_seconds: float | None
     memory: int | None
     peak_memory: int | None
@@ -68,7 +68,7 @@ def spread(lines: list[bytes]) -> list[bytes]:
 
 
 class TraceFile:
-    """Appends to one such file. A line that cannot be written is dropped; it never stops the task."""
+    """Appends to one trace, and thins it. A line that cannot be written is dropped, and the task goes on."""
 
     def __init__(self, path: str, thin: Callable[[list[bytes]], list[bytes]]) -> None:
         self._path, self._thin, self._count = path, thin, 0

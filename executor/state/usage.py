@@ -4,11 +4,11 @@ from msgspec import Struct
 
 
 class GpuUse(Struct):
-    """One GPU's share. A figure is None if the GPU was never sampled, or does not tell."""
+    """A task's use of one GPU. A figure is None if the GPU was never sampled, or does not report it."""
 
     uuid: str
     busy_seconds: float | None = None
-    """Its utilisation, summed over the time for which it was held."""
+    """The GPU's utilisation, summed over the time for which the task held it."""
     peak_memory: int | None = None
 
 
@@ -20,4 +20,4 @@ class Use(Struct):
     peak_memory: int | None = None
     gpus: list[GpuUse] = []
     estimated: bool = False
-    """Nobody saw the task end, so `seconds` is a best guess."""
+    """Whether nobody saw the task end, so that `seconds` is a best guess."""

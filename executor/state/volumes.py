@@ -1,4 +1,4 @@
-"""The volumes that gpuexec keeps by name. volumes/NAME/data holds one's files, and outlives every task."""
+"""The volumes that gpuexec keeps by name. volumes/NAME/data has a volume's files, and outlives tasks."""
 
 import os
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 
 class Volumes:
-    """Makes, finds and removes those of one state folder."""
+    """Makes, finds and removes the named volumes of one state folder."""
 
     def __init__(self, state_dir: str) -> None:
         self._state_dir, self._folder = state_dir, f"{state_dir}/volumes"
@@ -39,7 +39,7 @@ class Volumes:
                 raise Invalid(problem, volume.both_spellings, EXIT_USAGE)
 
     def create(self, name: str) -> None:
-        """One that exists is left as it is."""
+        """Makes an empty volume. A volume that exists already is left as it is."""
         files = self.files_of(name)
         storage.make_folder(self._folder)
         with storage.locked(self.folder_of(name), shared=True):
@@ -52,14 +52,14 @@ class Volumes:
 
     def remove(self, name: str) -> None:
         self.check_exists(name)
-        # Renamed first, so that launches wait only for that, and never find half a volume.
+        # The volume is renamed first, so that launches wait only for that, and never find half a volume.
         with records.collecting(self._state_dir) as used:
             if self.folder_of(name) in used:
                 raise Failure(
                     f"a task is using the volume {name!r}", "Stop it first; `gpuexec ps` lists them."
                 )
             os.rename(self.folder_of(name), doomed := f"{self._folder}/.removing-{storage.random_name()}")
-        # With any that an interrupted removal has left.
+        # This also takes the volumes that an interrupted removal has left.
         for entry in os.listdir(self._folder):
             if entry.startswith(".removing-"):
                 storage.remove_tree(f"{self._folder}/{entry}")

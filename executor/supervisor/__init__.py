@@ -1,1 +1,1 @@
-"""What watches a running task, and cleans up after it."""
+"""The supervisor: the process that launches one task, watches it to its end, and cleans up after it."""

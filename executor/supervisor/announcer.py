@@ -41,7 +41,7 @@ class _Acl(_Identity, frozen=True):
 
 
 class _AuthFile(Settings, frozen=True):
-    """Thermos's format."""
+    """The file that `announcer.auth_file` names, in Thermos's format."""
 
     auth: tuple[_Identity, ...] = ()
     acl: tuple[_Acl, ...] = ()
@@ -66,7 +66,7 @@ def member(announce: Announce, host: str, ports: Mapping[str, int], shard: int) 
     )
 
 
-def _client(settings: AnnouncerSettings) -> Any:
+def _make_zookeeper(settings: AnnouncerSettings) -> Any:
     auth = _AuthFile()
     if path := settings.auth_file:
         with blamed_on_the_host():
@@ -100,26 +100,26 @@ def _stay_joined(settings: AnnouncerSettings, path: str, content: bytes, send: S
         os.kill(os.getpid(), _REJOIN)
 
     def is_ours(name: str) -> bool:
-        found = client.exists(f"{path}/{name}")
-        return bool(found and found.ephemeralOwner == (client.client_id or [None])[0])
+        found = zookeeper.exists(f"{path}/{name}")
+        return bool(found and found.ephemeralOwner == (zookeeper.client_id or [None])[0])
 
-    client, node, patience = _client(settings), None, None
-    client.add_listener(wake)
-    client.start_async()
+    zookeeper, node, patience = _make_zookeeper(settings), None, None
+    zookeeper.add_listener(wake)
+    zookeeper.start_async()
     while (
         received := signal.sigtimedwait([_LEAVE, _REJOIN], patience or 86400)
     ) is None or received.si_signo != _LEAVE:
         try:
-            patience = None if client.connected else _RETRY_SECONDS
-            if client.connected and not (node and client.exists(node, watch=wake)):
+            patience = None if zookeeper.connected else _RETRY_SECONDS
+            if zookeeper.connected and not (node and zookeeper.exists(node, watch=wake)):
                 # A create whose answer was lost may have worked.
-                client.ensure_path(path)
-                mine = next(filter(is_ours, client.get_children(path)), None) if node == "" else None
+                zookeeper.ensure_path(path)
+                mine = next(filter(is_ours, zookeeper.get_children(path)), None) if node == "" else None
                 node = ""
                 node = (
                     f"{path}/{mine}"
                     if mine
-                    else client.create(f"{path}/member_", content, ephemeral=True, sequence=True)
+                    else zookeeper.create(f"{path}/member_", content, ephemeral=True, sequence=True)
                 )
                 send(_Joined(node))
                 wake()
@@ -129,11 +129,11 @@ def _stay_joined(settings: AnnouncerSettings, path: str, content: bytes, send: S
             raise Failure(
                 f"ZooKeeper refused to announce at {path}: {error!r}", "Check announcer.auth_file."
             ) from error
-    client.stop()
+    zookeeper.stop()
 
 
 class Announcer:
-    """Keeps a task's address in ZooKeeper until it is closed, and fails the task if it cannot join."""
+    """Keeps a task's address in ZooKeeper until it is closed, and fails the task if joining fails."""
 
     def __init__(
         self,

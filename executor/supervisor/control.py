@@ -42,7 +42,7 @@ class Stop(Message):
 
 
 class Signal(Message):
-    """For the connection's own process if it has one, else for the task's."""
+    """Signals the command that this connection has started, or the task if it has started none."""
 
     number: int
 
@@ -61,7 +61,7 @@ class AskFiles(Message):
 
 
 class Files(Message):
-    """It comes with a descriptor of the task's root folder, with every mount in place."""
+    """The answer to `AskFiles`. It comes with a descriptor of the task's root, with every mount in place."""
 
     uid: int
     has_one_user: bool
@@ -81,7 +81,7 @@ class Done(Message):
 
 
 class Terminal(Message):
-    """It comes with the terminal's descriptor."""
+    """Says that a command's terminal is ready. It comes with the terminal's descriptor."""
 
 
 def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
@@ -89,7 +89,7 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 
 
 def receive(connection: socket.socket, kinds: Any) -> tuple[Any, list[int]]:
-    """The message is None once the other end has gone."""
+    """Returns the next message and its descriptors. The message is None once the other end has gone."""
     with suppress(ConnectionError):
         data, fds, _, _ = socket.recv_fds(connection, _MAX_MESSAGE, 3)
         if data:
@@ -108,7 +108,7 @@ class NoAnswer(Failure):
 
 
 def connect(folder: str) -> socket.socket:
-    """Nothing on the connection blocks for longer than ANSWER_SECONDS."""
+    """Connects to the supervisor of the task in `folder`. No call on the socket outlasts ANSWER_SECONDS."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     connection.settimeout(ANSWER_SECONDS)
     try:
@@ -116,7 +116,7 @@ def connect(folder: str) -> socket.socket:
             connection.connect(path)
     except OSError as error:
         connection.close()
-        # Its queue is full of earlier callers.
+        # The socket's queue is full of earlier callers.
         if isinstance(error, BlockingIOError):
             raise NoAnswer(os.path.basename(folder)) from error
         raise Failure("the task is not running", "`gpuexec ps` lists those that are.") from error
@@ -124,7 +124,7 @@ def connect(folder: str) -> socket.socket:
 
 
 def open_files(folder: str) -> tuple[Root, Files]:
-    """A running task's files, as it sees them."""
+    """Opens a running task's files, as the task itself sees them."""
     with connect(folder) as connection:
         try:
             send(connection, AskFiles())
@@ -140,7 +140,7 @@ def open_files(folder: str) -> tuple[Root, Files]:
 
 
 class ControlServer:
-    """Answers on the socket for one task. `running` gives None until its container is up."""
+    """Answers on the socket for one task. `running` returns None unless the task's container is up."""
 
     def __init__(
         self,

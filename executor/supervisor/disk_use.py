@@ -1,4 +1,4 @@
-"""Measures what a task has written. It reads many files, so it runs in a child."""
+"""Measures what a task has written. This looks at many files, so it runs in a child."""
 
 import errno
 import os
@@ -36,7 +36,9 @@ def in_folders(folders: Iterable[str]) -> int:
 
 
 def _held_files(pid: int) -> Iterator[str]:
-    """Links to what a process has open or mapped. Its first thread may have ended, and then shows nothing."""
+    """Yields the links in /proc to the files that a process has open, or has mapped and deleted.
+
+    The process's first thread shows nothing once it has ended, so a live thread is looked for."""
     with suppress(OSError):
         threads = (f"/proc/{thread}" for thread in list_folder(f"/proc/{pid}/task"))
         live = next((thread for thread in threads if list_folder(f"{thread}/fd")), f"/proc/{pid}")
@@ -48,7 +50,7 @@ def _held_files(pid: int) -> Iterator[str]:
 
 
 def unlinked(pids: Iterable[int], mount_points: Iterable[str]) -> int:
-    """The files on those mounts that have no name any more, and that these processes keep in being."""
+    """Returns the bytes in files on those mounts that are deleted, but that these processes still hold."""
     mounts, sizes = set[str](), dict[tuple[int, int], int]()
     for path in mount_points:
         with suppress(OSError):

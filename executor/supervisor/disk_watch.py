@@ -13,7 +13,7 @@ class _Measured(Message):
 
 
 class DiskWatch:
-    """Measures a task again and again, and calls `exceeded` once it is over the limit."""
+    """Measures a task again and again, and calls `exceeded` once the task is over its limit."""
 
     def __init__(
         self,

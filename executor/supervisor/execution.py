@@ -98,7 +98,7 @@ class Execution:
                 process.signal(number)
 
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:
-        """A later call can shorten the grace, never lengthen it. `within` bounds every stage together."""
+        """Begins a stop. A later call can only shorten the grace. `within` bounds all stages together."""
         self._grace = min(self._grace, grace)
         if within is not None:
             self._loop.after(within, partial(self._on, Event.TIME_UP))
@@ -186,7 +186,9 @@ class Execution:
             relay.close()
 
     def deciding_ending(self) -> ProcessEnding | None:
-        """Of the process whose end the task's is."""
+        """Returns how the process that decides the task's outcome ended.
+
+        That is the last process to fail, or else the job's single command."""
         failed = self.main.planner.failed
         return (
             self.main.endings.get(failed[-1] if failed else _COMMAND.name)
@@ -195,7 +197,7 @@ class Execution:
         )
 
     def own_outcome(self) -> Outcome | None:
-        """None if the plan was cut short."""
+        """Returns the outcome that the job's processes have led to, or None if they were cut short."""
         succeeded, ending = self.main.planner.succeeded, self.deciding_ending()
         if succeeded is None:
             return None
@@ -205,8 +207,8 @@ class Execution:
         assert ending
         runs = self.main.planner.runs[ending.name]
         who = f"the process {ending.name!r}" if self._job.processes else "the task"
-        summary = f"{who} {ending}" + (f", on run {runs}" if runs > 1 else "")
-        # A daemon that Thermos's limit on runs has stopped exited with 0.
+        summary = f"{who} {ending}, on run {runs}" if runs > 1 else f"{who} {ending}"
+        # A daemon that has reached Thermos's limit on runs has failed, although it exited with 0.
         code = ending.exit_code or int(not succeeded)
         return Outcome(
             Cause.TASK, code, summary, stderr_tail=ending.stderr_tail if code else "", signal=ending.signal

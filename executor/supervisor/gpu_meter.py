@@ -1,4 +1,4 @@
-"""What is done with each round of a task's GPU samples: they are stored, and the idle policy is applied."""
+"""Stores each round of a task's GPU samples, and applies the idle policy to them."""
 
 import signal
 import time
@@ -29,7 +29,7 @@ class WatchedTask(NamedTuple):
 
 
 class GpuMeter:
-    """It acts only when a sample arrives, so it adds no wake-up."""
+    """Measures a task's use of its GPUs. It acts only when a sample arrives, so it adds no wake-up."""
 
     def __init__(self, health: Health, settings: GpuSettings, task: WatchedTask) -> None:
         self._health, self._settings, self._task = health, settings, task
@@ -83,7 +83,7 @@ class GpuMeter:
         elif policy.action == "flag":
             log.warning("the task is flagged as idle: %s", why)
         else:
-            # Not as killed, which a scheduler would take for a reason to run it again.
+            # The cause is not KILLED, which a scheduler would take for a reason to run the task again.
             verdict = Outcome(
                 Cause.TASK,
                 128 + signal.SIGTERM,

@@ -26,10 +26,11 @@ from isolators.leasing.quarantine import Quarantine
 
 _LAST_LOOK = signal.SIGUSR1
 _LAST_LOOK_SECONDS = 2.0
-# Loading NVML costs as much as starting the command, so that goes first. CUDA takes longer to start.
+# Loading NVML costs as much as starting the command, so the command goes first. The command needs longer than
+# this head start to begin using CUDA.
 _HEAD_START_SECONDS = 0.05
 
-# Only the monitor runs these, and by then gpuexec may be in the middle of an upgrade.
+# Only the monitor imports these modules, and by then gpuexec may be in the middle of an upgrade.
 read_ahead(
     "pynvml",
     "isolators.base.userns",
@@ -58,7 +59,8 @@ def _warn_unwatched(result: object) -> None:
 class GpuWatch:
     """Watches a running task's GPUs, and fails the task when one of them has a fault.
 
-    NVML can hang, so a child samples it. If that falls silent, another finds out whether a GPU is to blame.
+    NVML can hang, so a child, the monitor, samples it. If the monitor falls silent, a second child finds out
+    whether a GPU is to blame.
     """
 
     def __init__(self, loop: Loop, container: Launched, config: Config, task: WatchedTask) -> None:
@@ -157,7 +159,7 @@ class GpuWatch:
         remedy = "Run the task again on another GPU."
         if self._settings.health.quarantine:
             try:
-                # The first word of a fault says most.
+                # The first report of a fault says most, so a later one must not replace it.
                 if fault.quarantined_uuid not in self._quarantined:
                     Quarantine(self._state_dir).add(fault.quarantined_uuid, fault.description)
                 self._quarantined.add(fault.quarantined_uuid)

@@ -15,8 +15,9 @@ _PASSED_ON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME", "LD_LIBRARY_
 class Lifeline:
     """Keeps a container up for only as long as its supervisor lives.
 
-    It is a socket that is kept full. The init's one child, the init itself asked for its version, blocks
-    writing to it; so the container stays up with no shell, and falls when the supervisor's end closes.
+    The lifeline is a socket that is kept full. The init's one child is the init's own program, asked for its
+    version, and blocks writing that to the socket. So the container stays up with no shell in it, and ends
+    when the supervisor's end closes.
     """
 
     def __init__(self) -> None:
@@ -37,7 +38,7 @@ class Lifeline:
 class Keepsake:
     """Keeps open, until it is closed, any descriptor that the launcher sends to its far end.
 
-    It is a socket that is never read, so the descriptor stays in its queue.
+    This socket is never read, so the descriptor stays in its queue.
     """
 
     def __init__(self) -> None:
@@ -52,7 +53,8 @@ class Keepsake:
 class Guard:
     """Cleans up after a task whose supervisor has been killed.
 
-    It is a shell that reads a pipe which only the supervisor holds, and starts Python when that closes.
+    The guard is a shell that reads a pipe whose other end only the supervisor holds. It starts Python only
+    when the pipe closes.
     """
 
     def __init__(self, state_dir: str, task_id: str) -> None:

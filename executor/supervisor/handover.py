@@ -1,4 +1,4 @@
-"""The work that follows a task's end, by which its files reach its user. What takes long runs in a child."""
+"""Gets an ended task's files to its user. Work that can take long runs in a child."""
 
 import math
 import os
@@ -30,8 +30,10 @@ class _Done(Message):
     kept: Kept | None = None
 
 
-def _spoiled(outcome: Outcome, failure: Failure) -> Outcome:
-    """A task has not succeeded while its files are not where its user was promised them."""
+def _with_failed_handover(outcome: Outcome, failure: Failure) -> Outcome:
+    """Fails a task that had succeeded, because its files are not where its user was promised them.
+
+    A task that had failed already keeps its own outcome, and the failure is only logged."""
     if outcome.exit_code:
         log.error("%s", failure)
         return outcome
@@ -42,9 +44,10 @@ def _spoiled(outcome: Outcome, failure: Failure) -> Outcome:
 
 
 class Handover:
-    """Made before the task starts, so that all that it needs has been imported by then.
+    """Keeps what an ended task wrote, and then delivers its results or lists its files.
 
-    Its generators give the loop back with each `yield`, and `wake` asks for them to be resumed."""
+    It is made before the task starts, so that everything it needs has been imported by then. Its generators
+    give the loop back with each `yield`, and call `wake` when they should be resumed."""
 
     def __init__(
         self, loop: Loop, request: TaskRequest, record: TaskRecord, wake: Callable[[], None]
@@ -62,7 +65,7 @@ class Handover:
             self._write_list = write_list
 
     def hurry(self, seconds: float) -> None:
-        """For a stop that has a time limit. Nothing else cuts the work short."""
+        """Limits the time left for the handover, for a stop that has a time limit. Nothing else does."""
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._limit_the_child()
 
@@ -98,7 +101,7 @@ class Handover:
             if not gathering.gather_at_once(*task):
                 yield from self._in_a_child(partial(gathering.gather, *task), "keep what the task wrote")
         except Failure as failure:
-            return _spoiled(outcome, failure)
+            return _with_failed_handover(outcome, failure)
         return outcome
 
     def hand_over(self, outcome: Outcome, *, has_run: bool) -> Generator[None, object, Outcome]:
@@ -107,7 +110,7 @@ class Handover:
             try:
                 yield from self._in_a_child(partial(self._output.deliver, folder), "copy its results")
             except Failure as failure:
-                return _spoiled(outcome, Failure(failure.problem, self._output.remedy))
+                return _with_failed_handover(outcome, Failure(failure.problem, self._output.remedy))
         elif self._write_list and has_run:
             try:
                 # A few small files take less time than a fork. Without root, reading them takes a child.

@@ -1,4 +1,6 @@
-"""Decides from a health check's results whether a task is healthy. No I/O; it is handed the time."""
+"""Decides from a health check's results whether a task is healthy.
+
+This module does no I/O and reads no clock: the caller passes the time in."""
 
 import math
 from enum import Enum, auto
@@ -15,7 +17,7 @@ class Verdict(Enum):
 class Judge:
     """Counts a check's passes and failures, and says when the task is healthy or has failed.
 
-    Mesos's rules: failures are forgiven during the grace, until the task has once been healthy.
+    The rules are Mesos's: failures are forgiven during the grace, until the task has once been healthy.
     """
 
     def __init__(self, check: HealthCheck, began: float) -> None:
@@ -30,7 +32,7 @@ class Judge:
         return False
 
     def judge(self, ok: bool, now: float) -> Verdict | None:
-        """None means that there is no news."""
+        """Counts one result of the check. Returns None if there is nothing new to report."""
         self._attempts += 1
         self._successes = self._successes + 1 if ok else 0
         if ok:

@@ -1,4 +1,4 @@
-"""The supervisor's side of the launch: forks the launcher, and passes on the one thing that it says."""
+"""The supervisor's side of the launch: forks the launcher, and passes on its report or its failure."""
 
 from collections.abc import Callable
 
@@ -54,7 +54,7 @@ class LauncherChild:
         else:
             self._tell(Outcome.of(Failure("the launch ended with no word", LOOK_IN_DMESG)))
 
-    def let_go(self) -> None:
+    def close_sockets(self) -> None:
         """Closes what had to last as long as the task: its lifeline, and the lock on its resume folder."""
         self.lifeline.close()
         if self._keepsake:

@@ -23,7 +23,7 @@ OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
 
 def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
-    """A task of the caller's own: it is trusted, and its logs are kept in the state folder."""
+    """Makes the request for a task of the caller's own, which is trusted and logs to the state folder."""
     task_id, ports = storage.random_name(), templates.free_ports(job.ports)
     checkpoint = None
     if job.resume:
@@ -55,7 +55,7 @@ class LocalRun:
     def __init__(
         self, request: TaskRequest, config: Config, detach: Callable[[str], None] | None = None
     ) -> None:
-        """`detach` is for a task that nobody will watch. It is given the task's id once that runs."""
+        """`detach` is for a task that nobody will watch. It is called with the id once the task runs."""
         self._loop, self._request, self._detach = Loop(), request, detach
         self._streams = Streams(self._loop, is_detached=request.is_detached)
         self._task = Task(self._loop, request, config, self._streams, self)
@@ -68,13 +68,13 @@ class LocalRun:
             self._detach(self._request.id)
 
     def task_health(self, healthy: bool) -> None:
-        """The log has it already."""
+        """Does nothing, because the task's health is in the log already."""
 
     def task_checked(self, value: int | None) -> None:
-        """Only a TaskInfo has such a check."""
+        """Does nothing, because only a task from Mesos has a reported check."""
 
     def task_stopping(self, verdict: Outcome) -> None:
-        """`ps` shows it already."""
+        """Does nothing, because `ps` shows the stop already."""
 
     def waits_for_unkillable(self, problem: str) -> bool:
         return False
@@ -116,6 +116,6 @@ class LocalRun:
                 self._task.discard()
         self._streams.drain()
         assert self._outcome
-        # Whoever stops a task wants an end, even if its reader has stopped too.
+        # Whoever stops a task wants an end, even if the reader of its output has stalled.
         self._streams.close(is_patient=self._outcome.cause is not Cause.KILLED and not self._was_signalled)
         return self._outcome

@@ -1,6 +1,6 @@
 """Writes and rotates the log files of a task's processes.
 
-The task can write to their folder, so they are made beneath a held descriptor, as new regular files,
+The task can write to the logs' folder, so logs are made beneath a held descriptor, as new regular files,
 following no link.
 """
 

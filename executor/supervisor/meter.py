@@ -1,4 +1,4 @@
-"""Measures a running task, for its summary and the ledger. It has no timer, and so wakes nobody."""
+"""Measures a running task, for its summary and the ledger. No timer is used, so nothing wakes."""
 
 import time
 
@@ -33,7 +33,9 @@ class Meter:
         return memory
 
     def read_totals(self) -> None:
-        """Also called when the task begins to stop, since Docker's cgroups go with the container."""
+        """Reads the totals from the task's cgroups.
+
+        Call this as soon as the task begins to stop too, since Docker's cgroups go with the container."""
         if self._has_cgroups:
             self._take(self.cgroups.cpu_seconds(), self.cgroups.peak_memory())
 

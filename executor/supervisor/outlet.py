@@ -14,7 +14,7 @@ _BACKLOG_BYTES = 1 << 20
 
 
 class Outlet:
-    """A descriptor that is written to as fast as its reader allows. While it lags, those who feed it wait."""
+    """A descriptor that is written to as fast as its reader allows. Writers should pause while it lags."""
 
     def __init__(self, loop: Loop, fd: int, *, is_shared: bool = True) -> None:
         self._loop, self._pending, self.broken = loop, bytearray(), False
@@ -32,7 +32,7 @@ class Outlet:
                 open(os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY), "wb") as own,
             ):
                 os.dup2(own.fileno(), self._fd, inheritable=False)
-            # That is refused if it is another user's.
+            # Opening is refused if the pipe or terminal is another user's, and then a write can block.
             self._can_block = os.get_blocking(self._fd)
 
     @property
@@ -41,7 +41,7 @@ class Outlet:
 
     @property
     def is_full(self) -> bool:
-        """Those who cannot wait should add no more."""
+        """Whether the backlog has reached its limit. A writer that cannot pause should then drop its data."""
         return len(self._pending) >= _BACKLOG_BYTES
 
     def write(self, data: bytes) -> None:
@@ -87,7 +87,9 @@ class Outlet:
         self._waiting.pop(resume, None)
 
     def flush(self, patience: float | None) -> int:
-        """Blocks until the reader has it all, or has taken nothing for that long. Returns the bytes left."""
+        """Blocks until the reader has taken the backlog, or has taken nothing for `patience` seconds.
+
+        Returns the number of bytes that are left."""
         self._waiting = {}
         while self._pending and self._has_room(patience):
             self._send()
@@ -96,4 +98,7 @@ class Outlet:
     def close(self) -> None:
         self._pending, self._waiting, self.broken = bytearray(), {}, True
         self._loop.unwatch(self._fd)
-        self._socket.close() if self._socket else os.close(self._fd)
+        if self._socket:
+            self._socket.close()
+        else:
+            os.close(self._fd)

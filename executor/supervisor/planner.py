@@ -1,4 +1,6 @@
-"""Decides which of a task's processes run next, and when they are done. No I/O; it is handed the time."""
+"""Decides which of a task's processes run next, and when they are done.
+
+This module does no I/O and reads no clock: the caller passes the time in."""
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -39,7 +41,7 @@ class Planner:
         for name, firsts in self._unmet.items():
             for first in firsts:
                 self._after[first].append(name)
-        # When each may start. Those that wait for another process are not here.
+        # The time from which each process may start. A process that waits for another is not listed.
         self._ready = {name: float("-inf") for name, unmet in self._unmet.items() if not unmet}
         self._running: set[str] = set()
         self._awaited = {name for name, spec in self._specs.items() if not spec.ephemeral}
@@ -48,7 +50,9 @@ class Planner:
         return not self._max_concurrency or len(self._running) < self._max_concurrency
 
     def start_next(self, now: float) -> ProcessSpec | None:
-        """The one that has been ready longest, so that a daemon cannot starve the others."""
+        """Returns the process to start now, if any, and counts it as running.
+
+        The process that has been ready longest goes first, so that a daemon cannot starve the others."""
         name = min(self._ready, key=self._ready.__getitem__, default=None)
         if name is None or self._ready[name] > now or not self._has_room() or self.succeeded is not None:
             return None
@@ -87,7 +91,7 @@ class Planner:
 
     @property
     def succeeded(self) -> bool | None:
-        """None until it is decided."""
+        """Whether the processes as a whole have succeeded. It is None until that is decided."""
         if 0 < self._max_failures <= len(self.failed):
             return False
         if not self._awaited:

@@ -37,7 +37,7 @@ def _http(method: str, url: str) -> tuple[int, str]:
         parts = urlsplit(url)
         connection = http.client.HTTPConnection(_HOST, parts.port)
         if parts.scheme == "https":
-            # As in Mesos: a task's certificate is not for 127.0.0.1.
+            # As in Mesos, the certificate is not checked: a task's is not made out to 127.0.0.1.
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
             connection = http.client.HTTPSConnection(_HOST, parts.port, context=context)
@@ -64,7 +64,7 @@ def check_port(check: HealthCheck, port: int, masked: Callable[[str, slice], str
 
 
 def post(port: int, path: str) -> Answer:
-    """Any reply will do."""
+    """Makes one of a job's `lifecycle` calls. Any HTTP reply counts as success."""
     return Answer(True, "it replied", _http("POST", f"http://{_HOST}:{port}{path}")[0])
 
 
@@ -141,7 +141,7 @@ def ask(
 
 
 class Checker:
-    """Repeats a check. The interval runs from the end of one to the start of the next."""
+    """Repeats a check. The interval runs from the end of one probe to the start of the next."""
 
     def __init__(
         self,

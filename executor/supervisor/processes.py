@@ -37,8 +37,10 @@ class ProcessEnding(NamedTuple):
 
     @property
     def signal(self) -> str | None:
-        """The one that ended it. A shell exits with 128 more than the one that ended its program, but only a
-        crash or a kill is read from that: programs exit with the others' codes on purpose."""
+        """The name of the signal that ended the process, if any did.
+
+        A shell exits with 128 plus the signal that ended its program. Only a crash or a kill is read from
+        such a code, because programs exit with the other signals' codes on purpose."""
         if self.error or not (self.code < 0 or self.code - 128 in _CRASHES):
             return None
         names = {number.value: number.name for number in signal.Signals}
@@ -49,14 +51,13 @@ class ProcessEnding(NamedTuple):
             return f"could not start: {self.error}"
         if self.code < 0:
             return f"was ended by {self.signal}"
-        return (
-            f"exited with status {self.code}"
-            + f", as a shell does when {self.signal} ends its program" * bool(self.signal)
-        )
+        if self.signal:
+            return f"exited with status {self.code}, as a shell does when {self.signal} ends its program"
+        return f"exited with status {self.code}"
 
 
 class Wiring(NamedTuple):
-    """Where output goes."""
+    """Where the output of a task's processes goes."""
 
     streams: Streams
     sandbox_fd: int
@@ -69,11 +70,11 @@ class Wiring(NamedTuple):
     runs: TraceFile | None = None
     """Takes each run's start and end, for a job of several processes."""
     waits_for_reader: bool = True
-    """Whether no run starts while much output is waiting for the console's reader."""
+    """Whether to hold back new runs while much output is waiting for the console's reader."""
 
 
 class ProcessRunner:
-    """Starts the processes that the planner names, and tells it when each has ended."""
+    """Starts the processes that the planner names, and tells the planner when each has ended."""
 
     def __init__(
         self,
@@ -109,11 +110,11 @@ class ProcessRunner:
 
     @property
     def shown(self) -> int:
-        """The bytes that its processes have sent to the console."""
+        """The number of bytes that this runner's processes have sent to the console."""
         return self._shown_by_closed + sum(relay.shown for relay in self.relays)
 
     def halt(self) -> None:
-        """Starts no more."""
+        """Starts no more processes. Those that are running are left alone."""
         self._halted = True
         if self._timer:
             self._timer.cancel()
@@ -151,7 +152,7 @@ class ProcessRunner:
         self._note_run(spec.name)
         stdio, relays = (None, []) if self._wiring.tty else self._connect(spec)
 
-        # A child that the process leaves behind can keep these open.
+        # An earlier process's relays stay open for as long as a child that it left behind holds the pipes.
         self._shown_by_closed += sum(relay.shown for relay in self.relays if not relay.is_open)
         self.relays = [relay for relay in self.relays if relay.is_open] + relays
 

@@ -29,10 +29,10 @@ class _Release(Message):
 
 
 class Registration:
-    """The record and the guard, which see to the clean-up if we die, and the summary that `ps` shows."""
+    """A task's record and guard, which allow clean-up after a crash, and the summary that `ps` shows."""
 
     def __init__(self, request: TaskRequest, config: Config, at_last: ExitStack) -> None:
-        """Puts in `at_last` what undoes it."""
+        """Registers the task, and adds to `at_last` the steps that remove its files and dismiss its guard."""
         self._request, self._config, self._history = request, config, History(request.state_dir)
         self._is_released = False
         state_dir, workspace, job = request.state_dir, request.workspace, request.job
@@ -84,7 +84,7 @@ class Registration:
         self._save(self._summary)
 
     def note_launched(self, launched: Launched) -> None:
-        """It is saved with the next change, which is moments away."""
+        """Adds the container's facts to the summary. They are saved with the next change, moments later."""
         gpus, driver = [gpu.uuid for gpu in launched.gpus], launched.driver_version or None
         self._summary = replace(
             self._summary,
@@ -162,7 +162,7 @@ class Registration:
             try:
                 cleanup.remove_files(state_dir, self.record)
             except Failure as failure:
-                # The task's outcome has told of it, and a later sweep tries again.
+                # The task's outcome has reported this failure already, and a later recovery tries again.
                 log.info("%s", failure)
         retention.forget_old_tasks(state_dir, config.history)
         if config.history_output is not None:

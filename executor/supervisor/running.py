@@ -1,4 +1,4 @@
-"""The parts of a task that exist once its container is up, and the verdict on it when that has ended."""
+"""The parts of a task that exist once its container is up, and the verdict when the task has ended."""
 
 import os
 import signal
@@ -42,7 +42,7 @@ _GRACE_AFTER_FAULT = 3.0
 class RunningTask:
     """A task whose container is up: its processes, and all that watches them.
 
-    Making one starts the job's first processes, and the monitor of its GPUs.
+    The constructor starts the job's first processes, and the watch on its GPUs.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class RunningTask:
         stop: Callable[[float, Outcome], None],
     ) -> None:
         self._request, self.record, self.container, self._folders = request, record, container, ExitStack()
-        # Opened before any of the task's code runs, which could put a link in its place.
+        # The sandbox is opened before any of the task's code runs, which could put a link in its place.
         self.sandbox_fd = self._open_folder(record.sandbox)
         logs = request.job.logs or config.logs
         keeps_copy = request.workspace is None and logs.destination not in ("console", "none")
@@ -110,12 +110,14 @@ class RunningTask:
         return self.execution.stage is not Stage.ENDING
 
     def disk_use(self) -> int:
-        """All that it has made the host store: its root, its sandbox and its output. This is slow."""
+        """Returns the bytes that the host stores for the task's root, sandbox and output. This is slow."""
         request, launched = self._request, self.container.launched
         # Without a workspace, one folder holds both the sandbox and the copy of the output.
         own = self.record.sandbox if request.workspace else os.path.dirname(self.record.sandbox)
         is_console_kept = request.workspace and stat.S_ISREG(os.fstat(1).st_mode)
-        counted = filter(None, ("/" * request.has_image, request.sandbox_path))
+        counted = ["/"] if request.has_image else []
+        if request.sandbox_path:
+            counted.append(request.sandbox_path)
         return (
             disk_use.in_folders((*launched.written.values(), own))
             + disk_use.unlinked(

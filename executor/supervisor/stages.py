@@ -5,8 +5,8 @@
 ACTIVE      The job's processes run as its plan says. The first verdict, the plan's own or that of a stop,
             ends this stage, and stands whatever happens later.
 CALLING     A task that is being stopped gets its `lifecycle` calls, one by one.
-CLEANING    It has had its stop signal, and has its grace to go in. Then what is left gets SIGKILL.
-FINALIZING  Its other processes are gone, and its final ones run.
+CLEANING    The task has had its stop signal, and has its grace to exit in. Then what is left gets SIGKILL.
+FINALIZING  The task's other processes are gone, and its final processes run.
 ENDING      The container's init is killed, and the kernel kills whatever remains.
 
 A task may skip stages, but never goes back. `TRANSITIONS` has every move: for a stage and an event, the
@@ -34,19 +34,21 @@ class Event(Enum):
     STOP = auto()
     """Someone asks for a stop, with some grace."""
     STOP_AT_ONCE = auto()
-    """The same with none."""
+    """Someone asks for a stop, with no grace."""
     COMMAND_EXITED = auto()
-    """A job's single command has."""
+    """The job has only one command, and that command has exited."""
     PLAN_DECIDED = auto()
     """A job of several processes has succeeded or failed; some may still be running."""
     PROCESS_EXITED = auto()
-    """One that the plan started has. Its children may live on."""
+    """A process that the plan started has exited. Its children may live on."""
     CALLS_OVER = auto()
-    """Each has been made, or no process is left to hear one."""
+    """Every `lifecycle` call has been made, or no process is left to hear one."""
     GRACE_OVER = auto()
-    """And there are final processes, for which the container must stay."""
+    """The grace has run out, and the container must stay up for the job's final processes."""
     ALL_GONE = auto()
+    """Every process that the stop was waiting for has exited."""
     FINALS_DECIDED = auto()
+    """The final processes have succeeded or failed."""
     TIME_UP = auto()
     """Nothing more is to be waited for."""
 
@@ -102,5 +104,5 @@ TRANSITIONS: dict[Stage, dict[Event, Move]] = {
 
 
 def move(stage: Stage, event: Event) -> Move | None:
-    """None if the event means nothing in this stage."""
+    """Returns the next stage and its action, or None if the event means nothing in this stage."""
     return TRANSITIONS[stage].get(event)

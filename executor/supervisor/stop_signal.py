@@ -16,13 +16,15 @@ from executor.backends.process_tree import LiveProcess
 from isolators.base.loop import Loop, Timer
 
 # The kernel gives no notice of an orphan. Most are found at once, by the end of a process that was seen to
-# have children; this finds the rest.
+# have children. A search at this interval finds the rest.
 _LOOK_SECONDS = 0.5
 _MOST_WATCHED = 100
 
 
 class StopSignal:
-    """One stop. `tops` are the job's running processes, and `to_all` is its `stop_all`."""
+    """Signals a task's processes during one stop, and calls `on_all_gone` when they have exited.
+
+    A "top" is a process that the job itself names. `to_all` is the job's `stop_all`."""
 
     def __init__(
         self, loop: Loop, container: Container, to_all: bool, on_all_gone: Callable[[], None]
@@ -42,8 +44,10 @@ class StopSignal:
         self.look()
 
     def _send_unless_had(self) -> bool:
-        """`systemctl stop` signals every process itself, and to many a second signal means "quit now".
-        Returns False while it is too early to tell."""
+        """Sends the stop signal, unless the task has had it already. Returns False if it is too soon to tell.
+
+        `systemctl stop` signals every process itself, and to many programs a second signal means "quit now".
+        """
         have_had = self._container.keeper.have_all_had(self._number)
         if have_had is None and time.monotonic() < (self._send_by or 0):
             return False
@@ -71,7 +75,7 @@ class StopSignal:
             return
         pids, parents = {process.pid for process in left}, {process.parent for process in left}
         tops = {top.pid for top in self._tops if not top.ended}
-        # The end of a top is heard by its runner, which has us look again.
+        # A top need not be watched here: its runner hears of its end, and then has `look` called again.
         telling = [p for p in left if p.pid not in tops and (p.pid in parents or p.parent not in pids)]
         pause = _LOOK_SECONDS
         for process in telling[:_MOST_WATCHED]:
@@ -83,7 +87,9 @@ class StopSignal:
         self._timer = self._loop.after(pause, self.look)
 
     def _search(self) -> list[LiveProcess]:
-        """Returns those that the stop waits for. As in Docker, what `exec` has started is not among them."""
+        """Signals new orphans, and returns the processes that the stop waits for.
+
+        As in Docker, what `exec` has started is not waited for, unless the job has `stop_all`."""
         everyone = self._container.task_processes()
         if self._to_all:
             return everyone

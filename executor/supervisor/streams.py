@@ -1,7 +1,7 @@
 """Moves a process's bytes without ever blocking the loop, in bounded memory.
 
-A task gets pipes, never our own regular files: given one, it could reopen it through /proc to rewrite
-it, and the runtime would give it to the task's user.
+A task gets pipes, never the supervisor's own regular files. It could reopen such a file through /proc to
+rewrite it, and the runtime would make the task's user the file's owner.
 """
 
 import fcntl
@@ -47,7 +47,7 @@ class Relay:
         self._resume()
 
     def tail(self) -> tuple[str, slice]:
-        """The last text that it copied, and which part of that to show."""
+        """Returns the last text that was copied, and which part of that text to show."""
         before = self._last[:-_TAIL_BYTES].decode(errors="replace")
         return self._last.decode(errors="replace"), slice(len(before), None)
 
@@ -127,14 +127,16 @@ class Streams:
             self._messages.write(log.encoded(line))
 
     def holds_back(self, resume: Callable[[], None]) -> bool:
-        """Whether to start no process until `resume` is called. What a run leaves in its pipes is taken in
-        when it ends, so a process that keeps restarting would otherwise fill our memory."""
+        """Returns whether the reader is so far behind that no process should start until `resume` is called.
+
+        What a run leaves in its pipes is taken in when the run ends, so a process that keeps restarting would
+        otherwise fill the supervisor's memory."""
         if full := next((outlet for outlet in self.outlets if outlet.is_full), None):
             full.when_caught_up(resume)
         return full is not None
 
     def input(self) -> int:
-        """Returns a descriptor for the process, which the caller closes."""
+        """Returns a descriptor for a process's standard input, which the caller closes."""
         if not stat.S_ISREG(os.fstat(0).st_mode):
             return os.dup(0)
         reader, writer = os.pipe()
@@ -146,7 +148,10 @@ class Streams:
         outlet = Outlet(self._loop, fd, is_shared=False)
 
         def finish(_: Relay) -> None:
-            outlet.when_caught_up(outlet.close) if outlet.is_lagging else outlet.close()
+            if outlet.is_lagging:
+                outlet.when_caught_up(outlet.close)
+            else:
+                outlet.close()
 
         self._inputs.append(Relay(self._loop, os.dup(0), outlet, on_close=finish))
 
@@ -171,7 +176,7 @@ class Streams:
 
     def attach_terminal(self, terminal: int, log_file: LogFile | None, *, with_input: bool = True) -> Relay:
         if self._terminal is not None:
-            # That of the command's last run.
+            # This terminal is left from the command's previous run.
             os.close(self._terminal)
             self._stop_feeding()
         self._terminal = os.dup(terminal)
@@ -200,8 +205,9 @@ class Streams:
             relay.close()
 
     def close(self, *, is_patient: bool) -> None:
-        """Blocks until the reader has it all, as any program does; a pager may take its time. Without
-        patience, it gives up on one that has stopped."""
+        """Blocks until the reader has all of the output, as any program does; a pager may take its time.
+
+        Unless `is_patient` is set, this gives up on a reader that has stopped."""
         lost = 0
         for outlet in dict.fromkeys((*self.outlets, self._messages)):
             lost += outlet.flush(None if is_patient else _READER_SECONDS)

@@ -1,7 +1,7 @@
 """One task's life, from top to bottom: register, launch, supervise, release, hand over, report.
 
-`Task._live` tells it as one function. That is a generator: each `yield` gives the loop back, and waits for
-the next thing that happens to the task. The stages of its processes are the table in stages.py.
+`Task._live` tells that life as one generator function: each `yield` gives the loop back, and waits for the
+next thing that happens to the task. stages.py has the stages of the task's processes.
 """
 
 import os
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from executor.supervisor.handover import Handover
     from executor.supervisor.running import RunningTask
 
-# Two pipes, two logs and their folders, and what the runtime needs while it starts the process.
+# Each process takes descriptors for two pipes, two logs and their folders, and the runtime that starts it.
 _FILES_PER_PROCESS = 12
 
 
@@ -50,12 +50,14 @@ class Listener(Protocol):
         """Called when a stop begins, whoever has asked for it."""
 
     def waits_for_unkillable(self, problem: str) -> bool:
-        """Asked if a process outlasts SIGKILL. False ends the task now, and leaves its GPUs to a sweep."""
+        """Called when a process of the task outlasts SIGKILL. Returns whether to go on waiting for it.
+
+        If the answer is False, the task ends now, and its GPUs stay leased until a later recovery."""
 
     def task_ended(self, outcome: Outcome) -> None:
-        """Called once, when every process of the task is gone and its GPUs are free, or after that False.
+        """Called once, when the task has ended and its files are where its user will look for them.
 
-        Its files are where its user will look for them by then."""
+        Every process of the task is gone and its GPUs are free, unless a process could not be killed."""
 
 
 class _Stop(NamedTuple):
@@ -77,7 +79,10 @@ _Event: TypeAlias = Launched | _Stop | _Progress | Outcome
 
 
 class Task:
-    """A front end makes one, calls `start`, runs the loop until `task_ended`, and then calls `discard`."""
+    """One task, from its registration to its report.
+
+    A front end calls `start`, runs the loop until its listener gets `task_ended`, and then calls `discard`.
+    """
 
     def __init__(
         self, loop: Loop, request: TaskRequest, config: Config, streams: Streams, listener: Listener
@@ -92,7 +97,7 @@ class Task:
         self._after_report = ExitStack()
         self._events = deque[_Event]()
         self._life = self._live()
-        # Events wait until it has been started.
+        # Events are queued until `start` is called.
         self._is_busy, self.ended = True, False
 
     def _live(self) -> Generator[None, _Event, None]:
@@ -162,9 +167,9 @@ class Task:
     ) -> Generator[None, _Event, Outcome]:
         loop, request, config, record = self._loop, self._request, self._config, registration.record
 
-        # Launch. That takes longest, so it goes first, and the rest is imported and made ready meanwhile.
+        # Launch. The launcher takes longest, so it goes first, and the rest is imported meanwhile.
         launcher = LauncherChild(loop, request, config, registration, self._tell)
-        connections.callback(launcher.let_go)
+        connections.callback(launcher.close_sockets)
         processes.callback(launcher.child.cancel)
         self._awaited_children.append(launcher.child)
         record.cgroups.expect_moves(registration.guard.pid)
@@ -258,24 +263,24 @@ class Task:
 
     def start(self) -> None:
         if self._events:
-            # It was stopped before it began, as when an earlier task of its group has failed.
+            # The task was stopped before it began, as when an earlier task of its group has failed.
             self.ended = True
             self._listener.task_ended(_early_end(self._events[0]))
             return
         with suppress(StopIteration):
             next(self._life)
         self._is_busy = False
-        self._hand_over_events()
+        self._deliver_events()
 
     def _tell(self, event: _Event) -> None:
         self._events.append(event)
-        self._hand_over_events()
+        self._deliver_events()
 
     def _wake(self) -> None:
         self._tell(_Progress.CHILD_GONE)
 
-    def _hand_over_events(self) -> None:
-        """One at a time: the handling of one can cause the next."""
+    def _deliver_events(self) -> None:
+        """Resumes `_live` with each queued event in turn. Handling an event can queue another."""
         while self._events and not self._is_busy and not self.ended:
             self._is_busy = True
             with suppress(StopIteration):
@@ -283,18 +288,20 @@ class Task:
             self._is_busy = False
 
     def note_own_signal(self, number: int) -> None:
-        """Whoever sent this process that signal may be sending it to the task's too."""
+        """Notes that the supervisor has had a signal, which its sender may be giving to the task too."""
         if self._running:
             self._running.container.keeper.expect(number)
 
     def send_signal(self, number: int) -> bool:
-        """Returns False if there is no task to receive it yet."""
+        """Passes a signal on to the task's processes. Returns False if the container is not up."""
         if self._running:
             self._running.execution.send_signal(number)
         return self._running is not None
 
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:
-        """A later call can shorten the grace. `within` bounds the whole stop, final processes and all."""
+        """Asks the task to stop, with `verdict` as the reason. A later call can shorten the grace.
+
+        `within` bounds the whole stop, with the final processes and the handover of the task's files."""
         if within is not None and self._handover:
             self._handover.hurry(within)
         self._tell(_Stop(grace, verdict, within))
@@ -304,11 +311,11 @@ class Task:
         self.stop(self._request.kill_grace if grace is None else grace, verdict)
 
     def abort(self, error: Exception) -> None:
-        """For an error in the supervisor itself: the task must not run on unwatched."""
+        """Ends the task at once after an error in the supervisor, so that it does not run on unwatched."""
         self._tell(_outcome_of(error, "supervise the task"))
 
     def discard(self) -> None:
-        """Removes what is not kept of the task. That can be large, so this comes after the report."""
+        """Removes the task's files that are not kept. That can take long, so call this after the report."""
         self._after_report.close()
 
 
@@ -330,7 +337,7 @@ def _outcome_of(error: Exception, doing: str) -> Outcome:
 
 @contextmanager
 def _cleaning_up() -> Iterator[None]:
-    """A step that fails must not cost the task the later ones, or its report."""
+    """Turns an error in one step of clean-up into a warning, so the later steps and the report follow."""
     try:
         yield
     except Exception as error:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from executor.supervisor.announcer import Announcer
 
 _KILLED = 137
-# Mesos has no reason for the end itself, and this one names the check.
+# Mesos has no reason code for an end by a failed health check. This code at least names the check.
 _UNHEALTHY = "REASON_TASK_HEALTH_CHECK_STATUS_UPDATED"
 
 
@@ -43,7 +43,9 @@ MakeAnnouncer = Callable[[Loop, Callable[[Failure], None]], "Announcer"]
 
 
 def prepare(request: TaskRequest, config: Config) -> MakeAnnouncer | None:
-    """Called before the task starts: refuses what could not be watched, and imports what will be needed."""
+    """Refuses a job that could not be watched, and imports what its watchers will need.
+
+    Call this before the task starts. Returns what makes the announcer, if the task is to be announced."""
     job = request.job
     job.warning()
     for port in (job.health_check and job.health_check.port, *(call.port for call in job.lifecycle)):
@@ -136,7 +138,8 @@ class Watchers:
         return False
 
     def _show_health(self, check: HealthCheck) -> None:
-        """As in Docker, the result is only shown, and one failure does not change it."""
+        """Runs an image's HEALTHCHECK. As in Docker, the result is only shown, and it turns unhealthy only
+        after the check's number of failures."""
         judge = Judge(check, time.monotonic())
 
         def on_answer(answer: Answer) -> None:

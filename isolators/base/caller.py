@@ -7,7 +7,9 @@ from isolators.errors import one_line
 
 
 def caller() -> str:
-    """Behind sudo, the user who called it. Root is known without a look-up, which can ask a server."""
+    """Returns the name of the user who runs this command, or under sudo of the user who called sudo.
+
+    Root is known without a look-up, which could have to ask a server."""
     if (uid := os.geteuid()) == 0:
         return one_line(os.environ.get("SUDO_USER") or "root")
     try:

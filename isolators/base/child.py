@@ -65,8 +65,8 @@ def _serve(work: Callable[[Send], None], doing: str, pipe: int) -> None:
 class Child:
     """A forked process that does one piece of work, and reports on a pipe.
 
-    The child dies with its parent and holds only the descriptors in `keep`: one that hangs in the driver must
-    not keep a lock or a socket open.
+    The child dies with its parent and holds only the descriptors in `keep`, because a child that hangs in the
+    driver must not keep a lock or a socket open.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Child:
         self._decoder, self._partial = msgspec.json.Decoder(messages | _Failed), b""
         self.fd, pipe = os.pipe()
         parent = os.getpid()
-        # The child inherits the mask, so these wait for its sigwait however early they come.
+        # The child inherits the mask, so these signals wait for its sigwait however early they come.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited_signals)
         self.pid = os.fork()
         if self.pid == 0:
@@ -251,7 +251,7 @@ def wait_readable(fd: int, seconds: float | None) -> bool:
 
 
 def end_process(*pids: int) -> None:
-    """Kills and reaps children. Any that are stuck in the kernel are left behind, after one short wait."""
+    """Kills and reaps children. A child that is stuck in the kernel is left behind after a short wait."""
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
     deadline = time.monotonic() + _REAP_SECONDS

@@ -1,4 +1,4 @@
-"""Reads the few facts of an ELF file that choosing and running it need. The file may be hostile."""
+"""Reads the few facts that are needed to choose and run an ELF file. The file may be hostile."""
 
 import os
 import struct

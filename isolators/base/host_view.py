@@ -8,7 +8,7 @@ from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
 
 HOST_ROOT = "/host"
-"""Where such an executor is given the host's `/`."""
+"""Where an executor in its own root filesystem is given the host's `/`."""
 
 
 class HostView(NamedTuple):
@@ -22,11 +22,13 @@ class HostView(NamedTuple):
         return any(is_within(os.path.normpath(path), os.path.normpath(here)) for here in self.mounts)
 
     def reach(self, path: str) -> str:
-        """A path that is in a volume already, or that no volume leads to, comes back as it is."""
+        """Returns the path by which this process reaches the host's `path`.
+
+        A path that is in a volume already, or that no volume leads to, comes back as it is."""
         return path if self.has_mounted(path) else self.elsewhere(path) or path
 
     def elsewhere(self, path: str) -> str | None:
-        """Where the widest of the volumes that hold the host's `path` shows it."""
+        """Returns the host's `path` as seen through the widest volume that holds it, or None if none does."""
         sources = {os.path.normpath(there): here for here, there in self.mounts.items() if there}
         if not (covering := [there for there in sources if is_within(os.path.normpath(path), there)]):
             return None

@@ -81,12 +81,15 @@ def _parse(data: bytes) -> Cache:
 
 
 def _loader_order(entry: Entry) -> bytes:
-    """The loader searches by halves: it compares runs of digits as numbers, and puts digits last."""
+    """Returns the key that sorts entries as the loader's binary search expects.
+
+    The loader compares runs of digits as numbers, and puts digits after other characters."""
     return re.sub(rb"[0-9]+", lambda run: b"\xff" + run[0].rjust(20, b"0"), entry.name)
 
 
 def with_entries(cache: Cache, added: Iterable[Entry]) -> Cache:
-    """Added entries replace the cache's of the same name and kind; among themselves the first wins."""
+    """Returns the cache with entries added. They replace those of the same name and kind, and among the
+    added entries the first wins."""
     winners: dict[tuple[bytes, int], Entry] = {}
     for entry in added:
         winners.setdefault((entry.name, entry.flags), entry)

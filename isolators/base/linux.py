@@ -73,7 +73,7 @@ def bind(source: str, target: str) -> None:
 def restrict_mount(target: str, options: Iterable[str], *, recursive: bool = False) -> None:
     """Adds any of ro, nosuid, nodev and noexec to a mount. It needs Linux 5.12."""
     attributes = bytes((ctypes.c_uint64 * 4)(sum(_MOUNT_ATTRIBUTES[name] for name in set(options))))
-    flags = _AT_RECURSIVE * recursive
+    flags = _AT_RECURSIVE if recursive else 0
     _syscall(target, _SYS_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes))
 
 
@@ -94,7 +94,7 @@ def detach(target: str) -> None:
 
 
 def enter_private_mounts() -> None:
-    """Later mounts stay in this process and its children, and end with them."""
+    """Enters a new mount namespace, so later mounts stay in this process and its children, and end there."""
     unshare(CLONE_NEWNS)
     mount("", "/", flags=MS_REC | MS_SLAVE)
 
@@ -141,7 +141,7 @@ def suspend_as_tracer(pid: int) -> None:
 
 
 def refusal_of(number: int) -> int:
-    """The errno that a system call gives for arguments that cannot be valid."""
+    """Returns the errno that a system call gives for invalid arguments, which shows if it is available."""
     _libc.syscall(*map(ctypes.c_long, (number, *[-1] * 5)))
     return ctypes.get_errno()
 
@@ -169,14 +169,16 @@ def sync_filesystem(path: str) -> None:
 
 
 def start_writeback(fd: int, offset: int, length: int) -> None:
-    """Has the disk begin on that part of a file, without waiting for it. It is only a hint."""
+    """Starts writing that part of a file to disk, without waiting for it. It is only a hint."""
     _libc.sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
 
 
 def watch_folder(*paths: str, writes: bool = False) -> int:
     """Returns a descriptor that turns readable when a file is renamed into, or deleted from, a folder."""
     fd = _checked(_libc.inotify_init1(os.O_CLOEXEC), "inotify")
-    events = _IN_MOVED_TO | _IN_DELETE | _IN_MODIFY * writes
+    events = _IN_MOVED_TO | _IN_DELETE
+    if writes:
+        events |= _IN_MODIFY
     for path in paths:
         _checked(_libc.inotify_add_watch(fd, os.fsencode(path), events), path)
     return fd

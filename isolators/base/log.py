@@ -56,7 +56,7 @@ _sinks = _Sinks()
 
 
 def show_from(level: int) -> None:
-    """Lesser messages go to the log file alone."""
+    """Sets the lowest level that is shown on standard error. Lesser messages go to the log file alone."""
     _sinks.shown_from = level
 
 
@@ -81,7 +81,7 @@ def add_file(path: str, *, must_be_new: bool = False) -> None:
 
 
 def descriptors() -> Sequence[int]:
-    """Those that a forked child must keep open."""
+    """Returns the log files' descriptors, which a forked child must keep open."""
     return tuple(_sinks.files)
 
 
@@ -91,7 +91,7 @@ def at(level: int, template: str, *values: object) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(now))
         _write(fd, f"{stamp},{int(now % 1 * 1000):03} {_NAMES[level]} {text}")
     if level >= _sinks.shown_from:
-        _sinks.show(f"gpuexec: {'warning: ' * (level == WARNING)}{text}")
+        _sinks.show(f"gpuexec: warning: {text}" if level == WARNING else f"gpuexec: {text}")
 
 
 debug, info, warning, error = (partial(at, level) for level in (DEBUG, INFO, WARNING, ERROR))

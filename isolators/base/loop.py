@@ -57,7 +57,7 @@ class Loop:
     def on_exit(
         self, pid: int, callback: Callable[[int], None], before_reaping: Callback | None = None
     ) -> None:
-        """Reaps the child, and passes its exit code on; a signal's number comes negated."""
+        """Reaps a child when it exits, and calls back with its exit code, or its signal's number negated."""
 
         def reap() -> None:
             # A stop that was sent to us and to the child must be known before the child's end is judged.

@@ -20,7 +20,7 @@ class Mounted(NamedTuple):
     is_read_only: bool
     kind: str
     options: list[str]
-    """The filesystem's own."""
+    """The options of the filesystem, as opposed to those of this mount."""
 
 
 def _unescaped(field: bytes) -> str:
@@ -49,7 +49,7 @@ def _rebased(path: str, old: str, new: str) -> str:
 
 
 def _identity(path: str, table: Sequence[Mounted]) -> tuple[str, str] | None:
-    """The device that holds `path`, and the path within that device's filesystem."""
+    """Returns the device that holds `path`, and the path within that device's filesystem."""
     above = [mounted for mounted in reversed(table) if is_within(path, mounted.path)]
     if not above:
         return None
@@ -62,8 +62,9 @@ def _below(path: str, table: Sequence[Mounted]) -> set[str]:
 
 
 def translated(path: str, ours: Sequence[Mounted], theirs: Sequence[Mounted]) -> str:
-    """The path in `theirs` of the file that has this real path in `ours`. It is unchanged if they see that
-    file at the same path, or at none."""
+    """Returns the path, in the mounts `theirs`, of the file that has this real path in the mounts `ours`.
+
+    The path is unchanged if `theirs` shows that file at the same path, or does not show it."""
     identity = _identity(path, ours)
     if identity is None or identity == _identity(path, theirs):
         return path

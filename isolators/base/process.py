@@ -17,9 +17,9 @@ def begin() -> None:
 
 @contextmanager
 def starting_up() -> Iterator[None]:
-    """For the block in which a program imports most of its code, which makes no garbage to look for."""
+    """Speeds up the block in which a program imports most of its code. That makes no garbage to collect."""
     gc.disable()
-    # Where this is installed msgspec imports it, for the sake of older Pythons, and takes twice as long.
+    # If typing_extensions is installed, msgspec imports it for older Pythons' sake, and takes twice as long.
     if is_hidden := "typing_extensions" not in sys.modules:
         sys.modules["typing_extensions"] = None  # type: ignore[assignment]
     try:
@@ -35,8 +35,9 @@ def starting_up() -> Iterator[None]:
 
 
 def end(code: int) -> NoReturn:
-    """Skips taking the interpreter apart, which a caller would wait a tenth of a launch for."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with suppress(OSError, ValueError):
-            stream.flush()
+    """Exits without taking the interpreter apart, which would add a tenth to the time of a launch."""
+    for stream in sys.stdout, sys.stderr:
+        if stream:
+            with suppress(OSError, ValueError):
+                stream.flush()
     os._exit(code)

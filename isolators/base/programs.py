@@ -15,7 +15,7 @@ _OUTPUT_SHOWN = 2000
 _EXEC_SECONDS = 2.0
 
 Stdio = Sequence[int | None]
-"""None stands for /dev/null."""
+"""A program's three standard descriptors. None stands for /dev/null."""
 Enter = Callable[[], None]
 
 
@@ -41,7 +41,7 @@ class Completed(NamedTuple):
 
 
 def search_path() -> list[str]:
-    """The caller's PATH, less relative entries, then the system's folders, which sudo and Mesos may omit."""
+    """Returns the absolute folders of PATH, and then the system's folders, which sudo and Mesos may omit."""
     folders = f"{os.environ.get('PATH', '')}:{SYSTEM_PATH}".split(":")
     return [folder for folder in dict.fromkeys(folders) if folder.startswith("/")]
 
@@ -62,7 +62,7 @@ def _prepare(stdio: Stdio, keep: Collection[int], parent: int, enter: Enter) -> 
     enter()
     linux.die_with_parent(parent)
     null = os.open(os.devnull, os.O_RDWR)
-    # Copied first, in case one of them is itself 0, 1 or 2.
+    # The descriptors are copied first, in case one of them is itself 0, 1 or 2.
     for target, fd in enumerate([os.dup(null if fd is None else fd) for fd in stdio]):
         os.dup2(fd, target)
     close_all_but(keep)
@@ -97,7 +97,7 @@ def spawn(
                     os._exit(1)
         finally:
             os.close(writer)
-        # One that is held up before its exec is left to the caller's limit on the program.
+        # A child that is held up before its exec is left to the caller's limit on the program.
         if wait_readable(reader, _EXEC_SECONDS) and (code := os.read(failure.fileno(), 16)):
             end_process(pid)
             raise OSError(int(code), os.strerror(int(code)), argv[0])
@@ -105,7 +105,9 @@ def spawn(
 
 
 def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None, cwd: str = "/") -> Completed:
-    """With `stdio` the program gets those three descriptors, and no output is collected."""
+    """Runs a program for at most `limit` seconds, and returns how it ended and the end of its output.
+
+    With `stdio` the program gets those three descriptors, and no output is collected."""
     with open(os.memfd_create("output"), "rb") as output:
         pid = spawn(argv, stdio or (None, output.fileno(), output.fileno()), lambda: os.chdir(cwd))
         pidfd, status = os.pidfd_open(pid), None

@@ -24,7 +24,9 @@ class _InMemory:
 
 
 def read_ahead(*names: str) -> None:
-    """Reading takes a fraction of the time that running a module, and all that it imports, does."""
+    """Reads these modules' code into memory, from where a later import takes it.
+
+    That takes a fraction of the time of importing them, which would run them and all that they import."""
     held = _InMemory()
     for name in set(names) - set(sys.modules):
         spec: Any = find_spec(name)

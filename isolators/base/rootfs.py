@@ -63,7 +63,7 @@ class Root:
 
     @contextmanager
     def locate(self, path: str, *, follow: bool = True, create: bool = False) -> Iterator[Location]:
-        """Gives the folder that holds `path`. The last name need not exist; `create` makes the others."""
+        """Yields the folder that holds `path`. The last name need not exist; `create` makes the others."""
         pending = [name for name in reversed(path.split("/")) if name not in ("", ".")]
         fds, names, last, links = [self._fd], list[str](), ".", 0
         try:
@@ -105,7 +105,7 @@ class Root:
             raise
 
     def resolved(self, path: str) -> str:
-        """With its links followed, as far as it exists."""
+        """Returns the path with its links followed, as far as the path exists."""
         folder, name = os.path.split(path)
         try:
             with self.locate(path) as at:
@@ -156,7 +156,7 @@ class Root:
             os.close(fd)
 
     def write(self, path: str, content: bytes) -> None:
-        """Puts a new file in place of whatever is at `path`, be it a link."""
+        """Puts a new file in place of whatever is at `path`. A link there is replaced, not followed."""
         with self.locate(path, follow=False, create=True) as at:
             with suppress(FileNotFoundError):
                 os.unlink(at.name, dir_fd=at.folder_fd)

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 BRIEF_LOCK_SECONDS = 30.0
-"""For a lock that is held only while a few small files are read and written."""
+"""How long to wait for a lock that is held only while a few small files are read and written."""
 LONG_LOCK_SECONDS = 600.0
-"""For a lock that may be held while large files are copied."""
+"""How long to wait for a lock that may be held while large files are copied."""
 
 _QUIET_SECONDS = 3.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
@@ -29,7 +29,7 @@ _READABLE_BY_OTHERS = 0o044
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """Anything stored. Readers ignore keys they do not know, so adding one needs no new format."""
+    """The base of all that is stored. Readers ignore unknown keys, so adding a key needs no new format."""
 
     format: int = FORMAT
 
@@ -42,13 +42,13 @@ def random_name() -> str:
 
 
 def make_folder(path: str) -> str:
-    """The folder is private: layers hold setuid programs that no local user should reach."""
+    """Makes a private folder, and returns its path. Layers hold setuid programs that no user should reach."""
     os.makedirs(path, 0o700, exist_ok=True)
     return path
 
 
 def read_text(path: str) -> str:
-    """For the kernel's files, which may be absent or vanish."""
+    """Returns a file's text, or "" if it cannot be read. This suits the kernel's files, which may vanish."""
     try:
         with open(path, errors="replace") as file:
             return file.read()
@@ -69,7 +69,9 @@ class LockTimeout(Failure):
 
 
 def take_lock(fd: int, folder: str, *, shared: bool, patience: float) -> None:
-    """flock(2) has no time limit, so it is tried again and again. A long wait is announced."""
+    """Locks a descriptor, or raises LockTimeout after `patience` seconds. A long wait is announced.
+
+    flock(2) has no time limit, so it is tried again and again. With no patience this never blocks."""
     began, pause, has_said = time.monotonic(), _FIRST_PAUSE, False
     while True:
         with suppress(BlockingIOError):
@@ -104,12 +106,12 @@ def locked(folder: str, *, shared: bool = False, patience: float = LONG_LOCK_SEC
 
 
 def later_than(*stamps: float) -> float:
-    """The time, for putting things in order: if the clock has been set back, just after the last of these."""
+    """Returns the time, or a moment after the last of `stamps` if the clock has been set back."""
     return max([time.time(), *(stamp + _LEAST_STEP for stamp in stamps)])
 
 
 def next_stamp(state_dir: str) -> float:
-    """Later than any that this state folder has given before. Callers at the same moment may tie."""
+    """Returns a time later than any that this state folder has given. Callers at the same moment may tie."""
     stamp = time.time()
     # A full disk or a damaged file leaves only the clock to go by.
     with suppress(OSError), open(os.open(f"{state_dir}/stamp", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
@@ -145,7 +147,7 @@ def write_record(path: str, record: Record) -> None:
 
 
 def read_record(path: str, kind: type[R]) -> R | None:
-    """Returns None if the record is absent, or torn, as a power cut can leave it."""
+    """Reads a record. Returns None if it is absent, or torn, as a power cut can leave it."""
     try:
         with open(path, "rb") as file:
             content = file.read()
@@ -181,7 +183,7 @@ def _enter(name: str, parent: int | None, device: int | None) -> int:
 
 
 def _remove_files_in(fd: int) -> list[str]:
-    """Returns the names that are left, which are the folders."""
+    """Removes the files in a folder, and returns the names that are left, which are its subfolders."""
     left = []
     with suppress(OSError):
         for name in os.listdir(fd):
@@ -227,7 +229,7 @@ def remove_tree(path: str) -> None:
 
 
 def mount_of(path: str) -> str:
-    """Tells mounts apart, which a device number does not when one is a bind mount."""
+    """Returns the id of the mount that holds a path. Unlike a device number, it tells bind mounts apart."""
     fd = os.open(path, os.O_PATH)
     try:
         return read_text(f"/proc/self/fdinfo/{fd}").partition("mnt_id:")[2].split()[0]
@@ -252,7 +254,9 @@ def building(final: str) -> Iterator[str]:
 
 @contextmanager
 def short_path(path: str) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, and a Mesos sandbox's has more."""
+    """Yields a short path to the same file.
+
+    A socket's path may have only 107 bytes, and the path of a Mesos sandbox has more."""
     fd = os.open(os.path.dirname(path), os.O_PATH)
     try:
         yield f"/proc/self/fd/{fd}/{os.path.basename(path)}"

@@ -23,7 +23,7 @@ _SECONDS = {
 
 
 class Size(int):
-    """Bytes. As in Docker and Mesos, every unit is a power of 1024, however it is spelt."""
+    """A number of bytes. As in Docker and Mesos, every unit is a power of 1024, however it is spelt."""
 
     @classmethod
     def parse(cls, value: object) -> "Size":
@@ -40,14 +40,14 @@ class Size(int):
 
 
 class Duration(float):
-    """Seconds."""
+    """A length of time, in seconds."""
 
     @classmethod
     def parse(cls, value: object) -> "Duration":
         text = str(value).strip().lower()
         if re.fullmatch(_NUMBER, text):
             text += "s"
-        # Part by part: one pattern for the whole would try every way to read 1e1e1e1e...
+        # The text is read part by part. One pattern for the whole would try every way to read 1e1e1e...
         parts = re.findall(rf"({_NUMBER}\s*([a-z]+)\s*)", text[:100])
         is_whole = "".join(part for part, _, _ in parts) == text
         if not parts or not is_whole or any(unit not in _SECONDS for _, _, unit in parts):
@@ -62,7 +62,7 @@ class Duration(float):
 
 
 def version_key(version: str) -> tuple[int, ...]:
-    """Orders versions part by part, so that 12.10 > 12.9 and 12.0 == 12."""
+    """Returns a key that orders versions part by part, so that 12.10 > 12.9 and 12.0 == 12."""
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){0,5}", version):
         raise ValueError(f"{version!r} is not a version; write one like 535.104.05 or 12.2")
     parts = [int(part) for part in version.split(".")]

@@ -13,7 +13,9 @@ APPARMOR_REMEDY = (
 
 
 def enter() -> None:
-    """The caller becomes root there. No other id is mapped, so that no setuid helper is needed."""
+    """Moves the caller into new user and mount namespaces, in which it is root.
+
+    No other id is mapped, so that no setuid helper is needed."""
     maps = {"setgroups": "deny", "uid_map": f"0 {os.geteuid()} 1", "gid_map": f"0 {os.getegid()} 1"}
     try:
         linux.unshare(linux.CLONE_NEWUSER)
@@ -36,7 +38,7 @@ def enter() -> None:
 
 
 def is_restricted_by_apparmor() -> bool:
-    """As it is by default from Ubuntu 23.10 on."""
+    """Whether AppArmor restricts user namespaces, as it does by default from Ubuntu 23.10 on."""
     return read_text("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").strip() == "1"
 
 

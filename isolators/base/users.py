@@ -20,7 +20,7 @@ def _table(rootfs: Root, path: str, width: int) -> list[list[str]]:
 
 
 def resolve_user(rootfs: Root, spec: str) -> User:
-    """`spec` is USER[:GROUP], each a name or a number, as for `docker run --user`."""
+    """Looks up a user in the image. `spec` is USER[:GROUP], each a name or a number, as in Docker."""
     name, _, group = spec.partition(":")
     name = name if name not in ("", "root") else "0"
     accounts = _table(rootfs, "/etc/passwd", 6)
@@ -46,7 +46,9 @@ def resolve_group(rootfs: Root, group: str) -> int:
 
 
 def passwd_with(rootfs: Root, user: User) -> dict[str, bytes]:
-    """Entries for ids that the image lacks: getpwuid failing breaks ssh, git and PyTorch."""
+    """Returns /etc/passwd and /etc/group with the user added, for each of the two that lacks its id.
+
+    ssh, git and PyTorch break when getpwuid fails."""
     files = {}
     for path, number, rest in (
         ("/etc/passwd", user.uid, f"{user.gid}::{user.home}:/bin/sh"),

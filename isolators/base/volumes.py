@@ -6,7 +6,8 @@ from isolators.base.units import Size
 from isolators.edits import Mount, plain_path
 
 _KEPT_OPTIONS = {"volume", "nocopy", "bind"}
-# SELinux's labels, Docker Desktop's caching, and the kinds of propagation that leave the host alone.
+# These are accepted and ignored: SELinux's labels, Docker Desktop's caching, and the kinds of propagation
+# that leave the host alone.
 _WITHOUT_EFFECT = {"z", "cached", "delegated", "consistent", "private", "rprivate", "slave", "rslave"}
 _TMPFS_OPTION = (
     r"r[ow]|(no)?exec|nosuid|nodev|noatime|relatime|mode=[0-7]{3,4}|(uid|gid|nr_inodes)=[0-9]{1,9}"
@@ -67,7 +68,7 @@ class Volume:
 
     @property
     def is_managed(self) -> bool:
-        """Whether gpuexec keeps its files, so that `host_path` is a name."""
+        """Whether gpuexec keeps the volume's files, so that `host_path` is a name."""
         return "volume" in self.options
 
     def managed(self) -> "Volume":
@@ -124,7 +125,7 @@ class Tmpfs:
 
     @property
     def size(self) -> int | None:
-        """The last one that is given counts, and zero is no limit."""
+        """The size in bytes, if any is given. The last `size=` counts, and zero means no limit."""
         sizes = [int(option.removeprefix("size=")) for option in self.options if option.startswith("size=")]
         return sizes[-1] if sizes else None
 

@@ -1,8 +1,8 @@
 """Which task holds which GPU, shared by every gpuexec on the host through the state folder.
 
 A lease is one file for each task. It is removed only by that task's clean-up, which first proves that
-the task's processes are gone. A task that waits has a lease too, as its place in the queue. Another
-engine's container has no clean-up of ours, so its lease names a tenant and ends with that.
+the task's processes are gone. A task that waits has a lease too, as its place in the queue. gpuexec
+does not clean up after another engine's container, so that lease names a tenant, and ends when it does.
 
 Each user has a state folder of their own. Where SHARED_FOLDER exists, leases are published there too.
 """
@@ -23,14 +23,14 @@ _RACES = 30
 
 
 class Leasable(Protocol):
-    """An accelerator of any make, or a part of one."""
+    """What leasing needs to know of a GPU or a MIG instance."""
 
     @property
     def uuid(self) -> str: ...
 
     @property
     def label(self) -> str:
-        """What the host calls it."""
+        """The GPU's name in messages, such as its number."""
 
 
 U = TypeVar("U", bound=Leasable)
@@ -48,7 +48,7 @@ class Leases:
 
     @property
     def is_shared(self) -> bool:
-        """Sharing can begin or end while a task waits."""
+        """Whether all users see each other's leases. That can begin or end while a task waits."""
         return os.path.isdir(USERS_FOLDER)
 
     def _path(self, task_id: str) -> str:
@@ -77,14 +77,14 @@ class Leases:
             shared_leases.publish(lease)
 
     def publish_all(self) -> None:
-        """For the tasks that were running when sharing began."""
+        """Shows every lease to the other users. This is for tasks that were running when sharing began."""
         with self._locked():
             for lease in self.all():
                 self._write(lease)
 
     def watch(self) -> int:
         """Returns a descriptor that turns readable when a lease changes."""
-        shared = [ROOTS_FOLDER, USERS_FOLDER] * self.is_shared
+        shared = [ROOTS_FOLDER, USERS_FOLDER] if self.is_shared else []
         return linux.watch_folder(storage.make_folder(self.folder), *shared)
 
     def holders(self) -> dict[str, str]:
@@ -96,7 +96,9 @@ class Leases:
 
     @staticmethod
     def _obstacles(mine: Lease, since: float, leases: Sequence[Lease]) -> Mapping[str, str]:
-        """Earlier waiters go first, or a stream of small tasks would starve a large one."""
+        """Says, for each GPU that `mine` cannot have, why not.
+
+        A GPU that an earlier task awaits counts too, or a stream of small tasks would starve a large one."""
         others = [lease for lease in leases if lease.task_id != mine.task_id]
         others = [lease for lease in others if not (lease.shares and mine.shares)]
         earlier = (lease for lease in others if lease.since < since)
@@ -116,10 +118,9 @@ class Leases:
         queue: bool = False,
         granted: bool = False,
         tenant: Tenant | None = None,
-        kind: str = "GPU",
     ) -> list[U]:
         """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
-        Those that a scheduler has `granted` are not subject to the queue, or to other users."""
+        GPUs that a Mesos agent has `granted` are not subject to the queue, or to other users."""
         known = self.all if granted else self._with_other_users
         with self._locked():
             mine = storage.read_record(self._path(task_id), Lease)
@@ -141,28 +142,28 @@ class Leases:
                 time.sleep(os.urandom(1)[0] / 5000)
             if queue and (waiting := replace(lease, awaited=[unit.uuid for unit in pool])) != mine:
                 self._write(waiting)
-        taken = "; ".join(
-            f"{kind} {unit.label} is {obstacles[unit.uuid]}" for unit in pool if unit not in free
-        )
+        taken = "; ".join(f"GPU {unit.label} is {obstacles[unit.uuid]}" for unit in pool if unit not in free)
         if granted:
             raise Busy(
-                f"the agent granted a {kind} that is in use: {taken}",
+                f"the agent granted a GPU that is in use: {taken}",
                 "Keep the agent's GPUs out of gpu.leasable in the config, so that `gpuexec run` leaves them.",
             )
         raise Busy(
-            f"the task needs {count} of this host's {kind}s and {len(free)} are free: {taken}",
+            f"the task needs {count} of this host's GPUs and {len(free)} are free: {taken}",
             "Queue for them with --wait DURATION.",
         )
 
     def hand_over(self, task_id: str, process: ProcessId) -> None:
-        """From the process that set a container up to the container's own."""
+        """Ties a tenant's lease to the container's first process, in place of the process that set it up."""
         with self._locked():
             if (lease := storage.read_record(self._path(task_id), Lease)) and lease.tenant:
                 lease.tenant = replace(lease.tenant, process=process)
                 self._write(lease)
 
     def mark_unkillable(self, task_id: str) -> None:
-        """It takes no lock, because nothing else rewrites the lease of a task that has started."""
+        """Notes in a task's lease that the task cannot be killed.
+
+        No lock is taken, because nothing else rewrites the lease of a task that has started."""
         if (lease := storage.read_record(self._path(task_id), Lease)) and not lease.is_unkillable:
             self._write(replace(lease, is_unkillable=True))
 
@@ -171,13 +172,17 @@ class Leases:
         return bool(lease and lease.tenant and not lease.tenant.process.has_ended())
 
     def release_unless_tenant_lives(self, task_id: str, patience: float = storage.BRIEF_LOCK_SECONDS) -> None:
+        """Removes a lease that has no task, unless its container still runs.
+
+        This can wait for the leases' lock, so it must not be called on the loop."""
         if not self.tenant_lives(task_id):
-            # It may be just being handed over.
+            # The lease may be just passing to the container's first process, which happens under the lock.
             with self._locked(patience):
                 if not self.tenant_lives(task_id):
                     self.release(task_id)
 
     def release(self, task_id: str) -> None:
+        """Removes the lease of a task whose processes are proved gone. It takes no lock, and never waits."""
         if self.is_shared:
             with suppress(OSError):
                 os.unlink(f"{own_shared_folder()}/{task_id}.json")

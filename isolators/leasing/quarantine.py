@@ -24,11 +24,11 @@ class Quarantine:
 
     def faults(self) -> dict[str, str]:
         paths = [f"{self._folder}/{name}" for name in storage.list_folder(self._folder)]
-        entries = filter(None, (storage.read_record(path, _Entry) for path in paths))
+        entries = (storage.read_record(path, _Entry) for path in paths)
         return {
             entry.uuid: f"{entry.fault}, quarantined since {time.ctime(entry.since)}"
             for entry in entries
-            if entry.boot_id == linux.boot_id()
+            if entry and entry.boot_id == linux.boot_id()
         }
 
     def add(self, uuid: str, fault: str) -> None:

@@ -31,7 +31,7 @@ def _start_time(pid: int) -> int | None:
 
 
 class ProcessId(Struct, frozen=True):
-    """A PID, with all that keeps it from being taken for another process."""
+    """A PID, with the facts that tell its process from a later one that has the same number."""
 
     boot_id: str
     namespace: int
@@ -43,7 +43,7 @@ class ProcessId(Struct, frozen=True):
         return cls(linux.boot_id(), _namespace(), pid, _start_time(pid))
 
     def has_ended(self) -> bool:
-        """False where that cannot be told, as from another PID namespace."""
+        """Whether the process is known to have ended. From another PID namespace that cannot be known."""
         if self.boot_id != linux.boot_id() or self.started is None:
             return True
         return self.namespace == _namespace() and _start_time(self.pid) != self.started
@@ -58,8 +58,9 @@ class Tenant(Struct, frozen=True):
     """Two tenants that both share may hold one GPU."""
     volume: str | None
     container: str = ""
+    """The container's short id, for the ledger."""
     driver: str = ""
-    """These two are for the ledger: the container's short id, and the driver's version."""
+    """The driver's version, for the ledger."""
 
 
 class Lease(Record):

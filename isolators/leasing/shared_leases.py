@@ -1,7 +1,7 @@
 """Shows each user's leases to all the others, on a host whose operator has opted in.
 
 Users do not trust each other, so there is no lock, which one of them could keep. A task publishes what it
-means to take, and then looks whether another has done the same; of any two, at least one sees the other.
+means to take, and then looks whether another has done the same. Of two tasks, at least one sees the other.
 
     root/ID.json     only root can write here
     users/ID.json    the folder is sticky, so only a file's owner, whom the kernel names, can change it
@@ -40,13 +40,13 @@ class _Published(storage.Record):
     held: list[str]
     awaited: list[str]
     process: ProcessId
-    """Only a file's owner and root can remove it, so to the others it counts only while this lives."""
+    """The lease counts only while this process lives, because other users cannot remove a stale file."""
     is_unkillable: bool = False
 
 
 def start_sharing() -> None:
     for folder, mode in (SHARED_FOLDER, 0o755), (ROOTS_FOLDER, 0o755), (USERS_FOLDER, 0o1777):
-        # One that is there may have been limited to a group.
+        # A folder that exists keeps its mode, because the operator may have limited it to a group.
         with suppress(FileExistsError):
             os.mkdir(folder)
             os.chmod(folder, mode)
@@ -57,7 +57,7 @@ def stop_sharing() -> None:
 
 
 def _read(path: str) -> tuple[_Published, int] | None:
-    """With the id of its owner. None for anything but a small, whole record."""
+    """Returns a published lease and its owner's id, or None for anything but a small, whole record."""
     with suppress(OSError, ValueError, RecursionError):
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
@@ -71,7 +71,10 @@ def _read(path: str) -> tuple[_Published, int] | None:
 
 
 def publish(lease: Lease) -> None:
-    """The first call for a task of ours comes from its launcher, whose parent is its supervisor."""
+    """Shows a lease to the other users.
+
+    A task's lease is tied to its supervisor. The first call for a task comes from its launcher, whose parent
+    is that supervisor."""
     folder = own_shared_folder()
     path, partial = f"{folder}/{lease.task_id}.json", f"{folder}/.{storage.random_name()}"
     if lease.tenant:
@@ -123,7 +126,7 @@ def _holder(folder: str, uid: int) -> str:
 
 
 def others(own_ids: set[str]) -> Iterator[Lease]:
-    """The live leases, but for those of the caller's own state folder, which has these ids."""
+    """Yields the live published leases, less the caller's `own_ids`, and removes the stale ones it may."""
     own_folder, boot_id = own_shared_folder(), linux.boot_id()
     for folder in ROOTS_FOLDER, USERS_FOLDER:
         for name in storage.list_folder(folder):

@@ -1,4 +1,4 @@
-"""The limits of the caller's v2 cgroup, for a task that cannot be below it: copies them, and says so."""
+"""Copies the limits of the caller's v2 cgroup to a task that cannot be below it, and warns of the change."""
 
 import os
 from contextlib import suppress
@@ -32,14 +32,20 @@ def _has_network_rules(cgroup: str) -> bool:
 
 
 def carry_over(cgroup: str, sibling_path: str, whose: str) -> None:
-    """A copy counts apart from the original, so that two tasks can use twice the limit between them."""
+    """Copies a cgroup's limits to its sibling, and warns of what differs.
+
+    A copy counts apart from the original, so two tasks can use twice the limit between them."""
     for name, value in (limits := _limits(cgroup)):
         with open(f"{sibling_path}/{name}", "w") as file:
             file.write(value)
     # systemd limits the processes of every service, whether or not anyone asked.
     copied = ", ".join(dict.fromkeys(name for name, _ in limits if name != "pids.max"))
-    changes = [f"has a separate copy of its {copied}"] * bool(copied)
-    if changes := changes + [f"is not under {_NETWORK} there"] * _has_network_rules(cgroup):
+    changes = []
+    if copied:
+        changes.append(f"has a separate copy of its {copied}")
+    if _has_network_rules(cgroup):
+        changes.append(f"is not under {_NETWORK} there")
+    if changes:
         where = os.path.basename(cgroup)
         log.warning(
             "%s runs beside the cgroup %s, and %s. %s", whose, where, " and ".join(changes), _DELEGATE
@@ -47,8 +53,11 @@ def carry_over(cgroup: str, sibling_path: str, whose: str) -> None:
 
 
 def warn_of_loss(cgroup: str, whose: str, remedy: str) -> None:
-    """For a container that someone else has placed."""
-    if lost := [*dict(_limits(cgroup)), *[_NETWORK] * _has_network_rules(cgroup)]:
+    """Warns that a container which someone else has placed is free of the limits of the caller's cgroup."""
+    lost = list(dict(_limits(cgroup)))
+    if _has_network_rules(cgroup):
+        lost.append(_NETWORK)
+    if lost:
         where = os.path.basename(cgroup)
         log.warning(
             "%s is outside the cgroup %s, and so free of %s. %s", whose, where, ", ".join(lost), remedy

@@ -12,7 +12,7 @@ _MOST_BYTES = 1 << 16
 
 
 class HeldCgroups(TaskCgroups, frozen=True, kw_only=True):
-    """Keeps each file open. On v1, opening one takes a mount, and each unmount is a wake-up."""
+    """A task's cgroups whose files stay open. On v1 each open takes a mount, and each unmount a wake-up."""
 
     files: dict[str, int]
 
@@ -32,7 +32,7 @@ class HeldCgroups(TaskCgroups, frozen=True, kw_only=True):
         return ""
 
     def members(self) -> list[int]:
-        """The kernel keeps the list that an open file has shown, so this one is opened anew."""
+        """Returns the task's PIDs. The file is opened anew, because an open file keeps showing one list."""
         return list(map(int, super().read("devices", "cgroup.procs", "cgroup.procs").split()))
 
     def close(self) -> None:

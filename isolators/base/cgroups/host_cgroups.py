@@ -29,7 +29,9 @@ def is_v2() -> bool:
 
 
 def can_open(device_path: str) -> bool:
-    """access(2) consults the devices cgroup, v1 or v2, without waking a GPU as open(2) would."""
+    """Whether this process may open a device.
+
+    access(2) consults the devices cgroup, v1 or v2, without waking a GPU as open(2) would."""
     return os.access(device_path, os.R_OK | os.W_OK)
 
 
@@ -38,7 +40,9 @@ def is_forbidden(device_path: str) -> bool:
 
 
 def v2_path(cgroup: str) -> str | None:
-    """The mount may show only a part of the hierarchy, as it does inside a Mesos container."""
+    """Returns the folder of a v2 cgroup, or None if it is out of view.
+
+    The mount may show only a part of the hierarchy, as it does inside a Mesos container."""
     with open("/proc/self/mountinfo", errors="replace") as file:
         roots = [fields[3] for fields in map(str.split, file) if fields[4] == TOP]
     if not roots or not is_within(cgroup, roots[-1]):
@@ -62,7 +66,7 @@ def opened(hierarchy: str, cgroup: str) -> Iterator[str]:
 
 
 def mount_v1(hierarchy: str) -> str:
-    """Mounts it under the names that a booted host gives it."""
+    """Mounts a v1 hierarchy under the names that a booted host gives it, and returns the mount's path."""
     os.mkdir(top := f"{TOP}/{hierarchy.removeprefix('name=')}")
     linux.mount("cgroup", top, "cgroup", options=hierarchy)
     for controller in hierarchy.split(",") if "," in hierarchy else ():
@@ -80,7 +84,9 @@ def enable_controllers(path: str, controllers: Collection[str]) -> None:
 
 
 def _kill_members(path: str, deadline: float) -> None:
-    """Waits for them to end until the deadline. They go in lots, because each takes a descriptor."""
+    """Kills a cgroup's processes, and waits until the deadline for them to end.
+
+    They are killed in lots, because each takes a descriptor."""
     pids = list(map(int, read_text(f"{path}/cgroup.procs").split()))
     for first in range(0, len(pids), _KILLED_AT_ONCE):
         is_last = first + _KILLED_AT_ONCE >= len(pids)
@@ -106,7 +112,7 @@ def _kill_lot(path: str, pids: list[int], deadline: float) -> None:
 
 def destroy(path: str, deadline: float) -> bool:
     """Kills what is in the cgroup and removes it. The kernel refuses to remove one that has a process,
-    so True proves that they are all gone, whichever PID namespace they were in."""
+    so True proves that its processes are gone, whichever PID namespace they were in."""
     while True:
         try:
             for folder, _, _ in os.walk(path, topdown=False):

@@ -1,8 +1,8 @@
 """Chooses where on cgroup v2 a task's cgroup goes.
 
 A v2 cgroup that has processes cannot have limited children. Where the caller's cgroup is ours to arrange,
-its processes move one level down and the task goes next to them, still under its limits. Any other is
-someone else's, so a task with limits goes beside it.
+its processes move one level down and the task goes next to them, still under its limits. Any other cgroup
+is someone else's, so a task with limits goes beside it.
 """
 
 import errno
@@ -34,13 +34,13 @@ class Place(NamedTuple):
 
 
 def home() -> str:
-    """The caller's cgroup, even after it has moved down."""
+    """Returns the cgroup that the caller began in, even after the caller has moved down."""
     own = own_cgroups()[UNIFIED]
     return os.path.dirname(own) if os.path.basename(own) == EXECUTOR_CGROUP else own
 
 
 def _is_delegated_unit(path: str) -> bool:
-    """systemd marks the cgroup of a unit that has Delegate=. Before version 251 it set only the second."""
+    """Whether systemd has marked this cgroup for Delegate=. Before version 251 it set only `trusted.`."""
     for mark in ("user.delegate", "trusted.delegate"):
         with suppress(OSError):
             return os.getxattr(path, mark) == b"1"
@@ -48,7 +48,7 @@ def _is_delegated_unit(path: str) -> bool:
 
 
 def _is_ours(path: str) -> bool:
-    """Besides such a unit's, the cgroup that a container sees as the top."""
+    """Whether gpuexec may rearrange a cgroup: a delegated unit's, or what a container sees as the top."""
     return _is_delegated_unit(path) or (path == TOP and not search.is_real_top(path))
 
 
@@ -63,7 +63,9 @@ def _move_down(path: str, pid: str) -> None:
 
 
 def _vacate(path: str) -> bool:
-    """Returns whether the cgroup itself is now empty. Each round takes those that forked during the last."""
+    """Moves a cgroup's processes one level down, and returns whether the cgroup itself is now empty.
+
+    Each round takes the processes that were forked during the last."""
     for _ in range(_ROUNDS):
         if not (pids := read_text(f"{path}/cgroup.procs").split()):
             return True
@@ -73,7 +75,7 @@ def _vacate(path: str) -> bool:
 
 
 def is_below_caller() -> bool:
-    """Whether a task that has limits would be."""
+    """Whether a task that has limits would be placed below the caller's cgroup."""
     path = v2_path(home())
     return path is not None and (path == TOP or _is_ours(path))
 
@@ -90,7 +92,7 @@ def for_limits(limited: Collection[str]) -> Place:
 
 
 def for_task(limited: Collection[str]) -> Place:
-    """`limited` names the controllers that have a limit."""
+    """Chooses the place of a task outside Mesos. `limited` names the controllers that have a limit."""
     if limited:
         return for_limits(limited)
     if (path := v2_path(home())) and _is_ours(path):
@@ -101,7 +103,7 @@ def for_task(limited: Collection[str]) -> Place:
 
 
 def under_mesos(limited: Collection[str]) -> Place:
-    """In the Mesos container, with those of the controllers that the agent's `--isolation` has enabled."""
+    """Places a task in its Mesos container, with the controllers that the agent's `--isolation` enables."""
     own = own_cgroups()[UNIFIED]
     if own.startswith("/../") and v2_path(own) == TOP:
         # The agent makes the namespace before it moves us into our cgroup, which is then outside it. Under

@@ -18,7 +18,9 @@ _TOP_ID = (1).to_bytes(8, sys.byteorder)
 
 
 def is_real_top(path: str) -> bool:
-    """Only v1's top has the first of these files, and only v2's top has the second without the third."""
+    """Whether a cgroup is the top of its hierarchy, and not just of a namespace or a mount.
+
+    Only v1's top has release_agent, and only v2's top has cgroup.controllers without cgroup.type."""
     v1_top, v2, v2_below = (
         os.path.exists(f"{path}/{name}") for name in ("release_agent", "cgroup.controllers", "cgroup.type")
     )
@@ -43,7 +45,9 @@ def real_top(mounted: str) -> Iterator[str | None]:
 
 
 def find(top: str, name: str) -> list[str]:
-    """An empty answer is taken as proof, so a cgroup that cannot be listed is an error."""
+    """Returns every cgroup of that name below `top`.
+
+    Finding none proves that a task is gone, so a cgroup that cannot be listed is an error."""
 
     def unless_removed(error: OSError) -> None:
         if error.errno not in (errno.ENOENT, errno.ENODEV):

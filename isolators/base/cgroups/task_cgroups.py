@@ -41,16 +41,18 @@ class TaskCgroups(Struct, frozen=True):
     parents: dict[str, str]
     namespace: int
     controllers: tuple[str, ...]
-    """Those that can limit the task."""
+    """The controllers that can limit the task."""
     leaf: str = _V2_LEAF
-    """On v2, the one below `name` that has the processes."""
+    """On v2, the cgroup below `name` that has the task's processes."""
     left: str = ""
     """On v2, the caller's cgroup if the task is beside it and not below."""
 
     @classmethod
     def plan(cls, name: str, limited: Collection[str], *, confined: bool) -> "TaskCgroups":
-        """`limited` names the controllers that have a limit. A `confined` task never leaves the
-        caller's cgroup, whose own limits then stand in for any that cannot be set beneath it."""
+        """Chooses where a task's cgroups will be. `limited` names the controllers that have a limit.
+
+        A `confined` task never leaves the caller's cgroup, whose own limits then stand in for any that cannot
+        be set beneath it."""
         if is_v2():
             place = (placement.under_mesos if confined else placement.for_task)(limited)
             return cls(name, {UNIFIED: place.parent}, _namespace(), place.controllers, left=place.left)
@@ -68,11 +70,11 @@ class TaskCgroups(Struct, frozen=True):
 
     @classmethod
     def none(cls) -> "TaskCgroups":
-        """For a user who is not root, whose task stays in the caller's."""
+        """Returns no cgroups, for a user who is not root, whose task stays in the caller's cgroups."""
         return cls("", {}, _namespace(), ())
 
     def as_made_for(self, pid: int) -> "TaskCgroups":
-        """In place of these, the cgroups that someone else made for a container with this init."""
+        """Returns the cgroups that someone else made, in place of the planned ones, for the init `pid`."""
         paths = {hierarchy: path for hierarchy, path in own_cgroups(pid).items() if hierarchy in self.parents}
         parents = {hierarchy: os.path.dirname(path) for hierarchy, path in paths.items()}
         return TaskCgroups(
@@ -85,8 +87,10 @@ class TaskCgroups(Struct, frozen=True):
         return f"/{_V2_LEAF if UNIFIED in self.parents else self.name}"
 
     def expect_moves(self, child: int) -> None:
-        """The first move into any cgroup waits for an RCU grace period, some 15 ms, and those soon after it
-        do not. Moving a child to where it already is gets that over with before the runtime's."""
+        """Speeds up the runtime's moves into cgroups, by moving a child to where it already is.
+
+        The first move into any cgroup waits for an RCU grace period, some 15 ms, and moves soon after it do
+        not."""
         for hierarchy, cgroup in own_cgroups().items():
             if hierarchy in self.parents:
                 with (
@@ -146,14 +150,14 @@ class TaskCgroups(Struct, frozen=True):
         return None if microseconds is None else microseconds / 1e6
 
     def memory_used(self) -> int:
-        """With no memory controller, the sum of its processes' resident pages."""
+        """Returns the task's memory in bytes. With no memory controller, resident pages are summed."""
         if counted := self.read("memory", "memory.usage_in_bytes", "memory.current"):
             return int(counted)
         pages = (read_text(f"/proc/{pid}/statm").split()[1:2] for pid in self.members())
         return sum(int(count) for counts in pages for count in counts) * os.sysconf("SC_PAGE_SIZE")
 
     def accounts_swap(self) -> bool:
-        """Asked after `expose`."""
+        """Whether the task's swap can be limited. Call this only after `expose`."""
         names = f"{TOP}/memory/memory.memsw.limit_in_bytes", f"{TOP}/memory.swap.max"
         return any(map(os.path.exists, names))
 
@@ -164,7 +168,7 @@ class TaskCgroups(Struct, frozen=True):
         return int(self.read("memory", "memory.max_usage_in_bytes", "memory.peak") or 0) or None
 
     def denied(self, devices: Collection[Device]) -> list[Device]:
-        """Only v1 lists its rules."""
+        """Returns the devices that the cgroup's rules deny. Only v1 lists its rules, so v2 gives none."""
         rules = [line.split() for line in self.read("devices", "devices.list").splitlines()]
         allowed = {numbers for kind, numbers, access in rules if kind in "ac" and "rw" in access}
         return [
@@ -174,8 +178,10 @@ class TaskCgroups(Struct, frozen=True):
         ]
 
     def remove(self, seconds: float, *, planned_here: bool = False) -> bool:
-        """Returns whether every process of the task is known to be gone. Only the process that planned
-        them is sure what their paths mean, because a namespace's number is used again once it has ended."""
+        """Kills the task's processes and removes its cgroups. Returns whether all are known to be gone.
+
+        Only the process that planned the cgroups is sure what their paths mean, because a namespace's number
+        is used again once the namespace has ended."""
         deadline = time.monotonic() + seconds
         return all(self._remove_from(hierarchy, deadline, planned_here) for hierarchy in self.parents)
 
