@@ -74,7 +74,7 @@ def _serve(call: RuntimeCall, runtime: str) -> int | None:
             return None
         status, pid = _start_detached(call, runtime)
         if pid:
-            leases.hand_over(container.lease_id, ProcessId.of(pid))
+            leases.tie_to_process(container.lease_id, ProcessId.of(pid))
             undo.pop_all()
         return status
 

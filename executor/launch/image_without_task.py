@@ -29,7 +29,7 @@ def requesting(
             reference=reference,
             state_dir=state_dir,
             settings=settings,
-            hold=records.holder(state_dir, record.id),
+            hold=records.gc_protector(state_dir, record.id),
             scratch=record.scratch,
         )
 

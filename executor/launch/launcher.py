@@ -49,7 +49,7 @@ def launch(
     config: Config,
     record: TaskRecord,
     lifeline: int,
-    keepsake: int | None,
+    lock_socket: int | None,
     send: Send,
 ) -> None:
     """Sets the container up, sends `Launched`, and waits to be killed. A dry run prints and returns."""
@@ -59,7 +59,7 @@ def launch(
         for name, is_used in plan(request, config).items()
         if is_used
     ]
-    state = Launch(request, config, record, lifeline, keepsake)
+    state = Launch(request, config, record, lifeline, lock_socket)
     for step in steps:
         step.run(state)
     if request.dry_run:

@@ -145,7 +145,7 @@ def using(state_dir: str, task_id: str) -> Iterator[list[str]]:
         storage.write_record(path, _Uses(paths=(earlier.paths if earlier else []) + relative))
 
 
-def holder(state_dir: str, task_id: str) -> Callable[[Sequence[str]], None]:
+def gc_protector(state_dir: str, task_id: str) -> Callable[[Sequence[str]], None]:
     """Returns a function that keeps `gc` off the stored folders that it is given, while the task lives."""
 
     def hold(folders: Sequence[str]) -> None:

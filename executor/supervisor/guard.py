@@ -35,10 +35,10 @@ class Lifeline:
         self._ours.close()
 
 
-class Keepsake:
-    """Keeps open, until it is closed, any descriptor that the launcher sends to its far end.
+class LockSocket:
+    """Keeps the lock on a task's resume folder, which the launcher sends to this socket's far end.
 
-    This socket is never read, so the descriptor stays in its queue.
+    The socket is never read, so the lock's descriptor stays open in its queue until the socket is closed.
     """
 
     def __init__(self) -> None:

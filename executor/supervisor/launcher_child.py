@@ -5,7 +5,7 @@ from collections.abc import Callable
 from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
-from executor.supervisor.guard import Keepsake, Lifeline
+from executor.supervisor.guard import Lifeline, LockSocket
 from executor.supervisor.registration import Registration
 from isolators.base.child import Send, WatchedChild
 from isolators.base.loop import Loop
@@ -25,15 +25,15 @@ class LauncherChild:
     ) -> None:
         self._tell, self._is_dry_run = tell, request.dry_run
         self.lifeline = Lifeline()
-        self._keepsake = Keepsake() if request.job.resume else None
-        keepsake = self._keepsake.far_end if self._keepsake else None
+        self._lock_socket = LockSocket() if request.job.resume else None
+        lock_socket = self._lock_socket.far_end if self._lock_socket else None
 
         def work(send: Send) -> None:
             from executor.launch.launcher import launch
 
-            launch(request, config, registration.record, self.lifeline.far_end, keepsake, send)
+            launch(request, config, registration.record, self.lifeline.far_end, lock_socket, send)
 
-        kept = [fd for fd in (self.lifeline.far_end, registration.lock, keepsake) if fd is not None]
+        kept = [fd for fd in (self.lifeline.far_end, registration.lock, lock_socket) if fd is not None]
         self.child = WatchedChild(
             loop,
             work,
@@ -57,5 +57,5 @@ class LauncherChild:
     def close_sockets(self) -> None:
         """Closes what had to last as long as the task: its lifeline, and the lock on its resume folder."""
         self.lifeline.close()
-        if self._keepsake:
-            self._keepsake.close()
+        if self._lock_socket:
+            self._lock_socket.close()

@@ -153,7 +153,7 @@ class Leases:
             "Queue for them with --wait DURATION.",
         )
 
-    def hand_over(self, task_id: str, process: ProcessId) -> None:
+    def tie_to_process(self, task_id: str, process: ProcessId) -> None:
         """Ties a tenant's lease to the container's first process, in place of the process that set it up."""
         with self._locked():
             if (lease := storage.read_record(self._path(task_id), Lease)) and lease.tenant:

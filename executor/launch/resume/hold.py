@@ -66,11 +66,11 @@ def _start_holder(lock: int, init: int) -> None:
             raise Failure("the process that holds the resume folder did not start", ASK_DOCTOR)
 
 
-def hand_over(lock: int, init: int, keepsake: int) -> None:
+def hand_over(lock: int, init: int, lock_socket: int) -> None:
     """Makes the lock outlast the launcher, by passing it to the supervisor and to a holder process.
 
-    `keepsake` is the launcher's end of a socket whose queue keeps the descriptor open for the supervisor."""
+    `lock_socket` is the launcher's end of a socket whose queue keeps the lock open for the supervisor."""
     with step("hold the resume folder"):
-        with socket.socket(fileno=os.dup(keepsake)) as supervisor:
+        with socket.socket(fileno=os.dup(lock_socket)) as supervisor:
             socket.send_fds(supervisor, [b"."], [lock])
         _start_holder(lock, init)

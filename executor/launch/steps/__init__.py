@@ -56,12 +56,12 @@ class Launch:
     """What the supervisor will be told. Later steps add to it."""
 
     def __init__(
-        self, request: TaskRequest, config: Config, record: TaskRecord, lifeline: int, keepsake: int | None
+        self, request: TaskRequest, config: Config, record: TaskRecord, lifeline: int, lock_socket: int | None
     ) -> None:
-        """`lifeline` and `keepsake` are the launcher's ends of two sockets to the supervisor. The first keeps
-        the container up, and the second takes the lock on a resume folder."""
+        """`lifeline` and `lock_socket` are the launcher's ends of two sockets to the supervisor. The first
+        keeps the container up, and the second takes the lock on a resume folder."""
         self.request, self.job, self.config, self.record = request, request.job, config, record
-        self.lifeline, self.keepsake = lifeline, keepsake
+        self.lifeline, self.lock_socket = lifeline, lock_socket
         # These stay as they are for a task that has no plugins, no network of its own, or no driver.
         self.plugins: Sequence[Isolator] = ()
         self.network: Isolator | None = None

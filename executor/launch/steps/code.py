@@ -87,7 +87,7 @@ def _pull(launch: Launch, reference: str) -> Image:
             reference=reference,
             state_dir=state_dir,
             settings=launch.config.images,
-            hold=records.holder(state_dir, launch.record.id),
+            hold=records.gc_protector(state_dir, launch.record.id),
             pull="missing",
             auth=job.registry_auth if own == Reference.parse(reference).registry else None,
             host_credentials=launch.may_use_host_credentials(reference),

@@ -9,5 +9,5 @@ UNDONE_BY = (cleanup.end_container,)
 
 
 def run(launch: Launch) -> None:
-    assert launch.keepsake is not None
-    hold.hand_over(launch.resume_lock, launch.launched.pid, launch.keepsake)
+    assert launch.lock_socket is not None
+    hold.hand_over(launch.resume_lock, launch.launched.pid, launch.lock_socket)

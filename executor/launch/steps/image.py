@@ -31,7 +31,7 @@ def _find(launch: Launch, reference: str) -> Image:
             reference=reference,
             state_dir=state_dir,
             settings=launch.config.images,
-            hold=records.holder(state_dir, launch.record.id),
+            hold=records.gc_protector(state_dir, launch.record.id),
             path=launch.host_path(reference, writable=False) if is_pinned else None,
             pull=launch.job.pull,
             auth=launch.job.registry_auth,
