@@ -3,10 +3,13 @@
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
+
 from executor.images import archive, manifest
+from executor.images.model import ImageConfig, ImageError
 from executor.images.reference import Reference
 from executor.images.registry.credentials import Credentials, host_login
 from executor.images.source import ImageSource
@@ -19,7 +22,7 @@ from executor.images.store.unpack import Unpacked
 from executor.images.streams import CHUNK, decompressed
 from isolators.base import log, storage
 from isolators.base.units import Size
-from isolators.errors import Failure
+from isolators.errors import Failure, brief
 
 if TYPE_CHECKING:
     from executor.images.registry.repository import Repository
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 
 A = TypeVar("A")
 T = TypeVar("T")
+
+_DOUBTS_KEPT = 20
 
 
 class Importer:
@@ -86,11 +91,25 @@ class Importer:
         source.hang_up()
         add_layers(self._store, needed, self._settings, self._show_life, keep_fds, source.connections)
         self._make_room(0)
+        self._settle_doubts(source, keep_fds)
         return self._add_corrections([layer.diff_id for layer in source.layers])
+
+    def _with_implied(self, diff_ids: Sequence[str]) -> list[tuple[str, set[str] | None]]:
+        store = self._store
+        return [(f"{store.layer_folder(each)}/diff", store.implied_folders(each)) for each in diff_ids]
+
+    def _settle_doubts(self, source: ImageSource, keep_fds: Sequence[int]) -> None:
+        """Reads again the stored layers whose implied folders are not known, where that matters."""
+        doubts = implied_folders.in_doubt(self._with_implied([layer.diff_id for layer in source.layers]))
+        doubted = (source.layers[index] for indices in doubts.values() for index in indices)
+        layers = {layer.diff_id: layer._replace(needs_listing=True) for layer in doubted}
+        add_layers(
+            self._store, list(layers.values()), self._settings, self._show_life, keep_fds, source.connections
+        )
 
     def _add_corrections(self, diff_ids: list[str]) -> str | None:
         store = self._store
-        layers = [(f"{store.layer_folder(each)}/diff", store.implied_folders(each)) for each in diff_ids]
+        layers = [(folder, implied or ()) for folder, implied in self._with_implied(diff_ids)]
         if not (folders := implied_folders.corrections(layers)):
             return None
 
@@ -121,14 +140,40 @@ class Importer:
                         )
                 return os.dup(copy.fileno())
 
+    @contextmanager
+    def _local_source(self, path: str) -> Iterator[tuple[ImageSource, list[int]]]:
+        """Gives a local image, and the descriptors that a child needs in order to read its layers."""
+        if os.path.isdir(path):
+            yield archive.read_image(archive.folder_members(path)), []
+            return
+        fd = self._open_archive(path)
+        try:
+            yield archive.read_image(archive.tar_members(fd)), [fd]
+        finally:
+            os.close(fd)
+
     def local(self, name: str, path: str, stamp: str) -> ImageRecord:
-        with ExitStack() as stack:
-            fds = [] if os.path.isdir(path) else [self._open_archive(path)]
-            for fd in fds:
-                stack.callback(os.close, fd)
-            source = archive.read_image(archive.tar_members(fds[0]) if fds else archive.folder_members(path))
+        with self._local_source(path) as (source, fds):
             corrections = self._add(source, fds)
         return self._store.remember(name, stamp, source, corrections)
+
+    def completed_with(self, record: ImageRecord, config: ImageConfig) -> ImageRecord:
+        """Returns an old record with the image's whole config, and with all that its stored layers tell."""
+        doubts = sorted(implied_folders.in_doubt(self._with_implied(record.diff_ids)))[:_DOUBTS_KEPT]
+        return replace(
+            record,
+            config=config,
+            corrections=self._add_corrections(record.diff_ids),
+            folders_in_doubt=[brief(path) for path in doubts],
+        )
+
+    def completed_from(self, record: ImageRecord, path: str) -> ImageRecord:
+        """Returns an old record with all that it lacks, read from the local image that it was made from."""
+        with self._local_source(path) as (source, fds):
+            if source.id != record.id:
+                raise ImageError("it now holds another image")
+            self._settle_doubts(source, fds)
+        return self.completed_with(record, source.config)
 
     def _from_first_that_works(
         self, reference: Reference, ask: Callable[["Repository"], A], finish: Callable[["Repository", A], T]
@@ -156,10 +201,17 @@ class Importer:
         """What a tag or a digest stands for now. It raises unless this job could pull that."""
         return self._from_first_that_works(reference, lambda at: at.digest(version), lambda _, found: found)
 
+    def config(self, reference: Reference, image_id: str) -> ImageConfig:
+        """Fetches the config of a stored image. An image's id is the digest of its config, so this needs no
+        manifest, and it does not matter where the tag points now."""
+        digest = f"sha256:{image_id}"
+        data = self._from_first_that_works(reference, lambda at: at.config(digest), lambda _, found: found)
+        return manifest.decode(data, manifest.ConfigFile, "the image's config").config or ImageConfig()
+
     def pull(self, reference: Reference, stored: ImageRecord | None) -> ImageRecord:
         def pull_from(repository: "Repository", top: bytes) -> ImageRecord:
             stamp = manifest.digest_of(top)
-            if stored and stored.stamp == stamp:
+            if stored and stored.stamp == stamp and stored.is_complete:
                 return stored
             log.info("pulling %s from %s", reference, repository.host)
             corrections = self._add(source := repository.source(top), check_blob=repository.check_blob)

@@ -6,10 +6,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from isolators.errors import Invalid
+from isolators.errors import Failure, Invalid
 
 MAX_LAYERS = 128
 MAX_METADATA_BYTES = 8 << 20
+UNKNOWN_CONFIG = "an earlier release stored the image without its ports, volumes and health check"
 
 
 class ImageError(Invalid):
@@ -69,3 +70,10 @@ class Image(Struct, frozen=True, kw_only=True):
     """What the image keeps from garbage collection."""
     wrapper: list[str] = []
     """Words that go before the command, whatever that is, to complete its environment."""
+    config_remedy: str | None = None
+    """Set only if `config` lacks the image's ports, volumes and health check. It says how to get them."""
+
+    def require_whole_config(self, purpose: str) -> None:
+        """Refuses work that depends on the image's ports, volumes or health check while those are unknown."""
+        if self.config_remedy:
+            raise Failure(f"cannot {purpose}: {UNKNOWN_CONFIG}", self.config_remedy)

@@ -20,6 +20,8 @@ class ImageRequest(Struct, frozen=True, kw_only=True):
     path: str | None = None
     """Where to read a local image, if not at its own path."""
     pull: PullPolicy | None = None
+    repair: bool = False
+    """Whether an image whose stored record is incomplete is imported again, however long that takes."""
     auth: RegistryAuth | None = None
     host_credentials: bool = True
     trusted: bool = True

@@ -62,9 +62,20 @@ class _Lookup:
                 raise Failure("its files are missing from the store", "Remove it with `gpuexec image rm`.")
         return record
 
-    def use(self, record: ImageRecord) -> Image:
+    def serves(self, record: ImageRecord, stamp: str | None) -> bool:
+        """Says whether a stored image will do. `stamp` is the source's current one, where that is known."""
+        return stamp in (None, record.stamp) and (record.is_complete or not self._request.repair)
+
+    def use(self, record: ImageRecord, path: str | None = None) -> Image:
+        """Returns the image, and notes that it was used. `path` is the source of a local image."""
         self._store.note_use(record)
-        return self._store.image(record)
+        if record.is_complete:
+            return self._store.image(record)
+        from executor.images import migration
+
+        if path:
+            return migration.local_image(self._request, record, path)
+        return migration.registry_image(self._request, record)
 
 
 def _local(request: ImageRequest) -> Image:
@@ -88,11 +99,11 @@ def _local(request: ImageRequest) -> Image:
     # Mesos mounts one file at a new path for each task, so there it goes by its identity.
     name = f"file {stamp.rsplit(':', 3)[0]}" if request.path else path
     lookup = _Lookup(request, name)
-    if (record := lookup.stored()) is None or record.stamp != stamp:
+    if (record := lookup.stored()) is None or not lookup.serves(record, stamp):
         with lookup.importer.turn(name):
-            if (record := lookup.stored()) is None or record.stamp != stamp:
+            if (record := lookup.stored()) is None or not lookup.serves(record, stamp):
                 record = lookup.importer.local(name, path, stamp)
-    return lookup.use(record)
+    return lookup.use(record, path)
 
 
 def _remote(request: ImageRequest) -> Image:
@@ -105,9 +116,9 @@ def _remote(request: ImageRequest) -> Image:
         )
     if record and policy == "always" and not reference.is_pinned:
         newest = lookup.importer.digest(reference, reference.version)
-    if record is None or newest not in (None, record.stamp):
+    if record is None or not lookup.serves(record, newest):
         with lookup.importer.turn(name):
-            if (record := lookup.stored()) is None or newest not in (None, record.stamp):
+            if (record := lookup.stored()) is None or not lookup.serves(record, newest):
                 return lookup.use(lookup.importer.pull(reference, record))
     may_use = record.credentials is None or (record.credentials == "host" and request.host_credentials)
     if not (request.trusted or may_use or newest):

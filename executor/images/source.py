@@ -36,6 +36,8 @@ class LayerSource(NamedTuple):
     """The registry that serves it."""
     open_ranges: OpenRanges | None = None
     """For a layer that is large enough to be split."""
+    needs_listing: bool = False
+    """Whether a stored copy will not do unless the store also knows which folders the layer implies."""
 
     @property
     def provenance(self) -> str | None:

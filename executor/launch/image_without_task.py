@@ -40,7 +40,7 @@ def pull(reference: str, settings: ImageSettings, state_dir: str) -> Image:
         userns.enter()
     with requesting(reference, settings, state_dir, "`gpuexec image pull`") as request:
         # With no scratch folder a squashfs file is only looked at, and not mounted.
-        return resolve_image(replace(request, pull="always", scratch=None))
+        return resolve_image(replace(request, pull="always", repair=True, scratch=None))
 
 
 def mount(request: ImageRequest) -> tuple[Image, str]:

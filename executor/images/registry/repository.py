@@ -201,8 +201,13 @@ class Repository:
         in_ranges = partial(ranges.Ranges, blob, settings, self._connections) if is_split else None
         return Blob(layer.size, blob.stream, layer.digest, self.host, in_ranges)
 
+    def config(self, digest: str) -> bytes:
+        """Fetches an image's config, with one try, and checks it against its digest."""
+        return manifest.verified(self._document(f"blobs/{digest}"), digest)
+
     def source(self, top: bytes) -> ImageSource:
         config, layers = manifest.select(top, lambda digest: self.retrying(partial(self.manifest, digest)))
-        data = self.retrying(partial(self._document, f"blobs/{config.digest}"))
-        source = image_source(manifest.verified(data, config.digest), list(map(self._blob, layers)))
+        source = image_source(
+            self.retrying(partial(self.config, config.digest)), list(map(self._blob, layers))
+        )
         return source._replace(connections=self._connections, hang_up=self.transport.hang_up)

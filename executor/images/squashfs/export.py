@@ -22,6 +22,7 @@ class _Written(Message):
 
 def _write(mount: Callable[[], tuple[Image, str]], program: str, path: str, send: Send) -> None:
     image, root = mount()
+    image.require_whole_config("export it")
     if image.wrapper:
         raise Invalid(
             "this image's environment needs Apptainer's scripts, and it is one file already",

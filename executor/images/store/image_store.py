@@ -5,6 +5,7 @@ images/layers/DIGEST/diff/        the files
                     implied       the folders that it has no entry for, if there are any
 images/names/HASH/image.json      what a reference last resolved to
                   used            its time puts the images in the order of their last use
+                  unanswered      when its registry last failed, slowly, to complete an old record
 images/used                       its time is the latest of those
 """
 
@@ -13,6 +14,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
+
+from msgspec import UNSET, UnsetType
 
 from executor.images.model import Image, ImageConfig
 from executor.images.reference import short_digest
@@ -27,6 +30,8 @@ class LayerRecord(storage.Record):
     size: int
     provenances: list[str]
     """The registries and blobs that have been seen to unpack to this layer."""
+    lists_implied: bool = False
+    """Whether a missing `implied` file proves that the layer implies no folder."""
 
 
 class ImageRecord(storage.Record):
@@ -41,12 +46,27 @@ class ImageRecord(storage.Record):
     stored: float
     credentials: str | None = None
     """Whose it was pulled with, the host's or a job's; None for a public image."""
-    corrections: str | None = None
-    """A layer of our own, on top of the image's, that gives implied folders their owners and modes."""
+    corrections: str | UnsetType | None = UNSET
+    """A layer of our own, on top of the image's, that gives implied folders their owners and modes.
+
+    Only a record that the first release wrote lacks this key."""
+    folders_in_doubt: list[str] = []  # noqa: RUF012
+    """Folders whose owner or mode may be wrong, because it is not known whether a layer only implies them."""
+
+    @property
+    def has_whole_config(self) -> bool:
+        """False for a record of the first release, which dropped the ports, volumes and health check."""
+        return self.corrections is not UNSET
+
+    @property
+    def is_complete(self) -> bool:
+        return self.has_whole_config and not self.folders_in_doubt
 
     @property
     def layer_ids(self) -> list[str]:
-        return [*self.diff_ids, *filter(None, [self.corrections])]
+        if isinstance(self.corrections, str):
+            return [*self.diff_ids, self.corrections]
+        return self.diff_ids
 
 
 def _touched(path: str) -> int:
@@ -97,8 +117,11 @@ class ImageStore:
             credentials=credentials,
             corrections=corrections,
         )
-        storage.write_record(f"{storage.make_folder(self.name_folder(reference))}/image.json", record)
+        self.save(record)
         return record
+
+    def save(self, record: ImageRecord) -> None:
+        storage.write_record(f"{storage.make_folder(self.name_folder(record.reference))}/image.json", record)
 
     def note_use(self, record: ImageRecord) -> None:
         """Garbage collection goes by the order of use, which must hold when the clock is set back."""
@@ -118,21 +141,36 @@ class ImageStore:
         layers = [f"{folder}/diff" for folder in folders]
         return Image(layers=layers, config=record.config, id=record.id, stored=[name, *folders])
 
-    def implied_folders(self, diff_id: str) -> set[str]:
+    def implied_folders(self, diff_id: str) -> set[str] | None:
+        """Returns the folders that a layer has files in but no entry for, or None if that is not known."""
         with suppress(FileNotFoundError), open(f"{self.layer_folder(diff_id)}/implied", "rb") as file:
             return set(os.fsdecode(file.read()).split("\0"))
-        return set()
+        record = self.layer(diff_id)
+        return set() if record and record.lists_implied else None
+
+    def _note_implied(self, layer_id: str, implied: set[str]) -> None:
+        folder = self.layer_folder(layer_id)
+        if implied:
+            storage.write_atomically(f"{folder}/implied", os.fsencode("\0".join(implied)))
+        # After a power cut, the record must not vouch for files that never reached the disk.
+        linux.sync_filesystem(folder)
 
     def _build(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> LayerRecord:
         folder = self.layer_folder(layer_id)
         storage.remove_tree(f"{folder}/diff")
         with storage.building(f"{folder}/diff") as staging:
             size, implied = fill(staging)
-        if implied:
-            storage.write_atomically(f"{folder}/implied", os.fsencode("\0".join(implied)))
-        # After a power cut, the record must not vouch for files that never reached the disk.
-        linux.sync_filesystem(folder)
-        return LayerRecord(size=size, provenances=[])
+        self._note_implied(layer_id, implied)
+        return LayerRecord(size=size, provenances=[], lists_implied=True)
+
+    def _list_again(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> None:
+        """Learns which folders a stored layer implies, from a second copy: tasks may use the first."""
+        storage.remove_tree(copy := f"{self.layer_folder(layer_id)}/listing")
+        try:
+            implied = fill(storage.make_folder(copy)).implied
+        finally:
+            storage.remove_tree(copy)
+        self._note_implied(layer_id, implied)
 
     def add_own_layer(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> None:
         """The caller has the layer's turn."""
@@ -149,6 +187,9 @@ class ImageStore:
         folder = self.layer_folder(source.diff_id)
         if (record := self.layer(source.diff_id)) is None:
             record = self._build(source.diff_id, lambda to: read_layer(source, to, max_bytes, progress))
+        elif source.needs_listing and not record.lists_implied:
+            self._list_again(source.diff_id, lambda to: read_layer(source, to, max_bytes, progress))
+            record.lists_implied = True
         elif source.provenance not in record.provenances:
             read_layer(source, None, max_bytes, progress)
         if source.provenance and source.provenance not in record.provenances:

@@ -6,6 +6,7 @@ needs it gets one more layer on top, of nothing but those folders.
 
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -81,6 +82,40 @@ def corrections(layers: Sequence[tuple[str, Collection[str]]]) -> dict[str, Fold
                 while path != "/" and path not in wanted:
                     wanted[path], path = listed(path), os.path.dirname(path)
         return wanted
+
+
+def _subfolders(root: Root, path: str) -> list[str]:
+    with _reach(root, path) as name, os.scandir(name) as entries:
+        return [os.path.join(path, entry.name) for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+
+def in_doubt(layers: Sequence[tuple[str, Collection[str] | None]]) -> dict[str, list[int]]:
+    """Finds the folders that might need correcting, where it is not known (None) what some layers imply.
+
+    Such a folder looks as an implied one would, and has another owner or mode in a lower layer. Each is
+    returned with the positions of the layers that would have to be read again to settle it."""
+    unlisted = {index for index, (_, implied) in enumerate(layers) if implied is None}
+    doubts = defaultdict[str, list[int]](list)
+    with ExitStack() as stack:
+        roots = [stack.enter_context(Root(folder)) for folder, _ in layers]
+        pending = [("/", list(range(len(layers))))]
+        while pending:
+            path, holders = pending.pop()
+            if unlisted.isdisjoint(holders[1:]):
+                continue
+            below: list[tuple[object, ...]] = []
+            children = defaultdict[str, list[int]](list)
+            for index in holders:
+                if path != "/" and (entry := roots[index].find(path, follow=False)):
+                    folder = _folder(roots[index], path, entry[1])
+                    looks_implied = (folder.mode, folder.uid) == (0o755, os.geteuid())
+                    if index in unlisted and looks_implied and any(folder.access != each for each in below):
+                        doubts[path].append(index)
+                    below.append(folder.access)
+                for child in _subfolders(roots[index], path):
+                    children[child].append(index)
+            pending += children.items()
+    return dict(doubts)
 
 
 def write(folders: dict[str, Folder], target: str) -> None:

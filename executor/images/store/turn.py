@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from contextlib import suppress
 
 from isolators.base import log, storage
 
@@ -33,19 +34,19 @@ class Turn:
         self.is_ours = False
         os.close(self._fd)
 
+    def take_if_free(self) -> bool:
+        with suppress(BlockingIOError):
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.is_ours = True
+            self.show_life()
+        return self.is_ours
+
     def take(self, what: str, timeout: float) -> bool:
         """Returns False if the holder has shown no sign of life for that long."""
         began = changed = time.monotonic()
         seen, has_warned = None, False
-        while True:
-            try:
-                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                now = time.monotonic()
-            else:
-                self.is_ours = True
-                self.show_life()
-                return True
+        while not self.take_if_free():
+            now = time.monotonic()
             if (touched := os.fstat(self._fd).st_mtime_ns) != seen:
                 seen, changed = touched, now
             if now - changed > patience_with_a_process(timeout):
@@ -54,6 +55,7 @@ class Turn:
                 log.warning("waiting for another process that is storing %s", what)
                 has_warned = True
             time.sleep(_LOOK_SECONDS)
+        return True
 
     def show_life(self) -> None:
         if self.is_ours:

@@ -6,6 +6,7 @@ from functools import partial
 from executor import cleanup
 from executor.images.model import Image
 from executor.job.keys.program import is_local_image
+from executor.job.keys.supervision import DockerCheck
 from executor.launch.steps import Launch
 from executor.state import records
 
@@ -46,6 +47,9 @@ def _find(launch: Launch, reference: str) -> Image:
 def run(launch: Launch) -> None:
     if launch.job.image:
         launch.image = _find(launch, launch.job.image)
+        check = launch.request.docker_check
+        if check and check.test is None and check != DockerCheck():
+            launch.image.require_whole_config("change the image's health check")
     elif launch.request.rootfs:
         launch.image = Image(layers=[launch.request.rootfs])
     else:

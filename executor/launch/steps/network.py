@@ -38,7 +38,7 @@ def _exposed(image: Image | None) -> Iterator[Published]:
     """Yields the ports that the image declares with EXPOSE."""
     declared = image.config.exposed_ports if image else None
     if not (isinstance(declared, dict) and declared):
-        log.warning("the image exposes no port to publish; `gpuexec image rm` drops an outdated record of it")
+        log.warning("the image exposes no port to publish")
         return
     for entry in sorted(declared)[:MAX_PUBLISHED]:
         with suppress(ValueError):
@@ -94,6 +94,8 @@ class NetworkIsolator:
             )
         if self._is_private:
             router.check_host()
+            if image and publishing.EXPOSED in self._job.publish:
+                image.require_whole_config("publish the image's ports")
 
     def _wanted(self) -> list[Published]:
         asked = publishing.parse(self._job.publish)
