@@ -21,11 +21,11 @@ class ContainerConfig(Struct, frozen=True, kw_only=True):
     """What an isolator is told of the container that is about to be made."""
 
     rootfs: Root
-    """The task's files before any edit. They are hostile data: read them only through this."""
+    """The task's files before any edit. They are hostile data, so read them only through this object."""
     has_image: bool
     """False when the task shares the executor's own filesystem."""
     image_id: str | None = None
-    """Set only when the files can never change, so that it may key a cache."""
+    """Identifies the image's files. It is set only when they can never change, so it may key a cache."""
     env: Mapping[str, str] = {}
     """The image's variables with the job's on top."""
     job_env: Mapping[str, str] = {}
@@ -42,8 +42,7 @@ class ContainerConfig(Struct, frozen=True, kw_only=True):
 class Isolator(Protocol):
     """Looks after one concern of a container, such as its files or its GPUs.
 
-    It only says what is needed, as Edits. A backend carries those out.
-    """
+    An isolator only says what is needed, as Edits. A backend carries those out."""
 
     name: str
 

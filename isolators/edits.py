@@ -11,7 +11,7 @@ from isolators.errors import Invalid
 
 
 def plain_path(path: str) -> str:
-    """The one spelling of a path in the container, so that `/data/` and `//data` compare as `/data`."""
+    """Returns the one spelling of a container's path, so that `/data/` and `//data` compare as `/data`."""
     return os.path.normpath("/" + os.fspath(path).lstrip("/"))
 
 
@@ -20,7 +20,7 @@ class Mount(Struct, frozen=True):
 
     container_path: str
     host_path: str | None = None
-    """None makes a tmpfs."""
+    """The host's file or folder to mount. If it is None, the mount is a tmpfs."""
     read_only: bool = False
     options: tuple[str, ...] = ()
 
@@ -37,14 +37,14 @@ class Device(Struct, frozen=True):
     kind: Literal["c", "b"] = "c"
     access: str = "rw"
     host_path: str | None = None
-    """Where the host has it, if not at `path`."""
+    """Where the host has the node, if not at `path`."""
 
     def __post_init__(self) -> None:
         force_setattr(self, "path", plain_path(self.path))
 
 
 class Forward(Struct, frozen=True):
-    """A port of the host's that leads to one in the task's own network."""
+    """A port of the host that leads to a port in the task's own network."""
 
     address: str
     outer: int
@@ -73,7 +73,7 @@ class Limits(Struct, frozen=True):
     cpu_shares: int | None = None
     memory: int | None = None
     swap: int | None = None
-    """On top of the memory."""
+    """The bytes of swap that the task may use on top of `memory`."""
     pids: int | None = None
     cpuset: str | None = None
     memory_nodes: str | None = None
@@ -88,7 +88,7 @@ class User(Struct, frozen=True):
     groups: tuple[int, ...] = ()
     home: str = "/"
     name: str | None = None
-    """What to call it, if the image has no entry for it."""
+    """What to call the user, if the image has no entry for the uid."""
 
 
 class Privileges(Struct, frozen=True):
@@ -111,23 +111,23 @@ class Edits(Struct):
     files: dict[str, bytes] = {}
     """Files that the task sees in place of the image's, and may change."""
     env: dict[str, str] = {}
-    """These win over the image's and the job's variables."""
+    """Variables to set. They win over the image's and the job's."""
     search_paths: dict[str, list[str]] = {}
     """Folders to put at the front of variables such as PATH."""
     limits: Limits | None = None
     privileges: Privileges | None = None
     read_only_root: bool = False
     no_network: bool = False
-    """The container has a network namespace of its own, which starts with only a loopback."""
+    """Whether the container has a network namespace of its own, which starts with only a loopback."""
     forwards: tuple[Forward, ...] | None = None
-    """Unless None, that namespace gets a way out, and these ways in."""
+    """The ports that lead into the container's own network. Unless this is None, it also gets a way out."""
     host_ipc: bool = False
     hostname: str | None = None
     links: dict[str, str] = {}
-    """Symbolic links, by path, in an image. Each replaces a file or a link there, but never a folder."""
+    """Symbolic links to make in an image, by path. Each replaces a file or a link, but never a folder."""
 
     def mounts_in_place_of(self, links: Iterable[str]) -> list[Mount]:
-        """For where these links cannot be written: mounts of what they lead to, if that is the host's."""
+        """Returns mounts in place of links that cannot be written, for those that lead to a host's file."""
         binds = [mount for mount in self.mounts if mount.host_path]
         sources = (
             (path, f"{mount.host_path}{self.links[path].removeprefix(mount.container_path)}")
@@ -138,6 +138,7 @@ class Edits(Struct):
         return [Mount(path, source, True, ("nosuid",)) for path, source in sources if os.path.exists(source)]
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """Returns the task's variables: `base` with these edits applied."""
         env = {**base, **self.env}
         for name, folders in self.search_paths.items():
             theirs = env[name].split(":") if env.get(name) else []
@@ -146,7 +147,7 @@ class Edits(Struct):
 
 
 def merge(by_isolator: Mapping[str, Edits], resolved: Callable[[str], str] = plain_path) -> Edits:
-    """Two isolators may ask for the same thing, but not for different things in one place.
+    """Joins the isolators' edits. Two may ask for the same thing, but not for different things in one place.
 
     `resolved` says where a mount point leads, for a caller that knows the image's links."""
     claims: dict[str, tuple[str, Any]] = {}

@@ -66,14 +66,16 @@ def describe_os_error(error: OSError) -> str:
 
 
 def not_text(value: str) -> Invalid:
-    """Records and OCI specs are JSON, which has no way to hold such bytes. Only a path is quoted, because
-    anything else may be a secret."""
+    """Returns the error for a value that is not UTF-8, which records and OCI specs, being JSON, cannot hold.
+
+    Only a path is quoted, because anything else may be a secret."""
     shown = os.fsencode(value).decode(errors="backslashreplace")
     what = f"the path {brief(shown)}" if value.startswith("/") else "a name or variable of the task"
     return Invalid(f"{what} is not UTF-8 text", "Rename it, or bind-mount it under a name that is.")
 
 
 def as_failure(error: Exception, doing: str) -> Failure:
+    """Turns any exception into a Failure with a remedy. `doing` completes the words "cannot ..."."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError):
@@ -89,7 +91,7 @@ def as_failure(error: Exception, doing: str) -> Failure:
 
 @contextmanager
 def step(doing: str) -> Iterator[None]:
-    """Names the step in any system error that it meets."""
+    """Turns an OSError in the block into a Failure that says "cannot `doing`", and gives a remedy."""
     try:
         yield
     except OSError as error:
@@ -98,7 +100,9 @@ def step(doing: str) -> Iterator[None]:
 
 @contextmanager
 def blamed_on_the_host() -> Iterator[None]:
-    """For work on what the operator wrote. A mistake there is not the job's, which may run elsewhere."""
+    """Turns Invalid in the block into a failure of the host, for work on what the operator wrote.
+
+    A mistake there is not the job's, so the job may run elsewhere."""
     try:
         yield
     except Invalid as error:
@@ -116,12 +120,12 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """For a name or a path in a listing, where a line end of its own could pass for another entry."""
+    """Escapes control characters and line ends, so that a name in a listing cannot pass for another entry."""
     return printable(text).replace("\n", "\\n")
 
 
 def brief(text: str, limit: int = 600) -> str:
-    """One short line, for a message that quotes input. The end is kept, since it often has the advice."""
+    """Cuts text to one short line for a message. The middle goes, since the end often has the advice."""
 
     def cut(whole: str) -> str:
         return whole if len(whole) <= limit else f"{whole[: limit // 2]}...{whole[-limit // 2 :]}"

@@ -24,7 +24,7 @@ _NVIDIA_MAJOR = 195
 
 
 class FilesystemSettings(Settings, frozen=True):
-    """What every task gets."""
+    """The [filesystem] table of the operator's config, which says what every task gets."""
 
     volumes: tuple[Volume, ...] = ()
     tmpfs: tuple[Tmpfs, ...] = ()
@@ -40,7 +40,7 @@ class FilesystemSettings(Settings, frozen=True):
 
 
 def network_of(*asked: Network) -> Network:
-    """The tightest of them: a job can tighten the operator's network, but not loosen it."""
+    """Returns the tightest of the networks. A job can tighten the operator's network, but not loosen it."""
     return "none" if "none" in asked else "private" if "private" in asked else "host"
 
 
@@ -54,7 +54,7 @@ def _parts(entry: str) -> tuple[str, str, str]:
 
 
 def _devices_at(entry: str) -> Iterator[Device]:
-    """A folder stands for the character devices in it. A block device must be named."""
+    """Yields the devices that an entry names. A folder stands for its character devices alone."""
     path, inner, access = _parts(entry)
     inside = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in sorted(names)]
     gpu_majors = {_NVIDIA_MAJOR, *(major for name, major in character_majors().items() if "nvidia" in name)}
@@ -77,10 +77,8 @@ def _devices_at(entry: str) -> Iterator[Device]:
                 "Add it to the agent's --allowed_devices.",
             )
         else:
-            numbers, moved = (
-                (os.major(found.st_rdev), os.minor(found.st_rdev)),
-                node if inner != path else None,
-            )
+            numbers = os.major(found.st_rdev), os.minor(found.st_rdev)
+            moved = node if inner != path else None
             yield Device(
                 f"{inner}/{node.removeprefix(path)}", *numbers, "b" if is_block else "c", access, moved
             )
@@ -94,6 +92,7 @@ def _present(mounts: Sequence[Mount]) -> list[Mount]:
 
 
 def _hidden(container: ContainerConfig, taken: set[str]) -> Iterator[Mount]:
+    """Yields empty mounts that hide the executor's own folders from a task with no image."""
     covered = set(taken)
     for path in sorted({os.path.realpath(path) for path in container.private_paths if os.path.isdir(path)}):
         if not any(is_within(path, mounted) for mounted in covered):
@@ -129,7 +128,9 @@ class FilesystemIsolator:
     def prepare(self, container: ContainerConfig) -> Edits:
         with blamed_on_the_host():
             operators = self._operators()
-        mounts = [*_present(container.volumes), *operators.mounts, *filter(None, [container.sandbox])]
+        mounts = [*_present(container.volumes), *operators.mounts]
+        if container.sandbox:
+            mounts.append(container.sandbox)
         taken = {mount.container_path for mount in mounts}
         mounts += [tmpfs.mount() for tmpfs in self._settings.tmpfs if tmpfs.path not in taken]
         edits = Edits(

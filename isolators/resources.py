@@ -46,7 +46,7 @@ class RlimitValue:
 
     @classmethod
     def parse(cls, value: object) -> "RlimitValue":
-        """SOFT[:HARD], as for `docker run --ulimit`."""
+        """Reads SOFT[:HARD], as `docker run --ulimit` does."""
         words = str(value).lower().split(":", 1)
         soft, hard = (
             UNLIMITED if w.strip() in ("-1", "unlimited") else int(Size.parse(w))
@@ -94,7 +94,9 @@ def inherited_limit(name: str) -> int:
 
 
 def can_set(name: str, hard: int) -> bool:
-    """Raises this process's own hard limit to find out; so it is for one that is soon gone."""
+    """Says whether a task may be given this hard limit.
+
+    It raises the limit of this process to find out, so call it only in a process that is soon gone."""
     if hard <= inherited_limit(name):
         return True
     try:
@@ -107,7 +109,10 @@ def can_set(name: str, hard: int) -> bool:
 
 
 def _rlimits(asked: Mapping[str, RlimitValue], required: Collection[str], rootless: bool) -> Iterator[Rlimit]:
-    """One config may serve hosts that allow more and less, so only the job's own are `required`."""
+    """Yields the task's rlimits, lowering with a warning any that this host does not allow.
+
+    One config may serve hosts that allow more and less, so only a `required` limit, which is the job's own,
+    fails the task instead. Without root, none does."""
     # RDMA and NCCL pin memory, and data loaders open many files.
     memlock = UNLIMITED if can_set("memlock", UNLIMITED) else inherited_limit("memlock")
     nofile = min(inherited_limit("nofile"), _MOST_FILES)
@@ -119,7 +124,7 @@ def _rlimits(asked: Mapping[str, RlimitValue], required: Collection[str], rootle
         problem = f"the rlimit {name} cannot be raised to {value} from {(most := inherited_limit(name))}"
         if name in required and not rootless:
             raise Failure(problem, "Ask for less, or give gpuexec CAP_SYS_RESOURCE.")
-        log.warning("%s%s", "without root, " * rootless, problem)
+        log.warning("%s%s", "without root, " if rootless else "", problem)
         yield Rlimit(name, min(value.soft, most), most)
 
 
@@ -129,7 +134,7 @@ def _numbers(ranges: str) -> set[int]:
 
 
 def _among_ours(asked: str | None, kind: str) -> str | None:
-    """A runtime would only say that an argument is invalid."""
+    """Refuses a cpuset that gpuexec itself lacks. A runtime would only say that an argument is invalid."""
     if asked:
         ours = read_text("/proc/self/status").partition(f"{kind}_allowed_list:")[2].split()[0]
         if not _numbers(asked) <= _numbers(ours):
@@ -140,7 +145,7 @@ def _among_ours(asked: str | None, kind: str) -> str | None:
 
 
 def _near(nodes: set[int]) -> tuple[str, str]:
-    """The CPUs and memory nodes beside the GPUs; all that the caller has, where it has none of those."""
+    """Returns the CPUs and memory nodes beside the GPUs, or all of the caller's if it has none of those."""
     allowed_cpus = os.sched_getaffinity(0)
     allowed_nodes = _numbers(
         read_text("/proc/self/status").partition("Mems_allowed_list:")[2].partition("\n")[0]
@@ -164,7 +169,7 @@ class ResourceRequest(_Defaultable, frozen=True):
     cpuset_cpus: str | None = None
     cpuset_mems: str | None = None
     own_rlimits: tuple[str, ...] = ()
-    """The names of those that the job itself sets."""
+    """The names of the rlimits that the job itself sets."""
 
     @property
     def controllers(self) -> list[str]:
@@ -184,16 +189,16 @@ class ResourceRequest(_Defaultable, frozen=True):
         return f"size={int(self.shm_size or self.memory or 0) or '50%'}"
 
     def mount_of(self, tmpfs: Tmpfs) -> Mount:
-        """A job's own tmpfs in /dev/shm has the size of that, unless it gives one."""
+        """Returns the mount for a job's tmpfs. Under /dev/shm, a tmpfs with no size gets /dev/shm's size."""
         mount = tmpfs.mount()
         if tmpfs.size is None and is_within(tmpfs.path, SHM):
             return replace(mount, options=(*mount.options, self.shm_option))
         return mount
 
     def unenforced(self, controllers: Collection[str], *, rootless: bool = False) -> list[str]:
-        """The limits, by their job keys, that are asked for and that these controllers cannot keep.
+        """Returns the job keys of the limits that are asked for, and that these controllers cannot enforce.
 
-        For root one can be lacking only under Mesos, where the container's own memory limit stands in."""
+        Root can lack a controller only under Mesos, where the container's own memory limit stands in."""
         needs = _NEEDS | ({"memory": {"memory"}, "swap": {"memory"}} if rootless else {})
         return [
             key for key in _LIMITS if getattr(self, key) and not needs.get(key, set()) <= set(controllers)

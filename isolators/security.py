@@ -16,7 +16,8 @@ CAPABILITIES = """
     PERFMON BPF CHECKPOINT_RESTORE
 """.split()  # noqa: SIM905
 
-# Enough to install packages and drop privileges. NET_RAW is left out because the network is the host's.
+# These are enough to install packages and drop privileges. NET_RAW is left out because the network is the
+# host's.
 _DEFAULT_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
@@ -39,7 +40,7 @@ def check_capabilities(names: Iterable[str]) -> None:
 
 
 def spelt_out(names: Iterable[str]) -> list[str]:
-    """ALL is every capability that this process could hand on."""
+    """Returns the capabilities' plain names, with ALL as every capability that this process could hand on."""
     if "ALL" not in (plain := list(map(plain_name, names))):
         return plain
     bounding = int(read_text("/proc/self/status").partition("CapBnd:")[2].split()[0], 16)

@@ -1,1 +1,1 @@
-"""Turns an image reference into read-only layers."""
+"""Turns an image reference into read-only layers. The way in is `resolve.resolve_image`."""

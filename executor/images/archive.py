@@ -25,7 +25,7 @@ class _SavedImage(Struct, rename="pascal"):
 
 
 class _Slice:
-    """Positioned reads, so that children can share the archive's descriptor."""
+    """Reads a part of a file by position, so that children can share the archive's descriptor."""
 
     def __init__(self, fd: int, offset: int, size: int) -> None:
         self._fd, self._offset, self._end = fd, offset, offset + size
@@ -37,10 +37,11 @@ class _Slice:
 
 
 Members = Callable[[str], Blob | None]
+"""Finds a file of an archive or a layout by its name, or returns None."""
 
 
 class _BoundedReader(io.BufferedReader):
-    """tarfile reads an extended header whole, however large it claims to be."""
+    """Refuses large reads, since tarfile reads an extended header whole, however large it claims to be."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or not 0 <= size <= MAX_METADATA_BYTES:
@@ -122,7 +123,7 @@ def _oci_layout(members: Members) -> ImageSource:
 
 
 def _legacy(members: Members) -> ImageSource:
-    """Before Docker 1.10, and in a Mesos agent's image folder: a chain of layers with no digests."""
+    """Reads Docker's layout before 1.10, and Mesos's: a chain of layers with no digests."""
     tags = manifest.decode(_read(members, "repositories"), dict[str, dict[str, str]], "repositories")
     _only(tops := [top for repository in tags.values() for top in repository.values()])
     chain = [tops[0]]

@@ -1,4 +1,4 @@
-"""Brings an image into the store. Only a launch that finds none there imports this, and all that it needs."""
+"""Brings an image into the store. A launch imports this module only if the stored image will not do."""
 
 import io
 import os
@@ -46,8 +46,9 @@ class Importer:
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
-        """Of twenty tasks that want one image, one brings it while the others wait here. That only saves
-        work, so if that one stalls they go ahead."""
+        """Lets one task import an image while the others that want the same image wait.
+
+        Taking turns only saves work, so the others go ahead if that task stalls."""
         with Turn(self._store.name_folder(name)) as turn:
             if not turn.take(name, self._settings.timeout):
                 log.warning("another pull of %s has stalled, so this one goes ahead", name)
@@ -75,7 +76,7 @@ class Importer:
         keep_fds: Sequence[int] = (),
         check_blob: Callable[[str], None] | None = None,
     ) -> str | None:
-        """Returns the id of the image's layer of corrections, if it needs one."""
+        """Stores the image's layers. Returns the id of its layer of corrections, if it needs such a layer."""
         self._request.hold([self._store.layer_folder(layer.diff_id) for layer in source.layers])
         needed = []
         for layer in {layer.diff_id: layer for layer in source.layers}.values():
@@ -108,6 +109,7 @@ class Importer:
         )
 
     def _add_corrections(self, diff_ids: list[str]) -> str | None:
+        """Stores the layer that corrects the image's implied folders, if any need it. Returns its id."""
         store = self._store
         layers = [(folder, implied or ()) for folder, implied in self._with_implied(diff_ids)]
         if not (folders := implied_folders.corrections(layers)):
@@ -117,7 +119,7 @@ class Importer:
             implied_folders.write(folders, target)
             return Unpacked(0, set())
 
-        # An image names a layer by a digest, and this can pass for none, so no image can plant or claim it.
+        # An image names its layers by digest. This id is no digest, so no image can plant or claim the layer.
         layer_id = f"folders-{manifest.digest_of(repr(folders).encode())[7:]}"
         self._request.hold([store.layer_folder(layer_id)])
         with Turn(store.layer_folder(layer_id)) as turn:
@@ -187,7 +189,7 @@ class Importer:
                 return Credentials(auth.username, auth.password)
             return host_login(host, reference.repository) if self._request.host_credentials else None
 
-        # They are kept between steps, with their tokens and connections.
+        # The repositories are kept between requests, with their tokens and connections.
         if not self._repositories:
             own = self._settings.registries.get(reference.registry)
             for place in (*(own.mirrors if own else ()), reference.registry):
@@ -198,7 +200,7 @@ class Importer:
         return from_first_that_works(self._repositories, ask, finish)
 
     def digest(self, reference: Reference, version: str) -> str:
-        """What a tag or a digest stands for now. It raises unless this job could pull that."""
+        """Returns the digest that a tag or a digest stands for now. Raises unless this job could pull it."""
         return self._from_first_that_works(reference, lambda at: at.digest(version), lambda _, found: found)
 
     def config(self, reference: Reference, image_id: str) -> ImageConfig:
@@ -209,6 +211,8 @@ class Importer:
         return manifest.decode(data, manifest.ConfigFile, "the image's config").config or ImageConfig()
 
     def pull(self, reference: Reference, stored: ImageRecord | None) -> ImageRecord:
+        """Pulls the image, unless `stored` is complete and is what the reference stands for now."""
+
         def pull_from(repository: "Repository", top: bytes) -> ImageRecord:
             stamp = manifest.digest_of(top)
             if stored and stored.stamp == stamp and stored.is_complete:

@@ -25,7 +25,7 @@ def architecture() -> str:
 
 
 def check_digest(digest: str) -> str:
-    """Digests become file names and URLs, so nothing else may pass for one."""
+    """Raises ValueError for anything but a sha256 digest, because digests become file names and URLs."""
     if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
         raise ValueError(f"{digest[:80]!r} is not a sha256 digest")
     return digest
@@ -49,7 +49,7 @@ class Platform(Struct, frozen=True):
 
     @property
     def rank(self) -> tuple[bool, list[int]]:
-        """Lower is better: one that names its platform, and then the variant that asks least of a CPU."""
+        """The sort key: a named platform is best, and then the variant that asks least of a CPU."""
         level = [int(number) for number in re.findall(r"[0-9]{1,4}", self.variant)]
         return not self.architecture, level
 
@@ -88,7 +88,7 @@ class ConfigFile(Platform, frozen=True):
     config: ImageConfig | None = None
     rootfs: _RootFs = _RootFs()
     parent: str | None = None
-    """Only in the oldest `docker save` layout."""
+    """The id of the layer below. Only the oldest `docker save` layout has this key."""
 
 
 @cache
@@ -97,8 +97,10 @@ def _fields_by_any_case(kind: Any) -> dict[str, msgspec.structs.FieldInfo]:
 
 
 def _as_engines_read(value: Any, kind: Any) -> Any:
-    """They are written in Go, where a key may have any case and a null is as good as no key. Docker also
-    takes one word where a list of them is wanted."""
+    """Rewrites a document to fit `kind` as leniently as container engines read it.
+
+    They are written in Go, where a key may have any case and a null is as good as no key. Docker also takes
+    one word where a list of words is wanted."""
     kind = documents.options_of(kind)[0]
     if documents.is_table(kind) and isinstance(value, dict):
         fields = _fields_by_any_case(kind)
@@ -121,6 +123,7 @@ def decode(data: bytes, kind: type[T], what: str) -> T:
 
 
 def verified(data: bytes, digest: str) -> bytes:
+    """Returns the data if it has this digest. Data over the size limit is left for `decode` to refuse."""
     if len(data) <= MAX_METADATA_BYTES and digest_of(data) != digest:
         raise ImageError(f"the blob {digest} does not match its digest")
     return data
@@ -132,7 +135,7 @@ def check_layer_count(count: int) -> None:
 
 
 def best_for_this_host(entries: Sequence[Descriptor]) -> list[Descriptor]:
-    """Those of an index that suit it equally well. Signatures and the like are listed there too."""
+    """Returns the entries of an index that suit this host best, leaving out signatures and the like."""
     ours = [entry for entry in entries if entry.platform.is_ours and not _is_artifact(entry.artifact_type)]
     best = min((entry.platform.rank for entry in ours), default=None)
     return [entry for entry in ours if entry.platform.rank == best]

@@ -19,7 +19,7 @@ class ImageError(Invalid):
 
 
 class TooLarge(ImageError):
-    """No second try would end otherwise."""
+    """A layer unpacks to more than the limit, so fetching it again would not help."""
 
 
 class ImageConfig(Struct, frozen=True, rename="pascal"):
@@ -62,14 +62,14 @@ class Image(Struct, frozen=True, kw_only=True):
     """The folders that make up an image's files, and its defaults for running a command."""
 
     layers: list[str]
-    """Folders, from the lowest up."""
+    """The folders to lay over each other, from the lowest up."""
     config: ImageConfig = ImageConfig()
     id: str | None = None
-    """None for a rootfs folder, whose files can change."""
+    """What identifies the image's content. It is None for a rootfs folder, whose files can change."""
     stored: list[str] = []
-    """What the image keeps from garbage collection."""
+    """The folders of the store that must be kept from garbage collection while the image is in use."""
     wrapper: list[str] = []
-    """Words that go before the command, whatever that is, to complete its environment."""
+    """Words that go before every command, to run the scripts that complete the image's environment."""
     config_remedy: str | None = None
     """Set only if `config` lacks the image's ports, volumes and health check. It says how to get them."""
 

@@ -23,11 +23,12 @@ _DIGEST = r"sha256:[0-9a-f]{64}"
 
 
 def short_digest(text: str) -> str:
+    """Returns a hash of the text that is short enough for a folder's name or a label."""
     return blake2b(os.fsencode(text), digest_size=16).hexdigest()
 
 
 def _is_host(word: str) -> bool:
-    """Capitals alone make a host of `Build`, so it keeps them: `build/a` is an image on Docker Hub."""
+    """Says whether a name's first part is a host. Capitals suffice: `Build` is a host, but `build` is not."""
     return "." in word or ":" in word or word == "localhost" or word != word.lower()
 
 
@@ -37,7 +38,7 @@ class Reference(NamedTuple):
     registry: str
     repository: str
     version: str
-    """A digest, or else a tag."""
+    """The digest if the reference has one, and otherwise the tag."""
 
     @classmethod
     def parse(cls, text: str) -> "Reference":

@@ -25,8 +25,8 @@ class ImageRequest(Struct, frozen=True, kw_only=True):
     auth: RegistryAuth | None = None
     host_credentials: bool = True
     trusted: bool = True
-    """Root's own commands may use any stored image."""
+    """Whether the caller may use any stored image, without showing that it could pull that image."""
     scratch: str | None = None
     """Where a squashfs image may be mounted, by a caller that has a mount namespace of its own."""
     permit_mount: Callable[[], AbstractContextManager[str]] | None = None
-    """For a job that may not mount just any file. It gives the path to use, or refuses."""
+    """Gives the path of the squashfs file to mount, or refuses. Only an untrusted job has this."""

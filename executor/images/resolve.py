@@ -1,4 +1,4 @@
-"""From a reference to an image, quickly if it is in the store already."""
+"""Finds the image that a reference names: quickly in the store, or else by importing it."""
 
 import os
 import stat
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def stored_name(reference: str) -> str:
+    """Returns an image's name in the store: a real path, or a reference written out in full."""
     return os.path.realpath(reference) if is_local_image(reference) else str(Reference.parse(reference))
 
 
@@ -26,7 +27,7 @@ def _is_layout(folder: str) -> bool:
 
 
 def _is_squashfs(path: str) -> bool:
-    """Bare, or in a SIF."""
+    """Says whether the file is a squashfs filesystem, or a SIF, which holds such a filesystem."""
     with open(path, "rb", buffering=0) as file:
         start = file.read(41)
     return start.startswith(b"hsqs") or start[32:] == b"SIF_MAGIC"
@@ -39,7 +40,7 @@ def _stamp(path: str) -> str:
 
 
 class _Lookup:
-    """Finds one name in the store. That takes no lock, so no pull can hold up an image that is stored."""
+    """Finds one name in the store. It takes no lock, so no pull can hold up an image that is stored."""
 
     def __init__(self, request: ImageRequest, name: str) -> None:
         self._request, self._name, self._store = request, name, ImageStore(request.state_dir)
@@ -52,7 +53,7 @@ class _Lookup:
         return Importer(self._request)
 
     def stored(self) -> ImageRecord | None:
-        """Its layers are kept from then on."""
+        """Returns the name's record, if any, and from then on keeps its layers from garbage collection."""
         while record := self._store.record(self._name):
             self._request.hold((image := self._store.image(record)).stored)
             # A newer pull and a collection may have come between the reading and the holding.
@@ -96,7 +97,7 @@ def _local(request: ImageRequest) -> Image:
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         raise ImageError("it is neither a file nor a folder", "Save the image to a file first.")
     stamp = _stamp(path)
-    # Mesos mounts one file at a new path for each task, so there it goes by its identity.
+    # Mesos mounts the same file at a new path for each task, so there its device and inode name it.
     name = f"file {stamp.rsplit(':', 3)[0]}" if request.path else path
     lookup = _Lookup(request, name)
     if (record := lookup.stored()) is None or not lookup.serves(record, stamp):

@@ -20,7 +20,7 @@ class InRanges(Readable, Protocol):
 
 
 OpenRanges = Callable[[Callable[[], int]], InRanges]
-"""Takes a function that says how many connections it may have by now."""
+"""Opens a blob in ranges. Its argument is a function that says how many connections the blob may have now."""
 
 
 class LayerSource(NamedTuple):
@@ -30,12 +30,12 @@ class LayerSource(NamedTuple):
     """The digest of the uncompressed tar, which names the layer in the store."""
     size: int
     open: Callable[[], Readable]
-    """Called in the child that unpacks the layer."""
+    """Opens the layer's blob. It is called in the child that unpacks the layer."""
     blob_digest: str | None = None
     origin: str | None = None
-    """The registry that serves it."""
+    """The registry that serves the layer, or None for a local image."""
     open_ranges: OpenRanges | None = None
-    """For a layer that is large enough to be split."""
+    """Opens the blob over several connections. It is None unless the layer is large enough to be split."""
     needs_listing: bool = False
     """Whether a stored copy will not do unless the store also knows which folders the layer implies."""
 
@@ -45,13 +45,15 @@ class LayerSource(NamedTuple):
 
 
 class ImageSource(NamedTuple):
+    """An image that is yet to be stored: its id, its config, and how to read each layer."""
+
     id: str
     config: ImageConfig
     layers: list[LayerSource]
     connections: int | None = None
-    """The most that all its layers together may have open."""
+    """The most connections that all the image's layers together may have open."""
     hang_up: Callable[[], None] = lambda: None
-    """Closes the connection that its manifest came on."""
+    """Closes the connection that the image's manifest came on."""
 
 
 class Blob(NamedTuple):
@@ -63,7 +65,7 @@ class Blob(NamedTuple):
 
 
 def image_source(config_data: bytes, blobs: list[Blob], diff_ids: list[str] | None = None) -> ImageSource:
-    """`diff_ids` is for a layout whose config does not list them."""
+    """Pairs an image's config with its layers' blobs. `diff_ids` is for a config that does not list them."""
     config = manifest.decode(config_data, manifest.ConfigFile, "the image's config")
     if not config.is_ours:
         raise ImageError(f"the image is for {config}", f"Use one for linux/{manifest.architecture()}.")

@@ -13,9 +13,9 @@ from executor.images.source import Readable
 T = TypeVar("T")
 
 CHUNK = 1 << 18
-# Few, since each layer in flight has its own queues, and they all count towards a pull's memory.
+# The queues are short, since each layer in flight has its own, and all count towards a pull's memory.
 _CHUNKS_AHEAD = 4
-# What `zstd --long=31` asks for. Only as much of it is touched as the data unpacks to.
+# This is the window that `zstd --long=31` asks for. Only as much memory is touched as the data unpacks to.
 _MAX_ZSTD_WINDOW = 1 << 31
 
 
@@ -54,7 +54,7 @@ class Hashed:
         return data
 
     def digest(self) -> str:
-        """Reads to the end first."""
+        """Reads the rest of the stream, and returns the digest of all of it."""
         while self.read(CHUNK):
             pass
         return f"sha256:{self._hash.hexdigest()}"
@@ -74,8 +74,9 @@ class _Decompressed:
 
 
 def decompressed(stream: "io.BufferedReader[Any]") -> Readable:
-    """Goes by the first bytes, since media types and file names are often wrong. Returns `stream`
-    itself if it is not compressed."""
+    """Returns the decompressed stream, or `stream` itself if it is not compressed.
+
+    The first bytes tell the compression, since media types and file names are often wrong."""
     start = stream.peek(6)
     if start.startswith(b"\x1f\x8b"):
         from isal import igzip, isal_zlib
@@ -94,7 +95,7 @@ def decompressed(stream: "io.BufferedReader[Any]") -> Readable:
 
 
 class _Relayed:
-    """The end of a queue of chunks, as a stream. An empty chunk is the last."""
+    """Reads a queue of chunks as a stream. An empty chunk marks the end."""
 
     def __init__(self) -> None:
         self.chunks = queue.Queue[bytes](_CHUNKS_AHEAD)
@@ -110,8 +111,9 @@ class _Relayed:
 
 
 def relay(source: Readable, consume: Callable[[Readable], T]) -> T:
-    """Reads in this thread and consumes in another, so that each has a processor. If the source fails, the
-    consumer sees an early end, and the source's error is the one that is raised."""
+    """Reads `source` in this thread and runs `consume` in another, so that each has a processor.
+
+    If the source fails, the consumer sees an early end, and the source's error is raised."""
     relayed, is_done = _Relayed(), False
 
     def consumer() -> T:

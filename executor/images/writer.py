@@ -18,7 +18,7 @@ class Symlink(NamedTuple):
     target: str
 
 
-# By absolute path: a file to copy, a file's content, a symbolic link, or None for a folder.
+# Maps each absolute path to a file to copy, a file's content, a symbolic link, or None for a folder.
 Tree = dict[str, Path | bytes | Symlink | None]
 
 
@@ -48,7 +48,7 @@ def write_tar(tree: Tree, output: IO[bytes]) -> None:
 
 
 def write_image(path: str, name: str, tree: Tree, config: Mapping[str, Any]) -> None:
-    """The same files give the same archive. It appears whole or not at all."""
+    """Writes the archive, which appears whole or not at all. The same files give the same bytes."""
     folder, file_name = os.path.split(os.path.abspath(path))
     repository, _, tag = name.partition(":")
     partial = f"{folder}/.{file_name}.{storage.random_name()}"

@@ -15,9 +15,12 @@ _NVLINK_SCORE = 100
 _MAX_SETS_TRIED = 15_000
 
 Unmet = Callable[[Gpu], Failure | None]
+"""Says why a GPU does not meet a task's requirements, or returns None if it does."""
 
 
 class Pool(NamedTuple):
+    """The GPUs that would do for a request, and how many of them the request needs."""
+
     gpus: list[Gpu]
     needed: int
 
@@ -27,6 +30,7 @@ def _plural(count: int) -> str:
 
 
 def objection(gpu: Gpu, unmet: Unmet) -> Failure | None:
+    """Returns why a task cannot use this GPU, or None if it can."""
     if gpu.fault:
         return Failure(
             f"{gpu} has a hardware fault: {gpu.fault}",
@@ -77,6 +81,7 @@ def _named(
 def leasable_gpus(
     gpus: Sequence[Gpu], allowed: Literal["all"] | Sequence[str], callers: CallersGpus | None = None
 ) -> list[Gpu]:
+    """Returns the GPUs that the config allows, less any that the caller's own scheduler has not given it."""
     if allowed != "all":
         boards = {gpu.uuid for gpu in gpus if any(map(gpu.is_called, allowed))}
         gpus = [gpu for gpu in gpus if gpu.uuid in boards or gpu.board_uuid in boards]
@@ -116,7 +121,7 @@ def eligible(
 
 
 def best_connected(free: Sequence[Gpu], count: int, links: Iterable[Link]) -> list[Gpu]:
-    """Of equally good sets, the one with the lowest indices."""
+    """Returns the `count` GPUs with the best links between them. In a tie, the lowest indices win."""
     scores = {}
     for link in links:
         score = _PCIE_SCORES[link.pcie] + _NVLINK_SCORE * link.nvlinks

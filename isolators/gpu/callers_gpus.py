@@ -1,4 +1,4 @@
-"""The GPUs that another scheduler gave the caller. They only narrow what it may lease. No I/O."""
+"""Reads which GPUs another scheduler, such as Slurm, gave the caller, who may lease no others. No I/O."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,17 @@ _SHOWN = 200
 
 
 class CallersGpus(NamedTuple):
+    """The GPUs that the caller's variables allow."""
+
     uuids: tuple[str, ...]
     source: str
-    """The variables that say so, for messages."""
+    """The variables that name these GPUs, for messages."""
 
 
 def matching(name: str, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """Reads a name as CUDA does: a UUID may be cut short, and an index counts only these GPUs."""
+    """Returns the GPUs that a name fits.
+
+    As in CUDA, a UUID may be cut short, and an index counts only the GPUs in `gpus`."""
     name = name.lower()
     boards = [gpu for gpu in gpus if not gpu.mig]
     if match := re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", name):
@@ -50,7 +54,9 @@ def _listed(setting: str, value: str, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def callers_gpus(env: Mapping[str, str], gpus: Sequence[Gpu]) -> CallersGpus | None:
-    """`gpus` are those that the caller can open. Where both variables are set, both must allow a GPU."""
+    """Returns the GPUs that the caller's variables allow, or None if they set no limit.
+
+    `gpus` are those that the caller can open. Where both variables are set, both must allow a GPU."""
     values = {name: env[name].strip() for name in (_CUDA, _NVIDIA) if name in env}
     if env.get("SLURM_JOB_ID") and _CUDA not in env:
         return CallersGpus((), f"a Slurm job with no {_CUDA}")

@@ -7,9 +7,9 @@ from isolators.errors import Invalid
 VARIABLE = "NVIDIA_DRIVER_CAPABILITIES"
 ALL = frozenset({"compat32", "compute", "display", "graphics", "ngx", "utility", "video"})
 DEFAULT = frozenset({"compute", "utility"})
-"""What a container is taken to need when it does not say."""
+"""The capabilities that a container is taken to need when it names none."""
 USUAL = ALL - {"compat32"}
-"""What it gets all the same, unless its job narrows that."""
+"""The capabilities that a container gets whatever it names, unless its job narrows them."""
 
 COMPUTE = ("compute", "video")
 GRAPHICS = ("graphics", "display")
@@ -35,7 +35,7 @@ _BY_STEM = {
 
 
 def of_library(file_name: str) -> tuple[str, ...]:
-    """The capabilities that each bring this library; none means all do."""
+    """Returns the capabilities that each bring this library. If there are none, every task gets it."""
     return _BY_STEM.get(file_name.partition(".so")[0], ())
 
 
@@ -56,8 +56,10 @@ def requested(env: Mapping[str, str]) -> frozenset[str]:
 
 
 def provided(named: frozenset[str], *, narrowed: bool) -> frozenset[str]:
-    """The capabilities whose files a container gets. Only its job narrows them: every CUDA image names
-    compute and utility, and NVIDIA's toolkit gives it the rest too."""
+    """Returns the capabilities whose files a container gets.
+
+    Only its job can narrow them, not its image: every CUDA image names compute and utility, and NVIDIA's
+    toolkit gives such an image the rest too."""
     if not narrowed:
         return USUAL | named
     # EGL, OptiX and NGX load libcuda.

@@ -37,7 +37,7 @@ def node_major(path: str) -> int | None:
 
 
 def _make_as_nvml_would(device: Device) -> None:
-    """Otherwise NVML would make it later, and open it in a child that is about another GPU."""
+    """Makes a GPU's missing node. Otherwise NVML would, and open it in a child that is about another GPU."""
     parameters = kernel.parameters()
     if parameters.get("ModifyDeviceFiles") == "1" and not os.path.exists(device.path):
         owner, group, mode = (int(parameters[f"DeviceFile{key}"]) for key in ("UID", "GID", "Mode"))
@@ -72,12 +72,15 @@ class Nodes:
         return programs.find_program("nvidia-modprobe")
 
     def _require(self, path: str, modules: Sequence[str], minor: int, *create: str) -> Device:
-        """`create` holds the arguments with which nvidia-modprobe loads the module and makes the node."""
+        """Returns a device with the kernel's current numbers, or raises if the task could not open it.
+
+        `create` holds the arguments with which nvidia-modprobe loads the module and makes a missing node."""
         major, outcome = self._live_major(path, modules), "nvidia-modprobe is not installed"
         if create and (major is None or node_major(path) is None) and (modprobe := self._modprobe()):
             result = programs.run([modprobe, *create], self._settings.modprobe_timeout)
             log.info("%s", outcome := str(result))
-            # Up to driver 570 it cannot make an IMEX channel. The container's node is made all the same.
+            # Up to driver 570, nvidia-modprobe cannot make an IMEX channel. The container's node is made all
+            # the same.
             if _IMEX not in modules:
                 result.check(f"create {path}", "Run that command as root, and look in `dmesg` for the cause.")
             self._majors = kernel.character_majors()
@@ -105,7 +108,7 @@ class Nodes:
         return self._require(CONTROL, _MAIN, _CONTROL_MINOR, "-c", str(_CONTROL_MINOR))
 
     def create_gpu_nodes(self) -> None:
-        """NVML skips a GPU whose node is missing, so this comes before the inventory."""
+        """Makes the GPUs' missing nodes. Call it before the inventory: NVML skips a GPU with no node."""
         self.control()
         for gpu in kernel.gpus() if len(kernel.node_minors()) < len(kernel.gpu_addresses()) else ():
             if gpu.minor is not None and not gpu.excluded and not os.path.exists(kernel.gpu_node(gpu.minor)):
@@ -131,7 +134,7 @@ class Nodes:
             yield self.mig_capability(f"gpu{gpu.minor}/{below}", f"gpu{gpu.minor}/mig/{below}")
 
     def _graphics(self, gpus: Sequence[Gpu], requested: Collection[str]) -> Iterator[Device]:
-        """Headless rendering works without these, so a host that lacks them fails nothing."""
+        """Yields the display and DRM nodes. Headless rendering works without them, so none is required."""
         if "display" in requested:
             try:
                 yield self._require("/dev/nvidia-modeset", _MAIN, _MODESET_MINOR, "-m")
@@ -164,7 +167,10 @@ class Nodes:
         imex_channels: Collection[int],
         provided: Collection[str] = (),
     ) -> list[Device]:
-        """`provided` are capabilities that the task gets unasked, so it can do without their nodes."""
+        """Returns every device that a task with these GPUs and capabilities gets.
+
+        `provided` are capabilities that the task gets unasked, so it starts even if their nodes are
+        missing."""
         devices = [self.control(), *(self._gpu(gpu.minor) for gpu in gpus if gpu.minor is not None)]
         devices += [device for gpu in gpus if gpu.mig for device in self._mig(gpu)]
         if any(name in requested for name in COMPUTE):

@@ -1,4 +1,4 @@
-"""The NVIDIA_* variables with which a container asks for more of NVIDIA's device nodes than its GPUs'."""
+"""The NVIDIA_* variables with which a container asks for device nodes beyond those of its GPUs."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from isolators.gpu.settings import GpuSettings
 
 _IMEX = "NVIDIA_IMEX_CHANNELS"
 _MIG = {"NVIDIA_MIG_CONFIG_DEVICES": "config", "NVIDIA_MIG_MONITOR_DEVICES": "monitor"}
-# The folder of each one's nodes, their names, and the host's files that go with them.
+# For each variable: the folder of its nodes, their names, and the host's files that go with them.
 _FEATURES = {
     "NVIDIA_GDS": ("/dev", r"nvidia-fs[0-9]+", ("/run/udev", "/etc/cufile.json")),
     "NVIDIA_GDRCOPY": ("/dev", r"gdrdrv", ()),
@@ -25,12 +25,12 @@ _FEATURES = {
 
 
 class Trust(NamedTuple):
-    """How far a container's variables are believed. An image can set them too."""
+    """How far a container's variables are believed, given that an image can set them too."""
 
     is_admin: bool
-    """It has CAP_SYS_ADMIN."""
+    """Whether the container has CAP_SYS_ADMIN."""
     may_have: Callable[[str, str], bool]
-    """Whether that variable may bring that node."""
+    """Takes a variable's name and a node's path, and says whether that variable may bring that node."""
 
 
 def imex_channels(env: Mapping[str, str], settings: GpuSettings) -> Iterator[int]:
@@ -70,6 +70,7 @@ def _feature(variable: str, trust: Trust) -> Edits:
 
 
 def switched_on(env: Mapping[str, str], trust: Trust, settings: GpuSettings, nodes: Nodes) -> Edits:
+    """Returns the devices and mounts that the container's variables ask for, and that it may have."""
     edits = Edits(devices=list(_mig_management(env, trust, nodes)))
     for feature in (_feature(variable, trust) for variable in _FEATURES if env.get(variable) == "enabled"):
         edits.mounts += feature.mounts

@@ -21,7 +21,8 @@ from isolators.gpu.settings import GpuSettings
 from isolators.leasing.leases import Busy, Leases
 from isolators.leasing.record import Tenant
 
-# A released lease wakes the queue at once. This is for a holder that was killed along with its guard.
+# How often a waiting task looks for a holder that was killed along with its guard. A lease that is released
+# wakes the queue at once.
 _RECOVERY_SECONDS = 10.0
 
 
@@ -40,10 +41,10 @@ class Claim(Struct, frozen=True, kw_only=True):
 def take_inventory(
     settings: GpuSettings, state_dir: str, driver: Driver, afresh: Callable[[Gpu], bool] = lambda _: False
 ) -> Inventory:
-    """The GPUs that this process can open, with their health. `afresh` picks boards to ask anew."""
+    """Lists the GPUs that this process can open, with their health. `afresh` picks boards to ask anew."""
     devices.Nodes(settings).create_gpu_nodes()
     found = gpu_list.read(settings, state_dir, driver.nvml, afresh)
-    # NVML says so itself only from Hopper on.
+    # Only from Hopper on does NVML itself say that a GPU has not joined its fabric.
     manager = kernel.fabric_manager() if kernel.nvswitch_count() else "running"
     if manager == "stopped":
         found.gpus = [replace(gpu, fabric_ready=bool(gpu.mig)) for gpu in found.gpus]
@@ -55,7 +56,7 @@ def take_inventory(
 
 
 def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, state_dir: str) -> set[int]:
-    """The boards in doubt that this claim depends on. It does not wait for those that it can do without."""
+    """Returns the boards in doubt that a claim depends on, so that it waits for NVML about no others."""
     if not found.in_doubt:
         return set()
     request = claim.request
@@ -73,7 +74,9 @@ def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, st
 
 
 def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_dir: str) -> list[Gpu]:
-    """Mesos never says which GPUs it granted; they are the ones that its cgroup lets us open."""
+    """Leases a task's share of the GPUs that its Mesos agent granted.
+
+    Mesos never says which GPUs it granted; they are those that its cgroup lets the executor open."""
     minors = kernel.openable_minors()
     if len(minors) != container_gpus:
         raise Failure(
@@ -96,7 +99,7 @@ def accept_from_agent(claim: Claim, container_gpus: int, gpus: list[Gpu], state_
 
 
 def _as_if_leased(pool: allocator.Pool, links: Sequence[Link], leases: Leases) -> list[Gpu]:
-    """A dry run takes none from a real task, and waits for none."""
+    """Chooses GPUs for a dry run, which takes no lease and does not wait."""
     held = leases.holders()
     if len(free := [gpu for gpu in pool.gpus if gpu.uuid not in held]) < pool.needed:
         log.warning("too few GPUs are free now, so this shows the launch as it would be once they are")
@@ -113,7 +116,7 @@ def lease_free(
     wait: float,
     recover: Callable[[], object],
 ) -> list[Gpu]:
-    """`recover` frees the leases of tasks that have crashed."""
+    """Leases free GPUs, waiting up to `wait` seconds. `recover` frees the leases of crashed tasks."""
     leases, deadline = Leases(state_dir), time.monotonic() + wait
     pool = allocator.eligible(claim.request, gpus, settings.leasable, claim.unmet, claim.callers)
     links = topology.links(pool.gpus) if 1 < pool.needed < len(pool.gpus) else []

@@ -79,7 +79,7 @@ class GpuIsolator:
         loaders = loader.loader_files(container, driver, compat_folder, self._state_dir)
         edits.files |= {path: content for path, content in loaders.items() if not free.is_hidden(path)}
         edits.env |= _visible_devices(grant, container)
-        # In front, so that a driver or a stub that was baked into the image never wins.
+        # These go in front, so that a driver or a stub that was baked into the image never wins.
         edits.search_paths = {
             "PATH": [f"{MOUNT_POINT}/bin"],
             "LD_LIBRARY_PATH": loader.library_folders(driver, compat_folder),

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-# By number, as NVIDIA_REQUIRE_* spells them.
+# NVML's brands in the order of their numbers, spelt as NVIDIA_REQUIRE_* has them.
 BRANDS = (
     *("unknown", "quadro", "tesla", "nvs", "grid", "geforce", "titan", "vapps", "vpc", "vcs", "vws"),
     *("cloudgaming", "quadrortx", "nvidiartx", "nvidia", "geforcertx", "titanrtx"),
@@ -20,7 +20,9 @@ class MigInstance(Struct, frozen=True):
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
-    """A whole GPU or one MIG instance. Its identity is its UUID; the index is its board's number here."""
+    """A whole GPU, also called a board, or one MIG instance.
+
+    Its identity is its UUID. The index is its board's number on this host."""
 
     index: int
     uuid: str = ""
@@ -51,7 +53,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
         return name.lower() in (self.label, self.uuid.lower())
 
     def has_uuid_like(self, name: str) -> bool:
-        """As CUDA reads a UUID: it may be cut short, and a MIG instance's has an older form too."""
+        """Says whether CUDA takes `name` for this GPU's UUID: whole, cut short, or in MIG's older form."""
         name, mig = name.lower(), self.mig
         older = f"mig-{mig.parent_uuid}/{mig.gpu_instance}/{mig.compute_instance}".lower() if mig else None
         return name == older or (len(name) > len("gpu-") and self.uuid.lower().startswith(name))
@@ -66,7 +68,7 @@ class Link(Struct, frozen=True):
     first: str
     second: str
     pcie: str
-    """In the words of `nvidia-smi topo`: PIX, PXB, PHB, NODE or SYS."""
+    """The PCIe path between the two, in the words of `nvidia-smi topo`: PIX, PXB, PHB, NODE or SYS."""
     nvlinks: int
 
 
@@ -78,4 +80,4 @@ class Inventory(Struct):
     in_doubt: set[int] = set()
     """Boards that were unusable when NVML was last asked, some time ago, and may have recovered."""
     stamps: dict[str, list[str]] = {}
-    """By PCI address, what the kernel showed of each board when this was read."""
+    """What the kernel showed of each board when the inventory was taken, by PCI address."""

@@ -22,7 +22,7 @@ from isolators.gpu.model import Gpu, Inventory
 from isolators.gpu.settings import GpuSettings
 
 KEY = "gpu_host"
-"""Where a report file holds the `HostReport`."""
+"""The key under which a report file holds the `HostReport`."""
 _KERNEL_FILES = (
     *("/proc/devices", "/proc/driver/nvidia/version", "/proc/driver/nvidia/params"),
     *("/proc/driver/nvidia/gpus/*/information", "/proc/driver/nvidia/capabilities/gpu*/mig/gi*/ci*/access"),
@@ -72,7 +72,7 @@ def _read(path: str, send: Send) -> None:
 
 
 def _kernel_files() -> dict[str, str]:
-    """A file of a GPU that hangs is left out."""
+    """Reads the kernel's files about the driver, leaving out any whose read hangs with its GPU."""
     paths = sorted(path for pattern in _KERNEL_FILES for path in glob(pattern))
     texts = fan_out([partial(_read, path) for path in paths], "read the kernel's files", _Text, _READ_SECONDS)
     return {path: text.text for path, text in zip(paths, texts, strict=True) if isinstance(text, _Text)}

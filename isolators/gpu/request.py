@@ -7,7 +7,9 @@ GPU_ID = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-z/-]{1,90}", re.I
 
 
 def _fields(text: str) -> dict[str, list[str]]:
-    """Docker's form is a line of CSV, where a list needs quotes of its own. People keep those or lose them to
+    """Splits the value of `--gpus` into its keys, each with its words.
+
+    Docker's form is a line of CSV, where a list needs quotes of its own. People keep those or lose them to
     the shell, so a bare word goes on with the list before it, unless it can only be a count."""
     fields: dict[str, list[str]] = {}
     key = "count"
@@ -52,7 +54,7 @@ class GpuRequest:
 
     @classmethod
     def parse(cls, value: object) -> "GpuRequest":
-        # Docker's -1 is a flag's text. As a number in a file it is a mistake.
+        # Docker takes the text -1 for all GPUs. As a number in a file, -1 is a mistake.
         if value == -1:
             raise _unreadable(value)
         fields = _fields(str(value))
@@ -60,7 +62,7 @@ class GpuRequest:
             raise ValueError(f"{value!r} names a driver other than nvidia; give its nodes as devices")
         if "options" in fields:
             raise ValueError(f"{value!r} has `options`, which NVIDIA's driver does not read; leave them out")
-        # Docker itself uses these two, to choose the driver.
+        # Docker uses `gpu` and `nvidia` only to choose the driver.
         named = (name.lower() for name in fields.pop("capabilities", ()))
         capabilities = tuple(name for name in named if name not in ("gpu", "nvidia"))
         ids, counts = tuple(dict.fromkeys(fields.pop("device", ()))), fields.pop("count", [])

@@ -28,7 +28,7 @@ _COMPARE = {
 
 
 class Needs(Settings, frozen=True, omit_defaults=True):
-    """A job's `requires` table. Each is a least value, but `model`, which is a part of the GPU's name."""
+    """A job's `requires` table. Each key is a minimum, except `model`, which is a part of the GPU's name."""
 
     driver: str | None = None
     cuda: str | None = None
@@ -69,7 +69,7 @@ def _condition(text: str) -> Condition:
 
 
 def parse_expression(text: str) -> list[list[Condition]]:
-    """A space is OR and a comma is AND, which binds tighter."""
+    """Returns an expression's choices. A space is OR, and a comma is AND, which binds tighter."""
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
     choices = ([_condition(part) for part in choice.split(",") if part] for choice in text.split())
@@ -112,7 +112,7 @@ class Requirements:
                 ) from error
 
     def unmet(self, host: Host, gpu: Gpu) -> Failure | None:
-        """Says why the task cannot use this GPU."""
+        """Says why the task cannot use this GPU, or returns None if it can."""
         actual = {
             "driver": host.driver,
             "cuda": host.cuda,
@@ -139,8 +139,10 @@ class Requirements:
         return None
 
     def newer_cuda_than(self, cuda: str) -> str | None:
-        """An image lists older drivers only because its compat driver bridges them; with none, a newer
-        major version of CUDA finds no GPU."""
+        """Returns the CUDA version that the image asks for, if its major version is newer than `cuda`'s.
+
+        Such an image lists older drivers only because its compat driver bridges them. Without that driver, a
+        newer major version of CUDA finds no GPU."""
         conditions = (c for _, _, choices in self._expressions for choice in choices for c in choice)
         least = (c.value for c in conditions if c[:2] == ("cuda", ">="))
         return next((value for value in least if version_key(value)[:1] > version_key(cuda)[:1]), None)

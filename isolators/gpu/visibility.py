@@ -18,10 +18,11 @@ def _is_granted(name: str, gpus: Sequence[Gpu]) -> bool:
 
 
 def cuda_visible_devices(gpus: Sequence[Gpu], asked: str | None, *, as_uuids: bool) -> str:
-    """By default, every GPU of the grant. CUDA can name a MIG instance only by its UUID.
+    """Returns the task's CUDA_VISIBLE_DEVICES, which by default names every GPU of the grant.
 
-    What the job or its image asked for stands, and CUDA reads it up to the first entry that names no GPU.
-    The exception is a value that was plainly written for the host, and would hide the whole grant."""
+    What the job or its image asked for stands, and CUDA reads it up to the first entry that names no GPU. The
+    exception is a value that was plainly written for the host, and would hide the whole grant. CUDA can name
+    a MIG instance only by its UUID."""
     as_uuids = as_uuids or any(gpu.mig for gpu in gpus)
     whole = ",".join(gpu.uuid if as_uuids else str(position) for position, gpu in enumerate(gpus))
     if asked is None or asked.strip().lower() == "all":

@@ -33,8 +33,8 @@ MEANINGS = {
     **_NEEDING_RESET,
 }
 
-# By NVML's number. After the first kind nothing can run on the GPU. After the second, what runs may go on,
-# but nothing new should start.
+# The recovery actions, by NVML's numbers. After a stopping action nothing can run on the GPU. After a
+# draining action, what runs may go on, but nothing new should start.
 _STOPPING = {1: "a reset", 2: "a reboot", 6: "a reset of its bus", 7: "a reboot of the whole system"}
 _DRAINING = {3: "its peer-to-peer traffic to end", 4: "a reset once its work has ended"}
 HANG = "NVML did not answer for it"

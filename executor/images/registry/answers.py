@@ -45,7 +45,7 @@ def _words_in(value: Any) -> str:
 
 
 def error_text(response: Response, seconds: float) -> str:
-    """The server's own words for an error, as one line that is safe to show; else the status's name."""
+    """Returns the server's own words for an error as one line that is safe to show, or the status's name."""
     text = ""
     with suppress(Failure):
         text = read_up_to(response, SMALL, seconds).decode(errors="replace").strip()
@@ -58,7 +58,7 @@ def error_text(response: Response, seconds: float) -> str:
 
 
 def retry_after(response: Response) -> float | None:
-    """A date is measured against the server's clock, which need not agree with ours."""
+    """Returns the pause that an answer asks for. A date counts from the server's clock, not ours."""
     value, date = response.headers.get("Retry-After", ""), response.headers.get("Date")
     with suppress(ValueError, OverflowError):
         if value.isdecimal():

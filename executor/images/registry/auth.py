@@ -19,7 +19,7 @@ Challenges = dict[str, dict[str, str]]
 
 
 class Refused(Exception):
-    """The token service gave no token. It holds the service's words."""
+    """The token service gave no token. The message is what the service said."""
 
 
 class _Token(msgspec.Struct):
@@ -28,7 +28,7 @@ class _Token(msgspec.Struct):
 
 
 def challenges_of(response: Response) -> Challenges:
-    """The schemes that a 401 offers, each with its parameters, in one header or several."""
+    """Returns the schemes that a 401 offers, each with its parameters, from one header or several."""
     found: Challenges = {}
     parameters: dict[str, str] = {}
     for match in re.finditer(_PARAMETER_OR_SCHEME, response.headers.get("WWW-Authenticate", "")):
@@ -64,7 +64,7 @@ def _ask(
 
 
 def _token(transport: Transport, bearer: dict[str, str], repository: str, login: Credentials | None) -> str:
-    # A proxy knows a repository by another name, and says which.
+    # A proxy may know the repository by another name, which the scope in its challenge gives.
     scopes = list(dict.fromkeys([*bearer.get("scope", "").split(), f"repository:{repository}:pull"]))
     first, second = ("POST", "GET") if login and login.identity_token else ("GET", "POST")
     response = _ask(transport, first, bearer, scopes, login)
@@ -83,7 +83,7 @@ def _token(transport: Transport, bearer: dict[str, str], repository: str, login:
 def authorization(
     transport: Transport, challenges: Challenges, repository: str, login: Credentials | None
 ) -> dict[str, str]:
-    """The header that meets a challenge; empty if there is none to give."""
+    """Returns the header that meets a challenge. It is empty if a password is wanted and there is none."""
     if "bearer" in challenges:
         return {"Authorization": f"Bearer {_token(transport, challenges['bearer'], repository, login)}"}
     return {"Authorization": _basic(login)} if login else {}

@@ -41,18 +41,20 @@ class RegistryBlob:
         self._transport.hang_up()
 
     def _from_storage(self, url: str, headers: dict[str, str]) -> Response | None:
-        """Stores say in many ways that a signature has expired, so any failure is taken for that."""
+        """Asks for a range at a signed URL, and returns None if that fails.
+
+        Stores say in many ways that a signature has expired, so any failure is taken for an expiry."""
         with suppress(Failure):
             if (response := self._transport.request("GET", url, headers)).status == 206:
                 self._signed_urls_last = True
                 return response
             response.close()
-        # One that has never worked twice is for a single use, or needs a token too.
+        # If no signed URL has ever worked twice, they are for a single use or need a token too.
         self._signed_url, self._signed_urls_last = None, bool(self._signed_urls_last)
         return None
 
     def get_range(self, start: int, end: int) -> Response:
-        """Where the registry redirects to its storage, later ranges go straight there while they may."""
+        """Asks for a range. After a redirect to storage, later ranges go straight there while that works."""
         headers, url = {"Range": f"bytes={start}-{end - 1}"}, self._signed_url
         if (response := self._from_storage(url, headers) if url else None) is None:
             response = self.get(headers)
@@ -65,7 +67,7 @@ class RegistryBlob:
 
 
 class _Stream:
-    """The rest of a blob over one connection. It resumes where that broke."""
+    """Reads the rest of a blob over one connection, and resumes at the same byte if that breaks."""
 
     def __init__(self, blob: RegistryBlob, start: int) -> None:
         self._blob, self._position, self._to_skip = blob, start, 0
@@ -77,7 +79,9 @@ class _Stream:
         return retrying(partial(self._read, size), self._blob.retry_for) if size > 0 else b""
 
     def _resumed(self) -> Response | None:
-        """Some stores refuse a range, some ignore it, and some give another."""
+        """Asks for the rest of the blob, and returns None if the download must start again.
+
+        Some stores refuse a range, some ignore it, and some give another range."""
         try:
             response = self._blob.get({"Range": f"bytes={self._position}-"})
         except Transient:

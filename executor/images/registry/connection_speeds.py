@@ -11,7 +11,7 @@ _LATENCIES_OF_PATIENCE = 10
 
 
 class ConnectionSpeeds:
-    """How fast a host's connections have lately been.
+    """Remembers how fast a host's connections have lately been.
 
     Each is judged against the others and not by a fixed rate, so on a slow link none counts as starved."""
 
@@ -19,13 +19,15 @@ class ConnectionSpeeds:
         self._latencies, self._rates = deque[float](maxlen=_REMEMBERED), deque[float](maxlen=_REMEMBERED)
 
     def note(self, latency: float, size: int, seconds: float) -> None:
-        """A request was answered after `latency`, and its body then brought `size` bytes in `seconds`."""
+        """Records a request that was answered after `latency`, and then brought `size` bytes in `seconds`."""
         self._latencies.append(latency)
         self._rates.append(size / max(seconds, 1e-6))
 
     def is_starved(self, size: int, seconds: float, replaced: int) -> bool:
-        """For a request that has brought `size` bytes since it was sent, `seconds` ago. A range that was
-        `replaced` before gets longer, since it may be the range that is slow and not the connection."""
+        """Says whether a request that has brought `size` bytes in `seconds` is far slower than the others.
+
+        A range gets twice as long for each time that its connection was `replaced`, since it may be the range
+        that is slow and not the connection."""
         if not self._rates:
             return False
         latency = median(self._latencies)

@@ -30,8 +30,9 @@ def _login_files() -> list[str]:
 
 
 def _for_repository(logins: dict[str, Any], registry: str, repository: str) -> dict[str, Any]:
-    """Podman keeps a login for a folder of a registry as HOST/FOLDER, and the longest that fits counts.
-    Docker's SDK would take any of them for the whole host's."""
+    """Keeps only the logins that serve this repository, since Docker's SDK takes any for the whole host's.
+
+    Podman keeps a login for a folder of a registry as HOST/FOLDER, and the longest that fits counts."""
     name, host = f"{registry}/{repository}/", registry.partition("/")[0]
     if fitting := [key for key in logins if key != host and name.startswith(f"{key}/")]:
         return {host: logins[max(fitting, key=len)]}
@@ -46,7 +47,7 @@ def _from_file(path: str, registry: str, repository: str) -> Credentials | None:
         config = documents.parse(documents.read_bytes(path), "json", path)
         config["auths"] = _for_repository(config.get("auths") or {}, registry, repository)
         wanted = {key: config[key] for key in ("auths", "credsStore", "credHelpers") if config.get(key)}
-        # Its warning of a missing helper is followed by an error that says the same.
+        # The SDK's warning of a missing helper is followed by an error that says the same.
         with warnings.catch_warnings(action="ignore"), deadline(_HELPER_SECONDS):
             found = auth.load_config(None, wanted).resolve_authconfig(registry) if wanted else None
     # The SDK lets all kinds of error through from a malformed entry or a helper.
@@ -59,5 +60,5 @@ def _from_file(path: str, registry: str, repository: str) -> Credentials | None:
 
 
 def host_login(registry: str, repository: str) -> Credentials | None:
-    """From the first file that has one."""
+    """Returns this host's credentials for a repository, from the first login file that has any."""
     return next(filter(None, (_from_file(path, registry, repository) for path in _login_files())), None)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class _Expired(BaseException):
-    """Not an Exception, which a library would wrap or swallow."""
+    """Interrupts the block. It is not an Exception, which a library would wrap or swallow."""
 
 
 def _expire(*_: object) -> None:
@@ -16,9 +16,10 @@ def _expire(*_: object) -> None:
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError if the block takes longer. A socket's own limit starts again with each byte.
+    """Raises TimeoutError if the block takes longer than `seconds`, however steadily its bytes arrive.
 
-    A signal interrupts only the main thread, so that one must bound its own wait for any other."""
+    It works by a signal, which interrupts only the main thread. In any other thread it does nothing, and the
+    main thread must bound its own wait for that thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -20,7 +20,7 @@ def _worth_waiting_out(failure: Failure) -> int:
 def from_first_that_works(
     repositories: Sequence[Repository], ask: Callable[[Repository], A], finish: Callable[[Repository, A], T]
 ) -> T:
-    """Asks each in turn, and finishes with the one that answers. The registry itself is the last.
+    """Asks each repository in turn, and finishes with the first that answers. The registry itself is last.
 
     A host that is down is passed over at once, and waited for only when no other will do."""
     registry, pending, reported = repositories[-1], list(repositories), set[Repository]()
@@ -40,7 +40,7 @@ def from_first_that_works(
                 if not isinstance(failure, Transient):
                     pending.remove(repository)
                 failures.insert(0, failure)
-        # Of equals, the registry's own is first.
+        # The registry's failure is first in the list, so it wins a tie.
         raise max(failures, key=_worth_waiting_out)
 
     return registry.retrying(one_round)

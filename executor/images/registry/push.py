@@ -64,10 +64,10 @@ def _descriptor(kind: str, data: bytes) -> dict[str, object]:
 
 
 def push_layer(name: str, layer: bytes, settings: ImageSettings) -> str:
-    """Returns the image's reference, by digest. `layer` is a tar.gz, and goes only if it is not there yet."""
+    """Pushes a tar.gz as an image, unless the registry has it. Returns the image's reference, by digest."""
     reference = Reference.parse(name)
     diff_id = hashlib.file_digest(gzip.GzipFile(fileobj=io.BytesIO(layer)), "sha256").hexdigest()
-    # With no architecture it suits every agent.
+    # With no architecture, the image suits every agent.
     rootfs = {"type": "layers", "diff_ids": [f"sha256:{diff_id}"]}
     config = msgspec.json.encode({"os": "linux", "architecture": "", "rootfs": rootfs})
     manifest = msgspec.json.encode(

@@ -25,7 +25,7 @@ from executor.images.source import Readable
 from isolators.base import log
 
 LEAST_SIZE = 16 << 20
-"""A smaller blob has come before more connections would be up to speed."""
+"""The smallest blob that is split. A smaller blob arrives before more connections are up to speed."""
 
 _MEMORY_OF_A_PULL = 64 << 20
 _PIECES_PER_CONNECTION = 2
@@ -35,14 +35,14 @@ _LOOK_SECONDS = 0.05
 
 
 class RemoteBlob(Protocol):
-    """What this needs of a registry."""
+    """What `Ranges` needs of a registry's blob."""
 
     size: int
     name: str
     longest_step: float
 
     def get_range(self, start: int, end: int) -> Response:
-        """An answer whose body begins at `start`, or a Failure."""
+        """Returns an answer whose body begins at `start`, or raises Failure."""
 
     def stream(self, start: int = 0) -> Readable: ...
 
@@ -71,7 +71,7 @@ class _Piece:
 
 
 class Ranges:
-    """A blob as one stream, from as many connections as `allowed()` says, which may grow up to `most`."""
+    """Reads a blob as one stream, over as many connections as `allowed()` says, which may grow to `most`."""
 
     def __init__(
         self, blob: RemoteBlob, settings: ImageSettings, most: int, allowed: Callable[[], int]
@@ -103,8 +103,10 @@ class Ranges:
         return self._single.read(size)
 
     def _await(self, size: int) -> bytes | None:
-        """None if the connections will not bring it. Only their sockets bound their waits, and a trickle
-        outlasts that, so the bound on the whole is here."""
+        """Waits for the next bytes, and returns None if the connections will not bring them.
+
+        Only a socket's limit bounds each connection's wait, and a trickle outlasts that, so the bound on the
+        whole wait is here."""
         if self._position == self._blob.size:
             return b""
         limit = time.monotonic() + self._blob.longest_step + self._retry_for
@@ -132,7 +134,7 @@ class Ranges:
             buffer = spare.pop() if spare else mmap.mmap(-1, self._piece_size, mmap.MAP_PRIVATE)
             self._window.append(_Piece(start, self._planned, buffer, start))
             self._has_work.notify()
-        # One goes first, since a host that serves no ranges would send each of them the whole blob.
+        # One connection goes first, since a host that serves no ranges would send each the whole blob.
         while self._started < (allowed if self.were_served else 1):
             threading.Thread(target=self._connection, args=[self._started == 0], daemon=True).start()
             self._started += 1
@@ -151,7 +153,7 @@ class Ranges:
 
     def _cut_off(self, piece: _Piece) -> None:
         if piece.attempt and piece.attempt.response:
-            # It may have ended just now.
+            # The response may have ended just now.
             with suppress(OSError, ValueError, RuntimeError):
                 piece.attempt.response.shutdown()
         self._let_go(piece)
@@ -177,7 +179,7 @@ class Ranges:
     # A connection's thread
 
     def _connection(self, is_first: bool) -> None:
-        """One that is refused leaves the work to the others, as a host may take only so many."""
+        """Fetches pieces until closed or refused. A host may limit connections, so the others then go on."""
         try:
             while not self._is_closed:
                 retrying(self._fetch_next, self._retry_for, is_quiet=not is_first)

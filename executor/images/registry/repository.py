@@ -35,7 +35,8 @@ _ACCEPT = {"Accept": "".join(f"application/vnd.{name}+json, " for name in _MANIF
 class Repository:
     """Fetches one repository's manifests and blobs from one host.
 
-    `manifest` and `digest` try once, so that a caller can turn to another host. The rest outlast outages."""
+    `manifest`, `config` and `digest` try once, so that a caller can turn to another host. `source`,
+    `check_blob` and the blobs' streams wait out an outage."""
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class Repository:
         try:
             self._authorization = auth.authorization(self.transport, challenges, name, login)
         except auth.Refused:
-            # A public image needs no login, so one that has expired must not stand in its way.
+            # A public image needs no login, so an expired login must not stand in its way.
             with suppress(auth.Refused):
                 if login:
                     self._authorization = auth.authorization(self.transport, challenges, name, None)
@@ -95,7 +96,7 @@ class Repository:
             raise
 
     def _renew(self, refused: dict[str, str], challenges: auth.Challenges) -> None:
-        """Of the connections that find a token expired, one gets the next for all."""
+        """Logs in again. When several connections find the token expired, only the first gets a new token."""
         if not self._logging_in.acquire(timeout=self.transport.longest_step):
             raise Transient(f"the login to {self.host} has come to a stop")
         try:
@@ -127,7 +128,7 @@ class Repository:
         )
 
     def _pass_on_notices(self, response: Response) -> None:
-        """Registries announce in this header that an image or an API is going away."""
+        """Shows each Warning header once. Registries announce there that an image or an API is going away."""
         for notice in (
             set(re.findall(r'299 - "([^"]*)"', response.headers.get("Warning", ""))) - self._notices
         ):
@@ -160,7 +161,9 @@ class Repository:
         return self.transport.read(self.request("GET", path, _ACCEPT), MAX_METADATA_BYTES + 1)
 
     def _head(self, path: str) -> Response | None:
-        """None for any refusal: some registries refuse only HEAD, and only a GET has an error's words."""
+        """Sends a HEAD, and returns None for any refusal, so that the caller tries a GET.
+
+        Some registries refuse only HEAD, and only the answer to a GET has an error's words."""
         try:
             response = self.request("HEAD", path, _ACCEPT)
         except Failure as failure:
@@ -176,7 +179,7 @@ class Repository:
         return manifest.verified(data, version) if ":" in version else data
 
     def digest(self, version: str) -> str:
-        """What a version now stands for. Docker Hub counts a GET of a manifest as a pull, but not a HEAD."""
+        """Returns a version's current digest. It tries HEAD first, which Docker Hub counts as no pull."""
         if (response := self._head(f"manifests/{version}")) is not None:
             with suppress(ValueError):
                 digest = manifest.check_digest(response.headers.get("Docker-Content-Digest", ""))
@@ -185,7 +188,7 @@ class Repository:
         return manifest.digest_of(self.manifest(version))
 
     def check_blob(self, digest: str) -> None:
-        """Shows that this repository, with these credentials, may have the blob."""
+        """Raises unless this repository lets these credentials have the blob."""
 
         def check() -> None:
             if self._head(path := f"blobs/{digest}") is None:

@@ -17,8 +17,10 @@ _BACKOFF = tenacity.wait_exponential(0.2, 5) + tenacity.wait_random(0, 0.2)
 
 
 class Transient(Failure):
-    """A fault that may pass. `is_doubtful` marks one that is more often a mistake or a spent quota, and
-    is not waited out for long."""
+    """A fault that may pass if the request is tried again.
+
+    `is_doubtful` marks a fault that is more often a mistake or a spent quota, and is not waited out for
+    long."""
 
     def __init__(self, problem: str, retry_after: float | None = None, *, is_doubtful: bool = False) -> None:
         super().__init__(problem, "Check the registry and the network, and try again.")
@@ -26,7 +28,7 @@ class Transient(Failure):
 
 
 class Unreachable(Transient):
-    """Nothing answered."""
+    """The host gave no answer at all."""
 
 
 class GivenUp(Failure):
@@ -42,8 +44,7 @@ def _fault_of(state: tenacity.RetryCallState) -> Transient:
 class _Outage:
     """Decides whether a failing step is tried again, and after what pause.
 
-    It is timed from its first fault, since an attempt can itself take long to fail.
-    """
+    An outage is timed from its first fault, since an attempt can itself take long to fail."""
 
     def __init__(self, retry_for: float, is_quiet: bool) -> None:
         self._retry_for, self._has_warned = retry_for, is_quiet
@@ -73,7 +74,9 @@ class _Outage:
 
 
 def retrying(action: Callable[[], T], retry_for: float, *, is_quiet: bool = False) -> T:
-    """What it gives up on is no longer Transient, so an outer step does not wait all over again."""
+    """Repeats an action while it raises Transient, for up to `retry_for` seconds.
+
+    It then raises GivenUp, which is not Transient, so that an outer step does not wait all over again."""
     outage = _Outage(retry_for, is_quiet)
     try:
         return tenacity.Retrying(

@@ -23,9 +23,11 @@ def _load(path: str, load: Callable[[str], None], remedy: str) -> None:
 
 
 def context_for(hosts: Iterable[str], settings: ImageSettings) -> ssl.SSLContext:
-    """Trusts the system's CAs and those of all these hosts. Of their client certificates, the last counts."""
+    """Returns a TLS context that trusts the system's CAs and those of all these hosts.
+
+    If several of the hosts have a client certificate, the last is presented."""
     context = ssl.create_default_context()
-    # As in other engines: a CA from a plain `openssl req -x509` will do, and so will an intermediate one.
+    # As in other engines, a CA from a plain `openssl req -x509` will do, and so will an intermediate CA.
     context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     for host in dict.fromkeys(hosts):
         own = settings.registries.get(host)

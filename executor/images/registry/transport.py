@@ -59,7 +59,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _is_exempt_from_proxy(host: str) -> bool:
-    """Other engines also take networks, such as 10.0.0.0/8, in no_proxy."""
+    """Says whether no_proxy covers a host. As in other engines, it may list networks, such as 10.0.0.0/8."""
     for entry in urllib.request.getproxies().get("no", "").split(","):
         with suppress(ValueError):
             network = ipaddress.ip_network(entry.strip(), strict=False)
@@ -102,8 +102,10 @@ def _failure(error: BaseException, host: str) -> Failure:
 
 
 class _Connections(urllib3.PoolManager):
-    """The connections to one host. urllib3 follows a redirect by calling `urlopen` again, and that call is
-    handed to the next host's, which may have another CA or proxy, or be refused."""
+    """The connections to one host.
+
+    urllib3 follows a redirect by calling `urlopen` again. That call is handed to the next host's connections,
+    since that host may have another CA or proxy, or be refused."""
 
     of_url: Callable[[str], "_Connections"]
 
@@ -136,7 +138,7 @@ class Transport:
         self._connections: dict[tuple[int, int], dict[tuple[str, str], _Connections]] = {}
         self._tls_of = cache(lambda host: tls.context_for((registry, host), settings))
         self.longest_step = _TIMEOUTS_IN_A_STEP * settings.timeout
-        """For a request, a document or a piece of a layer, however steadily its bytes trickle in."""
+        """The time limit of a request, a document or a piece of a layer, even if bytes trickle in."""
         self.is_known_to_exist = False
 
     def allows_plain_http(self, host: str) -> bool:
@@ -158,8 +160,10 @@ class Transport:
         return _ProxiedConnections(address._replace(auth=None).url, proxy_headers=login, **options)
 
     def _own_connections(self) -> dict[tuple[str, str], _Connections]:
-        """Each layer is fetched by a fork, which must not use its parent's sockets, and each of its ranges by
-        a thread that has one connection to a host."""
+        """Returns the calling thread's connections, by scheme and host.
+
+        Each layer is fetched by a fork, which must not use its parent's sockets, and each of its ranges by a
+        thread that has one connection to a host."""
         return self._connections.setdefault((os.getpid(), threading.get_ident()), {})
 
     def hang_up(self) -> None:
@@ -205,8 +209,9 @@ class Transport:
     def request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
-        """Returns the answer with its body unread. A request with a body, which holds a secret, is not
-        redirected."""
+        """Sends a request, and returns the answer with its body unread.
+
+        A request with a body is not redirected, because the body may hold a secret."""
         response = self._send(method, url, headers, body)
         self.is_known_to_exist = True
         if response.status not in _PASSING:

@@ -12,7 +12,7 @@ from isolators.base.rootfs import Root
 
 FOLDER = "/.singularity.d"
 _RUNSCRIPT = f"{FOLDER}/runscript"
-# These serve Apptainer's own flags, such as --app and --nv.
+# These scripts serve Apptainer's own flags, such as --app and --nv.
 _APPTAINERS_OWN = ("94-appsbase.sh", "95-apps.sh", "99-base.sh", "99-runtimevars.sh")
 _FROM_DOCKER = ("10-docker2singularity.sh", "10-docker.sh")
 _MAX_SCRIPTS = 100
@@ -26,8 +26,10 @@ def _docker_config(data: bytes | None) -> ImageConfig | None:
 
 
 def _environment(rootfs: Root, docker: ImageConfig | None) -> tuple[dict[str, str], list[str]]:
-    """The variables, and the scripts that are left for a shell in the task: all from the first that does more
-    than set some. The others must be known before the task starts, since they say what it needs of a GPU."""
+    """Returns the image's variables, and the scripts that are left for a shell in the task to run.
+
+    Those are all from the first script that does more than set variables. The earlier scripts are worked out
+    here, since their variables say what the task needs of a GPU before it starts."""
     names = sorted(n for n in rootfs.names(f"{FOLDER}/env") if n.endswith(".sh") and n not in _APPTAINERS_OWN)
     if len(names) > _MAX_SCRIPTS:
         raise ImageError(f"{FOLDER}/env has more than the limit of {_MAX_SCRIPTS} scripts", "Join them.")
@@ -43,7 +45,7 @@ def _environment(rootfs: Root, docker: ImageConfig | None) -> tuple[dict[str, st
 
 
 def read_config(rootfs: Root, oci_config: bytes | None) -> tuple[ImageConfig, list[str]]:
-    """Also returns the words that must go before any command, if the environment needs a shell."""
+    """Returns the image's config, and words to put before any command if its environment needs a shell."""
     docker, runscript = _docker_config(oci_config), text_of(rootfs, _RUNSCRIPT)
     variables, scripts = _environment(rootfs, docker)
     entrypoint: list[str] | None = [_RUNSCRIPT]
@@ -63,9 +65,9 @@ def read_config(rootfs: Root, oci_config: bytes | None) -> tuple[ImageConfig, li
         working_dir=docker.working_dir if docker else None,
         stop_signal=docker.stop_signal if docker else None,
     )
+    if not scripts:
+        return config, []
     # Apptainer's own interpreter knows bash's `source`, so scripts use that.
     shell = "/bin/bash" if rootfs.is_file("/bin/bash") else "/bin/sh"
     sourcing = "".join(f". {shlex.quote(path)}; " for path in scripts)
-    return config, [shell, "-c", f'environment() {{ {sourcing}}}; environment; exec "$@"', "sh"] * bool(
-        scripts
-    )
+    return config, [shell, "-c", f'environment() {{ {sourcing}}}; environment; exec "$@"', "sh"]

@@ -37,7 +37,7 @@ class _Script:
 
     def _expansion(self, reference: re.Match[str], is_quoted: bool, depth: int) -> str:
         value, operator = self.variables.get(name := reference[1] or reference[2]), reference[3]
-        # Only the task knows these, so what refers to them must be worked out there.
+        # Only the task knows these variables, so what refers to them must be worked out there.
         if value is None and name in ("HOME", "PWD", "USER", "HOSTNAME"):
             raise _NeedsAShell
         if operator in (None, "}"):
@@ -45,7 +45,9 @@ class _Script:
         other = self._word("}", is_quoted, depth + 1)
         self._next()
         is_set = bool(value) if operator.startswith(":") else value is not None
-        return (other * is_set) if operator.endswith("+") else (value or "") if is_set else other
+        if operator.endswith("+"):
+            return other if is_set else ""
+        return (value or "") if is_set else other
 
     def _part(self, is_quoted: bool, depth: int) -> str:
         if reference := self._take(_REFERENCE):
@@ -60,7 +62,9 @@ class _Script:
             return inside
         if character == "\\":
             escaped = self._next()
-            return "\\" * (is_quoted and escaped not in '$`"\\\n') + escaped.strip("\n")
+            if is_quoted and escaped not in '$`"\\\n':
+                return character + escaped
+            return escaped.strip("\n")
         if character in "$`" or not is_quoted:
             raise _NeedsAShell
         return character
@@ -82,10 +86,12 @@ class _Script:
             if target[2]:
                 # `export` expands all its words before it sets any.
                 (before if exports else self.variables)[target[1]] = self._word(" \t\n;", False, 0)
-            self.exported |= {target[1]} if exports else set()
+            if exports:
+                self.exported.add(target[1])
             self._take(_BLANKS)
         self.variables |= before
-        self._at += self._text.startswith(";", self._at)
+        if self._text.startswith(";", self._at):
+            self._at += 1
 
     def run(self) -> None:
         while self._take(_BETWEEN) and self._at < len(self._text):
@@ -93,7 +99,7 @@ class _Script:
 
 
 def evaluate(script: str, variables: Mapping[str, str]) -> dict[str, str] | None:
-    """The environment after the script; None if it does anything else, so that only a shell could tell."""
+    """Returns the environment that a script would leave, or None if it does more than set variables."""
     try:
         (shell := _Script(script, variables)).run()
     except _NeedsAShell:

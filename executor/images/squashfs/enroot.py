@@ -1,4 +1,4 @@
-"""An image's config as enroot keeps it, in /etc/environment and the script /etc/rc: to read, and to write."""
+"""Reads and writes an image's config as enroot keeps it, in /etc/environment and the script /etc/rc."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from isolators.base.rootfs import Root
 
 _ENVIRONMENT, _RC, _LOCAL_RC = "/etc/environment", "/etc/rc", "/etc/rc.local"
 _WHOLE_CONFIG = "/etc/gpuexec-image.json"
-"""What the other two cannot say, such as the user. `gpuexec image export` writes it."""
+"""Where `gpuexec image export` writes the whole config, since enroot's files cannot hold all of it."""
 
 # The script that `enroot import` writes, less its comments, indents and empty lines.
 _USUAL_RC = re.compile(
@@ -32,13 +32,15 @@ def commands_in(script: str) -> list[str]:
 
 
 def _variables(text: str) -> list[str]:
-    """As pam_env reads them. enroot would also fill in the host's variables, which an image must not get."""
+    """Reads /etc/environment as pam_env does. Unlike enroot, it never fills in the host's variables."""
     found = (re.fullmatch(r"""(?:export )?([^\s=]+)=(["']?)(.*)\2""", line) for line in commands_in(text))
     return [f"{match[1]}={match[3]}" for match in found if match]
 
 
 def _with_script(config: ImageConfig, rootfs: Root) -> ImageConfig:
-    """The usual script is taken apart, so that it needs no shell and a job can override each part."""
+    """Adds the command that /etc/rc runs to a config.
+
+    enroot's usual script is taken apart, so that it needs no shell and a job can override each part."""
     usual = _USUAL_RC.fullmatch("\n".join(commands_in(text_of(rootfs, _RC))))
     if usual and not commands_in(text_of(rootfs, _LOCAL_RC)) and _QUOTED_WORDS.fullmatch(usual[2] + usual[3]):
         with suppress(ValueError):
@@ -70,7 +72,7 @@ def exported_config(rootfs: Root) -> ImageConfig | None:
 
 
 def read_config(rootfs: Root) -> ImageConfig:
-    """Where someone has changed enroot's files since an export, they count."""
+    """Returns the image's config. enroot's files win over an exported config if someone has changed them."""
     exported = exported_config(rootfs)
     config, written = exported or ImageConfig(), files_for(exported) if exported else {}
     if (text := text_of(rootfs, _ENVIRONMENT)).encode() != written.get(_ENVIRONMENT):

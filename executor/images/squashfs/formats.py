@@ -28,7 +28,7 @@ class Filesystem(NamedTuple):
     size: int
     compression: str
     oci_config: bytes | None = None
-    """What Apptainer kept of the Docker image that it began with."""
+    """The config of the Docker image that a SIF was built from, if Apptainer kept that."""
 
 
 class _Descriptor(NamedTuple):

@@ -15,7 +15,7 @@ from isolators.base import linux, programs
 from isolators.base.child import close_all_but, end_process, wait_readable
 from isolators.errors import Failure
 
-# The first is several times faster, but takes `uid` only from version 0.2.
+# squashfuse_ll is several times faster, but takes `uid` only from version 0.2.
 _PROGRAMS = "squashfuse_ll", "squashfuse"
 _PATIENCE = 60.0
 _MOUNTED = b"mounted"
@@ -35,7 +35,7 @@ def _help(commands: list[list[str]], target: str, parent: socket.socket) -> None
 
 
 def mount(path: str, found: Filesystem, target: str) -> None:
-    """The caller is root in a user namespace, whose one id is made to own every file."""
+    """Mounts the file. The caller is root in a user namespace, whose one id will own every file."""
     options = f"offset={found.offset},uid=0,gid=0"
     commands = [[each, "-o", options, path, target] for each in map(programs.find_program, _PROGRAMS) if each]
     if not commands or not os.access("/dev/fuse", os.R_OK | os.W_OK):

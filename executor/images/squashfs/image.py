@@ -1,4 +1,4 @@
-"""From a squashfs or SIF file to an image that is mounted where it lies."""
+"""Turns a squashfs or SIF file into an image, by mounting the file where it lies."""
 
 import os
 from contextlib import ExitStack
@@ -23,7 +23,9 @@ def _described(folder: str, identity: str, found: Filesystem) -> Image:
 
 
 def mounted(path: str, request: ImageRequest) -> Image:
-    """The mount goes with the caller's mount namespace. With nowhere to mount, the file is only checked."""
+    """Mounts the file for as long as the caller's mount namespace lasts, and returns it as an image.
+
+    If the request has no scratch folder to mount in, the file is only checked."""
     with ExitStack() as stack:
         if request.permit_mount:
             path = stack.enter_context(request.permit_mount())

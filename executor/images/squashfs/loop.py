@@ -16,7 +16,7 @@ _GET_FREE, _CONFIGURE = 0x4C82, 0x4C0A
 _READ_ONLY, _AUTOCLEAR = 1, 4
 # struct loop_config: the file, an offset, flags, and a name for `losetup` to show.
 _CONFIG = struct.Struct("=I4x24xQ20xI63s177x")
-# Each time that another process takes the free device first.
+# Another try is needed each time that another process takes the free device first.
 _TRIES = 1000
 
 
@@ -27,7 +27,9 @@ def _open_node(path: str, kind: int, device: int) -> int:
 
 
 def _attach(fd: int, found: Filesystem, nodes: str) -> int:
-    """One call binds the device and marks it to be freed, so no kill can come between the two."""
+    """Binds a free loop device to the file, and returns the device's descriptor.
+
+    One call binds the device and marks it to be freed, so no kill can come between the two."""
     config = _CONFIG.pack(fd, found.offset, _READ_ONLY | _AUTOCLEAR, b"gpuexec")
     with open(_open_node(f"{nodes}/control", stat.S_IFCHR, _CONTROL), "rb", buffering=0) as control:
         for _ in range(_TRIES):
@@ -45,7 +47,10 @@ def _attach(fd: int, found: Filesystem, nodes: str) -> int:
 
 
 def mount(fd: int, found: Filesystem, target: str) -> None:
-    """The nodes are made here, under the mount, because a container's /dev has none and gets no new ones."""
+    """Mounts the file at `target`.
+
+    The loop nodes are made in a tmpfs under the mount, since a container's /dev has none and gets no new
+    ones."""
     try:
         linux.mount("gpuexec", target, "tmpfs", options="mode=700")
         loop = _attach(fd, found, target)

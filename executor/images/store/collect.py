@@ -24,8 +24,7 @@ class StoredImage(NamedTuple):
 class Collector:
     """Works out which images and layers can go, and removes them.
 
-    It holds a picture of the store, which stays true only while launches are kept out.
-    """
+    It reads the store once, and what it has read stays true only while launches are kept out."""
 
     def __init__(self, state_dir: str, in_use: Collection[str]) -> None:
         self._store, self._state_dir, self.in_use = ImageStore(state_dir), state_dir, in_use
@@ -77,7 +76,9 @@ class Collector:
         self.remove_orphans()
 
     def shrink_to(self, max_bytes: int, keep: Callable[[StoredImage], bool] = lambda _: True) -> None:
-        """The images that were used longest ago go first."""
+        """Removes images that are not in use, least recently used first, until the store fits.
+
+        An image that `keep` rejects is removed even if the store fits."""
         self.remove_orphans()
         for image in [image for image in self.images if image.folder not in self.in_use]:
             if self.size > max_bytes or not keep(image):
@@ -86,6 +87,7 @@ class Collector:
 
 @contextmanager
 def collecting(state_dir: str) -> Iterator[Collector]:
+    """Keeps launches out while the caller removes images, and deletes the files afterwards."""
     trash = f"{ImageStore(state_dir).folder}/trash"
     try:
         with records.collecting(state_dir) as in_use:

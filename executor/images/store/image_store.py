@@ -39,17 +39,17 @@ class ImageRecord(storage.Record):
 
     reference: str
     stamp: str
-    """Changes when the source does: a file's identity and times, or a manifest's digest."""
+    """A value that changes when the source does: a file's identity and times, or a manifest's digest."""
     id: str
     config: ImageConfig
     diff_ids: list[str]
     stored: float
     credentials: str | None = None
-    """Whose it was pulled with, the host's or a job's; None for a public image."""
+    """Whose credentials the image was pulled with, "host" or "job". It is None for a public image."""
     corrections: str | UnsetType | None = UNSET
-    """A layer of our own, on top of the image's, that gives implied folders their owners and modes.
+    """The id of our own layer, on top of the image's, that gives implied folders their owners and modes.
 
-    Only a record that the first release wrote lacks this key."""
+    It is None if the image needs no such layer. Only a record that the first release wrote lacks the key."""
     folders_in_doubt: list[str] = []  # noqa: RUF012
     """Folders whose owner or mode may be wrong, because it is not known whether a layer only implies them."""
 
@@ -95,7 +95,7 @@ class ImageStore:
         return storage.read_record(f"{self.layer_folder(diff_id)}/layer.json", LayerRecord)
 
     def record(self, reference: str) -> ImageRecord | None:
-        """Only an image whose layers are all here."""
+        """Returns what a reference last resolved to, but only if all that image's layers are stored."""
         record = storage.read_record(f"{self.name_folder(reference)}/image.json", ImageRecord)
         return record if record and all(map(self.layer, record.layer_ids)) else None
 
@@ -124,7 +124,7 @@ class ImageStore:
         storage.write_record(f"{storage.make_folder(self.name_folder(record.reference))}/image.json", record)
 
     def note_use(self, record: ImageRecord) -> None:
-        """Garbage collection goes by the order of use, which must hold when the clock is set back."""
+        """Marks the image as the latest used, for garbage collection. The order survives a clock set back."""
         name, latest = self.name_folder(record.reference), f"{self.folder}/used"
         when = max(time.time_ns(), _touched(latest) + 1)
         # A full disk is no reason to refuse an image that is here.
@@ -173,15 +173,16 @@ class ImageStore:
         self._note_implied(layer_id, implied)
 
     def add_own_layer(self, layer_id: str, fill: Callable[[str], "Unpacked"]) -> None:
-        """The caller has the layer's turn."""
+        """Stores a layer that `fill` writes, unless it is there. The caller must hold the layer's `Turn`."""
         if self.layer(layer_id) is None:
             storage.write_record(f"{self.layer_folder(layer_id)}/layer.json", self._build(layer_id, fill))
 
     def add_layer(self, source: "LayerSource", max_bytes: int, progress: Callable[[int], None]) -> None:
-        """The caller has the layer's turn.
+        """Stores a layer, or checks the source against the stored copy. The caller must hold the layer's
+        `Turn`.
 
-        An image only claims its digests. A stored layer is shared with one that has shown the same
-        bytes, or an image could name another's private layer and so be given it."""
+        An image only claims its digests. So a stored layer is shared only with a source that has supplied the
+        same bytes; otherwise an image could get another's private layer by naming it."""
         from executor.images.store.verify import read_layer
 
         folder = self.layer_folder(source.diff_id)

@@ -1,7 +1,7 @@
 """Gives a folder that a layer implies, by holding `tmp/x` but no `tmp`, the owner and mode that it had below.
 
-A stored layer serves many images, so it cannot take them from its parents as it is unpacked. An image that
-needs it gets one more layer on top, of nothing but those folders.
+A stored layer serves many images, so it cannot take the owner and mode from the layers below as it is
+unpacked. An image that needs corrections gets one more layer on top, of nothing but the corrected folders.
 """
 
 import os
@@ -47,14 +47,15 @@ def _folder(root: Root, path: str, found: os.stat_result) -> Folder:
 
 
 def corrections(layers: Sequence[tuple[str, Collection[str]]]) -> dict[str, Folder]:
-    """`layers` runs from the lowest up, each with the folders that it implies. Returns the folders that an
-    overlay of them would show wrongly, and those that lead to them, as they should be."""
+    """Returns the folders that an overlay would show wrongly, and their parents, as they should be.
+
+    `layers` runs from the lowest up, each with the folders that it implies."""
     with ExitStack() as stack:
         roots = [stack.enter_context(Root(folder)) for folder, _ in layers]
 
         @cache
         def copies(path: str) -> dict[int, Folder]:
-            """The layers that have this folder, from the top down to where something else replaced it."""
+            """Returns each layer's copy of a folder, from the top down to where a file replaced it."""
             found = {}
             for index in merged(os.path.dirname(path)):
                 if entry := roots[index].find(path, follow=False):
@@ -64,7 +65,7 @@ def corrections(layers: Sequence[tuple[str, Collection[str]]]) -> dict[str, Fold
             return found
 
         def merged(path: str) -> list[int]:
-            """The layers whose entries in this folder can be seen."""
+            """Returns the layers whose entries in this folder can be seen."""
             if path == "/":
                 return list(reversed(range(len(layers))))
             found = copies(path)
@@ -122,7 +123,7 @@ def write(folders: dict[str, Folder], target: str) -> None:
     with Root(target) as root:
         for path in sorted(folders):
             root.make_folder(path)
-        # Children first, so that none inherits a group or an ACL, or changes its parent's time.
+        # Children come first, so that none inherits a group or an ACL, or changes its parent's time.
         for path, folder in sorted(folders.items(), reverse=True):
             with _reach(root, path) as name:
                 os.chown(name, folder.uid, folder.gid)

@@ -21,7 +21,7 @@ from isolators.base.child import Child, Message, Send
 from isolators.errors import Failure, step
 
 _REPORT_SECONDS = 0.1
-# Waits for the network have bounds of their own. This one is for a disk or a mount that hangs.
+# Waits for the network have bounds of their own. This bound is for a disk or a mount that hangs.
 _STANDSTILL_SECONDS = 1800.0
 
 ShowProgress = Callable[[LayerSource, int], None]
@@ -36,7 +36,7 @@ class _Running(NamedTuple):
     child: Child
     layer: LayerSource
     connections: mmap.mmap
-    """One byte that is shared with the child: how many it may have."""
+    """One byte that is shared with the child, and says how many connections the child may have."""
 
 
 def take_layer(turn: Turn, layer_id: str, timeout: float) -> None:
@@ -70,7 +70,7 @@ def _work(
         position, moved = to, time.monotonic()
 
     def report(turn: Turn) -> None:
-        """In a thread, so that the parent and those who wait for the layer hear of us during a long wait."""
+        """Shows the parent, and whoever waits for the layer, that this child lives. It runs in a thread."""
         with suppress(OSError):
             while True:
                 if not turn.is_ours or time.monotonic() - moved < _STANDSTILL_SECONDS:
@@ -95,7 +95,7 @@ def _progress_bars(layers: Sequence[LayerSource]) -> Iterator[ShowProgress]:
     from rich.console import Console
 
     columns = "{task.description}", progress.BarColumn(), progress.DownloadColumn(binary_units=True)
-    # It is refreshed by hand, because a thread of its own would not survive the forks.
+    # The display is refreshed by hand, because a thread of its own would not survive the forks.
     options: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
     with progress.Progress(
         *columns, progress.TransferSpeedColumn(), console=Console(stderr=True), **options
@@ -119,7 +119,7 @@ def add_layers(
     keep_fds: Sequence[int] = (),
     connections: int | None = None,
 ) -> None:
-    """`connections` is the most that the layers may have together."""
+    """Stores the layers, each in a child. Together they open no more than `connections` connections."""
     # The largest start first, so that none of them runs alone at the end.
     waiting = sorted(layers, key=lambda layer: layer.size)
     running: dict[int, _Running] = {}

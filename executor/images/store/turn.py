@@ -20,8 +20,8 @@ def patience_with_a_process(timeout: float) -> float:
 class Turn:
     """The lock on a folder of the store, so that one process does work that several want.
 
-    The work can rightly take hours, so the others wait for as long as its holder shows signs of life,
-    by touching the folder. Only a change in the folder's time counts, never its value."""
+    The work can rightly take hours, so the others wait for as long as the holder shows signs of life by
+    touching the folder. Only a change in the folder's time counts, never its value."""
 
     def __init__(self, folder: str) -> None:
         self._fd = os.open(storage.make_folder(folder), os.O_RDONLY | os.O_DIRECTORY)
@@ -42,7 +42,7 @@ class Turn:
         return self.is_ours
 
     def take(self, what: str, timeout: float) -> bool:
-        """Returns False if the holder has shown no sign of life for that long."""
+        """Waits for the lock. Returns False if its holder shows no sign of life for `timeout` seconds."""
         began = changed = time.monotonic()
         seen, has_warned = None, False
         while not self.take_if_free():

@@ -36,11 +36,11 @@ class Unpacked(NamedTuple):
     size: int
     """The bytes that the layer's files hold."""
     implied: set[str]
-    """Folders that it has entries in, but no entry for."""
+    """The folders that the layer has entries in, but no entry for."""
 
 
 class _Forward:
-    """The little of a seekable file that tarfile needs, without its stream mode's small copies."""
+    """Gives tarfile the little of a seekable file that it needs, to avoid its stream mode's small copies."""
 
     def __init__(self, stream: "io.BufferedReader[Any]") -> None:
         self._stream = stream
@@ -65,7 +65,7 @@ class _Forward:
 
 
 def _proc_path(at: Location) -> str:
-    """For calls that take no folder descriptor."""
+    """Returns a path to the location, for calls that take no folder descriptor."""
     return f"/proc/self/fd/{at.folder_fd}/{at.name}"
 
 
@@ -94,7 +94,7 @@ def _set_attributes(at: Location, entry: tarfile.TarInfo, keeps_owners: bool) ->
                 )
             except OSError as error:
                 # Docker too passes over attributes that the filesystem or the kind of file cannot hold.
-                # Without root, so goes one that names an id, as an ACL does.
+                # Without root, an attribute that names an id, as an ACL does, is passed over too.
                 names_an_id = error.errno == errno.EINVAL and not keeps_owners
                 if error.errno not in (errno.ENOTSUP, errno.EPERM) and not names_an_id:
                     raise
@@ -118,8 +118,10 @@ class _Layer:
         self._held.close()
 
     def _locate(self, path: str, name: str) -> Location:
-        """A tar lists a folder's files together, so the folder is found once for them all. A path through
-        a link never equals the one that it resolved to, so that is walked each time."""
+        """Finds where an entry goes. A tar lists a folder's files together, so the last folder is kept open.
+
+        A path through a link never equals the path that it resolved to, so such a path is walked each
+        time."""
         if (last := self._last) and last.path.removesuffix(last.name) == path.removesuffix(name):
             return Location(last.folder_fd, name, path)
         self.close()

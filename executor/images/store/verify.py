@@ -14,7 +14,7 @@ from executor.images.streams import Hashed, buffered, decompressed, relay
 def read_layer(
     source: LayerSource, target: str | None, max_bytes: int, progress: Callable[[int], None]
 ) -> Unpacked:
-    """With no target it is only checked."""
+    """Unpacks a layer into `target` and checks its digests. With no target, the layer is only checked."""
 
     def check_size(position: int) -> None:
         if position > max_bytes:
@@ -27,7 +27,7 @@ def read_layer(
         return unpacked(tar := Hashed(inner, check_size)), tar.digest()
 
     def from_blob(raw: Readable) -> tuple[Unpacked, str | None]:
-        """With the tar's digest, unless the blob is the tar."""
+        """Unpacks a blob. Also returns the tar's digest, or None if the blob is the tar itself."""
         if (inner := decompressed(stream := buffered(raw))) is not stream:
             return relay(inner, from_decompressed)
         check_size(source.size)

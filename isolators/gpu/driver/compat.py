@@ -19,7 +19,7 @@ _DATA_CENTRE_BRANDS = frozenset({"tesla", "nvidia", "grid", "vapps", "vpc", "vcs
 
 
 class _Note(msgspec.Struct, frozen=True):
-    """With its keys in lower case; NVIDIA spells them in more than one way."""
+    """The ELF note in a compat libcuda. Its keys are lower-cased, as NVIDIA spells them in several ways."""
 
     driver: list[int]
     device: list[int] | None = None
@@ -36,10 +36,11 @@ class Compat(msgspec.Struct, frozen=True):
     version: str
     cuda_version: str | None
     drivers: list[int] | None
-    """The driver series that it supports, where it says."""
+    """The driver series that the compat driver supports, or None if it does not say."""
     brands: frozenset[str] = _DATA_CENTRE_BRANDS
 
     def why_not(self, host_version: str, gpus: Sequence[Gpu]) -> str | None:
+        """Says why the compat driver is not used on this host and these GPUs, or returns None if it is."""
         mine, host = version_key(self.version), version_key(host_version)
         if mine <= host or (self.drivers is None and mine[0] == host[0]):
             return f"the host's driver {host_version} is as new"

@@ -26,7 +26,7 @@ _BINARIES = {
     GRAPHICS: "nvidia-xconfig",
 }
 _EGL_PLATFORMS = "09_nvidia_wayland2 10_nvidia_wayland 15_nvidia_gbm 20_nvidia_xcb 20_nvidia_xlib"
-# Where the loaders in an image look, and what brings each file.
+# The driver's data files, at the paths where an image's loaders look, with the capabilities that bring each.
 _DATA = {
     "/etc/OpenCL/vendors/nvidia.icd": COMPUTE,
     VULKAN_ICD: GRAPHICS,
@@ -46,11 +46,11 @@ _DATA_FOLDERS = (
     "/run/opengl-driver/share",
     "/run/opengl-driver/etc",
 )
-# In a volume that someone else has made, or that an outer gpuexec has mounted.
+# Where the data files are in a volume that someone else has made, or that an outer gpuexec has mounted.
 _VOLUME_DATA_FOLDERS = ("/share", "/etc", "", "/data/etc", "/data/usr/share")
 # These ship with the driver but are numbered apart from it.
 _UNVERSIONED = re.compile(r"libnvidia-((api|nvvm70)\.so\.[0-9.]+|egl-[a-z0-9]+\.so\.[0-9]+\.[0-9.]+)")
-# Up to driver 495. Later ones give it their own version, and then this is a leftover.
+# This is NVVM's name up to driver 495. Later drivers give it their own version, and then this is a leftover.
 _OLD_NVVM = "libnvidia-nvvm.so.4.0.0"
 # Old drivers gave the vendor-neutral loaders their own version. The image's copies must be the ones used.
 _NEUTRAL = re.compile(r"lib(GL|EGL|GLX|GLdispatch|OpenGL|OpenCL|GLESv1_CM|GLESv2|glx|nvidia-wfb)\.so")
@@ -63,7 +63,7 @@ class DriverFile(Struct, frozen=True):
     kind: Literal["library", "binary", "data"]
     source: str
     path: str
-    """Its place in a volume. Data files sit under data/, at the path that a task sees them at."""
+    """The file's place in a volume. Data files sit under data/, at the path that a task sees them at."""
     capabilities: tuple[str, ...]
     links: tuple[str, ...] = ()
 
@@ -111,7 +111,7 @@ class Scanner:
         return [*self._configs(_VOLUME_DATA_FOLDERS), *firmware]
 
     def versions(self, folders: Iterable[str] | None = None) -> list[str]:
-        """Every version whose libcuda or libnvidia-ml is here."""
+        """Returns every driver version whose libcuda or libnvidia-ml is under the root."""
         pattern = re.compile(r"lib(?:cuda|nvidia-ml)\.so\.([0-9]{3,}(?:\.[0-9]+){1,2})")
         names = (name for folder in folders or self.library_folders() for name in self._names(folder))
         return sorted({match[1] for match in map(pattern.fullmatch, names) if match})
@@ -133,7 +133,7 @@ class Scanner:
         return folders + self._folders_in_cache()
 
     def binary_folders(self, library_folder: str = "/usr/lib") -> list[str]:
-        # Those beside the libraries come first, because they are sure to be of the same version.
+        # The folders beside the libraries come first, because they are sure to be of the same version.
         beside = f"{library_folder}/bin", f"/usr/lib/nvidia/{os.path.basename(library_folder)}"
         prefix = f"{os.path.dirname(library_folder)}/bin"
         usual = "/usr/bin", "/usr/sbin", "/usr/local/bin", "/bin", "/sbin", "/opt/bin"
@@ -209,7 +209,9 @@ class Scanner:
                 yield DriverFile("data", source, f"data/lib/firmware/nvidia/{version}/{name}", ())
 
     def _folders_in_cache(self) -> list[str]:
-        """The cache knows of a `.run` installer's own prefix, but may be absent, stale or damaged."""
+        """Returns the driver's folders that ld.so.cache knows of, such as a `.run` installer's own prefix.
+
+        The cache may be absent, stale or damaged."""
         try:
             entries = ldcache.parse(self._root.read(ldcache.PATH) or b"").entries
         except ldcache.CacheError:

@@ -17,7 +17,7 @@ from isolators.gpu.settings import GpuSettings
 _DRIVER_CONTAINER = "/run/nvidia/driver"
 # A folder can change twice within one tick of the filesystem's clock.
 _SETTLE_NS = 50_000_000
-# Goes up whenever the scanner learns of more files, so that an earlier scan is not taken for whole.
+# Raise this whenever the scanner learns of more files, so that an earlier scan is not taken for whole.
 _SCANNER = 2
 
 
@@ -27,7 +27,7 @@ class _Scan(storage.Record):
 
 
 def driver_roots(settings: GpuSettings) -> list[str]:
-    """The configured root or `/`, and then the driver container below it, if there is one."""
+    """Returns where to search for the driver: the configured root or `/`, and any driver container in it."""
     top = settings.driver_root or "/"
     # HOST_ROOT is the host's own `/`, so on the host it names nothing else.
     if top == HOST_ROOT and not os.path.isdir(top):
@@ -74,7 +74,7 @@ def _scan(root_path: str, version: str, cache_folder: str) -> list[DriverFile]:
 
 
 def host_files(settings: GpuSettings, version: str, state_dir: str) -> list[DriverFile]:
-    """Empty where the host's files are out of reach, or of another version."""
+    """Returns the host's driver files, or an empty list if they are out of reach or of another version."""
     scans = (_scan(root, version, f"{state_dir}/cache") for root in driver_roots(settings))
     return next(filter(None, scans), [])
 

@@ -66,7 +66,9 @@ def _cache(container: ContainerConfig, driver: Driver, compat_folder: str | None
 
 
 def _needs_no_cache(host: Root, driver: Driver) -> bool:
-    """A mount on the host's cache would break ldconfig in the task, so it is made only where it helps."""
+    """Says whether a task with no image can keep the host's ld.so.cache.
+
+    A mount on that cache would break ldconfig in the task, so it is made only where it helps."""
     try:
         entries = ldcache.parse(host.read(ldcache.PATH) or b"").entries
     except ldcache.CacheError:
@@ -76,7 +78,7 @@ def _needs_no_cache(host: Root, driver: Driver) -> bool:
 
 
 def _put_first(ours: bytes, theirs: bytes) -> bytes:
-    """An engine keeps a container's files from one start to the next, so ours may be there already."""
+    """Puts our lines first in a file, but not twice: an engine keeps a container's files between starts."""
     return ours + theirs.removeprefix(ours)
 
 
@@ -89,7 +91,7 @@ def loader_files(
     files = {ldcache.PATH: _cache(container, driver, compat_folder, state_dir)}
     if container.has_image:
         ours = "".join(f"{folder}\n" for folder in library_folders(driver, compat_folder)).encode()
-        # At the top of the main file, these still come first after the task reruns ldconfig.
+        # At the top of the main file, our folders still come first after the task reruns ldconfig.
         files[_CONFIG] = _put_first(ours, rootfs.read(_CONFIG) or b"include /etc/ld.so.conf.d/*.conf\n")
         if rootfs.is_file(f"/lib/ld-musl-{machine}.so.1"):
             path = f"/etc/ld-musl-{machine}.path"

@@ -26,7 +26,7 @@ _NEWER_LIBRARIES = {"libnvidia-nvvm": 515, "libnvidia-gpucomp": 545}
 
 
 class DriverAbsent(Failure):
-    """No driver is in reach. The caller may know better why."""
+    """No driver is in reach. It has its own class because a caller may be able to give a better reason."""
 
 
 class Driver(Struct, frozen=True):
@@ -36,7 +36,7 @@ class Driver(Struct, frozen=True):
     path: str
     origin: str
     files: list[DriverFile]
-    """What the task gets. A data file's source may lie outside `path`."""
+    """The files that the task gets. A data file's source may lie outside `path`."""
     nvml: str
     missing: list[str]
     own_volume: str | None = None
@@ -75,7 +75,7 @@ def _with_real_links(root: Root, file: DriverFile) -> DriverFile:
 
 
 def _foreign(origin: str, path: str, version: str) -> Iterator[_Candidate]:
-    """Someone else's volume may be empty, half built or of another version, whatever its name says."""
+    """Yields someone else's volume if it is usable. It may be empty, half built or of another version."""
     if not os.path.isdir(path):
         return
     with Root(path) as root:
@@ -155,8 +155,10 @@ def locate(
     requested: frozenset[str] = capabilities.USUAL,
     named: frozenset[str] = capabilities.DEFAULT,
 ) -> Driver:
-    """`named` is the part of `requested` that the job or its image asks for. The operator's own volume is
-    held only to that."""
+    """Chooses a volume for the loaded driver, and builds gpuexec's own if no volume is complete.
+
+    `named` is the part of `requested` that the job or its image asks for. The operator's own volume need only
+    be complete for that part."""
     version = loaded_version(settings)
     store = VolumeStore(state_dir)
     on_host = host_driver.host_files(settings, version, state_dir)

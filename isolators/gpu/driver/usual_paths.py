@@ -27,7 +27,7 @@ _NEVER_IN = ("/proc", "/sys", "/dev")
 
 
 class FreePaths:
-    """Which paths of one container are free for the driver, given what others put there."""
+    """Says which paths of one container are free for the driver, given what other isolators put there."""
 
     def __init__(self, rootfs: Root, others: Edits) -> None:
         self._rootfs = rootfs
@@ -39,7 +39,7 @@ class FreePaths:
         self._tmpfs = {spelling for path in tmpfs for spelling in self._spellings(path)}
         taken = (path.split("/") for path in (*self._binds, *self._tmpfs))
         self._mount_points = {"/".join(names[:end]) for names in taken for end in range(2, len(names) + 1)}
-        """With the folders that lead to them."""
+        """The others' mount points and files, and the folders that lead to them."""
 
     def _spellings(self, path: str) -> tuple[str, ...]:
         folder, name = os.path.split(path)
@@ -58,14 +58,14 @@ class FreePaths:
         return real if self._rootfs.is_folder(existing) and not is_closed and not is_taken else None
 
     def is_theirs(self, path: str) -> bool:
-        """Whether someone else has put a file or a mount at this very path."""
+        """Says whether another isolator has put a file or a mount at this very path."""
         return not self._binds.isdisjoint(self._spellings(path))
 
     def is_hidden(self, path: str) -> bool:
         return self._covered(path) or self._covered(self._spellings(path)[1])
 
     def for_link(self, path: str) -> str | None:
-        """Where the path really is, if it is free."""
+        """Returns the path with its folder's links resolved, or None if no link may be made there."""
         folder, name = os.path.split(path)
         if (real := self._folder(folder)) is None:
             return None
@@ -77,26 +77,27 @@ class FreePaths:
         return None if found and stat.S_ISDIR(found[1].st_mode) else place
 
     def for_mount(self, path: str) -> bool:
-        """A mount can go inside their tmpfs, but its mount point must not be made in their folder."""
+        """Says whether a mount may go at a path. It may go in another's tmpfs, but not in their volume."""
         spellings = self._spellings(path)
         return not any(is_within(spelling, taken) for spelling in spellings for taken in self._binds)
 
 
 def _library_folders(rootfs: Root) -> tuple[list[str], str]:
-    """Where the image's distribution keeps its 64-bit libraries, and its 32-bit ones."""
+    """Returns where the image's distribution keeps its 64-bit libraries, and its 32-bit ones."""
     machine = os.uname().machine
     multiarch = f"/lib/{machine}-linux-gnu"
     if rootfs.is_folder(multiarch) or rootfs.is_folder(f"/usr{multiarch}"):
         # Debian's /usr/lib64 holds only the loader.
-        has_both = rootfs.is_folder("/usr/lib64") and not rootfs.is_file("/etc/debian_version")
-        return [f"/usr{multiarch}", *["/usr/lib64"] * has_both], "/usr/lib/i386-linux-gnu"
+        if rootfs.is_folder("/usr/lib64") and not rootfs.is_file("/etc/debian_version"):
+            return [f"/usr{multiarch}", "/usr/lib64"], "/usr/lib/i386-linux-gnu"
+        return [f"/usr{multiarch}"], "/usr/lib/i386-linux-gnu"
     if rootfs.is_file(f"/lib/ld-musl-{machine}.so.1") or rootfs.resolved("/usr/lib64") == "/usr/lib":
         return ["/usr/lib"], "/usr/lib32"
     return ["/usr/lib64"], "/usr/lib"
 
 
 def _links(rootfs: Root, driver: Driver, compat_folder: str | None) -> Iterator[tuple[str, str]]:
-    """Of two for one path, the later wins."""
+    """Yields each link's path and target. Of two links at one path, the later wins."""
     native, of_32_bits = _library_folders(rootfs)
     homes = {"lib64": native, "lib": [of_32_bits], "bin": ["/usr/bin"]}
     for file in driver.files:
@@ -113,7 +114,7 @@ def _links(rootfs: Root, driver: Driver, compat_folder: str | None) -> Iterator[
 
 
 def _with_bare_library_names(config: bytes) -> bytes:
-    """Some distributions name the library by a path that only the host has."""
+    """Strips the folder from each library in a config, since some distributions give a path of the host's."""
     return re.sub(rb'(?m)(^|")/[^"\n]*/(lib[^/"\n]+)', rb"\1\2", config)
 
 
@@ -128,7 +129,9 @@ def _homes_of(target: str, rootfs: Root) -> list[str]:
 
 
 def _profile(gpus: Sequence[Gpu]) -> bytes:
-    """Without this, EGL and Vulkan list every GPU of the host, and fail on those that they cannot open."""
+    """Returns an application profile that limits EGL and Vulkan to these GPUs.
+
+    Without it they list every GPU of the host, and fail on those that they cannot open."""
     mask = sum({1 << gpu.minor for gpu in gpus if gpu.minor is not None})
     return (
         f'{{"profiles": [{{"name": "_container_", "settings": ["EGLVisibleDGPUDevices", {mask:#x}]}}],\n'
@@ -137,7 +140,7 @@ def _profile(gpus: Sequence[Gpu]) -> bytes:
 
 
 def _vulkan_variable(free: FreePaths, driver: Driver, env: Mapping[str, str]) -> dict[str, str]:
-    """Vulkan's loader lists each GPU once for every ICD file that it finds, so it is told of just one."""
+    """Points Vulkan's loader at one ICD file, since it lists each GPU once for every file that it finds."""
     if env.keys() & _VULKAN_VARIABLES or all(file.path != f"data{VULKAN_ICD}" for file in driver.files):
         return {}
     paths = VULKAN_ICD, SHARED_VULKAN_ICD
@@ -154,7 +157,7 @@ def edits_in(
     drawing_gpus: Sequence[Gpu],
     env: Mapping[str, str],
 ) -> Edits:
-    """`drawing_gpus` are those that the task may use for graphics."""
+    """Returns the driver's links, files and mounts for an image. `drawing_gpus` may be used for graphics."""
     links, mounts = dict(_links(rootfs, driver, compat_folder)), []
     files = {_PROFILE: _profile(drawing_gpus)} if drawing_gpus else {}
     for file in (file for file in driver.files if file.kind == "data"):

@@ -73,7 +73,7 @@ class DriverVolume(Struct, frozen=True):
         return path
 
     def damage(self, requested: frozenset[str] = capabilities.ALL) -> list[str]:
-        """The quick check of each launch: sizes, times and links, with no file read."""
+        """Lists faults in the volume's sizes, times and links. It reads no file, so it suits each launch."""
         problems = _damage(self.whole, self.manifest.files)
         if os.path.exists(f"{self.folder}/{_CONDEMNED}"):
             problems.append(f"{self.whole} was found damaged")
@@ -82,7 +82,9 @@ class DriverVolume(Struct, frozen=True):
         return problems
 
     def verify(self) -> list[str]:
-        """Reads every file. What it finds is marked, because the quick check cannot see it."""
+        """Lists what is wrong with the volume, after reading every file.
+
+        A damaged volume is marked as such, because the quick check in `damage` may not see the fault."""
         views = [capabilities.USUAL, *(frozenset(n.split("-")) for n in storage.list_folder(self.folder))]
         problems = self.damage() + [
             p for view in views if view <= capabilities.ALL for p in self.damage(view)
@@ -126,7 +128,7 @@ def _sha256(path: str) -> str:
 
 
 def _place(folder: str, relative: str) -> str:
-    """Makes the folders above a file readable by any task user, whatever the umask."""
+    """Makes the folders above a file, readable by all whatever the umask, and returns the file's path."""
     for name in relative.split("/")[:-1]:
         if not os.path.isdir(folder := f"{folder}/{name}"):
             os.mkdir(folder)
@@ -148,7 +150,7 @@ def _without_clashing_links(files: Sequence[DriverFile]) -> Iterable[DriverFile]
 
 
 def _use_standard_loader(path: str) -> None:
-    """NixOS points programs at a loader in its store, which no image has."""
+    """Points a program at the usual dynamic loader, if NixOS has pointed it at a loader that no image has."""
     with open(path, "r+b") as program:
         try:
             header = elf.read_elf(program.fileno())
@@ -184,7 +186,7 @@ class VolumeStore:
         self.folder = os.path.join(state_dir, "drivers")
 
     def volumes(self, version: str | None = None) -> list[DriverVolume]:
-        """Newest first."""
+        """Returns the volumes of one version or of all, newest first."""
         found = []
         for name in storage.list_folder(self.folder):
             if version is None or name.startswith(f"{version}-"):
@@ -194,7 +196,9 @@ class VolumeStore:
         return sorted(found, key=lambda volume: -volume.manifest.built)
 
     def build(self, version: str, files: Sequence[DriverFile], *, force: bool = False) -> DriverVolume:
-        """Of several builders at once, one copies and the others take its volume."""
+        """Copies the files into a new volume, unless a sound volume has them and `force` is false.
+
+        Of several builders at once, the first copies and the others take its volume."""
         wanted = {file.path for file in files}
         with step(f"build the driver volume in {self.folder}"), storage.locked(self.folder):
             for volume in [] if force else self.volumes(version):
@@ -210,7 +214,7 @@ class VolumeStore:
             return DriverVolume(folder, manifest)
 
     def remove_all_but(self, keep: Collection[str]) -> list[str]:
-        """`keep` holds folder names. The caller keeps launches out meanwhile."""
+        """Removes every volume whose folder `keep` does not name. The caller keeps launches out meanwhile."""
         removed = []
         with storage.locked(self.folder):
             for name in sorted(set(os.listdir(self.folder)) - set(keep)):

@@ -1,4 +1,4 @@
-"""Sums up how busy a task's GPUs have been, and for how long all have been quiet. It is handed the time."""
+"""Sums up how busy a task's GPUs have been, and for how long all have been quiet. It reads no clock."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from isolators.gpu.health.judgement import Sample
 
 
 class Activity:
-    """Each sample stands for the time since the one before it."""
+    """The running totals of one task's GPU use. Each sample stands for the time since the previous sample."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold, self._sampled = threshold, 0.0
@@ -15,7 +15,7 @@ class Activity:
         self._quiet_since: float | None = None
 
     def record(self, seconds: float, samples: Sequence[Sample]) -> None:
-        """Takes one sample of each GPU. One that does not tell its utilisation is never quiet."""
+        """Adds one sample of each GPU, taken at `seconds`. A GPU that tells no utilisation is never quiet."""
         for sample in samples:
             self._latest[sample.uuid] = sample.utilization
             if sample.utilization is not None:
@@ -28,7 +28,7 @@ class Activity:
             self._quiet_since = seconds
 
     def busy_seconds(self, uuid: str, seconds: float) -> float | None:
-        """Since its last sample, a GPU is taken to have gone on as it was."""
+        """Returns a GPU's busy time up to `seconds`, assuming no change since its last sample."""
         if uuid not in self._busy:
             return None
         return round(self._busy[uuid] + (seconds - self._sampled) * (self._latest[uuid] or 0) / 100, 3)

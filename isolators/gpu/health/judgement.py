@@ -15,7 +15,7 @@ _WORDS = {"double_bit_ecc": "a double-bit ECC error", "lost": "NVML says that th
 
 
 class Sample(Message):
-    """A GPU's use at one moment; None where it does not tell."""
+    """A GPU's use at one moment. A figure that the GPU does not report is None."""
 
     uuid: str
     utilization: int | None
@@ -23,7 +23,7 @@ class Sample(Message):
 
 
 class Incident(Message):
-    """Trouble with a board. `changed` means that it is no longer as the inventory had it."""
+    """Trouble with a board. The kind `changed` means that the board is no longer as the inventory had it."""
 
     board_uuid: str
     kind: Literal["xid", "double_bit_ecc", "lost", "hung", "recovery", "changed"]
@@ -33,7 +33,7 @@ class Incident(Message):
     action: int = 0
     """The recovery action that the driver asks for."""
     is_older: bool = False
-    """It was there when the task started."""
+    """Whether the trouble was already there when the task started."""
     detail: str = ""
 
     def __str__(self) -> str:
@@ -90,6 +90,7 @@ class Health:
         return incident.kind != "double_bit_ecc" or self._settings.double_bit_ecc == "fail"
 
     def judge(self, incident: Incident) -> Fault | None:
+        """Returns the fault if an incident takes a task's GPU out of use. Lesser trouble goes in `notes`."""
         for gpu in self._gpus:
             only_instance = gpu.mig is not None and incident.gpu_instance is not None
             if gpu.board_uuid != incident.board_uuid:

@@ -83,7 +83,7 @@ def _change(given: Gpu, now: list[Gpu]) -> str | None:
 
 
 def _first_look(gpus: Sequence[Gpu], is_new: bool, send: Send) -> Handles:
-    """The launch went by stored facts. This checks them, and finds a fault from before the task."""
+    """Opens the GPUs, and reports any fault from before the task, or difference from the NVML cache."""
     boards = {}
     for gpu in gpus:
         assert gpu.minor is not None
@@ -126,8 +126,9 @@ def _look(gpus: Sequence[Gpu], boards: Handles) -> Iterator[Sample | Incident]:
 def watch(
     library: str, gpus: Sequence[Gpu], interval: float, last_look: int, is_new: bool, send: Send
 ) -> None:
-    """Reports until the signal `last_look`, which the caller has blocked, and then once more. `is_new` says
-    that the task has only just started."""
+    """Reports samples and incidents until the signal `last_look` arrives, and then looks once more.
+
+    The caller has blocked that signal. `is_new` says that the task has only just started."""
     nvml.start(library, [gpu.minor for gpu in gpus if gpu.minor is not None])
     boards = _first_look(gpus, is_new, send)
     _listen(boards, interval, send)
@@ -143,14 +144,14 @@ def watch(
 
 
 def sample_once(library: str, gpu: Gpu, send: Send) -> None:
-    """For a GPU that no task's monitor watches."""
+    """Sends one sample of a GPU that no task's monitor watches."""
     nvml.start(library, [] if gpu.minor is None else [gpu.minor])
     if isinstance(sample := _sample(gpu), Sample):
         send(sample)
 
 
 def find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -> None:
-    """After `watch` has fallen silent, which of its GPUs is to blame, if any."""
+    """Reports which of the GPUs hang, if any. It is called after `watch` has fallen silent."""
     boards = _one_for_each_board(gpus)
     for gpu, answer in zip(boards, survey.ask(library, boards, patience), strict=True):
         if answer is None:

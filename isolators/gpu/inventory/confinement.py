@@ -16,8 +16,10 @@ _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NOEXEC | os.ST_RDONLY
 
 
 def hide_other_gpus(minors: Collection[int]) -> None:
-    """Remounts the others' nodes as `nodev`, in a mount namespace of this process's own. That needs no
-    cgroup, and no root. The nodes still look right, so NVML does not try to make them again."""
+    """Leaves this process able to open only the GPUs with these minors.
+
+    It remounts the other nodes as `nodev` in a mount namespace of its own, which needs no cgroup and no root.
+    The nodes still look right, so NVML does not try to make them again."""
     others = list(filter(can_open, map(kernel.gpu_node, kernel.node_minors() - set(minors))))
     if not others:
         return
@@ -31,5 +33,5 @@ def hide_other_gpus(minors: Collection[int]) -> None:
             kept = os.statvfs(path).f_flag & _LOCKED_FLAGS
             linux.mount("", path, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_NODEV | kept)
     except (Failure, OSError) as error:
-        # Such a process cannot make a container either, so it only lists the GPUs.
+        # A process that cannot do this cannot make a container either, so it is only listing the GPUs.
         log.info("NVML will open every GPU, because the others cannot be hidden: %s", error)

@@ -15,8 +15,9 @@ _LONGEST_WAIT = 86400
 def fan_out(
     questions: Sequence[Callable[[Send], None]], doing: str, answer: type[M], patience: float
 ) -> list[M | Failure | None]:
-    """Returns each child's one answer, its failure, or None if it stayed silent. The driver serves them
-    partly in turn, so the patience starts anew whenever one answers."""
+    """Runs each question in a child, and returns its answer, its failure, or None if it stayed silent.
+
+    The driver serves the children partly in turn, so `patience` starts anew whenever a child answers."""
     with ExitStack() as stack:
         children = [stack.enter_context(Child(question, doing, answer)) for question in questions]
         waiting, poller = {child.fd: child for child in children}, select.poll()

@@ -1,6 +1,6 @@
-"""Lists the GPUs without waiting for NVML, which takes seconds to open each one.
+"""Lists the GPUs without waiting for NVML, which takes seconds to open each GPU.
 
-NVML is asked only about a board that has no stored facts. Whether a board is still there is read from the
+NVML is asked only about a board that is not in the cache. Whether a board is still there is read from the
 kernel each time. What can change unseen is left to the monitor, which looks at a task's own GPUs as soon as
 the task has started.
 """
@@ -25,7 +25,7 @@ def _is_gone(board: Gpu) -> bool:
 
 
 def _is_ours(board: Gpu) -> bool:
-    """Not if it is closed to this process, or has been handed to another driver, as for a virtual machine."""
+    """Says whether to list a board: not if it is closed to this process, or handed to a virtual machine."""
     if board.minor is None:
         return True
     if board.pci in kernel.gpu_addresses() or not kernel.lists_gpus():
@@ -67,7 +67,7 @@ class _Reading:
             self._cache.save(CachedBoard(self._found.stamps[board.pci], "", self._boards[board.index]))
 
     def _is_settled(self, board: Gpu, afresh: Callable[[Gpu], bool]) -> bool:
-        """Takes all that is known without NVML. Returns whether that will do."""
+        """Records what is known of a board without NVML. Returns False if NVML must still be asked."""
         self._found.stamps[board.pci] = stamp = stamp_of(board)
         self._boards[board.index] = [board]
         if cached := self._cache.load(board, stamp):
@@ -114,7 +114,7 @@ class _Reading:
 
 
 def read(settings: GpuSettings, state_dir: str, library: str, afresh: Callable[[Gpu], bool]) -> Inventory:
-    """NVML is asked about the boards that are not known yet, and those for which `afresh` is true."""
+    """Lists the GPUs. NVML is asked about the boards that are not cached, and those that `afresh` picks."""
     return _Reading(settings, state_dir, library).inventory(afresh)
 
 
@@ -124,11 +124,11 @@ def _with_quarantines(gpus: list[Gpu], quarantine: Quarantine) -> list[Gpu]:
 
 
 def with_new_faults(gpus: list[Gpu], state_dir: str) -> list[Gpu]:
-    """For a list that was read a while ago."""
+    """Returns GPUs that were listed a while ago, with a fault on each that is now quarantined or gone."""
     gpus = _with_quarantines(gpus, Quarantine(state_dir))
     return [replace(gpu, fault=_GONE) if not gpu.fault and gpu.pci and _is_gone(gpu) else gpu for gpu in gpus]
 
 
 def has_changed(found: Inventory, gpus: Iterable[Gpu]) -> bool:
-    """Whether the module was reloaded, or MIG changed on one of these, since `found` was read."""
+    """Says whether the module was reloaded, or MIG changed on any of these GPUs, since `found` was read."""
     return any(found.stamps[gpu.pci] != stamp_of(gpu) for gpu in gpus if found.stamps.get(gpu.pci))

@@ -1,4 +1,4 @@
-"""What the kernel says of the NVIDIA driver. Nothing here is stored: it can change at any boot."""
+"""What the kernel shows of the NVIDIA driver and its nodes. Nothing is stored: any boot can change it."""
 
 import os
 import re
@@ -51,12 +51,12 @@ def character_majors() -> dict[str, int]:
 
 
 def lists_gpus() -> bool:
-    """A sandboxed kernel, such as gVisor's, passes on the nodes alone."""
+    """Says whether /proc lists the GPUs. A sandboxed kernel, such as gVisor's, passes on the nodes alone."""
     return os.path.isdir(_GPUS)
 
 
 def gpu_addresses() -> list[str]:
-    """In PCI order. A domain has four digits or more."""
+    """Returns the GPUs' addresses in PCI order. A domain has four digits or more, so length counts too."""
     return sorted(list_folder(_GPUS), key=lambda pci: (len(pci), pci))
 
 
@@ -70,8 +70,9 @@ def _describe(pci: str, send: Send) -> None:
 
 
 def gpus(addresses: Sequence[str] | None = None, patience: float = _READ_SECONDS) -> list[KernelGpu]:
-    """What the kernel knows without opening a GPU, so it works for one that no longer answers NVML. Each
-    read still calls into the driver and can hang, and then gives only the address."""
+    """Returns what the kernel knows of each GPU without opening it, even if the GPU no longer answers NVML.
+
+    Each read still calls into the driver and can hang. For such a GPU only the address is returned."""
     addresses = gpu_addresses() if addresses is None else addresses
     answers = fan_out([partial(_describe, pci) for pci in addresses], "list the GPUs", KernelGpu, patience)
     return [
@@ -80,7 +81,7 @@ def gpus(addresses: Sequence[str] | None = None, patience: float = _READ_SECONDS
 
 
 def binding(pci: str) -> int | None:
-    """A number that changes whenever a module takes the GPU anew, as at a reload."""
+    """Returns a number that changes whenever a module takes the GPU anew, as at a reload."""
     try:
         return os.lstat(f"{PCI_DEVICES}/{pci}/driver").st_ino
     except OSError:
@@ -88,8 +89,10 @@ def binding(pci: str) -> int | None:
 
 
 def has_left_bus(pci: str) -> bool:
-    """Looks at the card itself, which needs no driver: where nothing answers, every register reads as ones.
-    The vendor does so on a healthy virtual function too, so the revision and class are read."""
+    """Says whether a card has fallen off the PCI bus, which needs no driver: every register reads as ones.
+
+    The vendor register reads as ones on a healthy virtual function too, so the revision and class are
+    read."""
     try:
         with open(f"{PCI_DEVICES}/{pci}/config", "rb", buffering=0) as config:
             return os.pread(config.fileno(), 4, _REVISION_AND_CLASS) == b"\xff" * 4
@@ -102,14 +105,16 @@ def is_on_bus(pci: str) -> bool:
 
 
 def bridges(pci: str) -> list[str]:
-    """The way to the GPU: its host bridge, and each PCI bridge below that."""
+    """Returns the way to a GPU: its host bridge, and each PCI bridge below that."""
     folders = os.path.realpath(f"{PCI_DEVICES}/{pci}").split("/")[:-1]
     return [name for name in folders if re.fullmatch(r"(pci)?[0-9a-f]{4,}:[0-9a-f:.]+", name)]
 
 
 def mig_instances(minor: int) -> list[str]:
-    """Names each compute instance of the GPU. The name has the time of its folder, because an instance
-    that is made again can get the old numbers."""
+    """Returns a name for each compute instance of a GPU.
+
+    The name includes the time of the instance's folder, since an instance that is made again can get the old
+    numbers."""
     top, found = f"{_DRIVER}/capabilities/gpu{minor}/mig", []
     for part in (
         f"{gi}/{ci}" for gi in list_folder(top) for ci in list_folder(f"{top}/{gi}") if ci != "access"
@@ -133,8 +138,10 @@ def _is_running(program: str) -> bool:
 
 
 def fabric_manager() -> Literal["running", "stopped", "no trace", "out of sight"]:
-    """Only the first PID namespace, which has kthreadd, sees every process. From another, the files in
-    /run are all there is to go by, and only if that is the host's /run, which has udev's."""
+    """Says whether NVIDIA's fabric manager runs, as far as this process can tell.
+
+    Only the first PID namespace, which has kthreadd, sees every process. From another, the files in /run are
+    all there is to go by, and only if that is the host's /run, which has udev's folder."""
     if _is_running("nv-fabricmanager"):
         return "running"
     if _is_running("kthreadd"):
@@ -214,7 +221,7 @@ def openable_minors() -> set[int]:
 
 
 def is_closed(path: str) -> bool:
-    """Whether the node is there but not ours to use. Reading is all that a MIG capability allows."""
+    """Says whether a node exists but this process may not use it. A MIG capability is only ever read."""
     if path.startswith(MIG_CAPABILITY_NODE):
         return os.path.exists(path) and not os.access(path, os.R_OK)
     return is_forbidden(path)
@@ -228,7 +235,7 @@ def mig_capability_names(gpu: Gpu) -> tuple[str, ...]:
 
 
 def is_closed_instance(gpu: Gpu) -> bool:
-    """Whether a cgroup, as Slurm's does, keeps this process from a MIG instance."""
+    """Says whether a cgroup, such as Slurm's, keeps this process from a MIG instance."""
     minors = mig_minors() if gpu.mig else {}
     names = (f"gpu{gpu.minor}/{below}" for below in mig_capability_names(gpu))
     return any(is_closed(f"{MIG_CAPABILITY_NODE}{minors[name]}") for name in names if name in minors)

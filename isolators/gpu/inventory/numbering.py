@@ -14,15 +14,15 @@ from isolators.gpu.model import Gpu
 
 
 class Slot(Struct, frozen=True):
-    """A GPU as the kernel has it."""
+    """A GPU as the kernel has it, with the number that it was given."""
 
     number: int | None
-    """None for one that the module was told to exclude, which nvidia-smi does not count either."""
+    """None for a GPU that the module was told to exclude, which nvidia-smi does not count either."""
     binding: int | None
     kernel_gpu: kernel.KernelGpu = field(name="facts")
 
     def as_gpu(self) -> Gpu:
-        """The kernel may know no UUID before the GPU has first been opened; then its address stands in."""
+        """Returns the GPU. Before its first use the kernel may know no UUID; then its address stands in."""
         assert self.number is not None
         known = self.kernel_gpu
         uuid = known.uuid or (known.pci and f"PCI-{known.pci}")
@@ -35,7 +35,7 @@ class _Numbering(storage.Record):
 
 
 def _from_nodes(stored: list[Slot]) -> list[Slot]:
-    """With no list from the kernel, the order of the minors is the only one that cannot shift."""
+    """Numbers the GPUs by their minors, the only order that cannot shift where the kernel lists no GPUs."""
     minors = sorted(kernel.node_minors())
     if set(minors) <= {slot.kernel_gpu.minor for slot in stored}:
         return [replace(slot, binding=None) for slot in stored]
@@ -62,8 +62,10 @@ def _brought_up_to_date(stored: list[Slot], left_alone: set[str], patience: floa
 
 
 def read(state_dir: str, left_alone: set[str], patience: float) -> list[Slot]:
-    """The numbered GPUs, with those that have vanished since the boot. The kernel is asked only about one
-    that is new to it, and not again about one in `left_alone`, the UUIDs of those that are quarantined."""
+    """Returns the numbered GPUs, including those that have vanished since the boot.
+
+    The kernel is asked only about a GPU that a module has taken anew, or that did not answer last time. A
+    silent GPU is not asked again if it is in `left_alone`, the UUIDs of the quarantined GPUs."""
     folder, boot_id = f"{state_dir}/gpus", linux.boot_id()
     record = None
     with suppress(PermissionError):

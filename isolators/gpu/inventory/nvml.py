@@ -44,7 +44,9 @@ def start(library: str, minors: Collection[int]) -> None:
 
 
 def optional(default: T, function: Callable[..., T], *arguments: Any) -> T:
-    """For facts that some GPUs and drivers do not have."""
+    """Calls an NVML function that some GPUs and drivers lack, and returns `default` for those.
+
+    An error that shows the GPU to be broken is still raised."""
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:
@@ -58,8 +60,10 @@ def driver_version() -> str:
 
 
 def cuda_version(library: str) -> str:
-    """NVML asks the first libcuda on the loader's path, which can be an image's compat one. So the one that
-    belongs with `library` is loaded beforehand."""
+    """Returns the CUDA version that the driver supports.
+
+    NVML asks the first libcuda on the loader's path, which can be an image's compat driver. So the libcuda
+    beside `library` is loaded beforehand."""
     with suppress(OSError):
         ctypes.CDLL(_loadable(os.path.join(os.path.dirname(library), "libcuda.so.1")))
     number = optional(0, pynvml.nvmlSystemGetCudaDriverVersion)
@@ -71,7 +75,9 @@ def _pci(info: Any) -> str:
 
 
 def memory_info(handle: Any) -> Any:
-    """A GPU that has fallen off the bus often gives only "Unknown Error", and this call shows it."""
+    """Returns a GPU's memory figures, or None if it has none.
+
+    "Unknown Error" is raised too, since a GPU that has fallen off the bus often gives no other sign."""
     try:
         return pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
@@ -81,7 +87,7 @@ def memory_info(handle: Any) -> Any:
 
 
 def _memory(handle: Any) -> int:
-    """A GPU that has none of its own, as in DGX Spark, shares the host's."""
+    """Returns a GPU's total memory. A GPU that has none of its own, as in DGX Spark, shares the host's."""
     try:
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
     except pynvml.NVMLError as error:
@@ -91,7 +97,7 @@ def _memory(handle: Any) -> int:
 
 
 def recovery_action(handle: Any) -> int:
-    """What the driver wants done about the GPU's faults so far. Before driver 570 it does not say."""
+    """Returns what the driver wants done about the GPU's faults so far. It is always 0 before driver 570."""
     fields = optional(None, pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
     return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else 0
 
@@ -133,7 +139,10 @@ def _nvlink_peers(handle: Any) -> Iterator[str]:
 
 
 def handle_of(minor: int) -> Any:
-    """For a GPU that fails to open, NVML 535 gives an error, and 550 leaves it out: then this is None."""
+    """Returns NVML's handle of the GPU with this minor.
+
+    For a GPU that fails to open, NVML 535 gives an error, which is raised. NVML 550 leaves the GPU out, and
+    then the result is None."""
     problem = None
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
@@ -149,7 +158,7 @@ def handle_of(minor: int) -> Any:
 
 
 def describe(handle: Any, known: Gpu) -> list[Gpu]:
-    """Adds NVML's facts to what is known of a board. Its MIG instances follow it."""
+    """Returns a board as NVML describes it, followed by its MIG instances."""
     pci = known.pci or _pci(pynvml.nvmlDeviceGetPciInfo(handle))
     brand = optional(0, pynvml.nvmlDeviceGetBrand, handle)
     persistence = optional(None, pynvml.nvmlDeviceGetPersistenceMode, handle)

@@ -13,7 +13,7 @@ from isolators.gpu.model import Gpu
 
 
 class CachedBoard(storage.Record):
-    """One board, followed in `gpus` by its MIG instances."""
+    """What NVML has said of one board. In `gpus`, the board is followed by its MIG instances."""
 
     stamp: list[str]
     cuda_version: str
@@ -22,8 +22,9 @@ class CachedBoard(storage.Record):
 
 
 def stamp_of(board: Gpu) -> list[str]:
-    """The board's own line, then one for each MIG instance. It is empty where the kernel shows too little
-    to notice a change, and then nothing is kept."""
+    """Returns what the kernel shows of a board: one line for the board, then one for each MIG instance.
+
+    The stamp is empty where the kernel shows too little to notice a change, and then nothing is cached."""
     if not board.pci or board.minor is None or (binding := kernel.binding(board.pci)) is None:
         return []
     module = f"{linux.boot_id()} {kernel.loaded_version()} {binding}"
@@ -33,8 +34,7 @@ def stamp_of(board: Gpu) -> list[str]:
 class NvmlCache:
     """Saves and reads what NVML has said of this host's boards.
 
-    One file for each board, so that executors that see different GPUs can each add theirs.
-    """
+    Each board has a file, so that executors that see different GPUs can each add theirs."""
 
     def __init__(self, state_dir: str) -> None:
         self._folder = f"{state_dir}/gpus/facts"
@@ -53,9 +53,8 @@ class NvmlCache:
                 storage.write_record(f"{storage.make_folder(self._folder)}/{board.pci}.json", cached)
 
     def forget(self, uuids: Collection[str]) -> None:
-        """The next launch then asks NVML about these GPUs before it starts anything."""
+        """Drops these GPUs from the cache, so that the next launch asks NVML about them before it starts."""
         for path in (f"{self._folder}/{name}" for name in storage.list_folder(self._folder)):
-            if (cached := storage.read_record(path, CachedBoard)) and any(
-                gpu.uuid in uuids for gpu in cached.gpus
-            ):
+            cached = storage.read_record(path, CachedBoard)
+            if cached and any(gpu.uuid in uuids for gpu in cached.gpus):
                 storage.remove_file(path)

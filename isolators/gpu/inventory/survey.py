@@ -1,4 +1,4 @@
-"""Asks NVML about GPUs. Each has a child that can open no other, so one that hangs is known by name."""
+"""Asks NVML about GPUs. Each GPU has a child that can open no other, so a GPU that hangs is known by name."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -39,7 +39,7 @@ def _answer(library: str, board: Gpu | None, send: Send) -> None:
 
 
 def ask_driver(library: str, patience: float) -> Answer:
-    """Starts NVML with no GPU at all."""
+    """Asks NVML for the driver's and CUDA's versions, without opening any GPU."""
     [answer] = fan_out([partial(_answer, library, None)], "ask NVML", Answer, patience)
     if isinstance(answer, Answer):
         return answer
@@ -50,7 +50,7 @@ def ask_driver(library: str, patience: float) -> Answer:
 
 
 def ask(library: str, boards: Sequence[Gpu], patience: float) -> list[Answer | None]:
-    """None stands for a board that hangs. Raises if it is NVML itself that does not work."""
+    """Returns NVML's answer for each board, or None for a board that hangs. Raises if NVML itself fails."""
     answers = fan_out([partial(_answer, library, board) for board in boards], "ask NVML", Answer, patience)
     if boards and not any(isinstance(answer, Answer) for answer in answers):
         ask_driver(library, patience)

@@ -11,7 +11,9 @@ from isolators.gpu.model import SWITCH, Gpu, Link
 
 
 def pcie_level(first: list[str], second: list[str], same_numa_node: bool) -> str:
-    """Takes the bridges above each of two GPUs. A PCIe switch shows as two: its way in, and a way out."""
+    """Names the PCIe path between two GPUs as `nvidia-smi topo` does, from the bridges above each.
+
+    A PCIe switch shows as two bridges: its way in, and a way out."""
     shared = sum(takewhile(bool, map(str.__eq__, first, second)))
     if shared == 0:
         return "NODE" if same_numa_node else "SYS"
@@ -21,7 +23,7 @@ def pcie_level(first: list[str], second: list[str], same_numa_node: bool) -> str
 
 
 def links(gpus: Sequence[Gpu]) -> list[Link]:
-    """One for each pair of whole, healthy GPUs."""
+    """Returns a link for each pair of whole, healthy GPUs."""
     bridges = {gpu: kernel.bridges(gpu.pci) for gpu in gpus if not gpu.fault and not gpu.mig}
     return [
         Link(
