@@ -1,5 +1,6 @@
 """Images that earlier releases stored. Each test pulls one, and cuts its records to what a release wrote."""
 
+import base64
 import gzip
 import json
 import re
@@ -63,8 +64,8 @@ def as_the_second_release_stored_them(host):
         keep_keys(path, LAYER_KEYS)
 
 
-def stored_by_the_first_release(host, reference, *flags):
-    host.says(reference, ":", *flags)
+def stored_by_the_first_release(host, reference):
+    host.says(reference, ":")
     as_the_second_release_stored_them(host)
     for path in files(host, "names/*/image.json"):
         keep_keys(path, FIRST_KEYS, FIRST_CONFIG_KEYS)
@@ -159,9 +160,9 @@ def test_a_registry_that_hangs_delays_one_launch_briefly(host, app):
         hung.stop()
 
 
-def test_a_private_image_is_completed_with_a_login_and_stays_private(host, app):
+def test_a_private_image_is_completed_with_a_login_and_keeps_whose_it_is(host, app):
     guarded = Registry(host, 5001, auth=password_auth(host.folder))
-    login = json.dumps({"auths": {guarded.address: {"username": "alice", "password": "secret"}}})
+    login = json.dumps({"auths": {guarded.address: {"auth": base64.b64encode(b"alice:secret").decode()}}})
     try:
         config = images.put(host.folder, ".docker/config.json", login)
         image = stored_by_the_first_release(host, f"{guarded.address}/app")
