@@ -1,1 +1,1 @@
-"""What the release, commit 1c992cc, promised. Later versions may add to it, but not take from it."""
+"""What each release promised, and what it stored. Later versions may add to that, but not take from it."""

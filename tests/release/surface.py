@@ -1,27 +1,59 @@
 """Describes gpuexec from outside, as sets of plain lines, so that "nothing was taken away" is a subset."""
 
-import json
+import argparse
+import importlib
+import inspect
 import re
-from pathlib import Path
-
-HERE = Path(__file__).parent
-RELEASE = "1c992cc"
-
-
-def released(part):
-    return json.loads((HERE / "interface.json").read_text())[part]
 
 
 def flags(help_text):
-    """Each flag, with an = if it takes a value."""
+    """Each flag that a help text shows, with an = if it takes a value."""
     entries = re.findall(r"^  (-\S+(?: \S+)*)", help_text, re.MULTILINE)
     # gpuexec-runtime has only a line of usage.
     entries += re.findall(r"\[(--gpuexec-\S+ \w+)\]", help_text)
     found = set()
     for entry in entries:
         words = entry.replace(",", " ").split()
-        takes_value = not words[-1].startswith("-")
-        found |= {word + "=" * takes_value for word in words if word.startswith("-")}
+        suffix = "" if words[-1].startswith("-") else "="
+        found |= {word + suffix for word in words if word.startswith("-")}
+    return found
+
+
+def commands(parser, name):
+    """Maps a command, and each verb below it, to its flags as `flags` writes them. Hidden flags count too."""
+    found = {name: []}
+    for action in parser._actions:
+        found[name] += (flag if action.nargs == 0 else f"{flag}=" for flag in action.option_strings)
+        if isinstance(action, argparse._SubParsersAction):
+            for verb, inner in action.choices.items():
+                found |= commands(inner, f"{name} {verb}")
+    return found
+
+
+def calls(name):
+    """How Python code may use `MODULE:ATTRIBUTE`: each parameter's position and name, and which are needed."""
+    module, _, path = name.partition(":")
+    value = importlib.import_module(module)
+    for step in path.split("."):
+        value = getattr(value, step)
+    if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
+        return set()
+    found, needed = set(), []
+    for position, each in enumerate(inspect.signature(value).parameters.values()):
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            found.add(each.kind.description)
+            continue
+        found.add(f"{each.name}=" if each.kind == each.KEYWORD_ONLY else f"{position}: {each.name}")
+        if each.default is each.empty:
+            needed.append(each.name)
+    return found | {f"needs ({', '.join(needed)})"}
+
+
+def metrics(text):
+    """Each metric in Prometheus's text format, with its type and each of its labels."""
+    found = set(re.findall(r"^# TYPE (.+)", text, re.MULTILINE))
+    for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", text, re.MULTILINE):
+        found |= {name, *(f"{name}{{{label}}}" for label in re.findall(r'(\w+)="[^"]*"', labels))}
     return found
 
 

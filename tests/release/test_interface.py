@@ -1,16 +1,18 @@
-"""The release's commands, flags, keys, exit codes, JSON fields and imports are all still there."""
+"""Each release's commands, flags, keys, exit codes, JSON fields, metrics and imports are all still there."""
 
 import json
 
 import pytest
 from support import eventually
+from support.host import STATE
 from support.images import put
 
+from executor.cli.main import every_parser
+from executor.simulator import control, scenario
 from release import surface
-from release.surface import released
+from release.releases import RELEASES, SECOND, each_release
 
 PLUGIN = """
-from isolators.contract import ContainerConfig, Isolator
 from isolators.edits import Device, Edits, Mount
 from isolators.errors import Failure, Invalid
 
@@ -19,8 +21,7 @@ class Plugin:
     def __init__(self, settings):
         self.folder = settings["folder"]
 
-    def prepare(self, container: ContainerConfig) -> Edits:
-        assert isinstance(container, ContainerConfig)
+    def prepare(self, container):
         if kind := {"invalid": Invalid, "failure": Failure}.get(container.env.get("RAISE")):
             raise kind("the problem", "The remedy.")
         [gpu], user, rootfs = container.gpus, container.user, container.rootfs
@@ -58,46 +59,76 @@ except Failure as failure:
 """
 
 
-@pytest.mark.parametrize("command", released("commands"))
-def test_each_command_keeps_its_flags(host, command):
-    assert set(released("commands")[command]) <= surface.flags(host.output(*command.split(), "--help"))
+def lacking(released, now):
+    """What each entry of `released` has, and the same entry of `now` does not."""
+    missing = {name: set(lines) - set(now[name]) for name, lines in released.items()}
+    return {name: sorted(lines) for name, lines in missing.items() if lines}
 
 
-@pytest.mark.parametrize("script", released("scripts"))
-def test_a_script_that_the_release_installed_still_starts(host, script):
-    module, function = released("scripts")[script].split(":")
+def of_all_releases(part, name):
+    return {line for release in RELEASES for line in release[part][name]}
+
+
+@each_release
+def test_each_command_keeps_its_flags(release):
+    now = surface.commands(every_parser()[0], "gpuexec") | surface.commands(
+        control.make_parser(1), "gpuexec-sim"
+    )
+    # The next test has the scripts that take no verb.
+    verbless = release["scripts"].keys() - {"gpuexec"}
+    assert not lacking(
+        {name: flags for name, flags in release["commands"].items() if name not in verbless}, now
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "entry_point"), sorted({pair for release in RELEASES for pair in release["scripts"].items()})
+)
+def test_a_script_that_a_release_installed_still_starts_and_shows_its_flags(host, script, entry_point):
+    module, function = entry_point.split(":")
     text = host.output("python", "-c", f"from {module} import {function}; {function}()", "--help")
     assert text.split()[:2] == ["usage:", script]
+    assert not of_all_releases("commands", script) - surface.flags(text)
 
 
-@pytest.mark.parametrize("command", released("keys"))
+@pytest.mark.parametrize("command", ["config schema", "config schema --job"])
 def test_jobs_and_configs_keep_their_keys(host, command):
     schema = json.loads(host.output("gpuexec", *command.split()))
-    assert set(released("keys")[command]) <= surface.keys(schema)
+    assert not of_all_releases("keys", command) - surface.keys(schema)
+
+
+def test_a_job_may_still_name_one_folder_to_leave_out_of_its_code(host, folder):
+    job = put(folder, "job.toml", 'command = "true"\ncode = {source = ".", without = "out"}')
+    assert ": valid" in host.output("gpuexec", "config", "check", "--job", job)
+
+
+def test_scenarios_keep_their_keys():
+    now = {"host": scenario.Scenario.__struct_fields__, "gpu": scenario.SimulatedGpu.__struct_fields__}
+    assert not lacking(SECOND["scenario"], now)
+
+
+def test_the_python_names_take_the_same_arguments():
+    assert not lacking(SECOND["python"], {name: surface.calls(name) for name in SECOND["python"]})
 
 
 @pytest.mark.parametrize("command", ["gpus", "driver show", "doctor", "config show"])
 def test_json_answers_keep_their_fields(host, command):
     host.output("gpuexec", "driver", "build")
-    assert set(released("fields")[command]) <= surface.fields(host.json(*command.split()))
+    assert not of_all_releases("fields", command) - surface.fields(host.json(*command.split()))
 
 
-def test_a_running_task_keeps_its_fields_and_metrics(host):
+def test_a_task_keeps_its_fields_its_metrics_and_its_line_in_the_ledger(host):
     task = host.spawn("gpuexec", "run", "--name=live", "--gpus=1", "--", "sleep", "1000")
     running = eventually(lambda: [entry for entry in host.json("ps") if entry["gpu_usage"]])
+    eventually(lambda: "gpuexec_task_gpu_quiet_seconds{" in host.output("gpuexec", "ps", "--prometheus"))
     metrics = host.output("gpuexec", "ps", "--prometheus")
     host.output("gpuexec", "kill", "live")
     assert (task.wait(), host.json("ps", "live")[0]["cause"]) == (143, "killed")
-    assert set(released("fields")["ps"]) <= surface.fields(running)
+    assert not of_all_releases("fields", "ps") - surface.fields(running)
     assert "\ngpuexec_tasks 1\n" in metrics
-    for name in [
-        "cpu_seconds_total",
-        "memory_bytes",
-        "start_time_seconds",
-        "gpu_utilization_ratio",
-        "gpu_memory_bytes",
-    ]:
-        assert f"\ngpuexec_task_{name}{{" in metrics
+    assert not set(SECOND["metrics"]) - surface.metrics(metrics)
+    line = json.loads(host.path(f"{STATE}/ledger").joinpath("000001.jsonl").read_text().splitlines()[-1])
+    assert not set(SECOND["fields"]["ledger"]) - surface.fields(line)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +160,7 @@ def test_the_python_api(host):
     assert host.output("python", "-c", API) == "True True\n"
 
 
-def test_an_isolator_that_was_written_for_the_release(host, rootfs, folder):
+def test_an_isolator_that_was_written_for_a_release(host, rootfs, folder):
     put(folder, "plugin.py", PLUGIN)
     put(folder, "plugin-1.dist-info/entry_points.txt", "[gpuexec.isolators]\nmine = plugin:Plugin")
     put(folder, "plugin-1.dist-info/METADATA", "Name: plugin\nVersion: 1")
@@ -147,7 +178,7 @@ def test_an_isolator_that_was_written_for_the_release(host, rootfs, folder):
         assert host.json("ps", "--all")[0]["cause"] == cause
 
 
-def test_a_guard_that_the_release_started_still_cleans_up(boot, rootfs):
+def test_a_guard_that_a_release_started_still_cleans_up(boot, rootfs):
     """Such a guard is a shell, which calls this module only once its supervisor has died."""
     task = (host := boot()).start(rootfs, "--gpus=1")
     [task_id] = [entry["id"] for entry in host.json("ps")]

@@ -1,14 +1,28 @@
-"""A framework gets the statuses that the release gave, and a job that the release left can be finished."""
+"""A framework gets the statuses that the releases gave, and a job that a release left can be finished."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from support import DRIVER
+from support.images import put
 
-from release.stored import restore
-from release.surface import released
+from release.releases import FIRST, SECOND, WORK
 
 pytestmark = pytest.mark.mesos
+
+# The attributes that the test kit's manual shows, and that only an instance has.
+KIT_ATTRIBUTES = """
+def test_attributes(gpu_host, mesos_cluster):
+    assert gpu_host.folder.is_dir()
+    assert gpu_host.run("sh", "-c", "echo $GPUEXEC_MASTER").stdout.strip() == mesos_cluster.address
+    offer = (framework := mesos_cluster.framework()).offer(cpus=1)
+    task = framework.launch(offer, api.task_info(api.load_job({"command": "true"}), offer, "t"))
+    last = task.until()
+    assert task.updates[-1] is last and task.sandbox.is_dir()
+    assert (last.state, last.reason, last.healthy) == ("TASK_FINISHED", None, None)
+"""
 
 
 def labels(status):
@@ -31,7 +45,7 @@ def test_a_gpu_task_has_the_same_labels_at_each_state(cluster, framework):
     cluster.host.output("gpuexec", "gpus", "clear")
     assert ending(last) == ("TASK_FAILED", None, "gpu_fault", "125")
     [usage] = json.loads(labels(last)["gpuexec.gpu_usage"])
-    assert {"uuid", "mean_utilization", "peak_memory"} <= set(usage)
+    assert {"uuid", "samples", "mean_utilization", "peak_memory"} <= set(usage)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +66,11 @@ def test_each_end_has_the_same_state_reason_cause_and_code(cluster, framework, j
     assert ending(framework.launch(job).until()) == expected
 
 
+def test_a_task_that_a_signal_ends_has_its_name_in_a_label(framework):
+    last = framework.launch({"command": ["sh", "-c", "kill -SEGV $$"]}).until()
+    assert (labels(last)["gpuexec.signal"], labels(last)["gpuexec.exit_code"]) == ("SIGSEGV", "139")
+
+
 def test_a_killed_task(framework):
     (task := framework.launch({"command": ["sleep", "1000"]})).until("TASK_RUNNING")
     task.kill()
@@ -59,11 +78,30 @@ def test_a_killed_task(framework):
     assert task.states == ["TASK_STARTING", "TASK_RUNNING", "TASK_KILLING", "TASK_KILLED"]
 
 
-def test_the_detached_job_is_finished_on_a_new_cluster_without_repeating_what_was_done(cluster):
-    [job] = released("answers")["ps --jobs"]
-    host = restore(cluster.host)
+def finish_the_detached_job(release, cluster):
+    """The cluster is a new one, and the instance that had finished is not run again."""
+    [job] = release["answers"]["ps --jobs"]
+    host = release.restore(cluster.host)
     assert host.output("gpuexec", "attach", job["id"]) == "[1] 1 has finished\n"
-    assert [(i["state"], i["attempts"]) for i in host.json("ps", job["id"])] == [
-        ("finished", 1),
-        ("finished", 2),
-    ]
+    instances = host.json("ps", job["id"])
+    assert [(each["state"], each["attempts"]) for each in instances] == [("finished", 1), ("finished", 2)]
+    return host
+
+
+def test_the_first_releases_detached_job_is_finished(cluster):
+    finish_the_detached_job(FIRST, cluster)
+
+
+def test_the_second_releases_detached_job_is_finished_from_its_code_and_its_checkpoint(new_cluster):
+    host = finish_the_detached_job(SECOND, new_cluster())
+    assert host.sh(f"cd {WORK}/project/results; grep -r . | sort").split() == ["0/tries:1", "1/tries:2"]
+    assert host.output("gpuexec", "wait", "detached") == "0\n"
+
+
+def test_the_tests_in_the_test_kits_manual_still_pass(folder):
+    put(folder, "test_theirs.py", "\n".join([*SECOND["kit_examples"], KIT_ATTRIBUTES]))
+    flags = "-q", "-p", "no:cacheprovider", "--strict-markers", "--require-gpu-host"
+    said = subprocess.run(
+        [sys.executable, "-m", "pytest", *flags], cwd=folder, capture_output=True, text=True
+    )
+    assert "3 passed" in said.stdout, said.stdout
