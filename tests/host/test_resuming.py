@@ -133,7 +133,7 @@ def test_a_second_task_waits_with_no_gpu_and_then_goes_on(host, runtime, rootfs,
 
 def test_the_supervisor_holds_the_folder_if_the_holder_is_killed(host, rootfs, attempt, found, store):
     first = host.start(rootfs, "--resume", store, "--name=a")
-    [holder] = pids(host, "gpuexec-holder")
+    [holder] = pids(host, "gpuexec-lock-keeper")
     host.output("kill", "-9", holder)
     assert_refused(attempt("x", name="a"), f"another task still holds the resume folder {store}/a/0")
     assert found("x", name="b") == []

@@ -1,7 +1,7 @@
 """Keeps other tasks out of a resume folder for as long as any process of this task can write to it.
 
 The lock is on a file beside the folder, and no process of the task has its descriptor. The launcher takes the
-lock and is then killed, so two others keep it, and either is enough: the supervisor, and a holder process.
+lock and is then killed, so two others keep it, and either is enough: the supervisor, and a lock keeper.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ _QUIET_SECONDS = 1.0
 # The pauses differ, so that two tasks that have stepped back for each other do not meet again.
 _PAUSE_SECONDS = 0.02, 0.2
 # Standard input is a pidfd of the container's init, which exits only after every other process in it.
-_HOLDER = "import os, select; os.write(1, b'.'); select.select([0], [], [])"
+_KEEPER = "import os, select; os.write(1, b'.'); select.select([0], [], [])"
 _PASSED_ON = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
@@ -44,11 +44,11 @@ def take(lock: int, folder: str, party: str, patience: float) -> None:
         time.sleep(random.uniform(*_PAUSE_SECONDS))
 
 
-def _start_holder(lock: int, init: int) -> None:
+def _start_keeper(lock: int, init: int) -> None:
     pidfd, (ready, says_ready) = os.pidfd_open(init), os.pipe()
     os.posix_spawn(
         sys.executable,
-        [sys.executable, "-SPc", _HOLDER, "gpuexec-holder"],
+        [sys.executable, "-SPc", _KEEPER, "gpuexec-lock-keeper"],
         {name: os.environ[name] for name in _PASSED_ON if name in os.environ},
         file_actions=[
             (os.POSIX_SPAWN_DUP2, pidfd, 0),
@@ -67,10 +67,10 @@ def _start_holder(lock: int, init: int) -> None:
 
 
 def hand_over(lock: int, init: int, lock_socket: int) -> None:
-    """Makes the lock outlast the launcher, by passing it to the supervisor and to a holder process.
+    """Makes the lock outlast the launcher, by passing it to the supervisor and to a lock keeper.
 
     `lock_socket` is the launcher's end of a socket whose queue keeps the lock open for the supervisor."""
     with step("hold the resume folder"):
         with socket.socket(fileno=os.dup(lock_socket)) as supervisor:
             socket.send_fds(supervisor, [b"."], [lock])
-        _start_holder(lock, init)
+        _start_keeper(lock, init)

@@ -5,7 +5,7 @@ from executor.launch.resume import hold
 from executor.launch.steps import Launch
 
 UNDONE_BY = (cleanup.end_container,)
-"""The holder process exits when the container's init has, and the supervisor closes its own copy."""
+"""The lock keeper exits when the container's init has, and the supervisor closes its own copy."""
 
 
 def run(launch: Launch) -> None:
