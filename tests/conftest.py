@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -17,6 +18,9 @@ from isolators.base import storage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+# Under nohup every command would inherit an ignored SIGHUP, which some tests send.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 LAB = Path(__file__).parents[1] / ".lab/mesos/bin"
 os.environ["PATH"] += f":{LAB}:/usr/sbin:/sbin"

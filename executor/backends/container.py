@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import socket
-import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,6 +15,7 @@ from executor.backends.keeper import Keeper
 from executor.backends.launched import Launched, Process
 from executor.backends.process_tree import LiveProcess
 from executor.backends.runtime_files import encoded, identity_spec, nofile_of, runtime_errors
+from executor.backends.stdio import LentStreams, open_containers_null
 from executor.state.records import TaskRecord
 from isolators.base import linux, programs, storage
 from isolators.base.child import end_process, wait_readable
@@ -116,6 +116,9 @@ class Container:
         self._held = ExitStack()
         self._init = self._hold(os.pidfd_open(launched.pid))
         self._views = [self._hold(os.open(f"/proc/{launcher_pid}/ns/{name}", os.O_RDONLY)) for name in views]
+        self._null = open_containers_null(launched.pid)
+        if self._null is not None:
+            self._hold(self._null)
         if launched.router:
             self._held.callback(self._end_router, launched.router, self._hold(os.pidfd_open(launched.router)))
         self._keepers = list(map(os.stat, launched.keepers))
@@ -208,13 +211,9 @@ class Container:
         if stdio is None:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
             listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
-        streams = {fd: os.fstat(fd) for fd in stdio or ()}
-        owners = [(os.dup(fd), found) for fd, found in streams.items() if stat.S_ISCHR(found.st_mode)]
-        _give_pipes(
-            [fd for fd, found in streams.items() if stat.S_ISFIFO(found.st_mode)], spec["user"]["uid"]
-        )
+        streams = LentStreams(stdio, spec["user"]["uid"], self._null)
         command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
-        runtime = programs.spawn(command, stdio or [None] * 3, self._enter_views, [spec_fd], nofile_of(base))
+        runtime = programs.spawn(command, streams.fds, self._enter_views, [spec_fd], nofile_of(base))
 
         def give_up() -> None:
             process.error = f"the runtime did not start it within {seconds:g} s"
@@ -229,11 +228,7 @@ class Container:
             limit.cancel()
             self._runtimes.remove(runtime)
             os.close(spec_fd)
-            # The runtime gives these to the task's user, who must not be left owning the caller's terminal.
-            for fd, before in owners:
-                if os.fstat(fd).st_uid != before.st_uid:
-                    os.fchown(fd, before.st_uid, before.st_gid)
-                os.close(fd)
+            streams.take_back()
             command = Process(list(spec["args"]), variables, base["cwd"], self._user())
             self._adopt(process, command, f"{self._scratch}/{name}", code, listener)
 
@@ -403,14 +398,6 @@ class Container:
         self._end_init()
         self._gone = self._is_closed = True
         self._held.close()
-
-
-def _give_pipes(pipes: Sequence[int], uid: int) -> None:
-    """Gives the pipes to the task's user, so that the process can open /dev/stderr and the like. Runtimes
-    later than crun 0.17 do this too."""
-    for fd in pipes if uid and os.geteuid() == 0 else ():
-        with suppress(OSError):
-            os.fchown(fd, uid, -1)
 
 
 def _kill_runtime(pid: int) -> None:

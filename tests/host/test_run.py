@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import stat
 import subprocess
 
 import pytest
@@ -93,6 +94,15 @@ def test_the_callers_terminal_keeps_its_owner(host, runtime, rootfs):
     assert host.says(rootfs, "head -1", "--user", "alice", stdin=theirs) == ["typed"]
     assert os.fstat(theirs).st_uid == 0
     os.close(ours), os.close(theirs)
+
+
+def test_the_hosts_null_device_is_never_given_to_the_tasks_user(host, runtime, rootfs, folder):
+    os.mknod(null := folder / "null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    before = null.stat().st_ctime_ns
+    with null.open() as stdin:
+        script = "cat; stat -L -c %t:%T /proc/self/fd/0"
+        assert host.says(rootfs, script, "--user", "alice", stdin=stdin) == ["1:3"]
+    assert null.stat().st_ctime_ns == before
 
 
 def test_words_arrive_unchanged(host, rootfs):

@@ -84,7 +84,7 @@ def test_the_hardened_profile_and_the_gpu_of_a_destroyed_executor(clusterd_host,
         (folder / "gpuexec.log").read_text()
     )
     assert not host.snapshot()["files"] and not list(box.glob("leaf/gpuexec-*/task"))
-    assert not list(folder.glob(".gpuexec/*"))
+    assert [path.name for path in folder.glob(".gpuexec/*")] == ["kept"]
 
 
 def test_the_training_profile(clusterd_host, start):

@@ -159,9 +159,9 @@ def test_detach_ps_logs_attach_and_cp(fleet, folder):
     assert host.output("gpuexec", "cp", f"{job}.2:/mnt/mesos/sandbox/out/sub/n", "-") == "2\n"
     result = host.gpuexec("cp", f"{job}:out", folder / "all")
     assert result.returncode == 0 and (folder / "all/0/out/pipe").is_fifo(), result.stderr
-    copied = {
-        str(p.relative_to(folder / "all")): p.read_text() for p in (folder / "all").rglob("*") if p.is_file()
-    }
+    assert str((folder / "all/0/out/link").readlink()) == "/etc/hostname"
+    files = (path for path in (folder / "all").rglob("*") if path.is_file() and not path.is_symlink())
+    copied = {str(path.relative_to(folder / "all")): path.read_text() for path in files}
     assert copied == {f"{n}/out/sub/n": f"{n}\n" for n in range(3)}
     assert_refused(host.gpuexec("cp", f"{job}.0:absent", folder), "the sandbox has no absent")
     assert_refused(host.gpuexec("cp", f"{job}.0:../stdout", folder), "not in the task's sandbox", code=2)

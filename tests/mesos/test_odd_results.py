@@ -1,6 +1,7 @@
 """Any tree that a task can make comes back as it was, however often its client is killed on the way."""
 
 import json
+import os
 import random
 import time
 
@@ -12,11 +13,14 @@ SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3,
 
 
 def kill_during_the_copy(process, out, dice):
-    """Returns whether it was still at work."""
-    before = len(list(out.iterdir()))
-    while process.poll() is None and not before and not any(out.iterdir()):
-        time.sleep(0.001)
-    time.sleep(dice.uniform(0, 0.8 if before else 0.1))
+    """Returns whether it was still at work. The first kill comes after a random number of entries, because a
+    quick machine can finish the copy within any fixed time."""
+    if any(out.iterdir()):
+        time.sleep(dice.uniform(0, 0.8))
+    else:
+        entries = dice.randint(1, 5)
+        while process.poll() is None and len(os.listdir(out)) < entries:
+            time.sleep(0.001)
     was_at_work = process.poll() is None
     process.kill(), process.communicate()
     return was_at_work

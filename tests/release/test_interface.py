@@ -114,6 +114,8 @@ def test_the_python_names_take_the_same_arguments():
 @pytest.mark.parametrize("command", ["gpus", "driver show", "doctor", "config show"])
 def test_json_answers_keep_their_fields(host, command):
     host.output("gpuexec", "driver", "build")
+    # This key has lost its default, as the changelog says, and so is a number only where it is set.
+    host.configure('history_output = "10g"')
     assert not of_all_releases("fields", command) - surface.fields(host.json(*command.split()))
 
 
