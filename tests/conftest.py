@@ -13,6 +13,7 @@ from support import images, need
 from support.cluster import Cluster, Fleet, Framework
 from support.host import BIN, Host
 from support.services import Dockerd
+from support.short_run import is_in_short_run
 
 from isolators.base import storage
 
@@ -27,9 +28,7 @@ os.environ["PATH"] += f":{LAB}:/usr/sbin:/sbin"
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--slow", action="store_true", help="also run the tests that are too slow for every change"
-    )
+    parser.addoption("--full", action="store_true", help="run every test, and not only the short run's")
     parser.addoption("--hosts", action="store_true", help="run tests/hosts, which no other run has, alone")
 
 
@@ -40,9 +39,13 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    # A test that is asked for by its path or its name runs, whichever run it belongs to.
+    is_asked_for = config.args_source == config.ArgsSource.ARGS
+    if not (
+        config.getoption("--full") or config.getoption("--hosts") or config.getoption("-k") or is_asked_for
+    ):
+        config.hook.pytest_deselected(items=[item for item in items if not is_in_short_run(item)])
+        items[:] = filter(is_in_short_run, items)
     # A task with no image is never Docker's.
     items[:] = [i for i in items if (_chosen(i, "runtime"), _chosen(i, "either_root")) != ("docker", "host")]
     for item in items:

@@ -56,8 +56,8 @@ exec switch_root /host /bin/sh -c {script}
     ("tests", "count"),
     [
         pytest.param(DEVICES_ALONE, 1, id="devices"),
-        pytest.param(TESTS, 2 * len(TESTS), id="limits", marks=pytest.mark.slow),
-        pytest.param(UNDER_CLUSTERD, len(UNDER_CLUSTERD), id="clusterd", marks=pytest.mark.slow),
+        pytest.param(TESTS, 2 * len(TESTS), id="limits"),
+        pytest.param(UNDER_CLUSTERD, len(UNDER_CLUSTERD), id="clusterd"),
     ],
 )
 def test_on_pure_cgroup_v2(folder, tests, count):

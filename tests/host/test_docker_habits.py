@@ -191,7 +191,6 @@ def test_without_root(boot, image):
     eventually(lambda: user.gpuexec("volume", "rm", "data").returncode == 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["", "--read-only", "-u alice --group-add 7 -w /new -v same:/seed", "-h box"]
 )

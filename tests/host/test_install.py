@@ -30,16 +30,8 @@ def wheel(repository):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("source", "version"),
-    [
-        ("wheel", "3.13"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("wheel", "3.11"), ("git", "3.11"), ("git", "3.13")]
-        ),
-    ],
-)
+@pytest.mark.parametrize("version", ["3.11", "3.13"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_runs_a_gpu_task(folder, base_layer, repository, wheel, version, source):
     need(python := find_python(version), f"Python {version}")
     subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True)

@@ -49,7 +49,6 @@ def test_a_pull_says_that_it_waits_and_goes_on_when_the_registry_is_back(host):
     again.stop()
 
 
-@pytest.mark.slow
 def test_an_outage_of_a_minute_in_the_middle_of_a_pull(host):
     blobs, back = iter(range(99)), []
 
@@ -128,7 +127,6 @@ def test_a_stalled_pull_does_not_hold_up_the_stored_image(host, registry, base_l
     host.output("gpuexec", "image", "gc")
 
 
-@pytest.mark.slow
 def test_a_stopped_unpacker_is_given_up_by_its_own_pull_and_by_one_that_waits_for_its_layer(
     host, registry, folder
 ):

@@ -2,14 +2,12 @@
 
 import subprocess
 
-import pytest
 from support import DRIVER, LIB64, eventually, need
 from support.engines import CHECKOUT, LAB, RECIPES, Nomad, holders, start_slurm
 
 from executor.simulator.scenario import uuid_of
 
 
-@pytest.mark.slow
 def test_nomad_runs_a_gpu_job_and_stopping_it_leaves_nothing(boot, rootfs):
     nomad = Nomad(host := boot())
     before = host.snapshot()

@@ -6,7 +6,6 @@ import re
 import signal
 from contextlib import contextmanager
 
-import pytest
 from support import eventually
 from support.host import STATE
 
@@ -114,7 +113,6 @@ def test_ps_is_not_held_up_by_a_suspended_supervisor(host, rootfs):
     task.communicate("\n")
 
 
-@pytest.mark.slow
 def test_kill_and_exec_give_up_on_a_suspended_supervisor(host, rootfs):
     task, other = host.start(rootfs, "--name=asleep"), host.start(rootfs, "--name=awake")
     inside = host.spawn("gpuexec", "exec", "asleep", "sh", "-c", "echo; sleep 1000")
@@ -128,7 +126,6 @@ def test_kill_and_exec_give_up_on_a_suspended_supervisor(host, rootfs):
     assert task.wait(30) == 143
 
 
-@pytest.mark.slow
 def test_a_stop_by_signal_does_not_wait_for_a_stalled_reader(host, rootfs):
     with unread_pipe() as (_, writer):
         task = host.spawn("gpuexec", "run", "--name=flood", "--image", rootfs, "--", "yes", stdout=writer)
@@ -137,7 +134,6 @@ def test_a_stop_by_signal_does_not_wait_for_a_stalled_reader(host, rootfs):
         assert "reader has stopped" in task.communicate(timeout=60)[1] and task.returncode == 143
 
 
-@pytest.mark.slow
 def test_a_task_that_cannot_be_killed_is_reported_and_keeps_its_gpu(boot, rootfs):
     host = boot("--cgroup-v1", gpus=1)
     before, task = host.snapshot(), host.start(rootfs, "--name=stuck", "--gpus=1")
@@ -229,7 +225,6 @@ def with_1024_files(host, *argv):
     return host.spawn("sh", "-c", 'ulimit -Sn 1024; exec gpuexec "$@"', "sh", *argv)
 
 
-@pytest.mark.slow
 def test_1024_descriptors_are_enough_for_many_processes(host, rootfs, folder):
     script = "trap 'echo term; exit' TERM; for i in $(seq 1100); do sleep 200 & done; echo ready; wait"
     task = with_1024_files(host, "run", "--name=many", "--image", rootfs, "--", "sh", "-c", script)

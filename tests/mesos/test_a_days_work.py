@@ -29,12 +29,14 @@ def until_exists(path):
     return f"until [ -e {path} ]; do sleep 0.05; done"
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, 40])
 @pytest.mark.timeout(400)
 def test_a_detached_sweep_finishes_although_its_client_and_the_master_are_each_killed(
     new_fleet, folder, count
 ):
-    master = (fleet := new_fleet()).spawn_master("master")
+    # An agent looks for a new master only once the pings have stopped for this long, by default 75 s.
+    pings = {"agent_ping_timeout": "2secs", "max_agent_ping_timeouts": 5}
+    master = (fleet := new_fleet()).spawn_master("master", **pings)
     fleet.start_agent("a"), fleet.start_agent("b")
     host, runs = fleet.host, folder / "runs"
     # Each third of the sweep waits for the test, so that both kills come while it runs.

@@ -48,7 +48,6 @@ def test_submit_prefers_the_agent_that_has_the_image_whoever_put_it_there(fleet,
     assert set(re.findall("agent-.", (job / "journal").read_text())) == {f"agent-{agent}"}
 
 
-@pytest.mark.slow
 def test_an_agent_that_fails_or_has_no_room_is_named(fleet, served):
     busy = fleet.start("--cpus", "7.5", "--constraint", "rack=r2", "--", "sh", "-c", "echo up; sleep 1000")
     assert busy.stdout.readline()
@@ -64,7 +63,6 @@ def test_what_no_agent_could_do_is_refused_at_once(fleet):
     assert_refused(fleet.host.gpuexec("image", "pull", "--gpus", "1", "app"), "--master", code=2)
 
 
-@pytest.mark.slow
 def test_large_layers_are_pulled_within_the_executors_own_memory(fleet, folder, base_layer):
     noise = random.Random(1).randbytes(150 << 20)
     layout = images.oci_layout(

@@ -35,7 +35,6 @@ def test_root_has_only_the_capabilities_that_the_task_lists(plain, image):
     assert effective_and_bounding(none) == (0, 0)
 
 
-@pytest.mark.slow
 @in_both_roots
 def test_root_has_all_of_the_tasks_bounding_capabilities(plain, image):
     alone = start(plain, image, bounding=["CHOWN"])

@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 from support import eventually
 from support.plain_tasks import duration, environment, heard, in_both_roots
 
@@ -93,7 +92,6 @@ def test_the_grace_period_hides_failures_until_it_ends_or_a_check_passes(plain):
     assert never_passes.updates[2].timestamp - never_passes.updates[0].timestamp > 1.4
 
 
-@pytest.mark.slow
 def test_checks_wait_for_their_delay_and_their_interval(plain):
     task = plain.start(
         IDLE, health_check=health("exit 1", delay_seconds=2, interval_seconds=1, consecutive_failures=2)
@@ -200,7 +198,6 @@ def test_http_and_tcp_checks_follow_the_tasks_server(plain, image):
     assert results(tcp, "tcp") == [{"succeeded": False}, {"succeeded": True}]
 
 
-@pytest.mark.slow
 def test_an_http_check_follows_a_redirection(plain):
     # The server redirects a folder's name to the same with a slash.
     target = {"type": "HTTP", "http": {"port": (port := next(_ports)), "path": "/folder"}}
@@ -209,7 +206,6 @@ def test_an_http_check_follows_a_redirection(plain):
     assert eventually(lambda: results(task, "http"), "a result") == [{"status_code": 200}]
 
 
-@pytest.mark.slow
 def test_checks_go_on_after_a_restart_of_the_agent(plain):
     task = plain.start(
         IDLE, "plain", health_check=health("test ! -e $MESOS_SANDBOX/ill", consecutive_failures=2)

@@ -51,7 +51,6 @@ def test_the_last_update_says_how_the_command_ended(plain, image):
     plain.cluster.wait_until_idle()
 
 
-@pytest.mark.slow
 @in_both_roots
 def test_a_program_that_is_missing_fails_the_task(plain, image):
     shell = plain.start("no-such-program", image)
@@ -61,7 +60,6 @@ def test_a_program_that_is_missing_fails_the_task(plain, image):
     assert "no-such-program" in shell.read("stderr") and "/no-such-program" in argv.read("stderr")
 
 
-@pytest.mark.slow
 @in_both_roots
 def test_a_task_ends_with_its_command_and_its_other_processes_are_killed(plain, image):
     (task,) = ready(plain.start(f"setsid /bin/sleep 7001 & {UNTIL_TOLD}", image))
@@ -96,7 +94,7 @@ def test_a_framework_without_the_capability_hears_no_task_killing(new_plain):
     assert task.states == ["TASK_STARTING", "TASK_RUNNING", "TASK_KILLED"]
 
 
-@pytest.mark.parametrize("image", [pytest.param(None, marks=pytest.mark.slow, id="host"), "plain"])
+@pytest.mark.parametrize("image", [pytest.param(None, id="host"), "plain"])
 def test_the_grace_period_is_the_kills_or_the_tasks_or_three_seconds(plain, image):
     fields = {}, {"kill_policy": policy(0.5)}, {"kill_policy": policy(60)}, {"kill_policy": policy(0.1)}
     usual, own, shortened, lengthened = ready(*(plain.start(STUBBORN, image, **each) for each in fields))
@@ -107,7 +105,6 @@ def test_the_grace_period_is_the_kills_or_the_tasks_or_three_seconds(plain, imag
     assert 1.9 < grace_given(lengthened) < 6
 
 
-@pytest.mark.slow
 def test_a_second_kill_can_shorten_the_grace_period_but_not_lengthen_it(plain):
     shortened, kept = ready(plain.start(STUBBORN), plain.start(STUBBORN))
     shortened.kill(grace=60), kept.kill(grace=4)
@@ -129,7 +126,6 @@ def test_max_completion_time_fails_a_task_with_no_grace_and_no_task_killing(plai
     assert output(in_time) == ["done"]
 
 
-@pytest.mark.slow
 def test_a_kill_cancels_max_completion_time(plain):
     (task,) = ready(plain.start(STUBBORN, max_completion_time=duration(4)))
     task.kill(grace=5)
@@ -137,7 +133,7 @@ def test_a_kill_cancels_max_completion_time(plain):
     assert task.updates[-1].reason is None
 
 
-@pytest.mark.parametrize("image", [pytest.param(None, marks=pytest.mark.slow, id="host"), "plain"])
+@pytest.mark.parametrize("image", [pytest.param(None, id="host"), "plain"])
 def test_a_shutdown_kills_the_task_within_its_kill_policy(plain, image):
     polite, stubborn = ready(plain.start(POLITE, image), plain.start(STUBBORN, image, kill_policy=policy(1)))
     for task in polite, stubborn:
@@ -151,7 +147,6 @@ def test_a_shutdown_kills_the_task_within_its_kill_policy(plain, image):
     assert 0.9 < grace_given(stubborn) < 2.1
 
 
-@pytest.mark.slow
 def test_a_teardown_gives_the_task_its_sigterm(plain):
     (task,) = ready(plain.start(POLITE, "plain"))
     plain.close()
@@ -173,7 +168,6 @@ def test_tasks_outlive_a_restart_of_the_agent(plain):
     assert to_kill.states == KILLED
 
 
-@pytest.mark.slow
 def test_a_task_that_does_not_checkpoint_is_stopped_when_the_agent_dies(new_plain):
     framework = new_plain(checkpoint=False)
     (task,) = ready(framework.start(f"/bin/sleep 7002 & {IDLE}"))

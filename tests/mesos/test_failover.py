@@ -18,7 +18,6 @@ def written(path):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.slow
 def test_fifty_instances_finish_once_although_leader_agent_and_client_are_killed(new_fleet, folder):
     fleet, done = new_fleet(address=ZOOKEEPER), folder / "done"
     ZooKeeper(fleet.host)
@@ -88,7 +87,6 @@ def test_a_lost_agents_task_moves_for_free_and_is_killed_when_the_agent_returns(
     )
 
 
-@pytest.mark.slow
 def test_a_task_that_ended_unheard_is_not_run_again_when_its_agent_is_gone(new_fleet, folder):
     (fleet := new_fleet()).spawn_master("master")
     fleet.start_agent("a")

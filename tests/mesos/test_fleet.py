@@ -77,7 +77,6 @@ def test_held_and_reserved_gpus_are_counted(guarded, logins):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.slow
 def test_draining_under_the_manuals_acls(guarded, folder, logins):
     fleet = guarded
     [agent_id] = [agent["agent_info"]["id"] for agent in fleet.listed("agents")]

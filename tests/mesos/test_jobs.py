@@ -255,7 +255,6 @@ def test_a_reader_that_leaves_does_not_take_the_job_with_it(fleet):
     fleet.host.output("gpuexec", "kill", job)
 
 
-@pytest.mark.slow
 @pytest.mark.default_allocation
 def test_a_wait_that_runs_out_keeps_the_rest_of_a_queue(fleet):
     job = fleet.submit(

@@ -75,9 +75,7 @@ def test_a_task_outlives_restarts_and_a_fault_that_nobody_hears_is_an_error(gpu_
         framework.offer(0.3, gpus=2)
 
 
-@pytest.mark.parametrize(
-    "fault", ["xid", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lose_gpu", "hang_gpu"))]
-)
+@pytest.mark.parametrize("fault", ["xid", "lose_gpu", "hang_gpu"])
 @pytest.mark.gpu_scenario(gpus=1)
 def test_a_fault_reaches_an_executor_in_its_own_root_filesystem(gpu_host, mesos_cluster, agent_images, fault):
     gpu_host.configure('gpu = {nvml_timeout = "3s", health.sample_interval = "100ms"}')
@@ -109,7 +107,6 @@ def test_a_master_that_is_there_already_is_not_joined(host):
     assert_refused(result, "cannot listen at 127.0.0.1:5050", code=1)
 
 
-@pytest.mark.slow
 def test_with_no_mesos_on_path_one_is_installed_once(folder):
     need(os.uname().machine == "x86_64", "x86-64")
     env = os.environ | {"PATH": "/usr/bin:/bin", "XDG_CACHE_HOME": str(folder)}

@@ -16,7 +16,7 @@ from support.images import put
 from support.ledger import ledger_of
 from support.observer import Observer, chromium, visit
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 PIPELINE = r'''

@@ -101,7 +101,7 @@ def assert_ends(task, code, phrase=""):
 
 @pytest.mark.parametrize(
     "verb",
-    [pytest.param(["run"], marks=pytest.mark.slow), ["submit", "--master", MASTER]],
+    [["run"], ["submit", "--master", MASTER]],
     ids=["run", "submit"],
 )
 def test_running_tasks_outlive_an_upgrade(new_cluster, wheels, rootfs, verb):

@@ -4,12 +4,10 @@ import fcntl
 import os
 import subprocess
 
-import pytest
 from support import eventually
 from support.cluster import MASTER
 
 
-@pytest.mark.slow
 def test_a_task_that_cannot_be_killed_ends_only_if_it_has_no_gpu(cluster, framework):
     with_gpu, without = (framework.launch({"command": "sleep 1000"}, gpus=count) for count in (1, 0))
     with_gpu.until("TASK_RUNNING"), without.until("TASK_RUNNING")
@@ -29,7 +27,6 @@ def test_a_task_that_cannot_be_killed_ends_only_if_it_has_no_gpu(cluster, framew
     eventually(lambda: not cluster.host.json("ps"))
 
 
-@pytest.mark.slow
 def test_submit_runs_its_job_while_nobody_reads_its_messages(cluster):
     reader, writer = os.pipe()
     os.write(writer, b"\n" * fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096))

@@ -60,7 +60,7 @@ class Exchange(http.server.BaseHTTPRequestHandler):
             storage.asked.append(self.span)
         if storage.habit(self):
             return
-        if "/manifests/" in self.path:
+        if "/manifests/" in self.path and self.size:
             kind, body = "application/vnd.oci.image.manifest.v1+json", self.file.read_bytes()
             digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
             self.reply(200, body, Content_Type=kind, Docker_Content_Digest=digest)
