@@ -10,8 +10,8 @@ from isolators.errors import EXIT_USAGE, Invalid, require_root
 
 
 def name_for(request: TaskRequest, config: Config) -> str | None:
-    """Returns the name of the task's backend, as its record keeps it. None stands for `oci` with an image and
-    `host` without, which are one class."""
+    """Returns the name of the task's backend, as its record keeps it. With None, the task gets the usual one:
+    `oci` with an image and `host` without, which are one class."""
     image = request.job.image
     name = request.backend or (config.runtime.backend if image and os.geteuid() == 0 else None)
     if name == "docker":

@@ -30,7 +30,7 @@ class Launched(Message, kw_only=True):
     process: dict[str, Any]
     """The OCI spec of a process in this container. Its arguments are the job's first command."""
     keepers: tuple[str, ...]
-    """The programs that hold the container up, and are not the task's."""
+    """The host's paths of the init and, under Docker, its loader. They run inside, but are not the task's."""
     written: dict[str, str]
     """The folders that take what the task writes and that end with it, by their paths in the task."""
     has_own_network: bool

@@ -40,8 +40,8 @@ def identity_spec(user: User, granted: Sequence[str], ambient: Sequence[str] = (
 
 
 def nofile_of(process: Mapping[str, Any]) -> tuple[int, int] | None:
-    """Returns the limit on open files to start the runtime with, which is the process's own if that is
-    enough.
+    """Returns the process's limit on open files, to start the runtime with, or None if the runtime could not
+    work within that limit.
 
     Under a race in runc's exec, a process keeps the limit that runc inherited:
     https://github.com/opencontainers/runc/issues/4195"""

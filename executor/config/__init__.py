@@ -14,7 +14,7 @@ from executor.job.keys.program import VERSION, check_version
 from executor.job.keys.supervision import LogSettings
 from isolators.base.units import Duration, Size
 from isolators.contract import Settings
-from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
+from isolators.errors import EXIT_USAGE, Invalid
 from isolators.filesystem import FilesystemSettings
 from isolators.gpu.settings import GpuSettings
 from isolators.resources import ResourceSettings
@@ -146,7 +146,8 @@ def _files_in(folder: str) -> list[str]:
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
-        raise Invalid(f"cannot read {describe_os_error(error)}", "Check the path.", EXIT_USAGE) from error
+        problem = f"cannot read {folder}: {error.strerror}"
+        raise Invalid(problem, "Check the path and its mode.", EXIT_USAGE) from error
     return [os.path.join(folder, name) for name in names if documents.syntax_of(name) and name[0] != "."]
 
 

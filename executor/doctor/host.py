@@ -220,15 +220,18 @@ class Doctor:
                 yield Finding("launcher", "fault", f"{folder} is stale: {stale[0]}", f"Run `{stale[1]}`.")
             else:
                 yield Finding("launcher", "ok", f"{folder} is current")
+                if closed := launcher_dir.closed_folder(folder):
+                    detail = f"tasks with no image run gpuexec as their own users, who cannot enter {closed}"
+                    yield Finding("launcher", "warning", detail, "Install gpuexec and its Python elsewhere.")
 
     def _kept(self) -> Iterator[Finding]:
         sizes = [each.kept.size for each in ended_tasks(self._state_dir)]
-        detail = f"{len(sizes)} ended tasks keep {Size(sum(sizes))}, until `gpuexec rm` or `gpuexec prune`"
+        detail = f"ended tasks keep {Size(sum(sizes))}, until `gpuexec rm` or `gpuexec prune`"
         yield Finding("kept", "ok", detail)
 
     def _launch(self) -> Iterator[Finding]:
         job = Job(command=("/bin/sh", "-c", ":"), workdir="/")
-        request = local_request(job, "`gpuexec doctor`", self._state_dir)
+        request = replace(local_request(job, "`gpuexec doctor`", self._state_dir), is_forgotten=True)
         # This task has no image, and only an image can be made read-only.
         config = replace(self._config, filesystem=replace(self._config.filesystem, read_only=False))
         if (outcome := LocalRun(request, config).run()).exit_code:

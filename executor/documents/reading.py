@@ -7,7 +7,7 @@ from typing import Any
 
 from executor.documents.errors import DocumentError
 from executor.documents.limits import MAX_BYTES, MAX_DEPTH, OverLimit, check_size
-from isolators.errors import EXIT_USAGE, Invalid, describe_os_error
+from isolators.errors import EXIT_USAGE, Invalid
 
 
 def decode_text(data: bytes) -> str:
@@ -72,7 +72,8 @@ def read_bytes(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise Invalid(f"cannot read {describe_os_error(error)}", "Check the path.", EXIT_USAGE) from error
+        problem = f"cannot read {path}: {error.strerror}"
+        raise Invalid(problem, "Check the path and its mode.", EXIT_USAGE) from error
 
 
 def syntax_of(path: str) -> str | None:

@@ -12,7 +12,14 @@ from msgspec import Struct
 from executor.framework import attributes
 from executor.framework.access import Destination
 from executor.framework.master_api import Master
-from executor.framework.wire import ClusterState, FullTask, ListedAgent, ListedFramework, StateAnswer
+from executor.framework.wire import (
+    ClusterState,
+    FullTask,
+    ListedAgent,
+    ListedFramework,
+    ListedFrameworkInfo,
+    StateAnswer,
+)
 from executor.mesos.wire import TERMINAL_STATES, Labels
 
 SUBMITTER = "submitter"
@@ -29,7 +36,7 @@ class Holder(Struct, frozen=True, kw_only=True):
     framework_id: str
     framework: str
     user: str | None
-    """Who submitted the task, by the client's own word, or else its framework's principal or user."""
+    """Who submitted the task, by the client's own word, else the task's user, else its framework's."""
     agent_id: str
     hostname: str
     gpus: int
@@ -65,6 +72,11 @@ def _label(labels: Labels | None, name: str) -> str | None:
     )
 
 
+def _user(task: FullTask, framework: ListedFrameworkInfo) -> str | None:
+    submitter = _label(task.labels, SUBMITTER) or _label(framework.labels, SUBMITTER)
+    return submitter or task.user or framework.principal or framework.user
+
+
 def _holder(task: FullTask, hostname: str, framework: ListedFramework | None) -> Holder:
     info = framework.framework_info if framework else None
     uuids = next(filter(None, (status.label("gpus") for status in task.statuses)), "")
@@ -74,7 +86,7 @@ def _holder(task: FullTask, hostname: str, framework: ListedFramework | None) ->
         state=task.state.removeprefix("TASK_").lower(),
         framework_id=task.framework_id.value,
         framework=info.name if info else "",
-        user=(_label(info.labels, SUBMITTER) or info.principal or info.user) if info else None,
+        user=_user(task, info) if info else task.user,
         agent_id=task.agent_id.value,
         hostname=hostname,
         gpus=_gpus(task.resources),

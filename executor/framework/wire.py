@@ -176,6 +176,8 @@ class FullTask(Wire):
     agent_id: Id = field(default_factory=_no_id)
     name: str = ""
     state: str = ""
+    user: str | None = None
+    labels: Labels | None = None
     resources: tuple[dict[str, Any], ...] = ()
     statuses: tuple[TaskStatus, ...] = ()
 

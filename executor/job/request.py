@@ -57,9 +57,9 @@ class Confinement(Struct, frozen=True, kw_only=True):
 
 
 class Rules(Struct, frozen=True, kw_only=True):
-    """The points on which gpuexec and Thermos supervise a task differently.
+    """The points on which gpuexec supervises a task differently from Thermos or Mesos's own executor.
 
-    The defaults are gpuexec's, and docs/aurora.md has Thermos's."""
+    The defaults are gpuexec's. docs/aurora.md has Thermos's, and docs/mesos.md those of Mesos."""
 
     max_runs: int = 0
     """How often any one process may be run. Zero is no limit."""
@@ -70,6 +70,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     stop_limit: float | None = None
     """The most seconds that all the stages of a stop may take together."""
     health_grace_in_attempts: bool = False
+    fails_at_any_oom: bool = False
+    """Whether a task fails if any of its processes was killed for lack of memory, even if it exits 0."""
     expects_announcer: bool = True
     """Whether it is worth a warning that the job announces and the host has no ZooKeeper."""
 
@@ -96,6 +98,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     backend: str | None = None
     rootfs: str | None = None
     """A folder to run in, if the job names no image."""
+    rootfs_name: str | None = None
+    """The name of the image that `rootfs` was made from, for listings and the ledger."""
     workspace: Workspace | None = None
     confinement: Confinement | None = None
     scheduler: str | None = None
@@ -106,6 +110,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     # What it finds there
     sandbox_path: str | None = None
     """The path at which the task sees its sandbox, or None if the sandbox is not mounted."""
+    mounted_by_others: Sequence[str] = ()
+    """The paths, relative to the sandbox, at which whoever started gpuexec has mounted volumes."""
     starts_in_sandbox: bool = False
     """Whether the sandbox is the working folder when neither the job nor the image names one."""
     has_output: bool = False
@@ -166,6 +172,17 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
         A task that was written for another executor expects those files to go. A task that is to be forgotten
         keeps them until its results are copied, because the results may link to them."""
         return self.has_output and (not self.is_forgotten or self.output is not None)
+
+    @property
+    def volumes_in_sandbox(self) -> list[str]:
+        """The paths, relative to the sandbox, at which the task has a volume."""
+        paths, top = (volume.container_path for volume in self.job.volumes), f"{self.sandbox_path}/"
+        return [*self.mounted_by_others, *(path.removeprefix(top) for path in paths if path.startswith(top))]
+
+    @property
+    def has_lasting_state(self) -> bool:
+        """Whether the state folder is the host's, and not one that ends with the task's workspace."""
+        return not (self.workspace and self.state_dir.startswith(f"{self.workspace.path}/{PRIVATE_FOLDER}/"))
 
     def masked(self, said: str, shown: slice = slice(None)) -> str:
         """Returns `said[shown]` with the job's secrets hidden, so that a status or a log can repeat it."""

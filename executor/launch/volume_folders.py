@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from executor.config import Config
 from executor.images.model import Image
-from executor.job.request import PRIVATE_FOLDER, TaskRequest
+from executor.job.request import TaskRequest
 from executor.state import records
 from executor.state.volumes import Volumes
 from isolators.base import log, storage
@@ -142,7 +142,7 @@ class TaskVolumes:
 
     def _named(self, volume: Volume) -> str:
         name, request, store = volume.host_path, self._request, Volumes(self._request.state_dir)
-        if request.workspace and is_within(request.state_dir, f"{request.workspace.path}/{PRIVATE_FOLDER}"):
+        if not request.has_lasting_state:
             raise Failure(
                 f"the volume {name} would end with the task: the executor has no lasting state folder",
                 "Share the agent's /var/lib/gpuexec with it, or use a host path.",

@@ -100,6 +100,14 @@ def _find_call(line: str, program: str, first_word: str) -> Call | None:
     return Call.after(line, ends[-1]) if ends else None
 
 
+def _check_leading_redirections(call: Call) -> None:
+    """Refuses a redirection that stands before the executor's name, since it acts as one after it would."""
+    before = [token for token in tokens_of(call.line) if token.start < call.arguments[0].start]
+    for token in takewhile(lambda token: token.kind is not Kind.OPERATOR, reversed(before)):
+        if token.kind is Kind.REDIRECTION:
+            refuse(f"has applied the command's {token.text} outside the task")
+
+
 def check_line(line: str, program: str, words: Sequence[str], command: Sequence[str]) -> None:
     """Refuses a line in which the agent's shell acts on the task's command. Marathon's has its own check.
 
@@ -107,6 +115,7 @@ def check_line(line: str, program: str, words: Sequence[str], command: Sequence[
     for the agent's shell, so its variables, and all that comes before the command, are left to that shell."""
     if (call := _find_call(line, program, words[0])) is None:
         return
+    _check_leading_redirections(call)
     first = call.command_start(len(words) - len(command), command) or 0
     check_stays_inside(call, words, first)
     for token in call.arguments[first:]:

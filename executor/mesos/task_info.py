@@ -142,6 +142,11 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
     mounted = (os.path.join(env.sandbox, volume.container_path) for volume in context.volumes)
     user = (context.executor.command and context.executor.command.user) or context.framework.user
     depends_on_mesoss_driver = env.has_own_rootfs and not host.config.gpu.driver_root
+    policy = host.config.policy
+    if os.geteuid() != 0 and (policy.users is not None or policy.groups is not None):
+        from executor.launch.policy import check_ids
+
+        check_ids(os.geteuid(), {os.getegid(), *os.getgroups()}, host.config)
     return TaskRequest(
         id=storage.random_name(),
         job=_with_resources(job, task),
@@ -152,7 +157,7 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
         offered_ports=offered_ports(task),
         rootfs=taskfs,
         workspace=Workspace(env.sandbox, env.sandbox_on_host),
-        # Without root the task runs as the executor's own user, whichever uid it sees inside.
+        # Without root the task has the executor's own ids, checked above, whichever uid it sees inside.
         confinement=Confinement(
             open_paths=[env.sandbox, *mounted], view=host.view, checks_user=os.geteuid() == 0
         ),

@@ -14,7 +14,8 @@ _COOKIE_DAYS = 30
 
 
 class Gate:
-    """Admits a request only if it is addressed to this host and has the token.
+    """Admits a request only if it is addressed to this host and, if a token is set, has it. Static files need
+    no token.
 
     Another site can point its own name at this host, and so have a browser read these pages. Its requests
     carry that name in their Host header, and are refused."""

@@ -4,6 +4,7 @@ The folder has links to Mesos's own programs, and a script that starts gpuexec a
 
 import os
 import shlex
+import stat
 import sys
 import zlib
 from collections.abc import Iterator
@@ -132,6 +133,16 @@ def known_folders(state_dir: str) -> Iterator[str]:
     for name in storage.list_folder(notes):
         if (note := storage.read_record(f"{notes}/{name}", _Location)) and os.path.isdir(note.path):
             yield note.path
+
+
+def closed_folder(folder: str) -> str | None:
+    """Returns a folder on the way to the launcher folder's gpuexec that other users cannot enter, if any."""
+    origin = storage.read_record(f"{folder}/{_RECORD}", _Origin)
+    for path in map(os.path.realpath, (origin.python, origin.package) if origin else ()):
+        while (path := os.path.dirname(path)) != "/":
+            if not os.stat(path).st_mode & stat.S_IXOTH:
+                return path
+    return None
 
 
 def staleness(folder: str) -> tuple[str, str] | None:

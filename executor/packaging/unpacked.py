@@ -1,4 +1,7 @@
-"""Completes the folder that the single file's script has unpacked. This is the first Python that it runs."""
+"""Completes the folder that single_file.sh has unpacked. This is the first Python that the script runs.
+
+Relinking a program points it at the loader and libraries in that folder, so that it needs none of the host's.
+"""
 
 import errno
 import os
@@ -19,7 +22,7 @@ def home() -> str:
 def finish(final: str) -> None:
     """Relinks the unpacked programs for the path `final`, and moves the unpacked folder there.
 
-    If the folder is `final` already, it serves only this start, and is marked as temporary."""
+    If the folder is `final` already, it could not be put in a lasting place, and is marked as temporary."""
     import json
     from pathlib import Path
 

@@ -88,9 +88,13 @@ class FolderTree:
     """A Tree that reads a folder of this host.
 
     `is_overlay` says that the folder is an overlay's upper layer. There a device with the number 0 stands for
-    a deleted file, and is left out."""
+    a deleted file, and is left out. `volumes` are the relative paths at which the task had a volume. Only the
+    task saw those files, so reading there is an error, and does not give an empty folder."""
 
-    def __init__(self, path: str, seen_at: Sequence[str] = (), *, is_overlay: bool = False) -> None:
+    def __init__(
+        self, path: str, seen_at: Sequence[str] = (), *, is_overlay: bool = False, volumes: Sequence[str] = ()
+    ) -> None:
+        self._volumes = set(volumes)
         self.top, self.seen_at, self.cursor = top_folder(), seen_at, Cursor(path)
         self._is_overlay = is_overlay
         self._kernel_filesystems = set[int]()
@@ -114,12 +118,17 @@ class FolderTree:
             raise Invalid("it is the kernel's", "Read it with `gpuexec exec`.", EXIT_USAGE)
         return fd
 
+    def _check_is_no_volume(self, folder: Node) -> None:
+        if self._volumes and folder.path in self._volumes:
+            raise OSError(errno.EXDEV, "it is a volume, so its files are in the volume's own folder")
+
     def child(self, folder: Node, name: bytes) -> Node | None:
         at = self._check(self.cursor.at(folder))
         try:
             found = os.lstat(name, dir_fd=at)
             link = os.readlink(name, dir_fd=at) if stat.S_ISLNK(found.st_mode) else b""
         except FileNotFoundError:
+            self._check_is_no_volume(folder)
             return None
         if self._is_overlay and stat.S_ISCHR(found.st_mode) and not found.st_rdev:
             return None
@@ -127,7 +136,9 @@ class FolderTree:
         return Node(folder, Entry(name, found.st_mode, found.st_size, found.st_mtime_ns, inode, link))
 
     def children(self, folder: Node) -> Iterator[Node]:
-        for name in os.listdir(b"/proc/self/fd/%d" % self._check(self.cursor.at(folder))):
+        if not (names := os.listdir(b"/proc/self/fd/%d" % self._check(self.cursor.at(folder)))):
+            self._check_is_no_volume(folder)
+        for name in names:
             if node := self.child(folder, name):
                 yield node
 

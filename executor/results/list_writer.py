@@ -8,7 +8,7 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import msgspec
@@ -137,7 +137,9 @@ class _Writer:
         return tree.top.entry
 
 
-def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int, began: int = 0) -> None:
+def write_list(
+    folder: str, sandbox: str, seen_at: str, root: str, room: int, began: int = 0, volumes: Sequence[str] = ()
+) -> None:
     """Writes the list of a task's sandbox and kept root into `folder`.
 
     Up to `room` bytes of small results go in the list itself, which saves the reader a request for each."""
@@ -146,7 +148,7 @@ def write_list(folder: str, sandbox: str, seen_at: str, root: str, room: int, be
         stack.callback(storage.remove_file, unfinished)
         file = stack.enter_context(open(unfinished, "xb"))
         writer = _Writer(file, folder, room)
-        tree = stack.enter_context(FolderTree(sandbox, [seen_at]))
+        tree = stack.enter_context(FolderTree(sandbox, [seen_at], volumes=volumes))
         own = writer.tree(tree, resolve(tree, tree.top, OUTPUT_FOLDER.encode()))
         has_root = os.path.isdir(root)
         written = writer.tree(stack.enter_context(FolderTree(root, is_overlay=True))) if has_root else None

@@ -57,6 +57,8 @@ class Summary(storage.Record):
     labels: dict[str, str] = {}  # noqa: RUF012
     folder_is_the_sandbox: bool = False
     """Whether `folder` is itself the task's sandbox, as it is for a plain command under Mesos."""
+    volumes_in_sandbox: list[str] = []  # noqa: RUF012
+    """The relative paths of the sandbox's folders that had a volume mounted on them."""
     is_forgotten: bool = False
     """Whether the task loses its logs at its end, and is then listed only while it has unfetched results."""
 

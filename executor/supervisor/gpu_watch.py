@@ -72,6 +72,7 @@ class GpuWatch:
         )
         settings = config.gpu
         self._settings, self._state_dir = settings, task.request.state_dir
+        self._can_quarantine = task.request.has_lasting_state
         self.health = Health(settings.health, container.gpus)
         self._meter = GpuMeter(self.health, settings, task)
         self._quarantined: set[str] = set()
@@ -157,7 +158,9 @@ class GpuWatch:
 
     def _hardware_failure(self, fault: Fault) -> Failure:
         remedy = "Run the task again on another GPU."
-        if self._settings.health.quarantine:
+        if not self._can_quarantine:
+            remedy += " This executor cannot quarantine this one, so tell the operator."
+        elif self._settings.health.quarantine:
             try:
                 # The first report of a fault says most, so a later one must not replace it.
                 if fault.quarantined_uuid not in self._quarantined:

@@ -131,5 +131,6 @@ class Handover:
         root, room = f"{folder}/{ROOT_FOLDER}", 0 if request.job.disk else _ROOM_IN_A_LIST
         noted = written.read(request.state_dir, request.id)
         kept = holdings.measure(sandbox, root, noted.fingerprint if noted else None, is_brief=is_brief)
-        self._write_list(folder, sandbox, request.sandbox_path, root, room, noted.began if noted else 0)
+        began = noted.began if noted else 0
+        self._write_list(folder, sandbox, request.sandbox_path, root, room, began, request.volumes_in_sandbox)
         return kept

@@ -57,13 +57,14 @@ class Registration:
             name=job.name,
             mesos_task_id=request.external_id,
             owner=request.owner,
-            image=job.image,
+            image=job.image or request.rootfs_name,
             folder=workspace.on_host if workspace else folder,
             processes=[process.name for process in job.processes],
             ports=dict(request.ports),
             labels=dict(request.labels),
             folder_is_the_sandbox=bool(workspace and workspace.is_the_sandbox),
             is_forgotten=request.is_forgotten,
+            volumes_in_sandbox=request.volumes_in_sandbox,
             created=self.record.created,
             stamp=storage.next_stamp(state_dir),
             output_offsets={"stdout": os.fstat(1).st_size, "stderr": os.fstat(2).st_size}
@@ -158,6 +159,9 @@ class Registration:
         from executor.results import retention
 
         state_dir, config = self._request.state_dir, self._config
+        if self._request.dry_run:
+            # A dry run has no summary, so its folder would pass for a task whose record is damaged.
+            storage.remove_tree(self._history.folder_of(self.record.id))
         if self._is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
             try:
                 cleanup.remove_files(state_dir, self.record)

@@ -22,6 +22,7 @@ from executor.supervisor.meter import Meter
 from executor.supervisor.processes import ProcessEnding, Wiring
 from executor.supervisor.stages import Stage
 from executor.supervisor.streams import Streams
+from isolators.base import log
 from isolators.base.loop import Loop
 from isolators.base.units import Size
 from isolators.errors import (
@@ -148,6 +149,11 @@ class RunningTask:
             return replace(stopped, exit_code=code)
         outcome = execution.own_outcome()
         if outcome and not outcome.exit_code:
+            if not self.container.oom_kills():
+                return outcome
+            if self._request.rules.fails_at_any_oom:
+                return self._why_it_failed(None, None)
+            log.warning("the task has exited 0, but one of its processes ran out of memory and was killed")
             return outcome
         failed = self._why_it_failed(outcome, ending)
         if self.gpu_watch:

@@ -18,7 +18,7 @@ from contextlib import suppress
 
 import msgspec
 
-from isolators.base import linux, storage
+from isolators.base import linux, storage, userns
 from isolators.leasing.record import (
     ROOTS_FOLDER,
     SHARED_FOLDER,
@@ -118,7 +118,7 @@ def _holder(folder: str, uid: int) -> str:
     if uid == os.geteuid():
         return "a task of yours"
     # A user namespace gives all other users one id.
-    if uid == int(storage.read_text("/proc/sys/kernel/overflowuid") or 0):
+    if userns.is_inside() and uid == int(storage.read_text("/proc/sys/kernel/overflowuid") or 0):
         return "another user's task (`gpuexec gpus` says whose)"
     with suppress(KeyError):
         return f"a task of {pwd.getpwuid(uid).pw_name}'s"

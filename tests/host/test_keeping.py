@@ -201,7 +201,7 @@ def test_a_nearly_full_disk_refuses_new_tasks_and_spares_running_ones(boot, root
     running = host.start(rootfs, after="read _; echo w > /model")
     host.says(rootfs, "head -c 19000000 /dev/zero > /big", "--name=hog")
     assert_refused(host.run(None, "true"), "nearly full", " hog (18.", "`gpuexec rm TASK`")
-    assert "1 ended tasks keep 18." in host.gpuexec("doctor").stdout
+    assert "ended tasks keep 18." in host.gpuexec("doctor").stdout
     assert running.communicate("\n") == ("", "") and running.returncode == 0
     host.output("gpuexec", "rm", "hog"), host.says(None, "true")
 
@@ -215,3 +215,18 @@ def test_one_that_fails_spares_no_other_from_kill_or_rm(host, rootfs):
     assert (result.returncode, result.stdout) == (125, "ended\n") and "has not ended" in result.stderr
     host.output("gpuexec", "rm", "--force", "second")
     assert second.wait(30) and names(host) == ["first"]
+
+
+def test_a_dry_run_and_the_doctor_leave_no_task(boot, rootfs):
+    host = boot()
+    host.output("gpuexec", "run", "--dry-run", "--image", rootfs, "--", "true")
+    assert host.json("usage") == []
+    host.gpuexec("doctor")
+    assert host.json("ps", "--all") == []
+
+
+def test_a_volume_in_the_sandbox_is_not_copied_as_an_empty_folder(host, rootfs, folder):
+    flags = "--name=mounted", "-v", f"{folder}:/mnt/mesos/sandbox/data"
+    host.says(rootfs, "echo w > $MESOS_SANDBOX/data/model", *flags)
+    for path in ("data", "data/model", "."):
+        assert_refused(host.gpuexec("cp", f"mounted:{path}", folder / "copy"), "it is a volume")

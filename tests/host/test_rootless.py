@@ -196,6 +196,6 @@ def test_a_config_that_cannot_be_reached_is_not_taken_for_none(host, user):
     host.configure("")
     host.path("/etc/gpuexec").chmod(0o700)
     try:
-        assert_refused(user.run(None, "true"), "cannot read Permission denied", code=2)
+        assert_refused(user.run(None, "true"), "cannot read", "Permission denied", code=2)
     finally:
         host.path("/etc/gpuexec").chmod(0o755)

@@ -1,7 +1,7 @@
 """How a plain command ends, and what its framework hears, under gpuexec and under Mesos's own executor."""
 
 import pytest
-from support import eventually
+from support import eventually, need
 from support.plain_tasks import duration, in_both_roots, output
 
 IDLE = "echo ready; while :; do sleep 0.1; done"
@@ -178,3 +178,10 @@ def test_a_task_that_does_not_checkpoint_is_stopped_when_the_agent_dies(new_plai
     finally:
         framework.cluster.start_agent()
     assert task.until().state == "TASK_LOST"
+
+
+@in_both_roots
+def test_a_task_fails_if_any_of_its_processes_runs_out_of_memory(plain, image):
+    need(plain.cluster.has_memory_cgroup, "a v1 memory cgroup")
+    task = plain.start("dd if=/dev/zero bs=600M count=1 | wc -c; sleep 2", image)
+    assert task.until("TASK_FAILED").reason == "REASON_CONTAINER_LIMITATION_MEMORY"

@@ -131,6 +131,7 @@ def test_what_the_agents_shell_does_itself_is_refused(marathon, cmd, phrase):
         ("exec ./x $TWO a\nb", "ended the task's command at '\\n'"),
         ('"${PWD}/x" a *.txt', "matched *.txt"),
         ("./x --image i -- a > b", "command's >"),
+        ("cd .; > b ./x --image i -- a", "command's >"),
         ("./x a $(echo b)", "run $(echo b)"),
         ("./x a | cat", "command's |"),
         ("./x a & wait", "command's &"),

@@ -39,7 +39,8 @@ def sandbox_of(task: Summary) -> FolderTree:
     """Opens the sandbox that the task itself could see. The Mesos sandbox around it may hold credentials."""
     try:
         with folder_beneath(task, () if task.folder_is_the_sandbox else ("sandbox",)) as folder:
-            return FolderTree(f"/proc/self/fd/{folder}", (*SEEN_AT, task.folder))
+            seen_at = *SEEN_AT, task.folder
+            return FolderTree(f"/proc/self/fd/{folder}", seen_at, volumes=task.volumes_in_sandbox)
     except (FileNotFoundError, NotADirectoryError):
         why = (
             "It went with the task, because of --rm."

@@ -48,7 +48,8 @@ def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
         {"uuid": s.uuid, "utilization": s.utilization, "memory_used": s.memory_used} for s in usage.gpus
     ]
     entry: dict[str, Any] = documents.plain(task)
-    del entry["format"], entry["stamp"], entry["is_forgotten"], entry["folder_is_the_sandbox"]
+    for internal in ("format", "stamp", "is_forgotten", "folder_is_the_sandbox", "volumes_in_sandbox"):
+        del entry[internal]
     return entry | {"cpu_seconds": usage.cpu_seconds, "memory": usage.memory, "gpu_usage": samples}
 
 

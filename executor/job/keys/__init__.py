@@ -10,6 +10,6 @@ base with fields, so each file's class extends that of the file before it, and `
     scheduling    instances, parameters and placement
 
 To add a key, give it a field with a default in its concern's class, and check it in one of that class's
-`_check_` methods. Its flag goes in job/flags.py, and its row in docs/reference.md. Every launch imports all
-of these files, which is why there are few.
+`_check_` methods, which `Job.__post_init__` calls by name. Its flag goes in job/flags.py, and its row in
+docs/reference.md. Every launch imports all of these files, which is why there are few.
 """

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from executor.config import Config
 from executor.job.model import Job
-from executor.job.request import Confinement, Workspace
+from executor.job.request import Confinement, Rules, Workspace
 from executor.mesos import wire
 from executor.mesos.command.flags import Flags
 from executor.mesos.plain_fields import command_of, rlimits_of, with_plain_fields
@@ -60,7 +60,8 @@ def _mounted_in(rootfs: str) -> dict[str, bool]:
 def _volumes(rootfs: str, mounted: Mapping[str, bool], sandbox: str) -> Iterator[Volume]:
     for path, is_read_only in mounted.items():
         is_ours = path == sandbox or re.fullmatch(f"{_KERNEL_MOUNTS}|{_USUAL_DEVICES}", path)
-        if not (is_ours or _is_device(rootfs + path)):
+        # A mount that a later one has covered, as a volume at /etc covers /etc/hosts, is no longer there.
+        if not is_ours and os.path.lexists(rootfs + path) and not _is_device(rootfs + path):
             yield Volume(rootfs + path, path, is_read_only, frozenset(["bind"]))
 
 
@@ -136,6 +137,11 @@ def _config(config: Config, flags: Flags, devices: tuple[str, ...]) -> Config:
     )
 
 
+def _image_name(task: wire.TaskInfo) -> str | None:
+    image = task.container and task.container.mesos and task.container.mesos.image
+    return image.docker.name if image and image.docker else None
+
+
 def read_command(
     task: wire.TaskInfo, context: ExecutorContext, flags: Flags, inherited: Mapping[str, str]
 ) -> ParsedTask:
@@ -157,6 +163,13 @@ def read_command(
         # The agent measures the sandbox itself, if it is set to.
         job=replace(request.job, disk=None),
         rootfs=rootfs,
+        rootfs_name=_image_name(task),
+        mounted_by_others=[
+            os.path.normpath(volume.container_path)
+            for volume in (*(task.container.volumes if task.container else ()), *context.volumes)
+            if not volume.container_path.startswith("/")
+        ],
+        rules=Rules(fails_at_any_oom=True),
         workspace=Workspace(sandbox, sandbox, is_the_sandbox=True),
         confinement=Confinement(
             open_paths=[sandbox, rootfs] if rootfs else [sandbox],
