@@ -11,17 +11,19 @@ import msgspec
 
 from executor import documents
 from executor.config import load_config, state_folder
-from executor.framework import placement
-from executor.framework.code_store import with_code_sent
-from executor.framework.limitations import limitation_of
-from executor.framework.offers import Lot
-from executor.framework.task_builder import Deployment, Member, TaskBuilder, check_submittable, demand_of
-from executor.framework.wire import Offer
-from executor.job import packing
+from executor.job import packing, publishing
 from executor.job.job_file import read_job, with_absolute_paths
 from executor.job.model import Job
-from executor.mesos.wire import TERMINAL_STATES, TaskStatus
+from executor.mesos.wire import TERMINAL_STATES, Label, Labels, TaskStatus
+from executor.scheduler.policy import placement
+from executor.scheduler.policy.limitations import limitation_of
+from executor.scheduler.pools.mesos.api.wire import Offer
+from executor.scheduler.pools.mesos.offers import Lot
+from executor.scheduler.pools.mesos.task_builder import Member, TaskBuilder, check_submittable, demand_of
+from executor.scheduler.store.code import with_code_sent
+from executor.scheduler.store.records import Deployment
 from executor.state.volumes import Volumes
+from isolators.base import log
 from isolators.errors import EXIT_USAGE, Failure, Invalid
 
 __all__ = ["Failure", "Job", "Result", "load_job", "result", "task_info", "why_not"]
@@ -82,12 +84,17 @@ def task_info(
     """Builds the TaskInfo that runs the job on these offers, and raises a Failure if the job does not fit."""
     deployment = Deployment(executor_image=executor_image, executor_command=executor_command, taskfs=taskfs)
     check_submittable(job, deployment)
+    if unkept := publishing.unkept_by_mesos(job.publish):
+        log.warning("%s", unkept)
     if job.gang:
         raise Invalid("a gang is more than one TaskInfo", "Set each member's variables in `env`.", EXIT_USAGE)
     if why := why_not(job, offers):
         raise Failure(why, "Decline the offer.")
     lot = _lot(offers)
-    [task] = TaskBuilder(job, deployment).build([Member(task_id, job.instance, lot.offers[0], lot.pool)])
+    labels = Labels(tuple(Label(*pair) for pair in job.labels.items())) if job.labels else None
+    [task] = TaskBuilder(job, deployment, labels=labels).build(
+        [Member(task_id, job.instance, lot.offers[0], lot.pool)]
+    )
     return dict(msgspec.to_builtins(task))
 
 

@@ -116,6 +116,8 @@ def require_root(purpose: str, remedy: str = "Use sudo.") -> None:
 
 def printable(text: str) -> str:
     """Escapes control characters, so that text from a job or an image cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

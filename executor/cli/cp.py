@@ -2,6 +2,7 @@
 
 import argparse
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.handles.files import copy_out
 from executor.handles.lookup import find
 from isolators.errors import EXIT_USAGE, Invalid
@@ -17,10 +18,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-L", "--follow-link", action="store_true", help="make every link lead to its file, where it can"
     )
     parser.add_argument("target", metavar="DEST", help="a file or a folder, or - for standard output")
+    add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     name, colon, given = args.source.partition(":")
     if not (name and colon):
         raise Invalid(f"{args.source!r} is not ID:PATH", "To send a file to a task, use --file.", EXIT_USAGE)
-    return copy_out(find(name), given, args.target, follows_links=args.follow_link)
+    return copy_out(find(name, where_from(args)), given, args.target, follows_links=args.follow_link)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.documents import env_file
 from executor.handles.contract import Command
 from executor.handles.lookup import find
@@ -20,8 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="by default the task's")
     parser.add_argument("-w", "--workdir", metavar="FOLDER", help="by default the task's")
-    parser.add_argument("task", metavar="TASK", help="a task of this host, or JOB.INSTANCE through your ssh")
+    parser.add_argument("task", metavar="TASK", help="a task of this host, or JOB.INSTANCE")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+    add_scheduler_flag(parser)
 
 
 def _variables(args: argparse.Namespace) -> dict[str, str]:
@@ -34,6 +36,6 @@ def main(args: argparse.Namespace) -> int:
     argv = [*args.words, "--", *args.command] if args.words and args.command else args.words or args.command
     if not argv:
         raise Invalid("there is no command to run", "Give one after the task's id.", EXIT_USAGE)
-    handle = find(args.task)
+    handle = find(args.task, where_from(args))
     command = Command(argv, _variables(args), args.user, args.workdir, args.interactive, args.tty)
     return handle.execute(command, args.config)

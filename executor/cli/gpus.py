@@ -12,11 +12,11 @@ from executor.cli.flags.master_flags import add_master_flags, destination_from
 from executor.cli.main import add_verb
 from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
-from executor.framework.attributes import agent_attributes
 from executor.integrations import docker_hook
 from executor.integrations.docker_config import daemon_config, runtime_config
 from executor.integrations.installation import Installation
 from executor.observer import gpu_listing
+from executor.scheduler.policy.attributes import agent_attributes
 from isolators.base import log
 from isolators.base.cgroups import host_cgroups
 from isolators.base.units import Size
@@ -58,6 +58,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _print(entries: list[dict[str, Any]]) -> None:
     def use(entry: dict[str, Any]) -> str:
+        if entry["promised_to"]:
+            return f"promised to {entry['promised_to']}"
         return entry["holder"] or (
             "MIG" if entry["mig_enabled"] else "free" if entry["leasable"] else "not leasable"
         )
@@ -104,7 +106,7 @@ def _check(args: argparse.Namespace) -> int:
 
 def _list_cluster(args: argparse.Namespace) -> None:
     from executor.cli.printing import cluster
-    from executor.framework.cluster_view import read_cluster
+    from executor.scheduler.pools.mesos.cluster_view import read_cluster
 
     if args.verb or args.docker_config or args.mesos_attributes:
         raise Invalid("--master only lists a cluster's GPUs", "Run the rest on an agent.", EXIT_USAGE)

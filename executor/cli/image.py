@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from executor import cleanup
-from executor.cli.flags.master_flags import deployment_from, destination_from
+from executor.cli.flags.master_flags import choices_from, destination_from
 from executor.cli.main import add_verb
 from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import Config, load_config, state_folder
@@ -60,9 +60,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _pull_on_agents(args: argparse.Namespace, config: Config) -> int:
-    from executor.framework import cluster_pull
+    from executor.scheduler.pools.mesos.errands import cluster_pull
 
-    destination, deployment = destination_from(args, config.submit), deployment_from(args, config.submit)
+    destination, deployment = (
+        destination_from(args, config.submit),
+        choices_from(args, config.submit).deployment,
+    )
     jobs = [cluster_pull.job_for(reference, args.user, args.constraints) for reference in args.images]
     code = 0
     for pulled in cluster_pull.pull(jobs, destination, deployment, args.gpus or 0, args.wait):

@@ -2,6 +2,7 @@
 
 import argparse
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.handles.batch import Batch
 from executor.job.flags import argument_type, duration
 from executor.job.keys.supervision import signal_named
@@ -18,10 +19,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-s", "--signal", type=argument_type(signal_named), help="only send this to its command"
     )
+    add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    batch = Batch(args.tasks)
+    batch = Batch(args.tasks, where_from(args))
     if args.signal:
         batch.do(lambda handle: handle.send_signal(int(args.signal)))
     else:

@@ -3,6 +3,7 @@
 import argparse
 import re
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.handles.contract import LogChoice
 from executor.handles.lookup import find
 from executor.job.flags import argument_type
@@ -24,7 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-p", "--process", metavar="NAME", help="only this process's")
     parser.add_argument("--executor", action="store_true", help="show gpuexec's own log instead")
+    add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    return find(args.task).show_logs(LogChoice(args.follow, args.tail, args.process, args.executor))
+    return find(args.task, where_from(args)).show_logs(
+        LogChoice(args.follow, args.tail, args.process, args.executor)
+    )

@@ -16,7 +16,8 @@ from isolators.errors import as_failure
 # command that was called is imported.
 _COMMANDS = {
     "run": "run a task on this host",
-    "submit": "run a job on a Mesos cluster",
+    "submit": "put a job in the queue, for this host or a Mesos cluster",
+    "queue": "show everyone's running jobs, and the waiting ones in their order",
     "attach": "follow a job or a task, and fetch results that are missing",
     "retry": "run a submitted job's failed instances again",
     "ps": "list this host's tasks, or submitted jobs",
@@ -30,6 +31,7 @@ _COMMANDS = {
     "prune": "remove all ended tasks and jobs, or the old ones",
     "gpus": "list or check this host's GPUs, or clear a quarantine",
     "usage": "report the GPU-hours that were held and used",
+    "scheduler": "be the team's scheduler, for every user of this machine",
     "observer": "serve a web page of this host's GPUs and tasks",
     "driver": "show, build, verify or remove driver volumes",
     "image": "pull, export, list or remove images",

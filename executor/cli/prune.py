@@ -3,6 +3,7 @@
 import argparse
 import time
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.handles.lookup import every_ended
 from executor.job.flags import duration
 from isolators.base import log
@@ -14,11 +15,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--older-than", type=duration, metavar="DURATION", help="only those that ended this long ago"
     )
+    add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     count = size = code = 0
-    for handle, ended in every_ended():
+    for handle, ended in every_ended(where_from(args)):
         if args.older_than is None or time.time() - ended >= args.older_than:
             try:
                 size += handle.remove()

@@ -3,6 +3,7 @@
 import argparse
 
 from executor.cli.flags.master_flags import add_master_flags, destination_from
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.handles import lookup
@@ -13,17 +14,18 @@ from isolators.errors import EXIT_USAGE, Invalid
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", nargs="?", metavar="ID", help="only this task, or this job's instances")
     parser.add_argument("-a", "--all", action="store_true", help="ended ones too, with their sizes")
-    parser.add_argument("--jobs", action="store_true", help="list the jobs that were submitted from here")
+    parser.add_argument("--jobs", action="store_true", help="list your submitted jobs")
     parser.add_argument(
         "--prometheus", action="store_true", help="print metrics for the node exporter's textfile collector"
     )
     add_json_flag(parser)
     add_master_flags(parser, "a cluster's tasks")
+    add_scheduler_flag(parser)
 
 
 def _list_cluster(args: argparse.Namespace) -> None:
     from executor.cli.printing import cluster
-    from executor.framework.cluster_view import read_cluster
+    from executor.scheduler.pools.mesos.cluster_view import read_cluster
 
     if args.task or args.jobs or args.all or args.prometheus:
         remedy = "Leave out the other choices, or --master: a job's own record knows its master."
@@ -35,9 +37,9 @@ def _list_cluster(args: argparse.Namespace) -> None:
 def _status(args: argparse.Namespace) -> Status:
     if args.task:
         find = lookup.find_job if args.jobs else lookup.find
-        return find(args.task).status()
-    if args.jobs:
-        return lookup.status_of_jobs(ended_too=args.all)
+        return find(args.task, where_from(args)).status()
+    if args.jobs or args.scheduler:
+        return lookup.status_of_jobs(where_from(args), ended_too=args.all)
     return lookup.status_of_tasks(ended_too=args.all and not args.prometheus)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.handles.batch import Batch
 from executor.job.flags import argument_type
 from isolators.base.units import LONGEST_SECONDS, Duration
@@ -20,10 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="until SIGKILL; by default the task's own grace, and -1 for no limit",
     )
+    add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    batch = Batch(args.tasks)
+    batch = Batch(args.tasks, where_from(args))
     batch.stop(None if args.grace is None else float(args.grace))
     batch.print_names()
     return batch.exit_code

@@ -1,4 +1,4 @@
-"""`gpuexec usage`: reports the GPU-hours that were held and used on this host."""
+"""`gpuexec usage`: reports the GPU-hours that were held and used."""
 
 import argparse
 import math
@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from executor import cleanup
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.cli.printing.tables import print_json, print_table
 from executor.config import state_folder
 from executor.observer import usage
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--csv", action="store_true", help="print CSV")
+    add_scheduler_flag(parser)
 
 
 def _hours(value: float) -> str:
@@ -44,10 +46,10 @@ def main(args: argparse.Namespace) -> int:
         math.inf if args.until is None else usage.moment(args.until, now),
     )
     if os.geteuid() != 0:
-        print("gpuexec: these are your own tasks; only root sees root's", file=sys.stderr)
+        print("gpuexec: these are your own tasks; only root sees everyone's", file=sys.stderr)
     with step("read the ledger"):
         cleanup.recover(state_dir)
-        for entry in usage.entries(ledger, state_dir, report.since, time.time()):
+        for entry in usage.from_everywhere(ledger, state_dir, report.since, where_from(args)):
             report.add(entry)
     if ledger.unreadable:
         log.warning(

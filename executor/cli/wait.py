@@ -2,6 +2,7 @@
 
 import argparse
 
+from executor.cli.flags.scheduler_flags import add_scheduler_flag, where_from
 from executor.handles.lookup import find
 from isolators.base import log
 
@@ -10,11 +11,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "tasks", nargs="+", metavar="TASK", help="a task's or a job's id, its start, or a name"
     )
+    add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     # Every name is looked up first, so that a mistyped name is refused before any wait.
-    handles, code = [find(name) for name in args.tasks], 0
+    handles, code = [find(name, where_from(args)) for name in args.tasks], 0
     for handle in handles:
         end = handle.wait()
         if end.missing:

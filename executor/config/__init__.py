@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from executor import documents
 from executor.config.images import ImageSettings
+from executor.config.queue import QueueSettings
 from executor.config.submit import SubmitSettings
 from executor.config.wrapper import WrapperSettings
 from executor.job.keys.program import VERSION, check_version
@@ -58,7 +59,7 @@ class IdRange:
 
 
 class PolicySettings(Settings, frozen=True):
-    """The [policy] table: what a job that comes through Mesos may ask for."""
+    """The [policy] table: what a job that comes through Mesos, or through a team's scheduler, may ask for."""
 
     host_paths: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
@@ -106,6 +107,7 @@ class Config(Settings, frozen=True):
     history_output: Size | None = None
     announcer: AnnouncerSettings = AnnouncerSettings()
     submit: SubmitSettings = SubmitSettings()
+    queue: QueueSettings = QueueSettings()
     wrapper: WrapperSettings = WrapperSettings()
     isolators: dict[str, dict[str, Any]] = {}  # noqa: RUF012
     roles: dict[str, dict[str, Any]] = {}  # noqa: RUF012
@@ -209,7 +211,11 @@ def state_folder() -> str:
         return os.path.abspath(chosen)
     if os.geteuid() == 0:
         return STATE_FOLDER
+    return usual_state_folder(os.path.expanduser("~"), os.environ.get("XDG_STATE_HOME"))
+
+
+def usual_state_folder(home: str, state_home: str | None = None) -> str:
+    """Returns the state folder of a user other than root who has not named one."""
     # The host's name is in the path because a cluster's hosts share a home folder. Each would otherwise take
     # the others' tasks for crashed ones.
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(home, "gpuexec", os.uname().nodename)
+    return os.path.join(state_home or f"{home}/.local/state", "gpuexec", os.uname().nodename)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _BELOW = "..."
 # These keys are read with no task at hand, and so with no role.
-NOT_BY_ROLE = ("version", "history", "submit", "wrapper", "roles")
+NOT_BY_ROLE = ("version", "history", "submit", "queue", "wrapper", "roles")
 
 
 class Layer(NamedTuple):

@@ -4,8 +4,9 @@ from isolators.contract import Settings
 
 
 class SubmitSettings(Settings, frozen=True):
-    """The [submit] table: defaults for the flags of the same names, and how to reach agents."""
+    """The [submit] table: defaults for `submit`'s flags, and the other settings of submitted jobs."""
 
+    scheduler: str | None = None
     master: str | None = None
     executor_image: str | None = None
     executor_command: str | None = None

@@ -16,6 +16,7 @@ from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
 from executor.packaging import launcher_dir
 from executor.results.retention import ended_tasks
+from executor.results.tally import Tally
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import programs
 from isolators.base.cgroups import host_cgroups, placement
@@ -226,6 +227,7 @@ class Doctor:
 
     def _kept(self) -> Iterator[Finding]:
         sizes = [each.kept.size for each in ended_tasks(self._state_dir)]
+        sizes.append(Tally().add(f"{self._state_dir}/jobs").size)
         detail = f"ended tasks keep {Size(sum(sizes))}, until `gpuexec rm` or `gpuexec prune`"
         yield Finding("kept", "ok", detail)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from executor.handles.contract import Handle
 from executor.handles.lookup import find
 from executor.results.delivery import ResultsMissing
+from executor.scheduler.whereabouts import Where
 from isolators.base import log
 from isolators.errors import Failure, one_line
 
@@ -13,11 +14,11 @@ class Batch:
     """The tasks and jobs that a command was given. One for which a step has failed is left out of later
     steps."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], where: Where) -> None:
         self.exit_code, self._handles = 0, dict[str, Handle]()
         for name in names:
             try:
-                self._handles[name] = find(name)
+                self._handles[name] = find(name, where)
             except Failure as failure:
                 self._report(failure)
 

@@ -79,7 +79,7 @@ class FollowChoice(NamedTuple):
     keeps_running: bool = False
     """If set, a signal ends only the command, and leaves the job running."""
     wait: float | None = None
-    """The command gives up after this many seconds with nothing running and no offer that fits."""
+    """The command gives up after this many seconds with nothing running and no room."""
 
 
 class Command(NamedTuple):

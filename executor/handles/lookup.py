@@ -1,9 +1,9 @@
 """Finds the task of this host, or the submitted job, that an id or a name stands for.
 
-Only this module tells the two apart. It imports the code for jobs only when a job is meant.
+Only this module tells the two apart. It imports the code for jobs, and asks a scheduler, only when a job may
+be meant.
 """
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -13,44 +13,57 @@ from executor.handles.contract import Handle, Status
 from executor.handles.task import status as task_status
 from executor.handles.task.handle import TaskHandle
 from executor.job.references import is_job_reference
+from executor.scheduler.whereabouts import Where, may_have_jobs
 from executor.state.history import History
+from isolators.base import log
+from isolators.errors import Failure
 
 
-def _names_a_job(text: str) -> bool:
+def _job_named(text: str, where: Where) -> Handle | None:
     """Decides between a task and a job of one name: a running task, else a job not over, else the newer."""
-    if is_job_reference(text):
-        return True
-    if not text or not os.path.isdir(f"{(state_dir := state_folder())}/jobs"):
-        return False
-    from executor.framework.record import Jobs
+    tasks = History(state_folder()).all()
+    if not text or any(text == task.id for task in tasks):
+        return None
+    # A submitted job's own tasks have its name too, and are reached through the job.
+    is_a_jobs = re.compile(r"job-\w{12}\.").match
+    own = [task for task in tasks if not is_a_jobs(task.mesos_task_id or "")]
+    rivals = [task for task in own if text in (task.name, task.mesos_task_id)]
+    if any(task.ended is None for task in rivals) or any(text == task.mesos_task_id for task in tasks):
+        return None
+    try:
+        if not may_have_jobs(where):
+            return None
+        from executor.handles.job.finding import match
 
-    if not (jobs := [target.record for target in Jobs(state_dir).candidates(text)]):
-        return False
-    tasks = History(state_dir).all()
-    if any(text in (task.id, task.mesos_task_id) for task in tasks):
-        return False
-    # On an agent, a submitted job's own tasks have its name too.
-    rivals = [t for t in tasks if t.name == text and not re.match(r"job-\w{12}\.", t.mesos_task_id or "")]
-    if not rivals or any(task.ended is None for task in rivals):
-        return not rivals
-    is_newer = (jobs[0].stored.stamp or jobs[0].stored.created) > (rivals[0].stamp or rivals[0].created)
-    return is_newer or not all(job.progress().is_over for job in jobs)
+        found = match(text, where)
+    except Failure as failure:
+        if not (rivals or any(task.id.startswith(text) for task in tasks)):
+            raise
+        log.warning("no job is looked for: %s", failure.problem)
+        return None
+    is_older = (
+        found
+        and rivals
+        and found.found.is_over
+        and found.found.stamp < (rivals[0].stamp or rivals[0].created)
+    )
+    return found.handle if found and not is_older else None
 
 
-def find(text: str, *, takes_over: bool = False) -> Handle:
-    """Returns the task or job that `text` names. `takes_over` says that the caller is about to attach."""
-    if _names_a_job(text):
-        return find_job(text, takes_over=takes_over)
+def find(text: str, where: Where) -> Handle:
+    if is_job_reference(text) or where.scheduler not in (None, "local"):
+        return find_job(text, where)
+    if job := _job_named(text, where):
+        return job
     cleanup.recover(state_dir := state_folder())
     return TaskHandle(state_dir, History(state_dir).find(text))
 
 
-def find_job(text: str, *, takes_over: bool = False) -> Handle:
+def find_job(text: str, where: Where) -> Handle:
     """Returns the submitted job that `text` names, even if a task of this host has the same name."""
-    from executor.handles.job.handle import JobHandle
-    from executor.handles.job.targets import find_target
+    from executor.handles.job import finding
 
-    return JobHandle(find_target(text, takes_over=takes_over, any_attempt=not takes_over))
+    return finding.find_job(text, where)
 
 
 def status_of_tasks(*, ended_too: bool) -> Status:
@@ -58,17 +71,20 @@ def status_of_tasks(*, ended_too: bool) -> Status:
     return task_status.of_all(state_dir, ended_too=ended_too)
 
 
-def status_of_jobs(*, ended_too: bool) -> Status:
+def status_of_jobs(where: Where, *, ended_too: bool) -> Status:
     from executor.handles.job import status as job_status
 
-    return job_status.of_all(state_folder(), ended_too=ended_too)
+    return job_status.of_all(where, ended_too=ended_too)
 
 
-def every_ended() -> Iterator[tuple[Handle, float]]:
+def every_ended(where: Where) -> Iterator[tuple[Handle, float]]:
     """Yields this host's ended tasks and the jobs that are over, each with the time of its end."""
-    cleanup.recover(state_dir := state_folder())
-    yield from ((TaskHandle(state_dir, task), task.ended) for task in History(state_dir).all() if task.ended)
-    if os.path.isdir(f"{state_dir}/jobs"):
-        from executor.handles.job.handle import ended_jobs
+    if where.scheduler in (None, "local"):
+        cleanup.recover(state_dir := state_folder())
+        yield from (
+            (TaskHandle(state_dir, task), task.ended) for task in History(state_dir).all() if task.ended
+        )
+    if may_have_jobs(where):
+        from executor.handles.job.finding import ended_jobs
 
-        yield from ended_jobs(state_dir)
+        yield from ended_jobs(where)

@@ -17,7 +17,7 @@ from isolators.errors import EXIT_USAGE, Invalid, brief
 _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
-    *("instances", "gang", "retries", "placement", "stop_all", "warn_signal", "inherit"),
+    *("instances", "gang", "retries", "placement", "priority", "stop_all", "warn_signal", "inherit"),
     *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart"),
 )
 _ADDED_TO_THE_FILES = (
@@ -64,6 +64,8 @@ def add_rare_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--dns-search", action="append", metavar="DOMAIN")
     add("--dns-option", "--dns-opt", dest="dns_options", action="append", metavar="OPTION")
     add("--stop-signal", metavar="SIGNAL", help="by default the image's, else TERM")
+    add("-l", "--label", action="append", metavar="K=V", help="for `ps --json` and `usage --by label:K`")
+    add("--label-file", action="append", metavar="FILE", help="a label on each line")
     add("--restart", metavar="no|always|on-failure[:N]", help="run the command again when it ends")
 
 
@@ -150,6 +152,12 @@ def _secrets(entries: list[str]) -> dict[str, str]:
     return sources
 
 
+def _labels(args: argparse.Namespace) -> dict[str, str]:
+    files, entries = (getattr(args, key, None) or [] for key in ("label_file", "label"))
+    entries = [*(entry for path in files for entry in env_file.entries(path)), *entries]
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
 def _respelt(given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     """Returns the flags' values with Docker's spellings turned into job keys."""
     # A path alone is a volume with no name.
@@ -189,13 +197,15 @@ def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping
     )
     given |= {"env": env, "secrets": _secrets(args.secret), "volumes": args.volume, "rlimits": args.rlimits}
     given |= {key: getattr(args, key, None) or [] for key in _ADDED_TO_THE_FILES}
+    given |= {"labels": _labels(args), "after": getattr(args, "after", None) or []}
     given = _respelt(given, args)
     flags = with_absolute_paths(documents.convert(given, Job, "the command line"), folder)
     replaced = {volume.container_path for volume in flags.volumes}
     volumes = (*(v for v in job.volumes if v.container_path not in replaced), *flags.volumes)
     changes = {key: getattr(flags, key) for key in given}
     changes |= {key: getattr(job, key) + changes[key] for key in _ADDED_TO_THE_FILES}
-    changes |= {key: getattr(job, key) | changes[key] for key in ("env", "secrets", "rlimits")}
+    changes |= {key: getattr(job, key) | changes[key] for key in ("env", "secrets", "rlimits", "labels")}
+    changes["after"] = job.awaited_jobs + flags.awaited_jobs
     changes["volumes"] = volumes
     if args.command:
         changes |= {"processes": (), "order": ()}

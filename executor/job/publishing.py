@@ -95,3 +95,10 @@ def by_name(entries: Iterable[str]) -> list[Published]:
         port if isinstance(port.outer, str) else port._replace(outer=f"{port.protocol}{port.inner}")
         for port in parse(entries)
     ]
+
+
+def unkept_by_mesos(entries: Sequence[str]) -> str | None:
+    """Returns a warning if the job names a port of the host's, which under Mesos is not the job's to
+    choose."""
+    fixed = next((port for port in parse(entries) if isinstance(port.outer, int)), None)
+    return fixed and f"Mesos chooses the host's port for {fixed.inner}, so it will not be {fixed.outer}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from executor.job import masking
-from executor.job.keys.supervision import Destination, DockerCheck, HealthCheck
+from executor.job.keys.supervision import USUAL_GRACE, Destination, DockerCheck, HealthCheck
 from executor.job.model import Job
 from executor.job.owner import Owner
 from executor.job.templates import inner_ports
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 PRIVATE_FOLDER = ".gpuexec"
 KEPT_FOLDER = f"{PRIVATE_FOLDER}/kept"
 """The folder of a Workspace that holds what an ended task wrote in its root, and the list of its files."""
-
-_DOCKERS_GRACE = 10.0
 
 
 class Workspace(Struct, frozen=True):
@@ -48,12 +46,16 @@ class Workspace(Struct, frozen=True):
 class Confinement(Struct, frozen=True, kw_only=True):
     """Marks a job whose author is not the host's operator.
 
-    The config's policy applies to such a job, and its task never leaves the caller's cgroups."""
+    The config's policy applies to such a job."""
 
     open_paths: Sequence[str]
     """The paths that the job may mount whatever the policy. Its relative paths start at the first."""
     view: HostView
     checks_user: bool
+    submitter: User | None = None
+    """If this is set, the job may name only those paths of the host's that this user can read."""
+    stays_in_cgroups: bool = True
+    """Whether the task must stay in the caller's cgroups, as it must in a Mesos container."""
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -108,6 +110,9 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Further folders that a task with no image must not see."""
 
     # What it finds there
+    code_archive: str | None = None
+    """The path of the job's code, if the front end itself has put it there. The policy does not apply to
+    it."""
     sandbox_path: str | None = None
     """The path at which the task sees its sandbox, or None if the sandbox is not mounted."""
     mounted_by_others: Sequence[str] = ()
@@ -163,7 +168,11 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def kill_grace(self) -> float:
-        return _DOCKERS_GRACE if self.job.kill_grace is None else self.job.kill_grace
+        return USUAL_GRACE if self.job.kill_grace is None else self.job.kill_grace
+
+    @property
+    def stays_in_cgroups(self) -> bool:
+        return self.confinement is not None and self.confinement.stays_in_cgroups
 
     @property
     def keeps_files(self) -> bool:
@@ -227,6 +236,7 @@ class Outcome(Struct, frozen=True):
     by_shutdown: bool = False
     """Whether the task was stopped only because its executor was shut down or lost its agent."""
     kept: Kept | None = None
+    cpu_seconds: float | None = None
     wait_status: int | None = None
     """The command's own exit status, or the negated number of the signal that ended it."""
 

@@ -10,6 +10,7 @@ from executor.config import Config
 from executor.job.request import Confinement
 from executor.launch.policy import check_host_path, check_mountable, full_path
 from isolators.base import linux, storage
+from isolators.base.paths import is_within
 from isolators.errors import Invalid
 
 
@@ -31,6 +32,7 @@ def pinned_host_path(
     scratch: str,
     *,
     only_listed: bool = False,
+    is_image: bool = False,
 ) -> str:
     """Checks a job's host path against the policy, and returns a pin of what the path leads to.
 
@@ -46,6 +48,10 @@ def pinned_host_path(
         check_host_path(
             path, os.readlink(handle := f"/proc/self/fd/{fd}"), writable, confinement, config, state_dir
         )
+        if confinement.submitter and not is_within(os.readlink(handle), confinement.open_paths[0]):
+            from executor.launch.own_rights import check_readable
+
+            check_readable(confinement.submitter, path, full, fd, is_image=is_image)
         if only_listed:
             check_mountable(os.readlink(handle), confinement, config)
         return pin(fd, scratch)

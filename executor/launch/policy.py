@@ -167,7 +167,7 @@ def full_path(path: str, confinement: Confinement) -> str:
     return confinement.view.reach(os.path.join(confinement.open_paths[0], path))
 
 
-def _host_paths(job: Job) -> Iterator[tuple[str, bool]]:
+def host_paths(job: Job) -> Iterator[tuple[str, bool]]:
     """Yields each host path that the job names, and whether the task may write to it."""
     if job.image and is_local_image(job.image):
         yield job.image, False
@@ -183,6 +183,6 @@ def check_as_written(
 ) -> None:
     """Makes every check that needs no image. It opens none of the job's paths."""
     check_job(job, has_image, config)
-    for path, writable in _host_paths(job):
+    for path, writable in host_paths(job):
         real = os.path.realpath(full_path(path, confinement))
         check_host_path(path, real, writable, confinement, config, state_dir)

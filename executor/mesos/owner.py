@@ -1,40 +1,40 @@
-"""Works out whom a Mesos task belongs to, for the ledger."""
+"""Works out whom a Mesos task belongs to."""
 
-import re
-
-from executor.job.masking import masked
 from executor.job.model import Job
-from executor.job.owner import Owner
+from executor.job.owner import LONGEST, Owner, labels_to_keep
 from executor.mesos import wire
+from isolators.edits import User
 
-_SUBMITTER = "gpuexec.submitter"
-_MOST_LABELS, _LONGEST = 32, 256
-# A framework may keep a credential in a label, and the ledger is kept for long and shown to many.
-_SOUNDS_SECRET = "secret|passw|token|credential|auth(?!or)|key$|cert"
+SUBMITTER = "gpuexec.submitter"
+"""The label, of a task or else of its framework, that names the user who submitted the task."""
+OWN_RIGHTS = "gpuexec.own_rights"
+"""The label of a task that may name only those paths of the agent's that its own user can read."""
+
+# These labels are for the executor, and are not the user's own.
+_OURS = SUBMITTER, OWN_RIGHTS, "gpuexec.checkpoint"
 
 
 def _pairs(labels: wire.Labels | None) -> dict[str, str]:
     return {label.key: label.value for label in labels.labels} if labels else {}
 
 
+def submitter_of(task: wire.TaskInfo, job: Job) -> User | None:
+    """Returns the ids of a task that has the label OWN_RIGHTS. Raises ValueError if they are not numbers."""
+    if OWN_RIGHTS not in _pairs(task.labels):
+        return None
+    uid, gid = map(int, (job.user or "").split(":"))
+    return User(uid, gid, (gid, *map(int, job.groups)))
+
+
 def owner_of(
     task: wire.TaskInfo, executor: wire.ExecutorInfo, framework: wire.FrameworkInfo, job: Job
 ) -> Owner:
-    submitter = _pairs(framework.labels).get(_SUBMITTER)
-    user = submitter or (executor.command and executor.command.user) or framework.user
-    secrets = [source.partition(":")[2] for source in job.secrets.values()]
     labels = _pairs(task.labels)
-    # This label is for the executor, and differs from task to task.
-    labels.pop("gpuexec.checkpoint", None)
+    submitter = labels.get(SUBMITTER) or _pairs(framework.labels).get(SUBMITTER)
+    user = submitter or (executor.command and executor.command.user) or framework.user
     return Owner(
-        user=user[:_LONGEST] or None,
+        user=user[:LONGEST] or None,
         role=task.role,
-        # Each submitted job is a framework with a name of its own.
-        framework="gpuexec submit" if submitter else framework.name[:_LONGEST] or None,
-        labels={
-            key[:_LONGEST]: "***"
-            if re.search(_SOUNDS_SECRET, key.lower())
-            else masked(value, secrets, slice(_LONGEST))
-            for key, value in list(labels.items())[:_MOST_LABELS]
-        },
+        framework="gpuexec submit" if submitter else framework.name[:LONGEST] or None,
+        labels=labels_to_keep(job.labels | {k: v for k, v in labels.items() if k not in _OURS}, job.secrets),
     )

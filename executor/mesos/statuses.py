@@ -99,6 +99,8 @@ def terminal(task_id: Id, outcome: Outcome, *, had_started: bool, succeeded: boo
         labels["driver_errors"] = len(outcome.notes)
     if outcome.kept:
         labels["kept"] = msgspec.json.encode(outcome.kept).decode()
+    if outcome.cpu_seconds is not None:
+        labels["cpu_seconds"] = round(outcome.cpu_seconds, 3)
     if outcome.gpu_usage:
         labels["gpu_usage"] = msgspec.json.encode(outcome.gpu_usage).decode()
     notes = f" (the driver reported {'; '.join(outcome.notes)})" if outcome.notes else ""

@@ -18,7 +18,7 @@ from executor.job.request import Confinement, TaskRequest, Workspace
 from executor.mesos import inheritance, wire
 from executor.mesos.agent_host import AgentHost
 from executor.mesos.environment import AgentEnvironment
-from executor.mesos.owner import owner_of
+from executor.mesos.owner import owner_of, submitter_of
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, offered_ports, with_plain_fields
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _KILL_GRACE = Duration(3)
 # An NFS server keeps the locks of a host that has died for 90 s.
-_RESUME_WAIT = 120.0
+RESUME_WAIT = 120.0
 _NO_DRIVER_IN_THE_IMAGE = (
     "Mesos mounted no usable driver in the executor's image",
     "Add `ENV NVIDIA_VISIBLE_DEVICES=all` to that image, or run `gpuexec driver build` on the agent and give "
@@ -159,7 +159,10 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
         workspace=Workspace(env.sandbox, env.sandbox_on_host),
         # Without root the task has the executor's own ids, checked above, whichever uid it sees inside.
         confinement=Confinement(
-            open_paths=[env.sandbox, *mounted], view=host.view, checks_user=os.geteuid() == 0
+            open_paths=[env.sandbox, *mounted],
+            view=host.view,
+            checks_user=os.geteuid() == 0,
+            submitter=submitter_of(task, job),
         ),
         private_paths=host.private,
         caller_name=None if user in ("", "root") else user,
@@ -362,7 +365,7 @@ def _from_payload(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
         from executor.mesos.checkpoints import checkpoint_of
 
         checkpoint = checkpoint_of(as_sent, task, request.id)
-        request = replace(request, checkpoint=checkpoint, resume_wait=_RESUME_WAIT)
+        request = replace(request, checkpoint=checkpoint, resume_wait=RESUME_WAIT)
     return ParsedTask(
         _inheriting(request, context) if job.inherit else request, config, payload.successful_codes
     )

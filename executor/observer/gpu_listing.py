@@ -13,7 +13,9 @@ def _connection(link: Link) -> str:
     return f"NV{link.nvlinks}" if link.nvlinks else link.pcie
 
 
-def _entry(gpu: Gpu, holder: str | None, leasable: bool, links: Sequence[Link]) -> dict[str, Any]:
+def _entry(
+    gpu: Gpu, holder: str | None, promised_to: str | None, leasable: bool, links: Sequence[Link]
+) -> dict[str, Any]:
     objection = None if gpu.mig_enabled and not gpu.fault else allocator.objection(gpu, lambda _: None)
     ends = ((link, {link.first, link.second}) for link in links)
     return {
@@ -26,6 +28,7 @@ def _entry(gpu: Gpu, holder: str | None, leasable: bool, links: Sequence[Link]) 
         "mig_parent": gpu.mig.parent_uuid if gpu.mig else None,
         "leasable": leasable,
         "holder": holder,
+        "promised_to": promised_to,
         "fault": gpu.fault or (objection.problem if objection else None),
         "links": {(pair - {gpu.uuid}).pop(): _connection(link) for link, pair in ends if gpu.uuid in pair},
     }
@@ -34,4 +37,7 @@ def _entry(gpu: Gpu, holder: str | None, leasable: bool, links: Sequence[Link]) 
 def entries(gpus: list[Gpu], leasable: Sequence[Gpu], state_dir: str) -> list[dict[str, Any]]:
     """Returns the `gpus` of `gpuexec gpus --json`."""
     links, holders = topology.links(gpus), Leases(state_dir).holders()
-    return [_entry(gpu, holders.get(gpu.uuid), gpu in leasable, links) for gpu in gpus]
+    promises = Leases(state_dir).promises()
+    return [
+        _entry(gpu, holders.get(gpu.uuid), promises.get(gpu.uuid), gpu in leasable, links) for gpu in gpus
+    ]

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from executor.framework.access import Destination
 from executor.handles.contract import Absent
 from executor.observer.gate import Gate
 from executor.observer.routes import STATIC, Routes, as_json
 from executor.observer.watch import Watch
+from executor.scheduler.store.records import Destination
 from isolators.base import log
 from isolators.errors import Failure, Invalid, as_failure, describe_os_error, printable
 

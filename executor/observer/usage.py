@@ -3,6 +3,8 @@
 import csv
 import io
 import math
+import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 from msgspec import Struct, structs
 
 from executor.handles.task.live import live_tasks
+from executor.observer.users_ledgers import entries_of_users
+from executor.scheduler.whereabouts import Where, may_have_jobs
 from executor.state import accounts, records, tenants
 from executor.state.history import History
 from executor.state.ledger import Entry, Ledger
@@ -101,6 +105,26 @@ def entries(ledger: Ledger, state_dir: str, since: float, now: float) -> Iterato
         not_in_ledger.pop(entry.id, None)
         yield entry
     yield from not_in_ledger.values()
+
+
+def from_everywhere(ledger: Ledger, state_dir: str, since: float, where: Where) -> Iterator[Entry]:
+    """Yields this host's tasks, for root those of its other users too, and then the scheduler's tasks that
+    ran elsewhere. With --scheduler, only that scheduler's tasks are yielded."""
+
+    def of_folder(folder: str) -> Iterator[Entry]:
+        return entries(Ledger(folder), folder, since, time.time())
+
+    counted = set[str | None]()
+    if where.scheduler in (None, "local"):
+        of_users = entries_of_users(of_folder) if os.geteuid() == 0 else ()
+        for entry in entries(ledger, state_dir, since, time.time()):
+            counted.add(entry.mesos_task_id)
+            yield entry
+        yield from of_users
+    if may_have_jobs(where):
+        from executor.handles.job import overview
+
+        yield from (entry for entry in overview.ledger(where, max(since, 0)) if entry.id not in counted)
 
 
 def share_of(entry: Entry, since: float, until: float) -> float | None:

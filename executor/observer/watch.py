@@ -16,13 +16,13 @@ from typing import TypeVar
 import msgspec
 
 from executor.doctor.findings import Finding
-from executor.framework.access import Destination
-from executor.framework.cluster_view import AgentView, read_cluster
-from executor.framework.master_api import Master
 from executor.handles.task.live import ask_usage, live_tasks
 from executor.observer.cached import Cached
 from executor.observer.probe import GpuReading
 from executor.observer.series import Span
+from executor.scheduler.pools.mesos.api.master import Master
+from executor.scheduler.pools.mesos.cluster_view import AgentView, read_cluster
+from executor.scheduler.store.records import Destination
 from executor.state.traces import Point
 from isolators.errors import ASK_DOCTOR, Failure, brief
 

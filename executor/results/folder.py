@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from executor.results.tree import CHUNK, Entry, Node, top_folder
+from executor.results.tree import CHUNK, Entry, Node, top_folder, walk
 from isolators.errors import EXIT_USAGE, Invalid
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -172,3 +172,14 @@ def pieces_of(fd: int, extents: Sequence[tuple[int, int]] | None) -> Iterator[tu
             offset += len(data)
     if extents is not None:
         yield size, b""
+
+
+def open_to_owner(path: str) -> None:
+    """Lets the owner of a folder read all that is in it. This is for a caller that is not root."""
+    with suppress(OSError), FolderTree(path) as tree:
+        for node in walk(tree, tree.top):
+            needed = 0o500 if node.is_folder else 0o400 if node.is_file else 0
+            if node.entry.mode & needed != needed:
+                os.chmod(
+                    node.name, stat.S_IMODE(node.entry.mode) | needed, dir_fd=tree.cursor.at_parent(node)
+                )

@@ -56,6 +56,11 @@ class Execute(Message, tag="ExecuteAs"):
     cwd: str | None = None
 
 
+class Confine(Message):
+    """Limits this connection to running commands as the task's own user. A scheduler sends it, and then hands
+    the connection to the user who submitted the task."""
+
+
 class AskFiles(Message):
     pass
 
@@ -139,6 +144,15 @@ def open_files(folder: str) -> tuple[Root, Files]:
         os.close(fds[0])
 
 
+def _is_harmless(message: object, fds: list[int], process: Exec | None) -> bool:
+    """Whether a confined connection may send the message. The runtime gives a command's streams to the task's
+    user, so those must be pipes that have no name."""
+    if isinstance(message, Execute):
+        are_pipes = all(os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:") for fd in fds)
+        return are_pipes and len(fds) in (0, 3) and bool(message.argv) and not (message.user or process)
+    return message is None or isinstance(message, AskUsage) or (isinstance(message, Signal) and bool(process))
+
+
 class ControlServer:
     """Answers on the socket for one task. `running` returns None unless the task's container is up."""
 
@@ -154,6 +168,7 @@ class ControlServer:
         self._stop, self._send_signal = stop, send_signal
         self._listener = storage.listen(f"{record.folder}/control", socket.SOCK_SEQPACKET)
         self._connections: dict[socket.socket, Exec | None] = {}
+        self._confined = set[socket.socket]()
         self._listen()
 
     def _listen(self) -> None:
@@ -188,9 +203,9 @@ class ControlServer:
     def _serve(self, connection: socket.socket) -> None:
         fds: list[int] = []
         try:
-            message, fds = receive(connection, AskUsage | Stop | Signal | Execute | AskFiles)
+            message, fds = receive(connection, AskUsage | Stop | Signal | Execute | AskFiles | Confine)
             self._obey(connection, message, fds)
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
             self._reply(connection, Done(125, str(error)))
         finally:
             for fd in fds:
@@ -198,7 +213,11 @@ class ControlServer:
 
     def _obey(self, connection: socket.socket, message: object, fds: list[int]) -> None:
         process = self._connections[connection]
-        if isinstance(message, AskUsage):
+        if isinstance(message, Confine):
+            self._confined.add(connection)
+        elif connection in self._confined and not _is_harmless(message, fds, process):
+            self._reply(connection, Done(125, "only root may do that to a task of the team's scheduler"))
+        elif isinstance(message, AskUsage):
             self._reply(connection, self._usage())
         elif isinstance(message, Stop):
             # The connection closes when the task has ended.
@@ -253,6 +272,7 @@ class ControlServer:
 
     def _drop(self, connection: socket.socket) -> None:
         del self._connections[connection]
+        self._confined.discard(connection)
         self._loop.unwatch(connection.fileno())
         connection.close()
 

@@ -8,7 +8,7 @@ from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job import templates
 from executor.job.model import Job
-from executor.job.owner import Owner
+from executor.job.owner import Owner, labels_to_keep
 from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
@@ -38,7 +38,8 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
         job=templates.for_task(job, ports, task_id),
         holder=holder,
         state_dir=state_dir,
-        owner=Owner(user=caller(), framework="gpuexec run"),
+        owner=Owner(user=caller(), framework="gpuexec run", labels=labels_to_keep(job.labels, job.secrets)),
+        labels=job.labels,
         ports=ports,
         sandbox_path=sandbox,
         has_output=True,

@@ -37,11 +37,14 @@ class Registration:
         self._is_released = False
         state_dir, workspace, job = request.state_dir, request.workspace, request.job
         if not request.dry_run:
-            check_room(storage.make_folder(state_dir))
+            check_room(
+                storage.make_folder(state_dir),
+                names_holders=not (request.confinement and request.confinement.submitter),
+            )
         name = choice.name_for(request, config)
         self.backend = choice.backend_named(name, rootless=os.geteuid() != 0)
         limited = job.resources(config.resources).controllers
-        cgroups = self.backend.plan_cgroups(request.id, limited, confined=request.confinement is not None)
+        cgroups = self.backend.plan_cgroups(request.id, limited, confined=request.stays_in_cgroups)
         self.record = records.new_record(state_dir, request.id, request.holder, cgroups, workspace, name)
         self.lock = records.store(state_dir, self.record)
         # The guard is dismissed only after the files are gone.

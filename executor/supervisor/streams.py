@@ -135,9 +135,9 @@ class Streams:
             full.when_caught_up(resume)
         return full is not None
 
-    def input(self) -> int:
+    def input(self, *, as_pipe: bool = False) -> int:
         """Returns a descriptor for a process's standard input, which the caller closes."""
-        if not stat.S_ISREG(os.fstat(0).st_mode):
+        if not as_pipe and not stat.S_ISREG(os.fstat(0).st_mode):
             return os.dup(0)
         reader, writer = os.pipe()
         self._feed(writer)

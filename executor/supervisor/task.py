@@ -122,6 +122,7 @@ class Task:
             outcome = replace(outcome, wait_status=task.wait_status())
             with _cleaning_up():
                 usage = task.use()
+            outcome = replace(outcome, cpu_seconds=usage.cpu_seconds)
         with _cleaning_up():
             processes.close()
         for child in self._awaited_children:

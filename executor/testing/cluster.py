@@ -6,8 +6,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from executor.framework import transport
-from executor.framework.access import Access, Destination
+from executor.scheduler.pools.mesos.api import transport
+from executor.scheduler.pools.mesos.api.access import Access
+from executor.scheduler.store.records import Destination
 from executor.simulator.mesos import daemons, lab
 from executor.simulator.mesos.daemons import AGENT, MASTER
 from executor.testing.framework import RecordingFramework

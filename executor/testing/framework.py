@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 
-from executor.framework.access import Destination
-from executor.framework.master_api import Master
-from executor.framework.resources import OfferedResources, capacity
-from executor.framework.wire import Offer
 from executor.mesos.wire import TERMINAL_STATES, TaskStatus
+from executor.scheduler.policy.amounts import capacity
+from executor.scheduler.pools.mesos.api.master import Master
+from executor.scheduler.pools.mesos.api.wire import Offer
+from executor.scheduler.pools.mesos.resources import OfferedResources
+from executor.scheduler.store.records import Destination
 from executor.simulator.mesos.daemons import MASTER
 from executor.testing.host import GpuHost
 from executor.testing.waiting import eventually

@@ -17,7 +17,15 @@ from msgspec.structs import replace
 
 from isolators.base import linux, storage
 from isolators.errors import Failure
-from isolators.leasing.record import ROOTS_FOLDER, USERS_FOLDER, Lease, ProcessId, Tenant, own_shared_folder
+from isolators.leasing.record import (
+    PROMISE,
+    ROOTS_FOLDER,
+    USERS_FOLDER,
+    Lease,
+    ProcessId,
+    Tenant,
+    own_shared_folder,
+)
 
 _RACES = 30
 
@@ -61,7 +69,7 @@ class Leases:
         paths = (f"{self.folder}/{name}" for name in storage.list_folder(self.folder))
         return [lease for lease in (storage.read_record(path, Lease) for path in paths) if lease]
 
-    def _with_other_users(self) -> list[Lease]:
+    def of_all_users(self) -> list[Lease]:
         own = self.all()
         if not self.is_shared:
             return own
@@ -75,12 +83,18 @@ class Leases:
             from isolators.leasing import shared_leases
 
             shared_leases.publish(lease)
+            shared_leases.note_state_folder(os.path.dirname(self.folder))
 
     def publish_all(self) -> None:
         """Shows every lease to the other users. This is for tasks that were running when sharing began."""
         with self._locked():
             for lease in self.all():
                 self._write(lease)
+
+    def promise(self, lease: Lease) -> None:
+        """Writes a scheduler's promise. It takes no lock, since a promise holds no GPU."""
+        storage.make_folder(self.folder)
+        self._write(lease)
 
     def watch(self) -> int:
         """Returns a descriptor that turns readable when a lease changes."""
@@ -89,10 +103,20 @@ class Leases:
 
     def holders(self) -> dict[str, str]:
         names: dict[str, list[str]] = {}
-        for lease in self._with_other_users():
+        for lease in self.of_all_users():
             for uuid in lease.held:
                 names.setdefault(uuid, []).append(lease.shown_holder)
         return {uuid: ", ".join(holders) for uuid, holders in names.items()}
+
+    def promises(self) -> dict[str, str]:
+        """Returns the first task that waits for each GPU which nobody holds."""
+        leases = sorted(self.of_all_users(), key=lambda lease: -lease.since)
+        held = {uuid for lease in leases for uuid in lease.held}
+        return {uuid: lease.holder for lease in leases for uuid in lease.awaited if uuid not in held}
+
+    def is_waiting(self, task_id: str) -> bool:
+        lease = storage.read_record(self._path(task_id), Lease)
+        return bool(lease and lease.awaited)
 
     @staticmethod
     def _obstacles(mine: Lease, since: float, leases: Sequence[Lease]) -> Mapping[str, str]:
@@ -121,26 +145,34 @@ class Leases:
     ) -> list[U]:
         """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
         GPUs that a Mesos agent has `granted` are not subject to the queue, or to other users."""
-        known = self.all if granted else self._with_other_users
+        known = self.all if granted else self.of_all_users
         with self._locked():
             mine = storage.read_record(self._path(task_id), Lease)
-            since = mine.since if mine else storage.later_than(*(lease.since for lease in known()))
+            promise = None if granted else storage.read_record(self._path(PROMISE + task_id), Lease)
+            place = mine or promise
+            since = place.since if place else storage.later_than(*(lease.since for lease in known()))
             lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
             for _ in range(_RACES):
                 obstacles = self._obstacles(lease, 0 if granted else since, known())
                 free = [unit for unit in pool if unit.uuid not in obstacles]
                 if len(free) < count:
                     break
-                chosen = choose(free)[:count]
+                promised = [unit for unit in free if promise and unit.uuid in promise.awaited]
+                chosen = choose(promised if len(promised) >= count else free)[:count]
                 self._write(replace(lease, held=[unit.uuid for unit in chosen]))
                 # Other users do not take our lock, so one may have made the same choice meanwhile.
                 obstacles = self._obstacles(lease, 0, known()) if self.is_shared else {}
                 if not any(unit.uuid in obstacles for unit in chosen):
+                    if promise:
+                        self.release(promise.task_id)
                     return chosen
                 self._write(mine := lease)
                 free = [unit for unit in pool if unit.uuid not in obstacles]
                 time.sleep(os.urandom(1)[0] / 5000)
-            if queue and (waiting := replace(lease, awaited=[unit.uuid for unit in pool])) != mine:
+            if (
+                queue
+                and (waiting := replace(lease, awaited=[unit.uuid for unit in pool], needed=count)) != mine
+            ):
                 self._write(waiting)
         taken = "; ".join(f"GPU {unit.label} is {obstacles[unit.uuid]}" for unit in pool if unit not in free)
         if granted:
@@ -168,8 +200,9 @@ class Leases:
             self._write(replace(lease, is_unkillable=True))
 
     def tenant_lives(self, task_id: str) -> bool:
+        """Whether a lease that has no task is still in use, by another engine's container or a scheduler."""
         lease = storage.read_record(self._path(task_id), Lease)
-        return bool(lease and lease.tenant and not lease.tenant.process.has_ended())
+        return bool(lease and lease.process and not lease.process.has_ended())
 
     def release_unless_tenant_lives(self, task_id: str, patience: float = storage.BRIEF_LOCK_SECONDS) -> None:
         """Removes a lease that has no task, unless its container still runs.

@@ -10,6 +10,10 @@ from isolators.base.storage import Record, read_text
 SHARED_FOLDER = "/var/lib/gpuexec-leases"
 ROOTS_FOLDER, USERS_FOLDER = f"{SHARED_FOLDER}/root", f"{SHARED_FOLDER}/users"
 
+PROMISE = "promise-"
+"""Starts the id of a lease by which a scheduler keeps GPUs for its queue. If a task's id follows, that task
+takes the promise over."""
+
 # Counted from the field after the command's name in /proc/PID/stat.
 _START_TIME = 19
 
@@ -72,12 +76,21 @@ class Lease(Record):
     """The lease's place in the queue: later than every earlier lease's, whatever the clock does."""
     held: list[str] = []  # noqa: RUF012
     awaited: list[str] = []  # noqa: RUF012
+    needed: int = 0
+    """How many of the awaited GPUs the task needs."""
+    keeper: ProcessId | None = None
+    """The scheduler that has written a promise, which lasts only while that process lives."""
     tenant: Tenant | None = None
     is_unkillable: bool = False
 
     @property
     def shown_holder(self) -> str:
         return f"{self.holder}, which cannot be killed" if self.is_unkillable else self.holder
+
+    @property
+    def process(self) -> ProcessId | None:
+        """The process that the lease lasts for, if it is not the lease of one of gpuexec's own tasks."""
+        return self.tenant.process if self.tenant else self.keeper
 
     @property
     def shares(self) -> bool:

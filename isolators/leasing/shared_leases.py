@@ -29,6 +29,7 @@ from isolators.leasing.record import (
 )
 
 _MAX_BYTES = 64 << 10
+_STATE_LINK = ".state-"
 _MAX_PID = 1 << 22
 _CLOCK_SLACK = 86400.0
 
@@ -42,6 +43,8 @@ class _Published(storage.Record):
     process: ProcessId
     """The lease counts only while this process lives, because other users cannot remove a stale file."""
     is_unkillable: bool = False
+    needed: int = 0
+    is_promise: bool = False
 
 
 def start_sharing() -> None:
@@ -77,9 +80,7 @@ def publish(lease: Lease) -> None:
     is that supervisor."""
     folder = own_shared_folder()
     path, partial = f"{folder}/{lease.task_id}.json", f"{folder}/.{storage.random_name()}"
-    if lease.tenant:
-        process = lease.tenant.process
-    else:
+    if (process := lease.process) is None:
         process = earlier[0].process if (earlier := _read(path)) else ProcessId.of(os.getppid())
     record = _Published(
         since=lease.since,
@@ -87,6 +88,8 @@ def publish(lease: Lease) -> None:
         awaited=lease.awaited,
         process=process,
         is_unkillable=lease.is_unkillable,
+        needed=lease.needed,
+        is_promise=lease.keeper is not None,
     )
     try:
         with open(partial, "xb") as file:
@@ -95,6 +98,23 @@ def publish(lease: Lease) -> None:
         os.rename(partial, path)
     finally:
         storage.remove_file(partial)
+
+
+def note_state_folder(state_dir: str) -> None:
+    """Leaves a link to a user's state folder, by which root's `gpuexec usage` finds that user's ledger."""
+    if own_shared_folder() == USERS_FOLDER:
+        with suppress(OSError):
+            found = os.stat(state_dir)
+            os.symlink(state_dir, f"{USERS_FOLDER}/{_STATE_LINK}{found.st_dev}-{found.st_ino}")
+
+
+def state_folders_of_users() -> Iterator[tuple[str, int]]:
+    """Yields each path that `note_state_folder` was given, with the id of the user who gave it."""
+    with suppress(OSError):
+        for entry in os.scandir(USERS_FOLDER):
+            if entry.name.startswith(_STATE_LINK):
+                with suppress(OSError):
+                    yield os.readlink(entry.path), entry.stat(follow_symlinks=False).st_uid
 
 
 def _has_ended(process: ProcessId) -> bool:
@@ -112,9 +132,9 @@ def _has_ended(process: ProcessId) -> bool:
     return True
 
 
-def _holder(folder: str, uid: int) -> str:
+def _holder(folder: str, uid: int, is_promise: bool) -> str:
     if folder == ROOTS_FOLDER:
-        return "a task of root's"
+        return "a job in `gpuexec queue`" if is_promise else "a task of root's"
     if uid == os.geteuid():
         return "a task of yours"
     # A user namespace gives all other users one id.
@@ -136,16 +156,17 @@ def others(own_ids: set[str]) -> Iterator[Lease]:
             if folder == own_folder and uid == os.geteuid() and name.removesuffix(".json") in own_ids:
                 continue
             # Root's tasks can outlive their supervisors, and only their clean-up proves that they are gone.
-            is_vouched_for = folder == ROOTS_FOLDER or record.is_unkillable
+            is_vouched_for = (folder == ROOTS_FOLDER and not record.is_promise) or record.is_unkillable
             if record.process.boot_id != boot_id or (not is_vouched_for and _has_ended(record.process)):
                 with suppress(OSError):
                     os.unlink(f"{folder}/{name}")
                 continue
             yield Lease(
                 task_id=f"{folder}/{name}",
-                holder=_holder(folder, uid),
+                holder=_holder(folder, uid, record.is_promise),
                 since=min(record.since, time.time() + _CLOCK_SLACK),
                 held=record.held,
                 awaited=record.awaited,
+                needed=record.needed,
                 is_unkillable=record.is_unkillable,
             )

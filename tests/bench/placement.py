@@ -6,10 +6,10 @@ import msgspec
 
 from bench.common import Figure
 from bench.inside import timed
-from executor.framework.offers import OfferBook
-from executor.framework.task_builder import demand_of
-from executor.framework.wire import Offer
 from executor.job.model import Job
+from executor.scheduler.pools.mesos.api.wire import Offer
+from executor.scheduler.pools.mesos.offers import OfferBook
+from executor.scheduler.pools.mesos.task_builder import demand_of
 from isolators.gpu.request import GpuRequest
 
 DEMAND = demand_of(

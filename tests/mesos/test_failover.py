@@ -10,7 +10,8 @@ from support.cluster import MASTER, ZOOKEEPER
 from support.services import ZooKeeper
 from support.tls import TlsFront
 
-from executor.framework.access import Access, Destination
+from executor.scheduler.pools.mesos.api.access import Access
+from executor.scheduler.store.records import Destination
 
 
 def written(path):

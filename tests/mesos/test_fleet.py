@@ -10,7 +10,8 @@ from support.cluster import MASTER
 from support.images import put
 from support.packaging import CHECKOUT
 
-from executor.framework.access import Access, Destination
+from executor.scheduler.pools.mesos.api.access import Access
+from executor.scheduler.store.records import Destination
 from isolators.errors import Failure
 
 

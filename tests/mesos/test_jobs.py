@@ -12,9 +12,9 @@ import pytest
 from support import assert_refused, eventually
 from support.cluster import MASTER
 
-from executor.framework import transport
-from executor.framework.access import Destination
-from executor.framework.cluster_view import read_cluster
+from executor.scheduler.pools.mesos.api import transport
+from executor.scheduler.pools.mesos.cluster_view import read_cluster
+from executor.scheduler.store.records import Destination
 
 IMAGE = "--taskfs", "driverless"
 # The agents differ in their GPUs' numbers and in their ports.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from executor.backends.process_tree import mask, read
-from executor.framework.record import Jobs
+from executor.scheduler.store.records import Jobs
 from isolators.errors import Failure
 from soak.site import HUNG_SECONDS, until
 

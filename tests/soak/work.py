@@ -8,8 +8,8 @@ from typing import NamedTuple
 from support.cluster import MASTER
 from support.host import STATE
 
-from executor.framework.instance import task_id_of
-from executor.framework.record import Jobs
+from executor.scheduler.policy.instance import task_id_of
+from executor.scheduler.store.records import Jobs
 from executor.state.history import History
 from soak import stalled_reader
 from soak.plan import Work

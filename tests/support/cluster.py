@@ -6,7 +6,7 @@ import queue
 import uuid
 from contextlib import suppress
 
-from executor.framework.resources import OfferedResources
+from executor.scheduler.pools.mesos.resources import OfferedResources
 from executor.simulator.mesos.daemons import AGENT as AGENT
 from executor.simulator.mesos.daemons import MASTER
 from executor.testing import MesosCluster, RecordingFramework

@@ -6,13 +6,12 @@ import subprocess
 import sys
 
 import pytest
-
-from executor.framework.access import Destination
-from executor.framework.instance import Ending, Fate, Instance, State
-from executor.framework.record import Jobs, Step
 from executor.framework.storing import to_stored_job
-from executor.framework.task_builder import Deployment
+
 from executor.job.model import Job
+from executor.scheduler.policy.instance import Ending, Fate, Instance, State
+from executor.scheduler.pools.mesos.task_builder import Deployment
+from executor.scheduler.store.records import Destination, Jobs, Step
 from executor.state.history import History, Summary
 
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.framework.attributes import constraints_of
-from executor.framework.offers import SHUN_SECONDS, OfferBook
-from executor.framework.placement import Demand, Room, place, shortfall
-from executor.framework.resources import OfferedResources, capacity, port_numbers
-from executor.framework.wire import Offer
 from executor.job.model import Job
+from executor.scheduler.policy.attributes import constraints_of
+from executor.scheduler.policy.placement import Demand, Room, place, shortfall
+from executor.scheduler.pools.mesos.api.wire import Offer
+from executor.scheduler.pools.mesos.offers import SHUN_SECONDS, OfferBook
+from executor.scheduler.pools.mesos.resources import OfferedResources, capacity, port_numbers
 from isolators.gpu.requirements import Needs
 
 ONE_GPU = Demand({"gpus": 1})

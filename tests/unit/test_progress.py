@@ -2,19 +2,18 @@
 
 import msgspec
 import pytest
+from executor.framework.storing import to_stored_job
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.framework.access import Destination
-from executor.framework.display import Writer
-from executor.framework.instance import FINAL, Agent, Instance, State, task_id_of
-from executor.framework.progress import MAX_MOVES, Progress
-from executor.framework.record import Jobs, Step
-from executor.framework.resending import Reconciliation
-from executor.framework.storing import to_stored_job
-from executor.framework.task_builder import Deployment
+from executor.handles.job.showing.display import Writer
 from executor.job.model import Job
 from executor.mesos.wire import Id, Labels, TaskStatus
+from executor.scheduler.policy.instance import FINAL, Agent, Instance, State, task_id_of
+from executor.scheduler.policy.progress import MAX_MOVES, Progress
+from executor.scheduler.pools.mesos.resending import Reconciliation
+from executor.scheduler.pools.mesos.task_builder import Deployment
+from executor.scheduler.store.records import Destination, Jobs, Step
 from isolators.base.volumes import Volume
 from isolators.errors import Failure
 

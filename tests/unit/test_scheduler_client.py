@@ -5,9 +5,9 @@ import json
 import queue
 import threading
 
-from executor.framework.access import Destination
-from executor.framework.master_api import Master
-from executor.framework.subscription import Subscription
+from executor.scheduler.pools.mesos.api.master import Master
+from executor.scheduler.pools.mesos.api.subscription import Subscription
+from executor.scheduler.store.records import Destination
 
 
 def test_16_a_master_that_falls_silent_is_subscribed_to_again():

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from executor import api
 from executor.backends.process_tree import LiveProcess, mask, receivers
-from executor.framework.instance import Fate, Instance, State, ending_of
 from executor.job.request import Outcome
 from executor.mesos import statuses
 from executor.mesos.wire import Id, TaskStatus
+from executor.scheduler.policy.instance import Fate, Instance, State, ending_of
 from executor.supervisor.stages import TRANSITIONS, Action, Event, Stage, move
 from isolators.errors import Cause
 

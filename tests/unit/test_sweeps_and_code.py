@@ -1,15 +1,14 @@
 """What `--param` expands to, and what a retry or a kill does to a queue."""
 
 import pytest
+from executor.framework.storing import to_stored_job
 
 from executor import documents
-from executor.framework.access import Destination
-from executor.framework.instance import Agent, Ending, Fate
-from executor.framework.record import Jobs, Request, Step
-from executor.framework.storing import to_stored_job
-from executor.framework.task_builder import Deployment
 from executor.job import sweeps, templates
 from executor.job.model import Job
+from executor.scheduler.policy.instance import Agent, Ending, Fate
+from executor.scheduler.pools.mesos.task_builder import Deployment
+from executor.scheduler.store.records import Destination, Jobs, Request, Step
 from isolators.errors import Invalid
 
 AGENT = Agent("a", "a", "10.0.0.1:5051")

@@ -154,8 +154,8 @@ class DockerBackend(WithCgroups):
         with engine.doing("describe itself"):
             self._info = engine.api.info()
         is_systemds = self._info["CgroupDriver"] == "systemd"
-        self._parent = "" if is_systemds else _cgroup_parent(request.confinement is not None)
-        if request.confinement and not self._parent:
+        self._parent = "" if is_systemds else _cgroup_parent(request.stays_in_cgroups)
+        if request.stays_in_cgroups and not self._parent:
             raise Failure(
                 "Docker's systemd cgroup driver cannot put a container inside the Mesos container",
                 "Start dockerd with --exec-opt native.cgroupdriver=cgroupfs, or use the oci backend.",

@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from executor.config import Config
-from executor.documents import env_file
 from executor.job import publishing
 from executor.job.docker_spellings import truth
 from executor.job.flags import add_rare_job_flags, argument_type, duration
@@ -147,8 +146,6 @@ def add_docker_flags(parser: argparse.ArgumentParser) -> None:
     add("--health-start-interval", type=duration, help=argparse.SUPPRESS)
     add("--health-retries", type=int, default=0, metavar="N")
     add("--no-healthcheck", action="store_true", help="do not run the image's")
-    add("-l", "--label", action="append", default=[], metavar="K=V", help="shown by `ps --json`")
-    add("--label-file", action="append", default=[], metavar="FILE")
     add("--cidfile", metavar="FILE", help="write the task's id there")
     add("--log-opt", action="append", default=[], metavar="max-size=SIZE|max-file=N")
     add("--platform", type=argument_type(_own_platform), metavar="linux/ARCH", help="must be this host's")
@@ -234,16 +231,13 @@ def applied(args: argparse.Namespace, job: Job, config: Config) -> tuple[Job, Co
 
 
 def completed(args: argparse.Namespace, request: TaskRequest) -> TaskRequest:
-    """Adds Docker's health check and labels, which are not keys of a job, and writes the --cidfile."""
+    """Adds Docker's health check, which is not a key of a job, and writes the --cidfile."""
     test = ("NONE",) if args.no_healthcheck else ("CMD-SHELL", args.health_cmd) if args.health_cmd else None
     times = (
         round(seconds * 1e9)
         for seconds in (args.health_interval, args.health_timeout, args.health_start_period)
     )
     interval, timeout, start_period = times
-    entries = *(entry for path in args.label_file for entry in env_file.entries(path)), *args.label
-    if not all(entry.isprintable() for entry in entries):
-        raise Invalid("a label is not plain UTF-8 text", "Correct it.", EXIT_USAGE)
     if args.cidfile and not request.dry_run:
         try:
             with open(args.cidfile, "x") as file:
@@ -254,5 +248,4 @@ def completed(args: argparse.Namespace, request: TaskRequest) -> TaskRequest:
     return replace(
         request,
         docker_check=DockerCheck(test, interval, timeout, start_period, args.health_retries),
-        labels=dict(entry.partition("=")[::2] for entry in entries),
     )

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from executor.config.submit import SubmitSettings
 from isolators.errors import EXIT_USAGE, Invalid
 
-# `ps` and `gpus` have these flags too, and must not pay for importing the framework unless they are used.
+# `ps` and `gpus` have these flags too, and must not pay for importing the scheduler unless they are used.
 if TYPE_CHECKING:
-    from executor.framework.access import Destination
-    from executor.framework.task_builder import Deployment
+    from executor.scheduler.protocol import Choices
+    from executor.scheduler.store.records import Destination
 
 
 def add_master_flags(parser: argparse.ArgumentParser, lists: str | None = None) -> None:
@@ -33,36 +33,36 @@ def master_address(args: argparse.Namespace, settings: SubmitSettings) -> str | 
     return args.master or os.environ.get("GPUEXEC_MASTER") or settings.master
 
 
+def add_deployment_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--role", help="the role to ask for offers in; by default *")
+    add(
+        "--executor-image", metavar="NAME", help="run the executor in this image, from `gpuexec bundle image`"
+    )
+    add("--executor-command", metavar="SHELL", help="what the agent runs; by default gpuexec-executor")
+
+
+def choices_from(args: argparse.Namespace, settings: SubmitSettings | None = None) -> "Choices":
+    """Returns the cluster that the flags name. `settings`, if given, supply whatever they leave out."""
+    from executor.scheduler.protocol import Choices
+
+    given = {key: getattr(args, key, None) or None for key in Choices.__struct_fields__}
+    given["master"] = given["master"] or os.environ.get("GPUEXEC_MASTER") or None
+    choices = Choices(**given).with_full_paths()
+    if settings:
+        choices = choices.laid_over(Choices.of(settings))
+    if re.search(r"[\x00-\x20\x7f]", choices.role or ""):
+        raise Invalid(f"{choices.role!r} is not a role", "A role has no spaces.", EXIT_USAGE)
+    if not choices.master:
+        return choices
+    from executor.scheduler.pools.mesos.api.leader import with_plain_master
+
+    return with_plain_master(choices)
+
+
 def destination_from(args: argparse.Namespace, settings: SubmitSettings) -> "Destination":
-    """Returns the cluster that the flags name. The config supplies whatever they leave out."""
-    from executor.framework import leader
-    from executor.framework.access import Destination
-
-    def path(chosen: str | None) -> str | None:
-        return chosen and os.path.abspath(os.path.expanduser(chosen))
-
-    if not (address := master_address(args, settings)):
+    if (destination := choices_from(args, settings).destination) is None:
         raise Invalid(
             "no master is given", "Use --master HOST:PORT, or set submit.master in the config.", EXIT_USAGE
         )
-    if re.search(r"[\x00-\x20\x7f]", role := getattr(args, "role", None) or settings.role):
-        raise Invalid(f"{role!r} is not a role", "A role has no spaces.", EXIT_USAGE)
-    master, is_https = leader.normalized(address)
-    return Destination(
-        master=master,
-        role=role,
-        credential=path(args.credential or settings.credential),
-        tls=args.tls or settings.tls or is_https,
-        ca_file=path(args.ca_file or settings.ca_file),
-    )
-
-
-def deployment_from(args: argparse.Namespace, settings: SubmitSettings) -> "Deployment":
-    """Returns how agents are to start the executor. The config supplies whatever the flags leave out."""
-    from executor.framework.task_builder import Deployment
-
-    return Deployment(
-        executor_image=args.executor_image or settings.executor_image,
-        executor_command=args.executor_command or settings.executor_command,
-        taskfs=getattr(args, "taskfs", None),
-    )
+    return destination

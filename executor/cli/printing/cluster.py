@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterator, Sequence
 
 from executor.cli.printing.tables import print_json, print_table
-from executor.framework import wording
-from executor.framework.cluster_view import AgentView, Holder
+from executor.scheduler.pools.mesos.cluster_view import AgentView, Holder
+from isolators.base.units import clock
 
 
 def _since(holder: Holder) -> tuple[str | None, str | None]:
     if not holder.since:
         return None, None
     began = time.strftime("%Y-%m-%d %H:%M", time.localtime(holder.since))
-    return began, wording.clock(time.time() - holder.since)
+    return began, clock(time.time() - holder.since)
 
 
 def _gpu_rows(agent: AgentView) -> Iterator[tuple[object, ...]]:

@@ -9,9 +9,12 @@ EXAMPLES = {
     ],
     "gpuexec submit": [
         "gpuexec submit --master mesos:5050 --gpus 1 --image ubuntu:24.04 -- nvidia-smi",
-        "gpuexec submit --detach --instances 8 train.toml",
+        "gpuexec submit --detach --instances 8 --priority low train.toml",
+        "gpuexec submit --detach --after train --label team=nlp eval.toml",
         "gpuexec submit -d --name train --code . --output results --param lr=0.1,0.01 train.toml",
     ],
+    "gpuexec queue": ["gpuexec queue", "gpuexec queue --scheduler ssh://gpu-box --json"],
+    "gpuexec scheduler": ["gpuexec scheduler", "gpuexec scheduler --master mesos:5050"],
     "gpuexec attach": ["gpuexec attach train", "gpuexec attach --detach train"],
     "gpuexec retry": ["gpuexec retry train", "gpuexec retry --detach train.3"],
     "gpuexec ps": ["gpuexec ps --all", "gpuexec ps --jobs --json"],

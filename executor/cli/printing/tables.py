@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from executor import documents
 from isolators.errors import one_line
 
-_UNLIMITED = 10_000
-
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -18,16 +16,20 @@ def print_json(value: object) -> None:
     print(json.dumps(documents.plain(value), indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+def _width(text: str) -> int:
+    """Returns the columns that text takes on a terminal, where some characters take two."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
 
-    table = Table(*(Column(name, overflow="fold") for name in headings), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text("-" if cell is None else one_line(str(cell))) for cell in row))
-    # A UUID or a path that is wrapped cannot be copied.
-    console = Console(width=_UNLIMITED)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    return cell_len(text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints each row on one line, however long, since a UUID or a path that is wrapped cannot be copied."""
+    cells = [headings, *(["-" if cell is None else one_line(str(cell)) for cell in row] for row in rows)]
+    columns = []
+    for column in zip(*cells, strict=True):
+        width = max(widths := list(map(_width, column)))
+        columns.append([cell + " " * (width - own) for cell, own in zip(column, widths, strict=True)])
+    print("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))

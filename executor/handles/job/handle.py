@@ -1,219 +1,211 @@
 """The Handle of a submitted job, of one of its instances, or of one attempt of an instance."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 from executor.config import ConfigFlags, load_config, state_folder
-from executor.config.submit import SubmitSettings
-from executor.framework import background
-from executor.framework.agent_files import AgentFiles
-from executor.framework.instance import FINAL, LIVE, Instance, State, task_id_of
-from executor.framework.observe import Observer
-from executor.framework.progress import Progress
-from executor.framework.record import Request, Target
-from executor.framework.user_interface import Mode
 from executor.handles.contract import Command, End, FollowChoice, LogChoice, Place, Source, Status
-from executor.handles.job import agent_trees, logs, remote_shell, status
-from executor.handles.job.client import attend, mode_of
-from executor.handles.job.fetching import Fetched
-from executor.handles.job.retention import ended_records
-from executor.handles.job.targets import check_attempt, why_unattended
+from executor.handles.job import logs, remote_shell, status
+from executor.handles.job.following import attend, mode_of
+from executor.handles.job.showing.user_interface import announce
+from executor.handles.job.showing.wording import tally
+from executor.handles.task.execution import execute_confined
 from executor.handles.task.handle import TaskHandle
-from executor.results.tally import Tally
+from executor.results.tree import Tree
+from executor.scheduler import protocol
+from executor.scheduler.client import trees
+from executor.scheduler.client.connection import Scheduler, descriptor_from
+from executor.scheduler.client.job import SubmittedJob
+from executor.scheduler.policy.instance import FINAL, Instance, State, task_id_of
+from executor.scheduler.whereabouts import TEAMS_SOCKET
 from executor.state.history import History
 from isolators.base import log
-from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
+from isolators.errors import EXIT_USAGE, Failure, Invalid
 
-_LOOK_SECONDS = 0.5
-_CLIENT_SECONDS = 20.0
+_LOOK_SECONDS = 2.0
 _QUIET_SECONDS = 5.0
+_STOP_SPARE_SECONDS = 60.0
 
 
 class JobHandle:
     """Does for a submitted job what `Handle` describes."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self._record, self._number = target, target.record, target.number
-        self.id, self._fetched, self._grace = target.record.id, Fetched(target.record), 0.0
+    def __init__(
+        self, scheduler: Scheduler, job_id: str, number: int | None = None, attempt: int | None = None
+    ) -> None:
+        self._scheduler, self.id, self._number, self._attempt = scheduler, job_id, number, attempt
+        self._grace = 0.0
 
     @cached_property
-    def _observer(self) -> Observer:
-        """The job's state at its master. It is made late, as it needs credentials that `remove` does not."""
-        return Observer(self._record)
+    def _job(self) -> SubmittedJob:
+        job = SubmittedJob.described(self._scheduler, self.id)
+        if (self._number or 0) >= (count := job.stored.instances):
+            raise Invalid(
+                f"{self.id} has no instance {self._number}", f"They go from 0 to {count - 1}.", EXIT_USAGE
+            )
+        if self._attempt is not None and self._attempt not in job.attempts.get(self._number or 0, ()):
+            raise self._no_such_attempt("does not exist")
+        return job
 
-    def _chosen(self, progress: Progress) -> Sequence[Instance]:
-        return progress.instances if self._number is None else [progress.instances[self._number]]
+    def _no_such_attempt(self, why: str) -> Invalid:
+        problem = f"attempt {self._attempt} of {self.id}.{self._number} {why}"
+        return Invalid(problem, f"`gpuexec ps {self.id}.{self._number}` lists them.", EXIT_USAGE)
 
-    def _instances(self) -> Sequence[Instance]:
-        """Returns the chosen instances, each at its latest attempt unless an earlier attempt was named."""
-        instances, attempt = self._chosen(self._observer.progress()), self._target.attempt
-        if self._number is None or attempt is None or attempt == instances[0].attempt:
+    def _chosen(self) -> Sequence[Instance]:
+        """Returns the chosen instances as they stand now. An earlier attempt cannot be acted on."""
+        instances = self._job.progress.instances
+        if self._number is None:
             return instances
-        return [self._record.attempts()[self._number][attempt]]
+        if self._attempt not in (None, instances[self._number].attempt):
+            raise self._no_such_attempt("has ended")
+        return [instances[self._number]]
+
+    def _shown(self) -> Sequence[Instance]:
+        """Returns the chosen instances, each at its latest attempt unless an earlier attempt was named."""
+        job, number, attempt = self._job, self._number, self._attempt
+        is_earlier = number is not None and attempt not in (None, job.progress.instances[number].attempt)
+        return [job.attempts[number or 0][attempt or 0]] if is_earlier else self._chosen()
 
     @property
     def has_ended(self) -> bool:
-        return self._record.progress().is_over and (self._record.is_closed or not self._record.framework_id)
+        return self._job.progress.is_over
 
     def status(self) -> Status:
-        return status.of_instances(self._target, self._instances())
+        return status.of_instances(self._job, self._shown(), self._number, self._attempt)
 
     def _running_instance(self) -> Instance:
-        job = self._record.job
-        if self._number is None and job.instances > 1:
-            remedy = f"Name one, as in {self.id}.0."
-            raise Invalid(f"{self.id} has {job.instances} instances", remedy, EXIT_USAGE)
-        instance = self._observer.progress().instances[self._number or 0]
-        if instance.state is not State.RUNNING:
+        if self._number is None and (count := self._job.stored.instances) > 1:
+            raise Invalid(f"{self.id} has {count} instances", f"Name one, as in {self.id}.0.", EXIT_USAGE)
+        if (instance := self._chosen()[0]).state is not State.RUNNING:
             problem = f"{self.id}.{instance.number} is not running: it is {instance.state}"
             raise Failure(problem, "`gpuexec logs` and `cp` reach what it has left.")
         return instance
 
-    def execute(self, command: Command, config_flags: ConfigFlags) -> int:
-        """Runs the command directly if this host is the agent and the caller can see the task there.
-        Otherwise it goes through ssh."""
-        check_attempt(self._target, any_attempt=False)
-        instance, state_dir = self._running_instance(), state_folder()
+    def _execute(self, instance: Instance, command: Command, config_flags: ConfigFlags) -> int:
+        job, task_id, state_dir = self._job, task_id_of(self.id, instance), state_folder()
+        if address := self._scheduler.host:
+            return remote_shell.through_scheduler(address, task_id, command, load_config(config_flags).submit)
         for task in History(state_dir).all():
-            if task.mesos_task_id == task_id_of(self.id, instance):
+            if task.mesos_task_id == task_id:
                 return TaskHandle(state_dir, task).execute(command, config_flags)
-        return remote_shell.execute(self.id, instance, command, load_config(config_flags).submit)
+        if job.stored.destination:
+            return remote_shell.on_agent(task_id, instance, command, load_config(config_flags).submit)
+        with descriptor_from(TEAMS_SOCKET, protocol.Enter(self.id, instance.number)) as connection:
+            return execute_confined(connection, task_id, command)
 
-    def execute_through_ssh(self, command: Command, settings: SubmitSettings) -> int:
-        """Runs the command through ssh even if this host is the agent, as `submit -it` does."""
-        return remote_shell.execute(self.id, self._running_instance(), command, settings)
+    def execute(self, command: Command, config_flags: ConfigFlags) -> int:
+        """Runs the command directly if the caller can see the task on this host, through the team's scheduler
+        if that runs it here, and otherwise through ssh."""
+        instance = self._running_instance()
+        with self._job.held():
+            return self._execute(instance, command, config_flags)
 
     def attach(self, choice: FollowChoice) -> int:
-        """Follows the whole job, and takes it over if it has no client."""
-        record = self._record
-        if not record.attach():
-            if choice.detaches:
-                return 0
-            if not (background.pid_of(record) or record.progress().is_over):
-                problem = f"another client is attached to {self.id}"
-                raise Failure(problem, "`gpuexec logs -f` works beside it.")
-        return attend(record, mode_of(choice), choice.wait)
+        """Follows the whole job."""
+        self._chosen()
+        (job := self._job).resume()
+        with job.held():
+            return attend(job, mode_of(choice), choice.wait, since=job.view.standing.seen)
 
-    def wait(self) -> End:
-        check_attempt(self._target, any_attempt=False)
-        record, progress = self._record, self._record.progress()
-        while True:
-            if has_client := record.has_client:
-                for instance in record.news():
-                    progress.adopt(instance)
-                known = progress
-            else:
-                progress, known = record.progress(), self._observer.progress()
-            chosen = self._chosen(known)
-            if all(each.state in FINAL for each in chosen):
-                is_closing = self._number is None and not record.is_closed
-                if not has_client or not (is_closing or self._fetched.are_awaited(chosen)):
-                    break
-            elif not has_client and not any(each.state in LIVE for each in chosen):
-                raise Failure(why_unattended(record), f"`gpuexec attach -d {record.id}` resumes it.")
-            time.sleep(_LOOK_SECONDS / (5 if has_client else 1))
-        ending = (known.deciding() if self._number is None else chosen[0]).ending
-        code = ending.known_code if ending else 0
-        return End(EXIT_LAUNCH_FAILED if code is None else code, self._fetched.failure(chosen))
+    def retry(self, choice: FollowChoice, *, killed_too: bool) -> int:
+        """Runs again what has failed of the job or instance, follows the job, and returns the exit code."""
+        job, chosen = self._job, self._chosen()
+        wanted = {State.FAILED, State.KILLED} if killed_too or self._number is not None else {State.FAILED}
+        numbers = [each.number for each in chosen if each.state in wanted]
+        if job.progress.is_stopping and self._number is None:
+            raise Failure(f"{self.id} is still stopping", f"`gpuexec kill {self.id}` waits for that.")
+        if self._number is not None and not numbers:
+            remedy = "Submit it anew." if chosen[0].state in FINAL else "Wait for its end, or kill it first."
+            raise Failure(f"{self.id}.{self._number} has not failed: it is {chosen[0].state}", remedy)
+        if not numbers:
+            hint = "; --killed runs those that were stopped" if job.progress.counts[State.KILLED] else ""
+            announce("nothing of %s has failed (%s)%s", self.id, tally(job.progress), hint)
+            return 0
+        # A job that is not over still has its secrets. For any other, a missing one is found out first.
+        secrets = job.secrets() if job.progress.is_over or job.view.lacks_secrets else None
+        since = job.last_step
+        self._scheduler.tell(protocol.Retry(self.id, numbers, secrets))
+        job.refresh()
+        return attend(job, mode_of(choice), choice.wait, since=since)
 
-    def ask_to_stop(self, grace: float | None) -> None:
-        check_attempt(self._target, any_attempt=False)
-        self._grace = grace or 0
-        if self._number is None:
-            self._record.ask_to_stop(grace)
-        else:
-            self._record.request(Request(stop=self._number, grace=grace))
-
-    def _has_stopped(self, progress: Progress) -> bool:
-        if self._number is not None and not progress.is_over:
-            members = progress.instances if self._record.job.gang else self._chosen(progress)
-            return all(each.state in FINAL for each in members)
-        return progress.is_over and self._record.is_closed
-
-    def _await_client(self, is_done: Callable[[Progress], bool], limit: float | None) -> bool:
-        """Waits until the job's client has made `is_done` true, and then returns True.
-
-        Returns False if the job has no client, and this process then holds the record's lock. Raises once
-        `limit` seconds have passed."""
-        record = self._record
-        began, has_said, progress = time.monotonic(), False, record.progress()
-        while not record.attach():
-            for instance in record.news():
-                progress.adopt(instance)
-            if is_done(progress):
-                return True
+    def _await(self, is_done: Callable[[], bool], limit: float | None = None) -> None:
+        """Waits until `is_done`, for `limit` seconds at most in which no instance ends."""
+        job, began, has_said = self._job, time.monotonic(), False
+        while not is_done():
+            live = len(job.progress.live)
+            job.refresh(_LOOK_SECONDS)
+            began = time.monotonic() if len(job.progress.live) < live else began
+            if limit is None and job.view.lacks_secrets and job.progress.waiting and not job.progress.live:
+                raise Failure(f"{self.id} cannot go on: {job.view.why}", "")
             if limit and (waited := time.monotonic() - began) > _QUIET_SECONDS:
                 if not has_said:
                     has_said = True
-                    log.warning(
-                        "waiting up to %g s for the client that is attached to %s to stop it", limit, self.id
-                    )
+                    log.warning("waiting up to %g s for the job to stop: %s", limit, tally(job.progress))
                 if waited > limit:
-                    raise Failure(
-                        f"the client that is attached to {self.id} has not stopped it",
-                        "It may be suspended or have no master. Resume it, or end it and try again.",
-                    )
-        return False
+                    why = job.view.trouble or "an agent is away, or a process cannot be killed"
+                    raise Failure(f"{self.id} has not stopped within {limit:g} s: {why}", "The stop stands.")
+
+    def _await_results(self) -> Failure | None:
+        job = self._job
+        if job.is_fetched_here and (awaited := job.awaited(self._chosen())):
+            job.fetch_here(awaited)
+        self._await(lambda: not job.awaited(self._chosen()))
+        return job.failure(self._chosen())
+
+    def _is_final(self) -> bool:
+        is_whole = self._number is None or self._job.stored.gang
+        return (
+            self._job.progress.is_over
+            if is_whole
+            else self._job.progress.instances[self._number or 0].state in FINAL
+        )
+
+    def wait(self) -> End:
+        self._chosen()
+        self._attempt = None
+        self._await(self._is_final)
+        missing = self._await_results()
+        ending = (self._job.progress.deciding() if self._number is None else self._chosen()[0]).ending
+        if ending and (ending.stopped_by or (not ending.at and ending.cause != "killed")):
+            log.warning("%s: %s", self.id, ending.message)
+        return End(ending.exit_code if ending else 0, missing)
+
+    def ask_to_stop(self, grace: float | None) -> None:
+        self._chosen()
+        self._grace = grace or 0
+        self._job.stop(self._number, grace)
 
     def await_stop(self) -> None:
-        """Waits for the stop and the results. If the job has no client, this process is its client
-        meanwhile."""
-        record, limit = self._record, self._record.stop_seconds + self._grace + _CLIENT_SECONDS
-        if not (
-            self._await_client(self._has_stopped, limit)
-            and self._await_client(lambda known: not self._fetched.are_awaited(self._chosen(known)), None)
-        ):
-            try:
-                if code := attend(record, Mode.STOP):
-                    raise Failure(f"the wait for {self.id} was broken off", "Run this again.", exit_code=code)
-            finally:
-                record.detach()
-        # A job that is stopped before anything of it has run leaves no record.
-        if os.path.isdir(record.folder) and (
-            missing := self._fetched.failure(self._chosen(record.progress()))
-        ):
+        self._job.refresh()
+        self._await(self._is_final, self._job.stored.stop_seconds + self._grace + _STOP_SPARE_SECONDS)
+        if missing := self._await_results():
             raise missing
 
     def send_signal(self, number: int) -> None:
         raise Invalid(
-            "Mesos carries no other signal than a stop to a submitted job",
+            "the scheduler carries no other signal than a stop to a submitted job",
             "Leave out --signal, or use `gpuexec exec JOB.N kill`.",
             EXIT_USAGE,
         )
 
     def show_logs(self, choice: LogChoice) -> int:
-        return logs.show(self._target, self._instances, self._observer.access, choice)
+        return logs.show(
+            self._job, self._shown, choice, is_whole=self._number is None, is_attempt=bool(self._attempt)
+        )
 
     def files(self, place: Place) -> Iterator[Source]:
-        record = self._record
-        if not (launched := [each for each in self._instances() if each.agent]):
+        def opened(instance: Instance) -> "nullcontext[Tree]":
+            return nullcontext(trees.opened(self._job.files(instance), is_sandbox=place.is_in_sandbox))
+
+        if not (launched := [each for each in self._shown() if each.agent]):
             raise Failure(f"{self.id} has not been launched", "`gpuexec ps` shows its state.")
         for instance in launched:
-            files = AgentFiles(record, instance, self._observer.access)
-            number = instance.number if self._number is None and record.job.instances > 1 else None
-            yield Source(number, partial(agent_trees.opened, files, is_sandbox=place.is_in_sandbox))
+            is_one_of_many = self._number is None and self._job.stored.instances > 1
+            yield Source(instance.number if is_one_of_many else None, partial(opened, instance))
 
     def remove(self) -> int:
-        """Removes the job's record. The job's sandboxes stay on their agents, which alone can remove them."""
-        record = self._record
         if self._number is not None:
             raise Invalid("an instance cannot be removed without its job", f"Name {self.id}.", EXIT_USAGE)
-        if not self.has_ended:
-            raise Failure(f"{self.id} has not ended", "Stop it first, or give --force.")
-        deadline = time.monotonic() + _QUIET_SECONDS
-        while not record.attach():
-            if time.monotonic() > deadline:
-                raise Failure(
-                    f"a client is still at work on {self.id}", "`gpuexec wait` waits for its results."
-                )
-        size = Tally().add(record.folder).size
-        record.remove()
-        record.detach()
-        return size
-
-
-def ended_jobs(state_dir: str) -> Iterator[tuple[JobHandle, float]]:
-    """Yields each job that is over, with the time of its end."""
-    return ((JobHandle(Target(each, None, None)), each.last_step) for each in ended_records(state_dir))
+        return self._job.remove()

@@ -1,24 +1,22 @@
-"""Prints the output of a submitted job's instances, from their agents."""
+"""Prints the output of a submitted job's instances."""
 
 import signal
-import time
 from collections.abc import Callable, Sequence
 
-from executor.framework.access import Access
-from executor.framework.agent_files import AgentFiles
-from executor.framework.display import Display
-from executor.framework.instance import FINAL, LIVE, Instance, task_id_of
-from executor.framework.output import Output
-from executor.framework.record import Target
 from executor.handles.contract import LogChoice
+from executor.handles.job.showing.display import Display
+from executor.handles.job.showing.output import Output
 from executor.handles.logs.reader import start_of_last
+from executor.scheduler.client.files import TaskFiles
+from executor.scheduler.client.job import SubmittedJob
+from executor.scheduler.policy.instance import FINAL, LIVE, Instance, task_id_of
 from executor.state.history import LOG_FILE
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid
 
 _LOOK_SECONDS = 0.5
 
 
-def _last_lines(files: AgentFiles, name: str, low: int, lines: int) -> int:
+def _last_lines(files: TaskFiles, name: str, low: int, lines: int) -> int:
     """Returns the offset at which a file's last lines begin.
 
     If the agent cannot say, this returns `low`, and the read that follows reports the error."""
@@ -31,31 +29,37 @@ def _last_lines(files: AgentFiles, name: str, low: int, lines: int) -> int:
         return low
 
 
-def show(target: Target, latest: Callable[[], Sequence[Instance]], access: Access, choice: LogChoice) -> int:
-    """Prints the target's output, and returns an exit code. `latest` gives its instances as they stand
-    now."""
-    record, number, attempt = target
+def show(
+    job: SubmittedJob,
+    latest: Callable[[], Sequence[Instance]],
+    choice: LogChoice,
+    *,
+    is_whole: bool,
+    is_attempt: bool,
+) -> int:
+    """Prints the output of the whole job, of an instance or of one attempt, and returns an exit code.
+
+    `latest` gives the chosen instances as they stand now."""
     if choice.process:
-        remedy = f"`gpuexec cp {record.id}:.logs/NAME FOLDER` fetches one process's."
+        remedy = f"`gpuexec cp {job.id}:.logs/NAME FOLDER` fetches one process's."
         raise Invalid("--process is for this host's tasks", remedy, EXIT_USAGE)
-    display = Display(prefixed=number is None and record.job.instances > 1)
-    output, shown = Output(display), dict[int, tuple[AgentFiles, bool]]()
+    display = Display(prefixed=is_whole and job.stored.instances > 1)
+    output, shown = Output(display), dict[int, tuple[TaskFiles, bool]]()
     tail = choice.tail
     while True:
-        # The client is looked for first, because a client that has left has recorded all that it will.
-        has_client, instances = record.has_client, latest()
+        instances = latest()
         goes_on = choice.follows and any(
-            i.state in LIVE or (has_client and attempt is None and i.state not in FINAL) for i in instances
+            i.state in LIVE or not (is_attempt or i.state in FINAL) for i in instances
         )
         for instance in instances:
             earlier, is_done = shown.get(instance.number, (None, False))
-            if earlier and earlier.task_id != task_id_of(record.id, instance):
+            if earlier and earlier.task_id != task_id_of(job.id, instance):
                 output.finish(earlier, is_needed=False)
                 del shown[instance.number]
             elif is_done:
                 continue
             if instance.offsets is not None:
-                files, is_done = AgentFiles(record, instance, access), instance.state not in LIVE
+                files, is_done = job.files(instance), instance.state not in LIVE
                 offsets = {LOG_FILE: 0} if choice.is_executors else instance.offsets
                 if tail is not None:
                     offsets = {name: _last_lines(files, name, low, tail) for name, low in offsets.items()}
@@ -69,7 +73,7 @@ def show(target: Target, latest: Callable[[], Sequence[Instance]], access: Acces
             break
         # An instance that starts from now on is shown whole, whatever --tail says.
         tail = None
-        time.sleep(_LOOK_SECONDS)
+        job.refresh(_LOOK_SECONDS)
     if display.error:
         return 128 + signal.SIGPIPE if isinstance(display.error, BrokenPipeError) else EXIT_LAUNCH_FAILED
     output.wait()

@@ -1,4 +1,5 @@
-"""Runs a command in a task on its agent through the user's own ssh, for `exec JOB.N` and `submit -it`."""
+"""Runs a command in a task on another machine through the user's own ssh, for `exec JOB.N` and `submit
+-it`."""
 
 import re
 import shlex
@@ -10,12 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from executor.config.submit import SubmitSettings
-from executor.framework.instance import Instance, task_id_of
 from executor.handles.contract import Command
+from executor.scheduler.client.ssh import Address, start_ssh
+from executor.scheduler.policy.instance import Instance
 from isolators.base import log
 from isolators.errors import Failure
 
-_SSH_FAILED = 255
+SSH_FAILED = 255
 _LOGOUT_SECONDS = 2.0
 # Only root can reach an agent's tasks, so any other login goes through sudo.
 _AS_ROOT = ("sh", "-c", '[ "$(id -u)" = 0 ] || set -- sudo "$@"; exec "$@"', "sh", "gpuexec")
@@ -27,25 +29,16 @@ _HOLD = (
 )
 
 
-def _start_ssh(
-    settings: SubmitSettings, options: Sequence[str], host: str, remote: str, stream: int | None = None
-) -> "subprocess.Popen[bytes]":
-    """Starts ssh to run `remote` on a host. `stream` is its standard input and output, by default ours."""
-    try:
-        return subprocess.Popen([*settings.ssh, *options, "--", host, remote], stdin=stream, stdout=stream)
-    except OSError as error:
-        remedy = "Install OpenSSH's client, or set submit.ssh in the config."
-        raise Failure(f"cannot run {settings.ssh[0]}: {error.strerror}", remedy) from error
-
-
 @contextmanager
-def _held_on(host: str, env: Mapping[str, str], settings: SubmitSettings) -> Iterator[str]:
-    """Gives the path of a file on the agent that holds the variables, as JSON, until the block ends.
+def _held_on(
+    host: str, options: Sequence[str], env: Mapping[str, str], settings: SubmitSettings
+) -> Iterator[str]:
+    """Gives the path of a file on the host that holds the variables, as JSON, until the block ends.
 
     Every user of either machine can read a command line. sshd and sudo drop variables, and the command's own
     input may be a terminal, which echoes. So the variables go as the input of a connection of their own."""
     line = msgspec.json.encode(env) + b"\n"
-    holder = _start_ssh(settings, ["-T"], host, shlex.join(["sh", "-c", _HOLD]), subprocess.PIPE)
+    holder = start_ssh(settings, ["-T", *options], host, shlex.join(["sh", "-c", _HOLD]), subprocess.PIPE)
     assert holder.stdin and holder.stdout
     try:
         with suppress(BrokenPipeError):
@@ -55,7 +48,7 @@ def _held_on(host: str, env: Mapping[str, str], settings: SubmitSettings) -> Ite
         answers = (re.search(rb"gpuexec-held (/proc/[0-9]+/fd/3)$", said) for said in holder.stdout)
         if not (answer := next(filter(None, answers), None)):
             remedy = f"Make `ssh {host} mktemp -p /dev/shm` work, or set submit.ssh in the config."
-            raise Failure(f"cannot send the variables to {host}", remedy, exit_code=_SSH_FAILED)
+            raise Failure(f"cannot send the variables to {host}", remedy, exit_code=SSH_FAILED)
         yield answer[1].decode()
     finally:
         with suppress(BrokenPipeError):
@@ -82,21 +75,34 @@ def _flags(command: Command) -> list[str]:
     return flags
 
 
-def execute(job_id: str, instance: Instance, command: Command, settings: SubmitSettings) -> int:
-    """Runs `gpuexec exec` on the agent of a running instance, and returns the command's exit code."""
+def _execute(address: Address, task_id: str, command: Command, settings: SubmitSettings, *more: str) -> int:
+    """Runs `gpuexec exec` on another machine, with `more` flags, and returns the command's exit code."""
+    host, flags = address.destination, [*more, *_flags(command)]
+    options = ["-tt" if command.tty else "-T", *address.options, *([] if command.interactive else ["-n"])]
+    with ExitStack() as stack:
+        if command.env:
+            flags.append(
+                f"--env-json={stack.enter_context(_held_on(host, address.options, command.env, settings))}"
+            )
+        remote = f"{address.program} {shlex.join(['exec', *flags, task_id, '--', *command.argv])}"
+        return _exit_code_of(start_ssh(settings, options, host, remote), host)
+
+
+def on_agent(task_id: str, instance: Instance, command: Command, settings: SubmitSettings) -> int:
     assert instance.agent
     # The agent chooses its own hostname, and ssh gives some characters a meaning. An odd name is not used.
     is_plain = instance.agent.hostname.replace("-", "").replace(".", "").replace("_", "").isalnum()
     host = instance.agent.hostname if is_plain else instance.agent.host.strip("[]")
-    options, flags = ["-tt" if command.tty else "-T"], _flags(command)
-    if not command.interactive:
-        options.append("-n")
-    with ExitStack() as stack:
-        if command.env:
-            flags.append(f"--env-json={stack.enter_context(_held_on(host, command.env, settings))}")
-        words = ["exec", *flags, task_id_of(job_id, instance), "--", *command.argv]
-        remote = f"{settings.agent_gpuexec or shlex.join(_AS_ROOT)} {shlex.join(words)}"
-        return _exit_code_of(_start_ssh(settings, options, host, remote), host)
+    return _execute(
+        Address(host, [], settings.agent_gpuexec or shlex.join(_AS_ROOT)), task_id, command, settings
+    )
+
+
+def through_scheduler(address: str, task_id: str, command: Command, settings: SubmitSettings) -> int:
+    """Has the scheduler's machine run the command, as the user would after logging in there."""
+    return _execute(
+        Address.parse(address), task_id.rpartition(".")[0], command, settings, "--scheduler=local"
+    )
 
 
 def _exit_code_of(ssh: "subprocess.Popen[bytes]", host: str) -> int:
@@ -114,6 +120,6 @@ def _exit_code_of(ssh: "subprocess.Popen[bytes]", host: str) -> int:
         signal.signal(number, handler)
     if received:
         return 128 + received[0]
-    if code == _SSH_FAILED:
+    if code == SSH_FAILED:
         log.warning("if ssh has failed, make `ssh %s` work, or set submit.ssh in the config", host)
     return code if code >= 0 else 128 - code

@@ -12,7 +12,7 @@ from executor.supervisor.local_run import ENDING_SIGNALS, OTHER_SIGNALS
 from executor.supervisor.streams import Streams
 from isolators.base.loop import Loop, Timer
 from isolators.base.users import resolve_user
-from isolators.errors import ASK_DOCTOR, EXITS_OF_A_BAD_COMMAND, Failure, Invalid
+from isolators.errors import ASK_DOCTOR, EXIT_USAGE, EXITS_OF_A_BAD_COMMAND, Failure, Invalid
 
 
 def _request(command: Command, folder: str) -> control.Execute:
@@ -40,8 +40,9 @@ def _request(command: Command, folder: str) -> control.Execute:
 class _Relay:
     """Carries streams and signals between this process and one command in a task."""
 
-    def __init__(self, connection: socket.socket, task_id: str, command: Command) -> None:
+    def __init__(self, connection: socket.socket, task_id: str, command: Command, is_confined: bool) -> None:
         self._connection, self._task_id, self._command = connection, task_id, command
+        self._is_confined = is_confined
         self._loop = Loop()
         self._streams = Streams(self._loop)
         # The command dies with its task, and the connection then closes with no answer.
@@ -54,7 +55,13 @@ class _Relay:
         if self._command.tty:
             return []
         streams = self._streams
-        stdin = streams.input() if self._command.interactive else os.open(os.devnull, os.O_RDONLY)
+        if self._command.interactive:
+            stdin = streams.input(as_pipe=self._is_confined)
+        elif self._is_confined:
+            stdin, writer = os.pipe()
+            os.close(writer)
+        else:
+            stdin = os.open(os.devnull, os.O_RDONLY)
         return [stdin, *streams.outputs(True, [None] * (1 if streams.are_one_file else 2))[0]]
 
     def _on_message(self) -> None:
@@ -99,19 +106,33 @@ class _Relay:
         return self._done
 
 
+def _run(
+    connection: socket.socket, task_id: str, command: Command, request: control.Execute, *, is_confined: bool
+) -> int:
+    # The supervisor must answer first. A command left in a suspended one's queue would run much later.
+    try:
+        control.send(connection, control.AskUsage())
+        control.receive(connection, control.TaskUsage)
+    except TimeoutError:
+        raise control.NoAnswer(task_id) from None
+    done = _Relay(connection, task_id, command, is_confined).run(request)
+    if done.error:
+        remedy = "Check the command." if done.exit_code in EXITS_OF_A_BAD_COMMAND else ASK_DOCTOR
+        raise Failure(f"cannot run {command.argv[0]!r}: {done.error}", remedy, exit_code=done.exit_code)
+    return done.exit_code
+
+
 def execute(state_dir: str, task_id: str, command: Command) -> int:
     """Runs the command in a task of this host, with the task's limits and GPUs, and returns its exit code."""
     folder = records.folder_of(state_dir, task_id)
     request = _request(command, folder)
     with control.connect(folder) as connection:
-        # The supervisor must answer first. A command left in a suspended one's queue would run much later.
-        try:
-            control.send(connection, control.AskUsage())
-            control.receive(connection, control.TaskUsage)
-        except TimeoutError:
-            raise control.NoAnswer(task_id) from None
-        done = _Relay(connection, task_id, command).run(request)
-    if done.error:
-        remedy = "Check the command." if done.exit_code in EXITS_OF_A_BAD_COMMAND else ASK_DOCTOR
-        raise Failure(f"cannot run {command.argv[0]!r}: {done.error}", remedy, exit_code=done.exit_code)
-    return done.exit_code
+        return _run(connection, task_id, command, request, is_confined=False)
+
+
+def execute_confined(connection: socket.socket, task_id: str, command: Command) -> int:
+    """Does the same on a connection that the team's scheduler has made, and so only as the task's user."""
+    if command.user:
+        raise Invalid("only root may name another user", "Leave out --user.", EXIT_USAGE)
+    request = control.Execute(command.argv, command.env, cwd=command.workdir)
+    return _run(connection, task_id, command, request, is_confined=True)

@@ -12,8 +12,9 @@ from executor.results.holdings import Holdings
 from executor.state.history import History, Summary
 from executor.supervisor import control
 from isolators.base import log
-from isolators.base.units import Size
+from isolators.base.units import Size, clock
 from isolators.errors import Cause, Failure
+from isolators.leasing.leases import Leases
 
 _PORTS_SHOWN = 4
 _HEADINGS = "ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE", "PORTS"
@@ -73,13 +74,12 @@ def _ports(task: dict[str, Any]) -> str | None:
 
 
 def _row(task: dict[str, Any], with_size: bool) -> tuple[object, ...]:
-    seconds = max(int((task["ended"] or time.time()) - task["created"]), 0)
     used = [f"{gpu['utilization'] or 0}% {Size(gpu['memory_used'] or 0)}" for gpu in task["gpu_usage"]]
     return (
         task["id"],
         task["mesos_task_id"] or task["name"],
         _state(task),
-        f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
+        clock((task["ended"] or time.time()) - task["created"]),
         None if task["cpu_seconds"] is None else f"{task['cpu_seconds']:.1f} s",
         None if task["memory"] is None else Size(task["memory"]),
         len(task["gpus"]),
@@ -94,6 +94,9 @@ def _status(state_dir: str, tasks: Sequence[Summary], *, with_size: bool) -> Sta
     for task_id in silent:
         log.warning("%s", control.NoAnswer(task_id, ", so its usage is not shown").problem)
     entries = [_entry(task, usages.get(task.id)) | _results(state_dir, task) for task in tasks]
+    for entry in entries:
+        if entry["state"] == "starting" and Leases(state_dir).is_waiting(entry["id"]):
+            entry["state"] = "waiting"
     headings = (*_HEADINGS, "SIZE") if with_size else _HEADINGS
     rows = (_row(entry, with_size) for entry in entries)
     return Status(entries, headings, rows, measurements=Measurements(tasks, usages))

@@ -1,10 +1,13 @@
-"""The job keys for a cluster: how many instances a job has, with which parameters, and where they run."""
+"""The job keys for the scheduler: how many instances a job has, with which parameters, and where and when
+they run."""
 
 import re
 from typing import Literal
 
 from executor.job.keys.supervision import SupervisionKeys
 from executor.job.sweeps import MAX_INSTANCES, Params, check_params, size_of
+
+_MOST_LISTED = 100
 
 
 class SchedulingKeys(SupervisionKeys, frozen=True):
@@ -15,6 +18,14 @@ class SchedulingKeys(SupervisionKeys, frozen=True):
     retries: int = 0
     constraints: tuple[str, ...] = ()
     placement: Literal["pack", "spread"] = "pack"
+    priority: Literal["low", "normal", "high"] = "normal"
+    after: str | tuple[str, ...] = ()
+    labels: dict[str, str] = {}  # noqa: RUF012
+
+    @property
+    def awaited_jobs(self) -> tuple[str, ...]:
+        """The job's `after` as a list, even if the user wrote only one job."""
+        return (self.after,) if isinstance(self.after, str) else self.after
 
     def _check_scheduling(self) -> None:
         if not 1 <= self.instances <= MAX_INSTANCES or min(self.retries, self.instance) < 0:
@@ -26,6 +37,15 @@ class SchedulingKeys(SupervisionKeys, frozen=True):
             if network != self.network:
                 problem += ", as `publish` makes it"
             raise ValueError(problem)
+        if max(len(self.constraints), len(self.awaited_jobs)) > _MOST_LISTED:
+            raise ValueError(f"`constraints` and `after` take up to {_MOST_LISTED} entries each")
+        if any(
+            not key or key.startswith("gpuexec.") or not (key + v).isprintable()
+            for key, v in self.labels.items()
+        ):
+            raise ValueError(
+                "each of `labels` must be plain text, with a key that does not start with gpuexec."
+            )
         for text in self.constraints:
             split_constraint(text)
         check_params(self.params)

@@ -15,6 +15,9 @@ from isolators.base.units import Duration, Size
 from isolators.contract import Settings
 from isolators.errors import EXIT_USAGE, Invalid
 
+USUAL_GRACE = Duration(10)
+"""The grace of a task whose job names none, which is Docker's too."""
+
 MAX_PROCESSES = 1000
 Destination = Literal["file", "console", "both", "none"]
 
@@ -179,6 +182,14 @@ class SupervisionKeys(ResourceKeys, frozen=True):
             split_warning(self.warn_signal)
         if self.stop_signal is not None:
             signal_named(self.stop_signal)
+
+    @property
+    def stop_seconds(self) -> float:
+        """How long a stop may take, with the grace, the lifecycle calls and the final processes."""
+        seconds = (USUAL_GRACE if self.kill_grace is None else self.kill_grace) + sum(
+            c.wait for c in self.lifecycle
+        )
+        return float(seconds + (self.finalization_wait if self.processes else 0))
 
     def warning(self) -> tuple[signal.Signals, float] | None:
         """Returns the `warn_signal`, and how many seconds after the task's start it is due.

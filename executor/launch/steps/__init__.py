@@ -72,7 +72,7 @@ class Launch:
         """Whether the job is the operator's own, so that the config's policy does not limit it."""
         return self.request.confinement is None
 
-    def host_path(self, path: str, writable: bool) -> str:
+    def host_path(self, path: str, writable: bool, *, is_image: bool = False) -> str:
         """Returns where the launcher reaches a host path that the job names, if the policy allows it."""
         request = self.request
         if request.confinement is None:
@@ -80,7 +80,13 @@ class Launch:
         from executor.launch.pins import pinned_host_path
 
         return pinned_host_path(
-            path, writable, request.confinement, self.config, request.state_dir, self.record.scratch
+            path,
+            writable,
+            request.confinement,
+            self.config,
+            request.state_dir,
+            self.record.scratch,
+            is_image=is_image,
         )
 
     def may_use_host_credentials(self, reference: str) -> bool:

@@ -108,7 +108,9 @@ def _deliver(launch: Launch, code: Code, target: str) -> None:
     elif code.image is not None:
         _copy_unpacked(_pull(launch, code.image).layers[0], target, owner)
     else:
-        path = code.archive and launch.host_path(code.archive, writable=False)
+        path = launch.request.code_archive or (
+            code.archive and launch.host_path(code.archive, writable=False)
+        )
         if path and not os.path.isfile(path):
             raise Invalid(f"the job's code, {code.archive}, is not a file", "Submit the job again.")
         unpacked = f"{launch.record.scratch}/code"

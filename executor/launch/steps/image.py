@@ -33,7 +33,7 @@ def _find(launch: Launch, reference: str) -> Image:
             state_dir=state_dir,
             settings=launch.config.images,
             hold=records.gc_protector(state_dir, launch.record.id),
-            path=launch.host_path(reference, writable=False) if is_pinned else None,
+            path=launch.host_path(reference, writable=False, is_image=True) if is_pinned else None,
             pull=launch.job.pull,
             auth=launch.job.registry_auth,
             host_credentials=launch.may_use_host_credentials(reference),

@@ -1,5 +1,7 @@
 """Refuses a framework's job that asks for more than the operator's policy allows."""
 
+from msgspec.structs import replace
+
 from executor.launch import policy
 from executor.launch.steps import Launch
 
@@ -10,5 +12,9 @@ def run(launch: Launch) -> None:
     request = launch.request
     assert request.confinement
     policy.check_as_written(
-        launch.job, request.has_image, request.confinement, launch.config, request.state_dir
+        replace(launch.job, code=None) if request.code_archive else launch.job,
+        request.has_image,
+        request.confinement,
+        launch.config,
+        request.state_dir,
     )

@@ -1,0 +1,37 @@
+"""Asks the schedulers for what covers many jobs: the queue, and the ledger."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from executor.scheduler import protocol
+from executor.scheduler.client.choosing import every_scheduler
+from executor.scheduler.protocol import QueueRow
+from executor.scheduler.whereabouts import Where
+from executor.state.ledger import Entry
+
+_Page = list[tuple[int, bytes]]
+
+
+def queue(where: Where) -> list[QueueRow]:
+    """Returns the running jobs, and then the waiting ones in their order."""
+    rows = (row for each in every_scheduler(where) for row in each.ask(protocol.ListQueue(), list[QueueRow]))
+    return sorted(rows, key=lambda row: row.state != "running")
+
+
+def ledger(where: Where, since: float) -> Iterator[Entry]:
+    """Yields the caller's tasks, or for root everyone's, wherever they ran. Running ones count up to now."""
+    decode = msgspec.json.Decoder(Entry).decode
+    for scheduler in every_scheduler(where):
+        # The live tasks are asked for first, so that one which ends meanwhile is not missed.
+        live = {
+            (entry := decode(line)).id: entry
+            for _, line in scheduler.ask(protocol.ListUsage(since, -1), _Page)
+        }
+        after = 0
+        while page := scheduler.ask(protocol.ListUsage(since, after), _Page):
+            after = page[-1][0]
+            for entry in (decode(line) for _, line in page):
+                live.pop(entry.id, None)
+                yield entry
+        yield from live.values()

@@ -1,0 +1,1 @@
+"""Runs the scheduler's tasks on a Mesos cluster, as one framework for each role."""

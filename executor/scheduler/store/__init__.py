@@ -1,0 +1,1 @@
+"""What the scheduler keeps: its jobs, their journals, their secrets and their code."""
