@@ -7,8 +7,10 @@ import msgspec
 from bench.common import Figure
 from bench.inside import timed
 from executor.job.model import Job
+from executor.scheduler.policy.decision import decide
+from executor.scheduler.policy.situation import Situation, Waiting
 from executor.scheduler.pools.mesos.api.wire import Offer
-from executor.scheduler.pools.mesos.offers import OfferBook
+from executor.scheduler.pools.mesos.offers import Lot, OfferBook
 from executor.scheduler.pools.mesos.task_builder import demand_of
 from isolators.gpu.request import GpuRequest
 
@@ -30,9 +32,11 @@ def offer(number):
 
 def seconds(offers):
     def place():
-        (book := OfferBook(DEMAND, 1)).add(offers)
-        lots = book.plan(tasks := len(offers) * 10, {}, 0).lots
-        assert sum(bool(lot.pool.take(DEMAND.needs)) for lot in lots) == tasks
+        (book := OfferBook("*")).add(offers, 0)
+        job = Waiting.of("job", "ana", 1, 0, DEMAND, tasks := len(offers) * 10)
+        [(_, agents)] = decide(Situation([job], [], book.machines(0), 0)).starts
+        lots = {agent: Lot.of(book.take(agent)) for agent in set(agents)}
+        assert sum(bool(lots[agent].pool.take(DEMAND.needs)) for agent in agents) == tasks
 
     return timed(place)
 

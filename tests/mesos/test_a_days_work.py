@@ -31,7 +31,7 @@ def until_exists(path):
 
 @pytest.mark.parametrize("count", [12, 40])
 @pytest.mark.timeout(400)
-def test_a_detached_sweep_finishes_although_its_client_and_the_master_are_each_killed(
+def test_a_detached_sweep_finishes_although_its_scheduler_and_the_master_are_each_killed(
     new_fleet, folder, count
 ):
     # An agent looks for a new master only once the pings have stopped for this long, by default 75 s.
@@ -67,11 +67,9 @@ def test_a_detached_sweep_finishes_although_its_client_and_the_master_are_each_k
     )
 
     eventually(lambda: len(runs.read_text().split()) >= count / 3, "the first third", 120)
-    fleet.kill_client(job), (folder / "go1").touch()
-    for command in ("ps", "sweep"), ("logs", "sweep.0"), ("ps", "--jobs"):
-        assert f"the client of {job} has ended" in host.gpuexec(*command).stderr
-    assert_refused(host.gpuexec("wait", "sweep"), "has ended", "attach -d")
-    host.output("gpuexec", "attach", "--detach", "sweep", env=env)
+    fleet.host.kill_scheduler(), (folder / "go1").touch()
+    # Any command starts the scheduler again, and that still has the secret.
+    assert job in host.output("gpuexec", "queue")
 
     eventually(lambda: len(runs.read_text().split()) >= count * 2 / 3, "the second third", 120)
     master.kill(), master.wait(), (folder / "go2").touch()
@@ -82,7 +80,7 @@ def test_a_detached_sweep_finishes_although_its_client_and_the_master_are_each_k
     assert [(i["params"], i["state"], i["retries"]) for i in host.json("ps", "sweep")] == [
         ({"n": n}, "finished", 0) for n in values
     ]
-    assert not fleet.listed("frameworks")
+    fleet.wait_until_no_framework()
 
 
 def test_a_project_goes_in_and_a_sweeps_results_are_copied_out(fleet, folder):
@@ -174,15 +172,15 @@ def test_one_instance_is_killed_and_retried_while_the_rest_go_on(fleet, folder):
     host.output("gpuexec", "kill", "some.0", "some.2")
     eventually(lambda: fleet.states(job) == ["killed", "running", "killed", "running"])
     host.output("gpuexec", "retry", "-d", "some.2")
-    fleet.kill_client(job)
+    fleet.host.kill_scheduler()
     host.output("gpuexec", "kill", "some.1")
-    assert fleet.states(job) == ["killed", "killed", "waiting", "running"]
+    eventually(lambda: fleet.states(job) == ["killed", "killed", "running", "running"])
     (folder / "go").touch()
     result = host.gpuexec("attach", "some")
     assert result.returncode == 143 and result.stderr.endswith("2 finished, 2 killed\n")
 
 
-def test_attach_watches_the_background_client_and_takes_its_place(fleet, folder):
+def test_attach_can_leave_again_and_outlives_the_scheduler(fleet, folder):
     host = fleet.host
     script = f"echo begin; [ $GPUEXEC_INSTANCE = 0 ] || {until_exists(folder / 'go')}; echo end; exit $GPUEXEC_INSTANCE"
     job = detached(fleet, "--instances=2", "--", "sh", "-c", script)
@@ -197,8 +195,7 @@ def test_attach_watches_the_background_client_and_takes_its_place(fleet, folder)
         if number:
             watcher.send_signal(number)
             assert watcher.wait() == 128 + number and "the job goes on" in watcher.stderr.read()
-    host.sh(f"kill -9 {host.json('ps', '--jobs')[0]['background_pid']}")
-    assert "this one takes over" in watcher.stderr.readline()
+    host.kill_scheduler()
     (folder / "go").touch()
     assert (watcher.stdout.read(), watcher.wait()) == ("[1] end\n", 1)
 

@@ -1,4 +1,4 @@
-"""A job outlives its masters, its agents and its client."""
+"""A job outlives its masters, its agents and its scheduler."""
 
 import json
 import signal
@@ -19,7 +19,7 @@ def written(path):
 
 
 @pytest.mark.timeout(400)
-def test_fifty_instances_finish_once_although_leader_agent_and_client_are_killed(new_fleet, folder):
+def test_fifty_instances_finish_once_although_leader_agent_and_scheduler_are_killed(new_fleet, folder):
     fleet, done = new_fleet(address=ZOOKEEPER), folder / "done"
     ZooKeeper(fleet.host)
     elected = {"zk": ZOOKEEPER, "quorum": 2, "zk_session_timeout": "4secs"}
@@ -53,7 +53,7 @@ def test_fifty_instances_finish_once_although_leader_agent_and_client_are_killed
     after(len(written(done)) + 4)
     fleet.start_agent("a")
     after(34)
-    client.kill(), client.wait()
+    client.kill(), client.wait(), fleet.host.kill_scheduler()
     [entry] = fleet.host.json("ps", "--jobs")
     assert entry["instances"]["waiting"] and not entry["attached"]
     result = fleet.host.gpuexec("attach", entry["id"])
@@ -66,7 +66,7 @@ def test_fifty_instances_finish_once_although_leader_agent_and_client_are_killed
     # Each of the others is found by a redirect, if it does not lead.
     for port in masters:
         assert fleet.submit(f"--master=127.0.0.1:1,127.0.0.1:{port}", "--", "echo", "hi").stdout == "hi\n"
-    assert not fleet.ask("GET_FRAMEWORKS", f"127.0.0.1:{port}").get("frameworks")
+    fleet.wait_until_no_framework(f"127.0.0.1:{port}")
     assert_refused(fleet.submit("--master=zk://127.0.0.1/absent", "--", "true"), "ZooKeeper has no /absent")
 
 
@@ -93,9 +93,9 @@ def test_a_task_that_ended_unheard_is_not_run_again_when_its_agent_is_gone(new_f
     fleet.start_agent("a")
     script = f"until [ -e {folder}/go ]; do sleep 0.05; done; echo ran >> {folder}/runs"
     job = fleet.submit("--detach", "--", "sh", "-c", script).stdout.strip()
-    fleet.kill_client(job)
+    fleet.host.kill_scheduler()
     (folder / "go").touch()
-    eventually(lambda: fleet.states(job) == ["finished"])
+    eventually(lambda: [task["state"] for task in fleet.listed("tasks")] == ["TASK_FINISHED"])
     fleet.agents["a"].send_signal(signal.SIGUSR1)
     eventually(lambda: not fleet.listed("agents"), "the agent to leave")
     fleet.agents["a"].kill(), fleet.start_agent("b")

@@ -89,16 +89,16 @@ def test_draining_under_the_manuals_acls(guarded, folder, logins):
     )
     flags = "--role=ml", "--credential", logins["gpuexec"], "--gpus=1"
     job = fleet.submit(*flags, "--detach", "--", "sh", "-c", script).stdout.strip()
-    fleet.kill_client(job)
     eventually(lambda: fleet.host.gpuexec("logs", job).stdout == "up\n", "the task's output")
+    fleet.host.kill_scheduler()
 
     def drain_state():
         return fleet.listed("agents")[0].get("drain_info", {}).get("state")
 
     fleet.ask("DRAIN_AGENT", agent_id=agent_id)
     eventually((folder / "stopped").exists, "the stop signal")
-    eventually(lambda: fleet.states(job) != ["running"], "the master to show the task's end", 90)
-    assert not fleet.host.json("ps") and drain_state() == "DRAINING"
+    eventually(lambda: not fleet.host.json("ps"), "the task's end")
+    assert drain_state() == "DRAINING"
     client = fleet.host.spawn("gpuexec", "attach", job)
     eventually(lambda: drain_state() == "DRAINED", "the drain to end", 90)
     (folder / "go").touch()
@@ -106,6 +106,8 @@ def test_draining_under_the_manuals_acls(guarded, folder, logins):
     assert client.wait() == 0, client.stderr.read()
     [instance] = fleet.host.json("ps", job)
     assert (instance["state"], instance["attempts"], instance["retries"]) == ("finished", 2, 0)
+    [drained] = fleet.host.json("ps", f"{job}.0.1")
+    assert (drained["cause"], drained["message"]) == ("drained", "its agent was drained")
 
 
 def test_an_agent_whose_attribute_has_changed_must_start_as_a_new_one(new_fleet):

@@ -1,4 +1,4 @@
-"""Jobs of many instances on two real agents: queues, gangs, placement, and clients that come and go."""
+"""Jobs of many instances on two real agents: queues, gangs, placement, and a scheduler that comes and goes."""
 
 import json
 import os
@@ -110,11 +110,13 @@ def test_one_failure_stops_a_gang_and_a_retry_restarts_it_all(fleet, folder):
 
 
 @pytest.mark.default_allocation
-def test_a_gang_starts_none_until_all_fit_and_hoards_nothing(fleet, folder):
+def test_a_gang_starts_none_until_all_fit_and_hoards_no_offer(fleet, folder):
     holder = fleet.submit("-d", "--gpus=1", "--", "sleep", "1000").stdout.strip()
     gang = fleet.start("--instances=2", "--gang", "--gpus=2", "--", "touch", folder / "started")
     assert "room for 2 at once; the offers have room for 1" in gang.stderr.readline()
-    assert fleet.submit("--gpus=2", "--", "true").returncode == 0
+    # Another user's scheduler is another framework, from which no room is kept.
+    other = {"GPUEXEC_STATE_DIR": str(folder / "other")}
+    assert fleet.submit("--gpus=2", "--", "true", env=other).returncode == 0
     assert not (folder / "started").exists()
     assert fleet.host.gpuexec("kill", holder).returncode == 0
     assert gang.wait() == 0 and fleet.states(holder) == ["killed"]
@@ -140,7 +142,7 @@ def test_detach_ps_logs_attach_and_cp(fleet, folder):
     result = fleet.submit("--detach", "--instances=3", "--gpus=2", "--name=x", "--", "sh", "-c", script)
     job = result.stdout.strip()
     assert (result.returncode, result.stderr) == (0, "")
-    fleet.kill_client(job)
+    fleet.host.kill_scheduler()
     assert fleet.states(job) == ["running", "running", "waiting"]
     assert re.search(rf"{job} +x .* no +1 waiting, 2 running", host.output("gpuexec", "ps", "--jobs"))
     eventually(lambda: host.output("gpuexec", "logs", job) == "[0] begin\n[1] begin\n")
@@ -148,7 +150,7 @@ def test_detach_ps_logs_attach_and_cp(fleet, folder):
     assert follower.stdout.readline() == "begin\n"
     (folder / "go").touch()
     assert (follower.stdout.read(), follower.wait()) == ("end\n", 0)
-    eventually(lambda: fleet.states(job) == ["finished", "finished", "waiting"])
+    eventually(lambda: fleet.states(job) == ["finished"] * 3)
     assert lines(host.gpuexec("attach", job)) == [
         f"[{n}] {word}" for n in range(3) for word in ("begin", "end")
     ]
@@ -166,37 +168,37 @@ def test_detach_ps_logs_attach_and_cp(fleet, folder):
     assert_refused(host.gpuexec("cp", f"{job}.0:absent", folder), "the sandbox has no absent")
     assert_refused(host.gpuexec("cp", f"{job}.0:../stdout", folder), "not in the task's sandbox", code=2)
     assert_refused(host.gpuexec("logs", f"{job}.3"), "no instance 3", code=2)
-    assert_refused(host.gpuexec("attach", "job-0000000"), "is not a job in", code=2)
+    assert_refused(host.gpuexec("attach", "job-0000000"), "is not a job of yours", code=2)
 
 
-def test_a_second_client_is_refused_and_kill_goes_through_the_first(fleet):
+def test_two_commands_follow_one_job_and_a_third_kills_it(fleet):
     client = fleet.start("--", "sh", "-c", "echo up; exec sleep 1000")
     assert client.stdout.readline() == "up\n"
     [job] = fleet.host.json("ps", "--jobs")
-    assert_refused(fleet.host.gpuexec("attach", job["id"]), "another client is attached")
+    second = fleet.host.spawn("gpuexec", "attach", job["id"])
+    assert second.stdout.readline() == "up\n" and job["attached"]
     assert fleet.host.gpuexec("kill", job["id"]).returncode == 0
-    assert fleet.states(job["id"]) == ["killed"] and client.wait() == 143
+    assert fleet.states(job["id"]) == ["killed"] and client.wait() == second.wait() == 143
 
 
-def test_15_a_client_that_hangs_up_or_fails_leaves_its_task_running(fleet, folder):
+def test_15_a_hang_up_a_crash_and_a_full_disk_leave_the_task_running(fleet, folder):
     (state := folder / "state").mkdir()
-    fleet.host.sh(f"mount -t tmpfs -o size=64k tmpfs {state}")
+    fleet.host.sh(f"mount -t tmpfs -o size=2m tmpfs {state}")
     env = {"GPUEXEC_STATE_DIR": str(state)}
     script = f"echo up; [ $GPUEXEC_INSTANCE = 0 ] && exec sleep 1000; {until_exists(folder / 'go')}; printf %3000s >&2; exit 1"
     client = fleet.start("--instances=3", "--retries=99", "--", "sh", "-c", script, env=env)
     assert sorted(client.stdout.readline() for _ in range(3)) == [f"[{n}] up\n" for n in range(3)]
     client.send_signal(signal.SIGHUP)
     job = re.search(r"the job goes on .*(job-\w+)", client.stderr.read())[1]
-    client = int(fleet.host.sh(f"cat {state}/jobs/{job}/background"))
-    fleet.host.sh(f"kill -9 {client}")
-    eventually(lambda: client not in fleet.host.processes())
+    fleet.host.kill_scheduler()
+    fleet.host.output("gpuexec", "ps", job, env=env)
     fleet.host.sh(f"cat /dev/zero > {state}/filler 2>/dev/null || touch {folder}/go")
-    result = fleet.host.gpuexec("attach", job, env=env)
-    assert result.returncode == 125 and "No space left" in result.stderr
+    watcher = fleet.host.spawn("gpuexec", "attach", "--keep-running", job, env=env)
+    assert any("disk is full" in line for line in watcher.stderr)
     running = [task["task_id"]["value"] for task in fleet.listed("tasks") if task["state"] == "TASK_RUNNING"]
     assert f"{job}.0.1" in running
     fleet.host.sh(f"rm {state}/filler")
-    assert fleet.host.gpuexec("kill", job, env=env).returncode == 0
+    assert fleet.host.gpuexec("kill", job, env=env).returncode == 0 and watcher.wait()
 
 
 def test_a_job_that_the_master_has_removed_ends(fleet):
@@ -224,8 +226,10 @@ def test_secrets_and_files_arrive_and_no_secret_is_stored(fleet, folder):
         "swordfish|hunter2",
     )
     assert fleet.host.call(*search, fleet.folder, "/var/lib/gpuexec").stdout == ""
-    fleet.kill_client(job_id)
+    # The key goes as it would with a reboot.
+    fleet.host.kill_scheduler(), fleet.host.sh("rm /run/gpuexec-*.key")
     (folder / "run.sh").unlink(), (folder / "go").touch()
+    assert_refused(fleet.host.gpuexec("wait", job_id), "its secrets are gone", "attach -d")
     assert_refused(fleet.host.gpuexec("attach", job_id), "$B, which is not set", code=2)
     assert lines(fleet.host.gpuexec("attach", job_id, env=env)) == [
         f"[{n}] SWORDFISH HUNTER2" for n in range(3)
@@ -257,11 +261,9 @@ def test_a_reader_that_leaves_does_not_take_the_job_with_it(fleet):
 
 @pytest.mark.default_allocation
 def test_a_wait_that_runs_out_keeps_the_rest_of_a_queue(fleet):
-    job = fleet.submit(
-        "-d", "--instances=99", "--gpus=2", "--constraint=rack=r1", "--", "true"
-    ).stdout.strip()
-    fleet.kill_client(job)
-    holder = fleet.submit("-d", "--gpus=2", "--constraint=rack=r1", "--", "sleep", "1000").stdout.strip()
+    flags = "-d", "--gpus=2", "--constraint=rack=r1"
+    job = fleet.submit(*flags, "--instances=99", "--", "true").stdout.strip()
+    holder = fleet.submit(*flags, "--priority=high", "--", "sleep", "1000").stdout.strip()
     result = fleet.host.gpuexec("attach", "--wait=1s", job)
     assert result.returncode == 125 and "no offer fitted" in result.stderr
     assert set(fleet.states(job)) == {"finished", "waiting"}

@@ -12,7 +12,7 @@ from support.cluster import MASTER
 SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 15))]
 
 
-def kill_during_the_copy(process, out, dice):
+def kill_during_the_copy(process, out, dice, kill_fetcher):
     """Returns whether it was still at work. The first kill comes after a random number of entries, because a
     quick machine can finish the copy within any fixed time."""
     if any(out.iterdir()):
@@ -22,7 +22,7 @@ def kill_during_the_copy(process, out, dice):
         while process.poll() is None and len(os.listdir(out)) < entries:
             time.sleep(0.001)
     was_at_work = process.poll() is None
-    process.kill(), process.communicate()
+    process.kill(), process.communicate(), kill_fetcher()
     return was_at_work
 
 
@@ -31,11 +31,17 @@ def kill_during_the_copy(process, out, dice):
 def test_an_odd_tree_arrives_equal_while_the_client_is_killed(cluster, folder, verb, seed):
     host, dice, name, out = cluster.host, random.Random(seed), f"{verb[0]}-{seed}", folder / "out"
     client = host.spawn("gpuexec", *verb, "--name", name, "--output", out, "--", *odd_tree.command(seed))
+
+    def kill_fetcher():
+        """A submitted job's results are fetched by a child of the scheduler, which dies with it."""
+        if verb != ["run"]:
+            host.kill_scheduler()
+
     try:
         expected = json.loads(client.stdout.readline())
         kills = 0
         for _ in range(3):
-            kills += kill_during_the_copy(client, out, dice)
+            kills += kill_during_the_copy(client, out, dice, kill_fetcher)
             eventually(lambda: not any("--output" in line for line in host.processes().values()))
             odd_tree.assert_only_whole_files(out, expected)
             if host.gpuexec("wait", name).stdout == "0\n":

@@ -149,7 +149,7 @@ def test_only_jobs_with_nothing_to_fetch_are_forgotten_and_by_their_ends(cluster
 
 
 @pytest.mark.parametrize("flags", [[], ["--instances=2", "--detach"]], ids=["attached", "in the background"])
-def test_a_client_imports_nothing_once_its_tasks_run(cluster, folder, flags):
+def test_neither_submit_nor_the_scheduler_imports_anything_once_the_tasks_run(cluster, folder, flags):
     script = (
         f"touch {folder}/up; until [ -e {folder}/go ]; do sleep .1; done; echo 1 > $GPUEXEC_OUTPUT/m; exit 3"
     )
@@ -160,7 +160,7 @@ def test_a_client_imports_nothing_once_its_tasks_run(cluster, folder, flags):
     eventually(lambda: (folder / "up").exists() and (not flags or client.poll() is not None))
 
     def imports():
-        logs = folder / "said", *folder.glob("state/jobs/*/client.log")
+        logs = folder / "said", *folder.glob("state/scheduler/log")
         return [line for log in logs for line in log.read_text().splitlines() if "import time" in line]
 
     before = imports()
@@ -182,4 +182,5 @@ def test_logs_and_files_are_reached_after_the_agent_has_a_new_id(new_cluster, fo
         assert len(host.output("gpuexec", "cp", "old:beside", "-").split()) == 9999
     shutil.rmtree(out)
     host.output("gpuexec", "attach", "old")
-    assert tree(out) == {"model": "trained\n"} and not cluster.listed("frameworks")
+    assert tree(out) == {"model": "trained\n"}
+    cluster.wait_until_no_framework()

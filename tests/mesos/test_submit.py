@@ -24,7 +24,7 @@ def test_it_shows_the_tasks_output_and_returns_its_exit_code(cluster, deployment
     job = cluster.host.json("ps", "--jobs", "--all")[0]["id"]
     said = [line for line in result.stderr.splitlines() if "gpuexec: warning" not in line]
     assert said == [f"gpuexec: submitted {job}", "oops"]
-    assert not cluster.listed("frameworks")
+    cluster.wait_until_no_framework()
 
 
 @DEPLOYMENTS
@@ -59,7 +59,7 @@ def test_ctrl_c_stops_the_task(cluster):
     assert client.stdout.readline() == "ready\n"
     client.send_signal(signal.SIGINT)
     assert (client.stdout.read(), client.wait()) == ("caught\n", 130)
-    assert not cluster.listed("frameworks")
+    cluster.wait_until_no_framework()
 
 
 @pytest.mark.default_allocation
@@ -101,7 +101,7 @@ def test_it_waits_for_busy_gpus_and_says_why(cluster):
 )
 def test_bad_input_gets_one_message(cluster, argv, code, phrase):
     assert_refused(cluster.submit(*argv.split()), phrase, code=code)
-    assert not cluster.listed("frameworks")
+    cluster.wait_until_no_framework()
 
 
 def test_the_python_api_builds_a_task_for_another_framework(framework, folder):

@@ -35,5 +35,5 @@ def test_submit_runs_its_job_while_nobody_reads_its_messages(cluster):
     os.close(writer)
     eventually(lambda: [job["exit_code"] for job in cluster.host.json("ps", "--jobs", "--all")] == [0])
     with open(reader) as messages:
-        assert "TASK_FINISHED" in messages.read()
+        assert "submitted job-" in messages.read()
     assert client.wait() == 0

@@ -47,6 +47,9 @@ def test_listings_give_what_the_release_gave(boot, release):
         if command == "image ls":
             # A setting, not something stored.
             now["max_size"] = answer["max_size"]
+        if command.startswith("ps --jobs"):
+            # A job no longer has a client of its own, as the changelog says.
+            answer = [{key: value for key, value in job.items() if key != "background_pid"} for job in answer]
         assert surface.cut_to(now, answer) == answer, command
 
 

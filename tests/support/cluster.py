@@ -20,14 +20,9 @@ ZOOKEEPER = "zk://127.0.0.1:2181/mesos"
 class Daemons(MesosDaemons):
     """What a Cluster and a Fleet share."""
 
-    def kill_client(self, job_id):
-        """Leaves a detached job with no client, as a crash would."""
-
-        def entry():
-            return next(each for each in self.host.json("ps", "--jobs") if each["id"] == job_id)
-
-        self.host.sh(f"kill -9 {entry()['background_pid']}")
-        eventually(lambda: not entry()["attached"], "the client to end")
+    def wait_until_no_framework(self, address=MASTER):
+        """A user's own scheduler tears its framework down when it exits, a moment after its last job."""
+        eventually(lambda: not self.listed("frameworks", address), "the scheduler to leave")
 
 
 class Cluster(Daemons, MesosCluster):

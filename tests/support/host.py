@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,21 @@ class Host(GpuHost):
             assert line, process.stderr.read()
             process.lines.append(line.strip())
         return process
+
+    def kill_scheduler(self):
+        """Kills every scheduler as a crash would. The next command that needs a user's own starts it again."""
+
+        def schedulers():
+            lines = self.processes().items()
+            return [
+                pid
+                for pid, line in lines
+                if re.search(r"scheduler\.server\.main|gpuexec scheduler(?! --relay)", line)
+            ]
+
+        victims = schedulers()
+        self.call("kill", "-9", *victims)
+        eventually(lambda: not set(victims) & set(schedulers()), "the scheduler to end")
 
     def processes(self):
         """Maps the PIDs of live processes, as the simulated host numbers them, to their command lines."""

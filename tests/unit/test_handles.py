@@ -5,14 +5,15 @@ import os
 import subprocess
 import sys
 
+import msgspec
 import pytest
-from executor.framework.storing import to_stored_job
 
-from executor.job.model import Job
 from executor.scheduler.policy.instance import Ending, Fate, Instance, State
-from executor.scheduler.pools.mesos.task_builder import Deployment
-from executor.scheduler.store.records import Destination, Jobs, Step
+from executor.scheduler.policy.placement import Demand
+from executor.scheduler.store.database import Database
+from executor.scheduler.store.records import Standing, Step, StoredJob
 from executor.state.history import History, Summary
+from isolators.edits import User
 
 
 def store_task(state_dir):
@@ -23,12 +24,19 @@ def store_task(state_dir):
 
 
 def store_job(state_dir):
-    # No instance is live, so the master is never asked.
-    stored = to_stored_job(Job(name="train"), None, Destination(master="master.invalid:5050"), Deployment())
-    record = Jobs(state_dir).create(stored)
+    os.makedirs(f"{state_dir}/scheduler")
+    database, own = Database(f"{state_dir}/scheduler/queue.db"), User(os.getuid(), os.getgid())
+    facts = {
+        "created": 1.0,
+        "stamp": 1.0,
+        "submitter": "ana",
+        "account": own,
+        "demand": Demand({"places": 1}),
+    }
+    database.add(StoredJob(id="job-0123456789ab", name="train", **facts), b"{}", Standing(), None)
     failed = Instance(0, State.FAILED, attempt=1, ending=Ending(Fate.FAILED, 3, "it failed", 2.0))
-    record.commit(Step(instances=[failed], is_closed=True))
-    record.detach()
+    database.add_step("job-0123456789ab", msgspec.json.encode(Step([failed])))
+    database.close()
 
 
 @pytest.fixture(params=[store_task, store_job])

@@ -1,4 +1,4 @@
-"""Resources, constraints, placement and the offers that a job holds."""
+"""Resources, constraints, placement and the offers that a framework holds."""
 
 from collections import Counter
 
@@ -8,11 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor.job.model import Job
+from executor.scheduler.policy.amounts import capacity
 from executor.scheduler.policy.attributes import constraints_of
+from executor.scheduler.policy.decision import decide
 from executor.scheduler.policy.placement import Demand, Room, place, shortfall
+from executor.scheduler.policy.situation import Situation, Waiting
 from executor.scheduler.pools.mesos.api.wire import Offer
-from executor.scheduler.pools.mesos.offers import SHUN_SECONDS, OfferBook
-from executor.scheduler.pools.mesos.resources import OfferedResources, capacity, port_numbers
+from executor.scheduler.pools.mesos.offers import OfferBook
+from executor.scheduler.pools.mesos.resending import Revivals
+from executor.scheduler.pools.mesos.resources import OfferedResources, port_numbers
 from isolators.gpu.requirements import Needs
 
 ONE_GPU = Demand({"gpus": 1})
@@ -122,33 +126,37 @@ def test_the_reason_names_what_is_short():
     assert shortfall(Demand({"gpus": 1, "cpus": 2}), 1, mixed, "offer").endswith("with enough GPUs has 1")
 
 
+def chosen_for(demand, count, book, date=0):
+    waiting = Waiting.of("job", "ana", 1, 0, demand, count)
+    decision = decide(Situation([waiting], [], book.machines(date), date))
+    return "".join(agent for _, agents in decision.starts for agent in agents)
+
+
 def test_one_agents_offers_are_combined_and_a_rescinded_one_is_not_used():
-    (book := OfferBook(Demand({"gpus": 2}), 1)).add(
-        [offer("a1", 1), offer("b1", 2), offer("a2", 1), offer("c1", 1)]
-    )
+    (book := OfferBook("*")).add([offer("a1", 1), offer("b1", 2), offer("a2", 1), offer("c1", 1)], 0)
     book.rescind("b1")
-    plan = book.plan(5, {}, 0)
-    assert [ids(lot.offers) for lot in plan.lots] == [["a1", "a2"]] and ids(plan.declined) == ["c1"]
+    assert chosen_for(Demand({"gpus": 2}), 5, book) == "a" and ids(book.take("a")) == ["a1", "a2"]
+    assert ids(book.take_unwanted((), 0)) == ["c1"]
 
 
 def test_a_gang_holds_offers_only_briefly():
-    (book := OfferBook(ONE_GPU._replace(gang=True), 1)).add([offer("a1", 1), offer("b1", 0)])
-    first = book.plan(2, {}, 0)
-    assert (first.lots, ids(first.declined), first.wants_more) == ([], ["b1"], True)
-    assert book.plan(2, {}, 0.9) == ([], [], False)
-    assert ids(book.plan(2, {}, 1.1).declined) == ["a1"]
-    book.add([offer("a2", 1)]), book.plan(2, {}, 6), book.add([offer("c1", 1)])
-    assert len(book.plan(2, {}, 6.5).lots) == 2
+    (book := OfferBook("*")).add([offer("a1", 1), offer("b1", 0)], 10)
+    assert chosen_for(ONE_GPU._replace(gang=True), 2, book) == ""
+    assert ids(book.take_unwanted({"a"}, held_before=9)) == ["b1"]
+    assert ids(book.take_unwanted({"a"}, held_before=11)) == ["a1"]
 
 
-@pytest.mark.parametrize("is_absolute", [True, False])
-def test_the_only_agent_is_shunned_only_for_a_gpu_fault_and_not_for_ever(is_absolute):
-    (book := OfferBook(ONE_GPU, 1)).shun("a", "XID 79", 0, is_absolute=is_absolute)
-    book.add([offer("a1", 1)])
-    assert bool(book.plan(1, {}, 1).lots) is not is_absolute
-    assert ("XID 79" in book.why_waiting(1, 1)) is is_absolute
-    book.add([offer("a2", 1)])
-    assert book.plan(1, {}, SHUN_SECONDS + 1).lots
+def test_filters_are_lifted_only_for_new_work_or_room_and_ever_less_often():
+    (revivals := Revivals()).note_revival(0)
+    revivals.note_filter()
+    assert not revivals.is_due(False, 600)
+    times = []
+    for now in range(100):
+        if revivals.is_due(True, now):
+            times.append(now), revivals.note_revival(now), revivals.note_filter()
+    assert times == [1, 3, 7, 15, 31, 61, 91]
+    revivals.note_new_work()
+    assert revivals.is_due(False, 92)
 
 
 @pytest.mark.parametrize(
@@ -166,10 +174,8 @@ def test_the_only_agent_is_shunned_only_for_a_gpu_fault_and_not_for_ever(is_abso
 def test_an_agent_is_avoided_as_its_maintenance_nears(start, duration, deadline, chosen):
     date, nanoseconds = 1.7e9, lambda seconds: {"nanoseconds": int(seconds * 1e9)}
     window = {"start": nanoseconds(date + start), "duration": duration and nanoseconds(duration)}
-    (book := OfferBook(ONE_GPU._replace(deadline=deadline), 1)).add(
-        [offer("a1", 1, unavailability=window), offer("b1", 2)]
-    )
-    assert "".join(lot.offers[0].hostname for lot in book.plan(3, {}, 0, date).lots) == chosen
+    (book := OfferBook("*")).add([offer("a1", 1, unavailability=window), offer("b1", 2)], 0)
+    assert chosen_for(ONE_GPU._replace(deadline=deadline), 3, book, date) == chosen
 
 
 def test_an_agent_that_has_the_image_comes_first_unless_that_would_split_a_gang_or_crowd_a_spread():

@@ -1,8 +1,7 @@
-"""A job's state machine, its journal, and how its output is split into lines."""
+"""A job's state machine, and how its output is split into lines."""
 
 import msgspec
 import pytest
-from executor.framework.storing import to_stored_job
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,10 +11,6 @@ from executor.mesos.wire import Id, Labels, TaskStatus
 from executor.scheduler.policy.instance import FINAL, Agent, Instance, State, task_id_of
 from executor.scheduler.policy.progress import MAX_MOVES, Progress
 from executor.scheduler.pools.mesos.resending import Reconciliation
-from executor.scheduler.pools.mesos.task_builder import Deployment
-from executor.scheduler.store.records import Destination, Jobs, Step
-from isolators.base.volumes import Volume
-from isolators.errors import Failure
 
 AGENT = Agent("a", "a", "a:1")
 REPORTS = {
@@ -122,20 +117,6 @@ def test_reconciliation_backs_off_and_waits_for_the_executors_own_word():
     assert rounds.due(["t"], 900)
 
 
-def test_a_torn_last_line_of_the_journal_is_dropped_and_other_damage_is_named(tmp_path):
-    record = Jobs(str(tmp_path)).create(to_stored_job(Job(), None, Destination(master="m:1"), Deployment()))
-    record.commit(Step(framework_id="f"))
-    journal = tmp_path / "jobs" / record.id / "journal"
-    journal.write_bytes(journal.read_bytes() + b'{"instances":[{"num')
-    assert record.progress().waiting == 1
-    record.commit(Step([Instance(0, State.FINISHED)]))
-    other = Jobs(str(tmp_path)).target(record.id).record
-    assert other.progress().is_over and other.framework_id == "f" and not other.attach()
-    journal.write_bytes(b"?\n" + journal.read_bytes())
-    with pytest.raises(Failure, match="damaged at byte 0"):
-        other.progress()
-
-
 @pytest.mark.parametrize(
     ("is_terminal", "shown"),
     [(True, b"[1] one\n[1] 2%\n[1] 3% done\n"), (False, b"[1] one\r\n[1] \r1%\r2%\r3% done\n")],
@@ -148,8 +129,22 @@ def test_prefixed_output_keeps_lines_whole_and_a_terminal_gets_a_progress_bars_l
     assert b"".join(sent) == shown
 
 
-def test_a_stored_job_keeps_the_options_of_its_volumes(tmp_path):
-    written = ["/a:/a:ro,bind", "/b:/b:ro", "/c:/c", "v:/v:nocopy,volume"]
-    job = Job(volumes=tuple(map(Volume.parse, written)))
-    record = Jobs(str(tmp_path)).create(to_stored_job(job, None, Destination(master="m:1"), Deployment()))
-    assert list(map(str, Jobs(str(tmp_path)).target(record.id).record.job.volumes)) == written
+@pytest.mark.parametrize("gang", [False, True])
+def test_a_preempted_task_waits_again_for_free_however_often(gang):
+    progress = Progress("job", Job(instances=2, gang=gang), {})
+    for _ in range(MAX_MOVES + 2):
+        launch_all(progress), progress.preempt(0, "job-other")
+        assert [instance.number for instance in progress.to_kill] == [0, 1][: 1 + gang]
+        for instance in progress.to_kill:
+            # The second member of a gang fails by itself, because the first has gone.
+            progress.on_status(
+                status(task_id_of("job", instance), "failed" if instance.number else "killed"), 2
+            )
+    first = progress.instances[0]
+    assert (first.state, first.retries, first.moves, first.ending.cause) == (State.WAITING, 0, 0, "preempted")
+
+
+def test_a_task_that_finishes_as_it_is_preempted_has_finished():
+    [task_id] = launch_all(progress := Progress("job", Job(), {}))
+    progress.preempt(0, "job-other"), progress.on_status(status(task_id, "finished"), 2)
+    assert progress.instances[0].state is State.FINISHED

@@ -97,10 +97,13 @@ class _Following:
         why, waited = job.view.why, now - self._idle_since
         is_settled = job.view.is_settled or waited > _SETTLE_SECONDS
         if self._wait is not None and waited > self._wait and is_settled:
-            problem = f"{'no offer fitted' if job.stored.destination else 'no room came free'} within {self._wait:g} s"
+            what = "no offer fitted" if job.stored.destination else "no room came free"
             is_given_up = self._is_new and job.withdraw()
             remedy = f"The job goes on waiting; `gpuexec kill {job.id}` stops it."
-            raise Failure(f"{problem}: {why}", "Ask for less, or wait longer." if is_given_up else remedy)
+            raise Failure(
+                f"{what} within {self._wait:g} s: {why}",
+                "Ask for less, or wait longer." if is_given_up else remedy,
+            )
         is_brief = self._wait is not None and self._wait < _SETTLE_SECONDS
         if why and is_settled and now >= self._quiet_until and why != self._said and not is_brief:
             self._said, self._quiet_until = why, now + _REPEAT_SECONDS

@@ -45,7 +45,7 @@ class _Fetcher:
                     )
                 except Failure:
                     aside = f"attempt-{attempt}.gpuexec"
-                    yield f"the agent no longer has attempt {attempt}'s results, so they are now in {folder}/{aside}"
+                    yield f"the only results of attempt {attempt} are now in {folder}/{aside}"
                 Provisional(path, folder).take_back(aside)
 
     def _deliver(self, instance: Instance, folder: str, warnings: list[str]) -> Delivery:

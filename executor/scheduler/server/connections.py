@@ -126,7 +126,7 @@ class _Connection:
             try:
                 request = msgspec.msgpack.decode(asking.request, type=protocol.AnyRequest)
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
-                problem = f"the scheduler, which is gpuexec {__version__}, cannot read the request: {brief(str(error))}"
+                problem = f"the scheduler, of gpuexec {__version__}, cannot read that: {brief(str(error))}"
                 self._reply(
                     asking.number, Refusal.of(Invalid(problem, "Use the same version.", EXIT_USAGE)), None
                 )
