@@ -1,14 +1,18 @@
 """What `--param` expands to, and what a retry or a kill does to a queue."""
 
 import pytest
-from executor.framework.storing import to_stored_job
 
 from executor import documents
 from executor.job import sweeps, templates
 from executor.job.model import Job
 from executor.scheduler.policy.instance import Agent, Ending, Fate
-from executor.scheduler.pools.mesos.task_builder import Deployment
-from executor.scheduler.store.records import Destination, Jobs, Request, Step
+from executor.scheduler.policy.placement import Demand
+from executor.scheduler.policy.progress import Progress
+from executor.scheduler.server.finding import candidates, chosen
+from executor.scheduler.server.trust import Caller
+from executor.scheduler.store.database import Database
+from executor.scheduler.store.records import Standing, StoredJob
+from isolators.edits import User
 from isolators.errors import Invalid
 
 AGENT = Agent("a", "a", "10.0.0.1:5051")
@@ -60,54 +64,51 @@ def test_bad_keys_are_refused(keys, phrase):
         job_of(**keys)
 
 
-def new_record(tmp_path, **keys):
-    return Jobs(str(tmp_path)).create(
-        to_stored_job(job_of(**keys), None, Destination(master="m:1"), Deployment())
-    )
-
-
 def states(progress):
     return " ".join(instance.state for instance in progress.instances)
 
 
-def test_a_killed_instance_spends_no_retry_and_each_request_is_obeyed_once(tmp_path):
-    progress = (record := new_record(tmp_path, instances=3, retries=5)).progress()
+def test_a_killed_instance_spends_no_retry():
+    progress = Progress("job-1", job_of(instances=3, retries=5), {})
     first = progress.launch_next(AGENT, 1)
-    record.request(Request(stop=0, grace=2)), record.request(Request(stop=1))
-    record.commit(record.apply_requests(progress))
+    progress.stop(0, grace=2), progress.stop(1)
     assert progress.to_kill == [first] and progress.launch_next(AGENT, 1).number == 2
     progress.end(first, Ending(Fate.FAILED, 1, "it failed as it stopped", 2))
     assert states(progress) == "failed killed launching"
     progress.retry([0, 1, 2])
-    assert record.apply_requests(progress) is None and states(progress) == "waiting waiting launching"
+    assert states(progress) == "waiting waiting launching"
     assert (progress.launch_next(AGENT, 3).attempt, progress.to_kill) == (2, [])
 
 
-def test_a_gang_is_stopped_and_retried_whole_under_a_new_framework(tmp_path):
-    progress = (record := new_record(tmp_path, instances=2, gang=True, retries=1)).progress()
+def test_a_gang_is_stopped_and_retried_whole():
+    progress = Progress("job-1", job_of(instances=2, gang=True, retries=1), {})
     members = [progress.launch_next(AGENT, 1) for _ in range(2)]
-    progress.stop_one(1, None)
+    progress.stop(1)
     assert progress.to_kill == members
-    (
-        progress.end(members[0], Ending(Fate.FINISHED, 0, "", 2)),
-        progress.end(members[1], Ending(Fate.FAILED, 1, "", 2)),
-    )
-    record.commit(Step(progress.take_changes(), framework_id=record.id, is_closed=True))
-    record.ask_to_stop(), record.request(Request(retry=[1])), record.reopen()
-    other = Jobs(str(tmp_path)).target(record.id).record
-    assert states(other.progress()) == "waiting waiting" and not (other.is_closed or other.is_asked_to_stop)
-    assert (other.current_framework, other.framework_of(members[0].round)) == (f"{record.id}-1", record.id)
+    progress.end(members[0], Ending(Fate.FINISHED, 0, "", 2))
+    progress.end(members[1], Ending(Fate.FAILED, 1, "", 2))
+    assert states(progress) == "finished failed"
+    progress.retry([1])
+    assert states(progress) == "waiting waiting" and not any(each.is_stopping for each in members)
 
 
 def test_a_name_may_have_dots_and_must_not_fit_two_unfinished_jobs(tmp_path):
-    jobs, record = Jobs(str(tmp_path)), new_record(tmp_path, name="v1.2", instances=4)
-    found = [jobs.target(text) for text in ("v1.2", "v1.2.3", "v1.2.3.1", f"{record.id[:9]}.3")]
-    assert [(t.record.id, *t[1:]) for t in found] == [
-        (record.id, *rest) for rest in ((None, None), (3, None), (3, 1), (3, None))
+    database, caller = Database(str(tmp_path / "queue.db")), Caller(User(1234, 1234), "ann")
+
+    def add(job_id, stamp, uid=1234):
+        facts = {"created": stamp, "stamp": stamp, "submitter": "ann", "demand": Demand({"gpus": 1})}
+        database.add(StoredJob(id=job_id, name="v1.2", account=User(uid, uid), **facts), b"", Standing(), None)
+
+    def meaning(text):
+        found = chosen(candidates(database, caller, text), text)
+        return found.id, found.number, found.attempt
+
+    add(first := "job-0123456789ab", 1), add("job-aaaaaaaaaaaa", 2, uid=4321)
+    assert [meaning(text) for text in ("v1.2", "v1.2.3", "v1.2.3.1", f"{first[:9]}.3")] == [
+        (first, *rest) for rest in ((None, None), (3, None), (3, 1), (3, None))
     ]
-    newer = new_record(tmp_path, name="v1.2")
+    add(newer := "job-bbbbbbbbbbbb", 3)
     with pytest.raises(Invalid, match="fits several jobs"):
-        jobs.target("v1.2")
-    (progress := newer.progress()).stop()
-    newer.commit(Step(progress.take_changes()))
-    assert jobs.target("v1.2").record.id == record.id
+        meaning("v1.2")
+    database.update(newer, Standing(ended=4), None, is_active=False, is_dispensable=False)
+    assert meaning("v1.2")[0] == first
