@@ -247,4 +247,4 @@ def _default_allocation_fleet(boot_for_module, agent_images):
 def fleet(request):
     name = "_default_allocation_fleet" if _wants_default_allocation(request) else "_shared_fleet"
     yield (fleet := request.getfixturevalue(name))
-    assert not fleet.listed("frameworks")
+    fleet.wait_until_no_framework()

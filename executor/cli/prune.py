@@ -15,12 +15,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--older-than", type=duration, metavar="DURATION", help="only those that ended this long ago"
     )
+    parser.add_argument(
+        "--all-users", action="store_true", help="for root: also others' jobs in the team's scheduler"
+    )
     add_scheduler_flag(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     count = size = code = 0
-    for handle, ended in every_ended(where_from(args)):
+    for handle, ended in every_ended(where_from(args), of_all_users=args.all_users):
         if args.older_than is None or time.time() - ended >= args.older_than:
             try:
                 size += handle.remove()

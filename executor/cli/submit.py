@@ -27,8 +27,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--instances", metavar="N", help="run it this many times, as room allows")
     add("--gang", action="store_const", const=True, help="start all instances together, or none")
     add("--retries", metavar="N", help="how often a failed instance or gang runs again")
-    add("--constraint", dest="constraints", action="append", default=[], metavar="ATTRIBUTE=VALUE")
-    add("--placement", metavar="pack|spread")
+    add(
+        "--constraint",
+        dest="constraints",
+        action="append",
+        default=[],
+        metavar="ATTRIBUTE=VALUE",
+        help="run only where this holds; also !=, <, <=, > and >=",
+    )
+    add("--placement", metavar="pack|spread", help="fill one agent first, which is the default, or use many")
     add("-d", "--detach", action="store_true", help="print the job's id, and leave it to the scheduler")
     add("-i", "--interactive", action="store_true", help="pass standard input on")
     add("-t", "--tty", action="store_true", help="give the command, by default a shell, a terminal")

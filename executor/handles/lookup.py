@@ -77,7 +77,7 @@ def status_of_jobs(where: Where, *, ended_too: bool) -> Status:
     return job_status.of_all(where, ended_too=ended_too)
 
 
-def every_ended(where: Where) -> Iterator[tuple[Handle, float]]:
+def every_ended(where: Where, *, of_all_users: bool) -> Iterator[tuple[Handle, float]]:
     """Yields this host's ended tasks and the jobs that are over, each with the time of its end."""
     if where.scheduler in (None, "local"):
         cleanup.recover(state_dir := state_folder())
@@ -87,4 +87,4 @@ def every_ended(where: Where) -> Iterator[tuple[Handle, float]]:
     if may_have_jobs(where):
         from executor.handles.job.finding import ended_jobs
 
-        yield from ended_jobs(where)
+        yield from ended_jobs(where, of_all_users=of_all_users)

@@ -237,6 +237,8 @@ class Enter(AboutJob):
 
 class ListJobs(Request):
     ended_too: bool = False
+    only_own: bool = False
+    """Whether to leave out other users' jobs, which only root would be shown."""
 
 
 class Listed(Struct):

@@ -8,18 +8,8 @@ from support import images
 from bench import chart
 
 PARTS = (
-    *(
-        "launch",
-        "opening",
-        "mesos",
-        "results",
-        "pull",
-        "ranges",
-        "squashfs",
-        "scaling",
-        "placement",
-        "observer",
-    ),
+    *("launch", "opening", "mesos", "results", "pull", "ranges", "squashfs"),
+    *("scaling", "placement", "scheduler", "observer"),
 )
 # It installs several GB first.
 ONLY_BY_NAME = ("pytorch",)

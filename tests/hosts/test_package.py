@@ -20,6 +20,17 @@ gpuexec run --gpus 1 -- sh -c 'echo /dev/nvidia[0-9]'
 apt-get remove -qqy gpuexec >&2
 echo > go; wait $task || echo "exit $?"
 ls -A /var/lib/gpuexec/leases /var/lib/gpuexec/tasks"""
+# The first job has a limit, so it needs a cgroup of its own beside the unit's.
+TEAM_THROUGH_RESTARTS = """useradd -m ann; systemctl enable -q --now gpuexec-scheduler
+until [ -e /run/gpuexec/scheduler.sock ]; do sleep 0.1; done
+ann() { (cd ~ann; runuser -u ann -- gpuexec "$@"); }
+note_pid() { ann queue >&2; systemctl show -P MainPID gpuexec-scheduler >>pids; }
+ann submit -d --name one -m 200m -- sh -c 'echo $(id -un) once; until [ -e go ]; do sleep 0.1; done' >&2
+ann submit -d --name two --after one -- sh -c 'echo $(id -un) next' >&2
+note_pid; dpkg -i gpuexec.deb >&2; note_pid
+systemctl kill -s KILL --kill-whom=main gpuexec-scheduler; note_pid
+ann exec one touch go; ann wait one two >&2
+echo $(sort -u pids | wc -l) schedulers; ann logs one; ann logs two"""
 # A stand-in for a service that must find the GPUs ready.
 LATER_UNIT = "[Service]\nType=oneshot\nExecStart=systemctl is-active gpuexec-boot"
 
@@ -57,7 +68,7 @@ def test_it_installs_all_its_parts_and_a_purge_leaves_none(installed):
     pages = sh("ls /usr/share/man/man1/gpuexec*")
     assert all(f"/{parser.prog.replace(' ', '-')}.1.gz" in pages for parser in every_parser())
     assert re.search(r"(?s)\\-\\-gpus.*\.SH EXAMPLES", sh("zcat /usr/share/man/man1/gpuexec-run.1.gz"))
-    sh("systemctl enable --now gpuexec-observer; apt-get purge -qqy gpuexec")
+    sh("systemctl enable --now gpuexec-observer gpuexec-scheduler; apt-get purge -qqy gpuexec")
     assert sh("find /etc /usr -xdev | sort | comm -13 before -") == ""
 
 
@@ -66,7 +77,7 @@ def test_the_boot_step_comes_before_the_agent_and_docker(installed):
     assert (
         installed.call("systemctl is-enabled gpuexec-boot gpuexec-observer").stdout == "enabled\ndisabled\n"
     )
-    assert sh("systemd-analyze verify --man=no gpuexec-boot.service gpuexec-observer.service 2>&1") == ""
+    assert sh("systemd-analyze verify --man=no gpuexec-{boot,observer,scheduler}.service 2>&1") == ""
     for unit in "mesos-agent", "docker":
         sh(f"printf '{LATER_UNIT}' > /etc/systemd/system/{unit}.service")
     # In one transaction, as at a boot: `systemctl start` would queue them one by one.
@@ -90,6 +101,11 @@ def test_the_observer_serves_behind_its_token_and_is_restarted_by_an_upgrade(ins
     sh("dpkg -i gpuexec.deb")
     assert "gpuexec_" in sh(ask) and sh(pid) != first
     assert installed.call("systemctl is-enabled gpuexec-boot").stdout == "disabled\n"
+
+
+def test_the_teams_scheduler_is_restarted_by_an_upgrade_and_a_crash_while_its_jobs_go_on(installed):
+    (installed.shared / "team").write_text(TEAM_THROUGH_RESTARTS)
+    assert installed.sh("bash -e team").split() == ["3", "schedulers", "ann", "once", "ann", "next"]
 
 
 def test_a_task_outlives_an_upgrade_and_the_removal(installed):

@@ -44,8 +44,8 @@ def test_submit_prefers_the_agent_that_has_the_image_whoever_put_it_there(fleet,
     env = {"GPUEXEC_STATE_DIR": str(folder / "another-user")}
     result = fleet.submit("--image", f"{served.image}:latest", "--gpus", "1", "--", "true", env=env)
     assert result.returncode == 0, result.stderr
-    [job] = (folder / "another-user/jobs").glob("job-*")
-    assert set(re.findall("agent-.", (job / "journal").read_text())) == {f"agent-{agent}"}
+    attempts = fleet.host.output("gpuexec", "ps", re.search(r"job-\w+", result.stderr)[0] + ".0", env=env)
+    assert set(re.findall("agent-.", attempts)) == {f"agent-{agent}"}
 
 
 def test_an_agent_that_fails_or_has_no_room_is_named(fleet, served):

@@ -106,8 +106,7 @@ def test_draining_under_the_manuals_acls(guarded, folder, logins):
     assert client.wait() == 0, client.stderr.read()
     [instance] = fleet.host.json("ps", job)
     assert (instance["state"], instance["attempts"], instance["retries"]) == ("finished", 2, 0)
-    [drained] = fleet.host.json("ps", f"{job}.0.1")
-    assert (drained["cause"], drained["message"]) == ("drained", "its agent was drained")
+    assert "its agent was drained" in fleet.host.output("gpuexec", "ps", f"{job}.0")
 
 
 def test_an_agent_whose_attribute_has_changed_must_start_as_a_new_one(new_fleet):

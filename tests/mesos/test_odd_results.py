@@ -13,14 +13,14 @@ SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3,
 
 
 def kill_during_the_copy(process, out, dice, kill_fetcher):
-    """Returns whether it was still at work. The first kill comes after a random number of entries, because a
+    """Returns whether it was still at work. The first kill comes just after the first entry, because a
     quick machine can finish the copy within any fixed time."""
     if any(out.iterdir()):
         time.sleep(dice.uniform(0, 0.8))
     else:
-        entries = dice.randint(1, 5)
-        while process.poll() is None and len(os.listdir(out)) < entries:
+        while process.poll() is None and not os.listdir(out):
             time.sleep(0.001)
+        time.sleep(dice.uniform(0, 0.02))
     was_at_work = process.poll() is None
     process.kill(), process.communicate(), kill_fetcher()
     return was_at_work

@@ -45,13 +45,20 @@ def test_a_gang_shares_a_folder_but_not_with_another_gang(cluster, folder):
     assert cluster.host.output("gpuexec", "wait", job) == "0\n"
 
 
+_AS_TAKEN_OVER = """import sqlite3, sys
+changed = "CAST(json_set(CAST(stored AS TEXT), '$.resumes_by_name', json('false')) AS BLOB)"
+with sqlite3.connect(sys.argv[1]) as database:
+    database.execute(f"UPDATE jobs SET stored = {changed} WHERE id = ?", sys.argv[2:])"""
+
+
 def test_a_job_that_the_release_submitted_keeps_its_numbered_folders(cluster, folder):
     flags = *IMAGE, "--resume", folder, "-m", "64m", "--cpus=0.1", "--name=older", "--param=x=a,b"
     failed = cluster.submit(*flags, "--", "sh", "-c", "cat $GPUEXEC_RESUME/ck")
     job = re.search(r"job-\w+", failed.stderr)[0]
-    order = json.loads((file := cluster.host.path(f"{STATE}/jobs/{job}/job.json")).read_text())
-    del order["resumes_by_name"]
-    file.write_text(json.dumps(order))
+    cluster.wait_until_no_framework()
+    cluster.host.kill_scheduler()
+    # A job that is taken over from a release has this in its record.
+    cluster.host.output("python", "-c", _AS_TAKEN_OVER, f"{STATE}/scheduler/queue.db", job)
     (folder / f".{job}.key").unlink()
     put(folder, f"{job}/0/ck", "of a\n"), put(folder, f"{job}/1/ck", "of b\n")
     assert sorted(cluster.host.output("gpuexec", "retry", job).splitlines()) == ["[0] of a", "[1] of b"]

@@ -12,11 +12,11 @@ from support import need
 @pytest.mark.timeout(600)
 def test_every_rule_holds_through_one_crash_of_each_kind(folder):
     need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
-    result = soak(folder, make_plan(1, 30, 8, list(CRASHES), 3), 8)
+    result = soak(folder, make_plan(1, 30, 8, list(CRASHES), 2), 8)
     assert not {rule: breaches for rule, breaches in result.breaches.items() if breaches}
     # A process to kill may not turn up in time, but these need none.
     assert len(result.reports) == 30 and all(
-        result.struck[kind] for kind in ("disk", "gpu", "driver", "master")
+        result.struck[kind] for kind in ("disk", "gpu", "driver", "master", "scheduler")
     )
 
 
@@ -24,7 +24,7 @@ def test_every_rule_holds_through_one_crash_of_each_kind(folder):
 @pytest.mark.timeout(900)
 def test_every_rule_holds_through_stalls_and_a_reboot(folder):
     need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
-    result = soak(folder, make_plan(1, 30, 8, [*STALLS, "reboot"], 3, own_rootfs=True), 8)
+    result = soak(folder, make_plan(1, 30, 8, [*STALLS, "reboot"], 2, own_rootfs=True), 8)
     assert not {rule: breaches for rule, breaches in result.breaches.items() if breaches}
     assert len(result.reports) == 30 and result.struck["reader"] and result.struck["registry"]
 

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from support import DRIVER
+from support import DRIVER, eventually
 from support.images import put
 
-from release.releases import FIRST, SECOND, WORK
+from release.releases import FIRST, PREFIX, SECOND, WORK
 
 pytestmark = pytest.mark.mesos
 
@@ -96,6 +96,34 @@ def test_the_second_releases_detached_job_is_finished_from_its_code_and_its_chec
     host = finish_the_detached_job(SECOND, new_cluster())
     assert host.sh(f"cd {WORK}/project/results; grep -r . | sort").split() == ["0/tries:1", "1/tries:2"]
     assert host.output("gpuexec", "wait", "detached") == "0\n"
+
+
+def test_a_job_that_the_releases_client_is_running_is_taken_over(new_cluster, folder):
+    if not SECOND.is_in_git():
+        pytest.skip(f"this checkout's history does not have {SECOND.commit}")
+    SECOND.install(host := (cluster := new_cluster()).host)
+    script = f"""echo $GPUEXEC_INSTANCE >>{folder}/runs; until [ -e {folder}/go ]; do sleep 0.05; done
+        echo $TOKEN >$GPUEXEC_OUTPUT/token"""
+    flags = (
+        f"--master={cluster.address}",
+        f"--executor-command={PREFIX}/bin/gpuexec-executor",
+        "--secret=TOKEN",
+    )
+    words = *flags, "-d", "--gpus=2", "--instances=2", f"--output={folder}/out", "--", "sh", "-c", script
+    job = host.output(f"{PREFIX}/bin/gpuexec", "submit", *words, env={"TOKEN": "kept"}).strip()
+    eventually((folder / "runs").exists)
+
+    def clients():
+        return [line for line in host.processes().values() if PREFIX in line and "gpuexec-" not in line]
+
+    assert clients()
+    assert [(row["state"], row["id"]) for row in host.json("queue")] == [("running", job), ("waiting", job)]
+    assert not clients()
+    (folder / "go").touch()
+    assert host.gpuexec("wait", job).stdout == "0\n"
+    assert (folder / "runs").read_text().split() == ["0", "1"]
+    assert [path.read_text() for path in folder.glob("out/*/token")] == ["kept\n"] * 2
+    cluster.wait_until_no_framework()
 
 
 def test_the_tests_in_the_test_kits_manual_still_pass(folder):

@@ -56,7 +56,7 @@ def main():
     result = soak(folder, plan, args.at_once, on_progress)
     print(f"{len(result.reports)} tasks on simulated GPUs in {time.monotonic() - began:.0f} s")
     print(f"{result.struck.total()} faults:", ", ".join(f"{n} {kind}" for kind, n in result.struck.items()))
-    endings = Counter(("submit" if r.work.on_mesos else "run", _ending(r)) for r in result.reports)
+    endings = Counter((r.work.way, _ending(r)) for r in result.reports)
     for (verb, ending), count in endings.most_common():
         print(f"{count:6} {verb}: {ending}")
     for rule, breaches in result.breaches.items():

@@ -80,19 +80,19 @@ def each_task_ends_once(ledger, reports, history):
             yield f"{task.name} exited {codes[task.name]}, and `ps` shows {task.exit_code}"
 
 
-def each_attempt_has_one_terminal_update(agent_logs, client_logs):
+def each_attempt_has_one_terminal_update(agent_logs, scheduler_logs):
     """An agent drops an executor's second one, so only its log shows that. An update may be sent again."""
     sent, heard = defaultdict(set), defaultdict(set)
     for state, uuid, task_id in (update for log in agent_logs for update in _FROM_EXECUTOR.findall(log)):
         if state in TERMINAL_STATES:
             sent[task_id].add((state, uuid))
-    for task_id, state in (m for log in client_logs for m in re.findall(r"(\S+): (TASK_\w+)", log)):
+    for task_id, state in (m for log in scheduler_logs for m in re.findall(r"(\S+): (TASK_\w+)", log)):
         if state in TERMINAL_STATES:
             heard[task_id].add(state)
-    for who, updates in (("its executor sent", sent), ("its client heard", heard)):
+    for who, updates in (("its executor sent", sent), ("its scheduler heard", heard)):
         yield from (f"{name}: {who} {sorted(ends)}" for name, ends in updates.items() if len(ends) > 1)
-    if any("TASK_FINISHED" in states for states in heard.values()) and not (sent and agent_logs):
-        yield "tasks finished, but no agent's log shows an update that can be read"
+    if not (sent and heard):
+        yield "the logs of the agents or of the schedulers show no update that can be read"
 
 
 def successes_have_their_files(found):
@@ -123,9 +123,13 @@ def _temporary_files(host):
 def nothing_is_left(host, before, rebooted_tasks):
     """After a reboot, what a task had in its Mesos sandbox is left to the agent."""
     added, lines = host.added_since(before), host.processes()
-    # The master and the agents have been replaced.
+    # The master, the agents and the team's scheduler have been replaced.
     processes = (f"{pid} {lines[pid]}" for pid in added.pop("processes", ()) if pid in lines)
-    added["processes"] = [line for line in processes if not re.match(r"\d+ mesos-(master|agent) ", line)]
+    added["processes"] = [
+        line
+        for line in processes
+        if not re.match(r"\d+ (mesos-master|mesos-agent|\S+ \S+/gpuexec scheduler) ", line)
+    ]
     added["temporary files"] = [
         path
         for path in _temporary_files(host)

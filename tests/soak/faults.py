@@ -34,11 +34,12 @@ async def _kill(pattern, site, dice):
     return bool(await until(partial(_signal_one, pattern, signal.SIGKILL, site, dice), _HUNT_SECONDS))
 
 
-async def _suspend(pattern, site, dice):
+async def _suspend(pattern, site, dice, asks_meanwhile=True):
     """It is resumed only once `ps` has returned, so a `ps` that waits for it hangs."""
     if pid := await until(partial(_signal_one, pattern, signal.SIGSTOP, site, dice), _HUNT_SECONDS):
         await asyncio.sleep(dice.uniform(0.5, 6))
-        await site.operate("gpuexec", "ps")
+        if asks_meanwhile:
+            await site.operate("gpuexec", "ps")
         send(site, pid, signal.SIGCONT)
     return bool(pid)
 
@@ -114,6 +115,8 @@ async def _change_driver(site, dice):
 _VICTIMS = {
     "executor": r"\S+ \S+/gpuexec-executor ",
     "run": r"\S+ \S+/gpuexec run ",
+    "own-scheduler": r"\S+ -Pm executor.scheduler.server.main ",
+    "queued-task": r"\S+ -Pm executor.scheduler.pools.host.supervisor ",
     "runtime": r"(\S*/)?(crun|runc) ",
     "init": r"\S*(catatonit|tini|init)\S* ",
     "guard": r"sh -c .* gpuexec-guard ",
@@ -121,6 +124,7 @@ _VICTIMS = {
 CRASHES = {
     "agent": partial(_kill_daemon, ["a", "b"]),
     "master": partial(_kill_daemon, ["master"]),
+    "scheduler": partial(_kill_daemon, ["scheduler"]),
     **{kind: partial(_kill, pattern) for kind, pattern in _VICTIMS.items()},
     "disk": _fill_disk,
     "gpu": _drop_gpu,
@@ -129,6 +133,7 @@ CRASHES = {
 STALLS = {
     **{f"stop-{kind}": partial(_suspend, pattern) for kind, pattern in _VICTIMS.items()},
     "stop-submit": partial(_suspend, r"\S+ \S+/gpuexec submit "),
+    "stop-scheduler": partial(_suspend, r"\S+ \S+/gpuexec scheduler ", asks_meanwhile=False),
     "reader": _stall_reader,
     "registry": _stall_registry,
 }

@@ -1,4 +1,5 @@
-"""A power cut on the agents' host. The master, the registry and `submit` stand for other machines.
+"""A power cut on the agents' host. The master, the registry, `submit` and users' own schedulers stand for
+other machines.
 
 The kernel's boot id cannot be changed for every mount of /proc, so the one in the stored files is instead.
 """
@@ -17,7 +18,7 @@ from isolators.base import linux
 from isolators.base.cgroups import host_cgroups
 from soak.site import AGENTS
 
-_ELSEWHERE = r"mesos-master |\S+ \S+/gpuexec submit "
+_ELSEWHERE = r"mesos-master |\S+ \S+/gpuexec submit |\S+ -Pm executor.scheduler.server.main "
 
 
 def send(site, pid, number):
@@ -68,7 +69,8 @@ def cut_power(site, dice):
     live = [folder.name for folder in state.glob("tasks/*")]
     site.rebooted_tasks.update(live)
     stamped = [*state.glob("tasks/*/*.json"), *state.glob("leases/*.json"), *state.glob("quarantine/*.json")]
-    for path in filter(Path.exists, [*stamped, *(site.folder / f"{name}-meta/boot_id" for name in AGENTS)]):
+    marks = [*state.glob("jobs/*/*/boot"), *(site.folder / f"{name}-meta/boot_id" for name in AGENTS)]
+    for path in filter(Path.exists, [*stamped, *marks]):
         # In place, because the disk may be full.
         with open(path, "r+b") as file:
             content = file.read().replace(linux.boot_id().encode(), earlier_boot.encode())

@@ -74,12 +74,14 @@ async def _soak(site, plan, at_once, on_progress):
         log_after_upgrade = work.log_of(site, AFTER_UPGRADE)
     last_codes |= {step: await work.perform(site, step) for step in LAST_ROUND}
     left = await _leftovers(site, before)
-    reports = list(work.reports(site, exit_codes))
+    reports = await work.reports(site, exit_codes)
     files = await work.files_of_successes(site, exit_codes, reports)
+    last_reports = await work.reports(site, last_codes)
     keeper.cancel()
     ledger = [line.split() for line in (site.witness / "ledger").read_text().splitlines()]
     logs = {w.name: work.log_of(site, w) for w in exit_codes}
     agent_logs = [path.read_text(errors="replace") for path in site.agent_logs()]
+    scheduler_logs = site.scheduler_logs()
     operator_log = (site.folder / "logs/operator.log").read_text(errors="replace")
     found = {
         "no GPU is in two tasks": checks.gpus_are_exclusive(
@@ -87,7 +89,7 @@ async def _soak(site, plan, at_once, on_progress):
         ),
         "every task has one terminal state": [
             *checks.each_task_ends_once(ledger, reports, work.history(site)),
-            *checks.each_attempt_has_one_terminal_update(agent_logs, logs.values()),
+            *checks.each_attempt_has_one_terminal_update(agent_logs, scheduler_logs.values()),
         ],
         "every reported success has its files": checks.successes_have_their_files(files),
         "no task starts with the wrong driver": checks.drivers_match(ledger),
@@ -96,9 +98,11 @@ async def _soak(site, plan, at_once, on_progress):
         ),
         "no command is held up": site.held_up,
         "nothing is left": left,
-        "every error is an expected one": checks.no_bug_is_reported(logs | {"operator": operator_log}),
+        "every error is an expected one": checks.no_bug_is_reported(
+            logs | scheduler_logs | {"operator": operator_log}
+        ),
         "tasks run again afterwards": (
-            f"{r.name}: {r.state}: {r.message}" for r in work.reports(site, last_codes) if not r.is_as_planned
+            f"{r.name}: {r.state}: {r.message}" for r in last_reports if not r.is_as_planned
         ),
     }
     return Result(reports, struck, {rule: list(lines) for rule, lines in found.items()})

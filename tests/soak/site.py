@@ -1,15 +1,23 @@
-"""Where the soak runs: a simulated host with a small disk, a master and two agents, and GPUs left for `run`."""
+"""Where the soak runs: a simulated host with a small disk, a master, two agents and the team's scheduler.
+
+That scheduler runs every user's jobs on the GPUs that the agents leave, which `run` uses too, and sends root's
+jobs to Mesos. Each other user reaches Mesos through a scheduler of their own.
+"""
 
 import asyncio
 import json
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 from support import DRIVER, eventually, images
 from support.cluster import Daemons
 from support.host import BIN, STATE, Host
 from support.services import Registry
+
+from executor.scheduler.whereabouts import TEAMS_SOCKET
+from soak.plan import USERS
 
 GPUS = 14
 DISK = "/run/small-disk"
@@ -21,6 +29,7 @@ _CONFIG = """history = 1000000
 runtime.program = "{runtime}"
 gpu.leasable = [8, 9, 10, 11, 12, 13]
 gpu.health.sample_interval = "500ms"
+policy.host_paths = ["{folder}"]
 """
 _POLL_SECONDS = 0.05
 _TRIES = 20
@@ -59,7 +68,8 @@ class Site:
     def _make_files(self):
         for name in ("witness", "images", "logs"):
             (self.folder / name).mkdir()
-        (self.witness / "ledger").touch()
+        for name in ("ledger", *(f"gpu{minor}" for minor in range(GPUS))):
+            (self.witness / name).touch(), (self.witness / name).chmod(0o666)
         source = Path(__file__).with_name("witness.c")
         subprocess.run(["gcc", "-w", source, "-o", self.witness / "witness"], check=True)
         self._layer = layer = images.tar_of_folder(images.make_rootfs(self.folder / "rootfs"))
@@ -72,7 +82,9 @@ class Site:
     def start(self):
         self.host.configure("")
         for runtime in ("crun", "runc"):
-            self.host.path(config_for(runtime)).write_text(_CONFIG.format(runtime=runtime))
+            self.host.path(config_for(runtime)).write_text(
+                _CONFIG.format(runtime=runtime, folder=self.folder)
+            )
         if "registry" in self._filesystems:
             self.registry = Registry(self.host, 5000)
             self.registry_image = self.registry.push_layers("soak:1", [self._layer])
@@ -85,11 +97,14 @@ class Site:
               mkdir $name/provisioner {self.folder}/$name-roots
               mount --bind {self.folder}/$name-roots $name/provisioner
             done""")
+        self.users = {uid: self.host.as_user(uid) if uid else self.host for uid in USERS}
         self._start_daemon("master")
         self.first_processes, self.first_cgroups = set(self.host.processes()), self.host.cgroups()
         for count, name in enumerate(AGENTS, 1):
             self._start_daemon(name)
             eventually(lambda n=count: len(self._mesos.listed("agents")) == n, f"agent {name}", 60)
+        self._start_daemon("scheduler")
+        eventually(self.host.path(TEAMS_SOCKET).exists, "the team's scheduler")
 
     def _start_daemon(self, name):
         self._starts += 1
@@ -98,6 +113,11 @@ class Site:
             # With no ZooKeeper, an agent looks for its master again only when the pings stop.
             pings = {"agent_ping_timeout": "2secs", "max_agent_ping_timeouts": 3}
             self.daemons[name] = self._mesos.spawn_master(log, work_dir=self.folder / name, **pings)
+            return
+        if name == "scheduler":
+            with open(self.folder / f"{log}.log", "w") as file:
+                argv = "gpuexec", "scheduler", "--config", config_for("crun")
+                self.daemons[name] = self.host.spawn(*argv, stdout=file, stderr=file)
             return
         ip, gpus, runtime = AGENTS[name]
         variables = {"GPUEXEC_CONFIG": config_for(runtime), "TMPDIR": self.host.env["TMPDIR"]}
@@ -125,17 +145,32 @@ class Site:
     def agent_logs(self):
         return [path for name in AGENTS for path in self.folder.glob(f"logs/{name}-*.log")]
 
+    def scheduler_logs(self):
+        own = self.folder.glob("home-*/**/gpuexec/scheduler/log")
+        return {str(p): p.read_text(errors="replace") for p in (*self.folder.glob("logs/scheduler-*"), *own)}
+
     def note(self, *words):
         """Tasks write to the ledger too, so the order of its lines is the order of events."""
         fd = os.open(self.witness / "ledger", os.O_WRONLY | os.O_APPEND)
         os.write(fd, f"{' '.join(words)}\n".encode())
         os.close(fd)
 
-    async def call(self, log, *argv, seconds=HUNG_SECONDS, **options):
+    async def call(self, log, *argv, uid=0, seconds=HUNG_SECONDS, **options):
         """Returns the exit code, or None if the command had to be killed for taking too long."""
         with open(self.folder / f"logs/{log}.log", "a") as file:
-            process = self.host.spawn(*argv, stdout=file, stderr=file, **options)
+            process = self.users[uid].spawn(*argv, stdout=file, stderr=file, **options)
         return await self.wait_for(process, log, seconds)
+
+    async def ask(self, uid, *argv):
+        """Returns the answer of a command with --json, or None if the command fails."""
+        with tempfile.TemporaryFile() as answer, open(self.folder / "logs/operator.log", "a") as errors:
+            process = self.users[uid].spawn("gpuexec", *argv, "--json", stdout=answer, stderr=errors)
+            await self.wait_for(process, "operator")
+            answer.seek(0)
+            return json.loads(answer.read() or "null")
+
+    async def jobs_of(self, uid):
+        return {job["name"]: job for job in await self.ask(uid, "ps", "--jobs", "--all") or ()}
 
     async def wait_for(self, process, log, seconds=HUNG_SECONDS):
         if await until(lambda: process.poll() is not None, seconds):

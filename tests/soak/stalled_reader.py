@@ -8,35 +8,37 @@ from contextlib import suppress
 from pathlib import Path
 
 from executor.backends.process_tree import mask, read
-from executor.scheduler.store.records import Jobs
-from isolators.errors import Failure
-from soak.site import HUNG_SECONDS, until
+from soak.site import HUNG_SECONDS
 
 _PIPE_BYTES = 4096
-_LOOK_SECONDS = 0.3
+_LOOK_SECONDS = 1
 
 
-def _is_over(site, process):
-    """`submit` has its job's journal open. `run` handles SIGTERM for just as long as it supervises."""
+async def _is_over(site, process, name, uid):
+    """A job's scheduler knows. `run` handles SIGTERM for just as long as it supervises, and a `submit` that was
+    refused has no job and handles none either."""
     if process.poll() is not None or not (found := read(process.pid)):
         return True
-    with suppress(OSError, Failure):
-        for link in Path(f"/proc/{process.pid}/fd").iterdir():
-            if (path := link.readlink()).name.startswith("journal"):
-                jobs = Jobs(f"{site.folder}/client")
-                return path.name != "journal" or jobs.target(path.parent.name).record.progress().is_over
+    if "submit" in process.args and (job := (await site.jobs_of(uid)).get(name)):
+        return job["task_exit_code"] is not None
+    with suppress(OSError):
         is_asleep = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
         return is_asleep and not found.caught & mask(signal.SIGTERM)
     return False
 
 
-async def call(site, log, *argv, **options):
+async def call(site, log, *argv, uid, **options):
     """As `Site.call`. The pipe is full from the start."""
     reader, writer = os.pipe()
     os.write(writer, b"\n" * fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES))
-    process = site.host.spawn(*argv, stdout=writer, stderr=writer, **options)
+    process = site.users[uid].spawn(*argv, stdout=writer, stderr=writer, **options)
     os.close(writer)
-    if not await until(lambda: _is_over(site, process), HUNG_SECONDS, _LOOK_SECONDS):
+    try:
+        async with asyncio.timeout(HUNG_SECONDS):
+            await asyncio.sleep(_LOOK_SECONDS)
+            while not await _is_over(site, process, log, uid):
+                await asyncio.sleep(_LOOK_SECONDS)
+    except TimeoutError:
         site.note_hang(process, log)
     os.set_blocking(reader, False)
     with open(reader, "rb", buffering=0) as pipe, open(site.folder / f"logs/{log}.log", "ab") as file:

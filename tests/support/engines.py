@@ -59,6 +59,7 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 MailProg=/bin/true
 MpiDefault=none
+MaxJobCount=20000
 GresTypes=gpu
 NodeName={name} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES

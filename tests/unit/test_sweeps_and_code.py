@@ -97,7 +97,9 @@ def test_a_name_may_have_dots_and_must_not_fit_two_unfinished_jobs(tmp_path):
 
     def add(job_id, stamp, uid=1234):
         facts = {"created": stamp, "stamp": stamp, "submitter": "ann", "demand": Demand({"gpus": 1})}
-        database.add(StoredJob(id=job_id, name="v1.2", account=User(uid, uid), **facts), b"", Standing(), None)
+        database.add(
+            StoredJob(id=job_id, name="v1.2", account=User(uid, uid), **facts), b"", Standing(), None
+        )
 
     def meaning(text):
         found = chosen(candidates(database, caller, text), text)

@@ -23,7 +23,11 @@ def add_master_flags(parser: argparse.ArgumentParser, lists: str | None = None) 
     if lists:
         add("--master", nargs="?", const="", metavar="HOST:PORT|zk://...", help=f"list {lists}; {text}")
     else:
-        add("--master", metavar="HOST:PORT|zk://...", help=text)
+        add(
+            "--master",
+            metavar="HOST:PORT|zk://...",
+            help=f"{text}; with none, jobs run on the scheduler's host",
+        )
     add("--credential", metavar="FILE", help="a principal and its secret")
     add("--tls", action="store_true", help="use HTTPS with the masters and agents")
     add("--ca-file", metavar="FILE", help="the authority that signed their certificates")

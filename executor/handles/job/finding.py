@@ -34,9 +34,9 @@ def find_job(text: str, where: Where) -> JobHandle:
     return found.handle
 
 
-def ended_jobs(where: Where) -> Iterator[tuple[JobHandle, float]]:
-    """Yields each job that is over, with the time of its end."""
+def ended_jobs(where: Where, *, of_all_users: bool) -> Iterator[tuple[JobHandle, float]]:
+    """Yields each job that is over, with the time of its end. Only root is ever told of others' jobs."""
     for scheduler in every_scheduler(where):
-        for job in scheduler.ask(protocol.ListJobs(ended_too=True), list[Listed]):
+        for job in scheduler.ask(protocol.ListJobs(ended_too=True, only_own=not of_all_users), list[Listed]):
             if job.standing.ended:
                 yield JobHandle(scheduler, job.id), job.standing.ended

@@ -37,7 +37,8 @@ class _Following:
     def __init__(self, job: SubmittedJob, ui: UserInterface, wait: float | None, *, is_new: bool) -> None:
         self._job, self._ui, self._mode, self._wait, self._is_new = job, ui, ui.mode, wait, is_new
         self._idle_since = self._began = time.monotonic()
-        self._said, self._quiet_until, self._trouble = "", 0.0, job.view.trouble
+        self._said, self._quiet_until = "", 0.0
+        self._trouble: str | None = None
         self._first_launches: set[tuple[int, int]] | None = None
         self._fetcher: threading.Thread | None = None
         self._requests: list[threading.Thread] = []

@@ -135,4 +135,6 @@ def execute_confined(connection: socket.socket, task_id: str, command: Command) 
     if command.user:
         raise Invalid("only root may name another user", "Leave out --user.", EXIT_USAGE)
     request = control.Execute(command.argv, command.env, cwd=command.workdir)
+    # A descriptor does not bring its timeout along.
+    connection.settimeout(control.ANSWER_SECONDS)
     return _run(connection, task_id, command, request, is_confined=True)

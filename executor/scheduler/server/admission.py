@@ -261,7 +261,8 @@ class Admission:
             return known.stored
         choices, job = self._choices(), self._within_limits(self._job())
         if not caller.is_privileged:
-            job = trust.confined(job, caller, self._config, core.state_dir, has_taskfs=bool(choices.taskfs))
+            config = self._settings.read_config(choices.destination.role if choices.destination else None)
+            job = trust.confined(job, caller, config, core.state_dir, has_taskfs=bool(choices.taskfs))
         if destination := choices.destination:
             task_builder.check_submittable(job, choices.deployment)
             Access(destination, self._login)

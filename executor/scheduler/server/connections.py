@@ -211,7 +211,8 @@ class _Connection:
             case protocol.Find():
                 return finding.chosen(finding.candidates(core.database, caller, request.text), request.text)
             case protocol.ListJobs():
-                return listing.jobs(core, caller.only_uid, ended_too=request.ended_too)
+                uid = caller.account.uid if request.only_own else caller.only_uid
+                return listing.jobs(core, uid, ended_too=request.ended_too)
             case protocol.ListQueue():
                 return listing.queue(core)
             case protocol.ListUsage():

@@ -289,8 +289,9 @@ class Core:
                 line.pool.tend()
             self._collect()
             if not self.trouble and (line.pool.is_stale or line.pool.jobs):
+                others = (each for each in self.lines.values() if each is not line)
                 with _surviving("decide"):
-                    line.decide(self.shares)
+                    line.decide(self.shares, (task for each in others for task in each.running()))
                 self._collect()
         self._save()
         answers, self._answers = self._answers, []

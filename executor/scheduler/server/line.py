@@ -1,7 +1,7 @@
 """The jobs that wait for one pool, and the carrying out of each decision about them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -104,7 +104,8 @@ class Line:
             job.progress.cancel(ending)
         self._board.touch(job)
 
-    def decide(self, shares: Shares) -> None:
+    def decide(self, shares: Shares, elsewhere: Iterable[Running] = ()) -> None:
+        """`elsewhere` are the tasks of the other lines, which count towards their users' limits."""
         pool, now, settings = self.pool, time.time(), self._board.config.queue
         for job_id in list(self._shunning):
             self.index(pool.jobs[job_id])
@@ -118,7 +119,9 @@ class Line:
                 (user, settings.limit_of(user, "gpus_per_user")) for user in {job.user for job in waiting}
             )
             most_gpus = {user: limit for user, limit in limits if limit is not None}
-        situation = Situation(waiting, list(self.running()), pool.machines(now), now, shares.used, most_gpus)
+        # This line can neither use those tasks' room nor preempt them.
+        running = [*self.running(), *(task._replace(agent_id="", rank=0) for task in elsewhere)]
+        situation = Situation(waiting, running, pool.machines(now), now, shares.used, most_gpus)
         decision = decide(situation)
         for task, needy in decision.preempted:
             (job := pool.jobs[task.job_id]).progress.preempt(task.number, needy.job_id)

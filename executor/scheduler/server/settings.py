@@ -16,8 +16,8 @@ class Settings:
         self.config_flags, self._flags, self.is_teams = list(config_flags), flags, is_teams
         self.login = Login.of(os.environ) if is_teams else Login()
 
-    def read_config(self) -> Config:
-        return load_config(self.config_flags)
+    def read_config(self, role: str | None = None) -> Config:
+        return load_config(self.config_flags, role)
 
     def usual(self, config: Config) -> Choices:
         """Returns what a job gets for each choice that it leaves out."""

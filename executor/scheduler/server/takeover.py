@@ -22,11 +22,13 @@ def _store(core: Core, old: OldJob) -> None:
     )
     job.look_back(old.steps)
     with core.database.transaction():
-        core.database.add(job.stored, old.keys, job.standing, job.sealed)
         for step in old.steps:
             core.database.add_step(job.id, msgspec.json.encode(step))
             for instance in (each for each in step.instances if each.agent):
                 core.database.add_attempt(job.id, instance)
+        # As before the takeover, `attach` does not replay the output of instances that had ended.
+        job.standing.seen = max((number for number, _ in core.database.raw_steps(job.id)), default=0)
+        core.database.add(job.stored, old.keys, job.standing, job.sealed)
     core.activate(job, old.login)
 
 

@@ -133,7 +133,6 @@ def _framework(job_id: str, round: int) -> str:
 def _instance(job_id: str, old: _Instance) -> Instance:
     fields = asdict(old)
     fields["framework_id"] = _framework(job_id, fields.pop("round"))
-    fields["started"] = old.launched if old.has_run else None
     return Instance(**fields)
 
 

@@ -72,7 +72,7 @@ def row(job: Job, instance: Instance, now: float, why_waiting: str = "") -> list
     }
     if instance.state is State.WAITING and why_waiting:
         cells["MESSAGE"] = (
-            f"{cells['MESSAGE']}; now {why_waiting}" if cells["MESSAGE"] != "-" else why_waiting
+            f"{cells['MESSAGE']}; it waits again: {why_waiting}" if cells["MESSAGE"] != "-" else why_waiting
         )
     return [cells[heading] for heading in headings(job)]
 

@@ -228,7 +228,7 @@ class HostPool(Pool):
         state_dir, before = self.board.state_dir, self.problem
         if lack := shortage(storage.make_folder(state_dir)):
             self.problem = Failure(
-                f"the disk of {state_dir} is nearly full: {lack}", "`gpuexec prune` frees some."
+                f"the disk of {state_dir} is nearly full: {lack}", "`gpuexec prune --all-users` frees some."
             )
         else:
             self.problem, self.is_stale = None, self.is_stale or before is not None

@@ -119,7 +119,7 @@ class MesosPool(Pool):
 
     @property
     def knows_its_machines(self) -> bool:
-        return self.has_listed
+        return self.has_listed and not (self._main and self._main.may_be_torn_down)
 
     def adopt(self, job: ActiveJob) -> None:
         self._revivals.note_new_work()
@@ -167,7 +167,10 @@ class MesosPool(Pool):
         self.is_stale = True
 
     def on_subscribed(self, framework: Framework, birth: Birth | None) -> None:
-        self._tracker_of(framework).restart()
+        own_id = None if self._is_main(framework) else framework.id
+        self._tracker_of(framework).restart(
+            j for j in self.jobs.values() if j.standing.old_framework == own_id
+        )
         if not self._is_main(framework):
             framework.call("SUPPRESS")
             for job in (job for job in self.jobs.values() if job.standing.old_framework == framework.id):

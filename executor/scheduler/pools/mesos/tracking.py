@@ -1,7 +1,7 @@
 """Keeps the jobs' tasks on one framework in step with the master: it hears, reconciles and kills them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,9 @@ from executor.scheduler.pools.mesos.offers import OfferBook
 from executor.scheduler.pools.mesos.resending import Kills, Reconciliation
 from executor.scheduler.store.active import ActiveJob
 from isolators.errors import EXIT_LAUNCH_FAILED
+
+_BEGUN = State.STARTING, State.RUNNING
+_DOUBT_SECONDS = 5.0
 
 
 def end_as_removed(pool: Pool, job: ActiveJob) -> None:
@@ -30,7 +33,7 @@ def _shows_a_teardown(status: TaskStatus, instance: Instance) -> bool:
     An agent keeps a task's last update until that is acknowledged. So for a task that has begun, this means
     that its framework was removed, even if the master has forgotten that."""
     is_unknown = status.state == "TASK_GONE" and status.reason == "REASON_RECONCILIATION"
-    return is_unknown and instance.state in (State.STARTING, State.RUNNING)
+    return is_unknown and instance.state in _BEGUN
 
 
 class Tracker:
@@ -39,10 +42,27 @@ class Tracker:
     def __init__(self, pool: Pool, framework: Framework, book: OfferBook) -> None:
         self._pool, self.framework, self._book = pool, framework, book
         self._reconciliation, self._kills = Reconciliation(), Kills()
+        self._is_in_doubt, self._earlier_jobs, self._doubt_ends = False, list[ActiveJob](), 0.0
 
-    def restart(self) -> None:
+    def restart(self, jobs: Iterable[ActiveJob]) -> None:
+        """Begins afresh after a subscription. `jobs` are those that a teardown before it would have ended."""
         self._reconciliation.restart()
         self._kills.restart()
+        self._is_in_doubt = any(each.state in _BEGUN for _, each in self._live())
+        self._earlier_jobs, self._doubt_ends = list(jobs), time.monotonic() + _DOUBT_SECONDS
+
+    @property
+    def may_be_torn_down(self) -> bool:
+        """Whether the first word of the framework's tasks, which would tell of a teardown, is still due."""
+        return self._is_in_doubt and time.monotonic() < self._doubt_ends
+
+    def _end_waiting_jobs_if_all_are_gone(self) -> None:
+        """A new master knows of no teardown. One has happened if every task that had begun is gone."""
+        if self._is_in_doubt and not any(each.state in _BEGUN for _, each in self._live()):
+            self._is_in_doubt = False
+            for job in self._earlier_jobs:
+                if job.progress.waiting and not job.progress.live:
+                    end_as_removed(self._pool, job)
 
     def _live(self) -> Iterator[tuple[ActiveJob, Instance]]:
         for job in self._pool.live.values():
@@ -68,7 +88,10 @@ class Tracker:
             for other in job.progress.live.values():
                 self.framework.call("KILL", self._reference(job, other))
             end_as_removed(self._pool, job)
-        elif self._pool.hear(job, status):
+            self._end_waiting_jobs_if_all_are_gone()
+            return
+        self._is_in_doubt = False
+        if self._pool.hear(job, status):
             self._book.note_use(instance.agent.id, job.stored.demand.needs, time.monotonic(), has_ended=True)
         elif instance.has_run and job.stored.demand.image:
             self._book.images[instance.agent.id].add(job.stored.demand.image)
