@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from executor.scheduler.policy import placement
 from executor.scheduler.policy.amounts import Amounts, capacity, least, minus, plus
-from executor.scheduler.policy.keeping import Kept, keep_room
+from executor.scheduler.policy.keeping import Kept, could_ever_fit, keep_room
 from executor.scheduler.policy.order import take_turns
 from executor.scheduler.policy.situation import LOW, Running, Situation, Waiting
 
@@ -62,7 +62,8 @@ class _Decider:
         self._with_gpus = [agent for agent, amounts in self._within_reach.items() if amounts.get("gpus")]
         self._is_maintenance_due = any(each.room.maintenance_in is not None for each in situation.machines)
         self._failed = set[tuple[object, ...]]()
-        self._turns = 0
+        self._could_fit = dict[tuple[str, float], bool]()
+        self._turns, self._may_preempt = 0, True
         self.starts, self.claims = list[tuple[Waiting, list[str]]](), list[tuple[Waiting, list[str]]]()
         self.preempted, self.limited = list[tuple[Running, Waiting]](), dict[str, Waiting]()
         self.kept: Kept | None = None
@@ -124,6 +125,30 @@ class _Decider:
             elif task in self._low:
                 self._preempt(task, job)
 
+    def end_preempting(self) -> None:
+        """Lets those of the chosen low tasks stay whose room has turned out not to be needed.
+
+        Victims are chosen for one instance at a time, so a later one may free enough for both."""
+        if not self._may_preempt:
+            return
+        self._may_preempt, units = False, defaultdict[tuple[str, int | None], list[Running]](list)
+        for task, _ in sorted(self.preempted, key=lambda pair: pair[0].started):
+            units[task.job_id, None if task.is_in_a_gang else task.number].append(task)
+        reprieved = set[tuple[str, int]]()
+        for tasks in units.values():
+            user, needs, agents = tasks[0].user, tasks[0].needs, Counter(task.agent_id for task in tasks)
+            gpus, limit = sum(map(_gpus, tasks)), self._situation.most_gpus.get(user, math.inf)
+            has_room = all(capacity(self._soon[agent], needs) >= count for agent, count in agents.items())
+            if not has_room or (gpus and self._staying[user] + gpus > limit):
+                continue
+            self._staying[user] += gpus
+            for task in tasks:
+                reprieved.add((task.job_id, task.number))
+                self._low.append(task)
+                self._soon[task.agent_id] = minus(self._soon[task.agent_id], needs)
+                self._free[task.agent_id] = least(self._free[task.agent_id], self._soon[task.agent_id])
+        self.preempted = [(t, job) for t, job in self.preempted if (t.job_id, t.number) not in reprieved]
+
     def _give(self, job: Waiting, agents: list[str], spares: bool, prepare: Callable[[str], None]) -> None:
         needs = job.demand.needs
         for agent in agents:
@@ -171,13 +196,19 @@ class _Decider:
         allowed = max(int((limit - held[job.user]) // job.gpus), 0)
         return min(allowed, count) if allowed >= job.at_once else 0
 
+    def _could_ever_fit(self, job: Waiting) -> bool:
+        if (key := (job.shape, self._is_maintenance_due and job.seconds)) not in self._could_fit:
+            self._could_fit[key] = could_ever_fit(job, self._situation.machines)
+        return self._could_fit[key]
+
     def _keep_room(self, job: Waiting) -> None:
-        view, tasks = (
-            (self._soon, self._firm + self._low) if job.rank == LOW else (self._within_reach, self._firm)
-        )
-        if (never := (job.shape, self._is_maintenance_due and job.seconds)) not in self._failed:
-            self._failed.add(never)
-            self.kept = keep_room(job, self._machines.values(), view, tasks)
+        """Keeps room for the job on the machines, and also within its user's limit of GPUs."""
+        if job.rank == LOW:
+            view, tasks, held = self._soon, self._firm + self._low, self._held
+        else:
+            view, tasks, held = self._within_reach, self._firm, self._firmly_held
+        self.kept = keep_room(job, self._machines.values(), view, tasks)
+        held[job.user] += job.gpus * job.at_once
 
     def serve(self, job: Waiting, left: int, turn: int) -> int:
         """Gives room to as many of `turn` instances as may have it, and returns how many that is."""
@@ -185,8 +216,11 @@ class _Decider:
             return 0
         # A user's own low tasks do not hold back their other jobs, since those can stop them.
         is_low, kept = job.rank == LOW, self.kept
+        if is_low:
+            self.end_preempting()
         if not (count := self._allowed(job, turn, self._held if is_low else self._firmly_held)):
-            if job.gpus * job.at_once <= self._situation.most_gpus[job.user]:
+            # What the limit leaves is saved up for this job, unless the job could never start.
+            if job.gpus * job.at_once <= self._situation.most_gpus[job.user] and self._could_ever_fit(job):
                 self.limited[job.user] = job
             return 0
         spares = (
@@ -201,7 +235,7 @@ class _Decider:
             self._turns += bool(given)
         if given < count:
             self._failed.add(attempt)
-            if kept is None:
+            if kept is None and self._could_ever_fit(job):
                 self._keep_room(job)
         elif count < turn:
             self.limited[job.user] = job
@@ -211,6 +245,7 @@ class _Decider:
 def decide(situation: Situation) -> Decision:
     decider = _Decider(situation)
     take_turns(situation, decider.serve, len(situation.machines) // _MACHINES_FOR_EACH_INSTANCE_OF_A_TURN + 1)
+    decider.end_preempting()
     return Decision(
         decider.starts, decider.claims, decider.preempted, decider.kept, decider.limited, decider.is_cut_short
     )

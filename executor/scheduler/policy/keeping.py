@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -69,6 +69,13 @@ def _nearest_to_fitting(
     chosen = Counter(place[-1] for place in sorted(places)[: job.at_once])
     spare = {agent: minus(unused[agent], _times(job.demand.needs, count)) for agent, count in chosen.items()}
     return Kept(job, math.inf, spare)
+
+
+def could_ever_fit(job: Waiting, machines: Iterable[Machine]) -> bool:
+    """Whether the machines would hold the job if nothing else ran on them."""
+    allowed = (each for each in machines if each.room.agent_id not in job.avoids)
+    slots = accumulate(placement.room_for(job.demand, each.with_room(each.total)) for each in allowed)
+    return any(total >= job.at_once for total in slots)
 
 
 def keep_room(

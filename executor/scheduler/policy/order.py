@@ -21,7 +21,9 @@ def _lines(situation: Situation) -> Iterator[dict[str, list[Waiting]]]:
         ranks[job.rank][job.user].append(job)
     for by_user in ranks:
         for jobs in by_user.values():
-            jobs.sort(key=attrgetter("submitted"), reverse=True)
+            # Sorting in reverse would serve jobs that were submitted at the same time newest first.
+            jobs.sort(key=attrgetter("submitted"))
+            jobs.reverse()
         yield by_user
 
 
@@ -30,16 +32,18 @@ def take_turns(situation: Situation, serve: Serve, least_turn: float = 1) -> Non
 
     What a job is given counts against its user at once, so the turn may pass to another user in the middle of
     a sweep. A turn is for at least `least_turn` instances."""
-    shares = defaultdict(float, situation.shares)
-    for task in situation.running:
-        shares[task.user] += weight_of(task.needs) * CHARGE_SECONDS
-    served = dict[str, int]()
-    for by_user in _lines(situation):
+    shares, served = defaultdict(float, situation.shares), dict[str, int]()
+    for rank, by_user in enumerate(_lines(situation)):
+        # A task is charged only from its own priority down. Otherwise the start of a low task could reorder
+        # the other jobs so that one of them stops it, which would restore the order, and so on for ever.
+        for task in situation.running:
+            if task.rank == rank:
+                shares[task.user] += weight_of(task.needs) * CHARGE_SECONDS
         heap = [(shares[user], jobs[-1].submitted, user) for user, jobs in by_user.items()]
         heapq.heapify(heap)
         while heap:
-            user = heapq.heappop(heap)[2]
-            jobs, lead = by_user[user], heap[0][0] - shares[user] if heap else math.inf
+            share, _, user = heapq.heappop(heap)
+            jobs, lead = by_user[user], heap[0][0] - share if heap else math.inf
             while jobs:
                 left = (job := jobs.pop()).instances
                 if left == 1 or job.demand.gang:
@@ -53,9 +57,11 @@ def take_turns(situation: Situation, serve: Serve, least_turn: float = 1) -> Non
                         served[job.job_id] = job.instances - left + given
                         jobs.append(job)
                     shares[user] += given * weight_of(job.demand.needs) * CHARGE_SECONDS
-                    if jobs:
-                        heapq.heappush(heap, (shares[user], jobs[-1].submitted, user))
+                # A user who was given nothing keeps the turn, unless only age had decided it.
+                if given or not lead:
                     break
+            if jobs:
+                heapq.heappush(heap, (shares[user], jobs[-1].submitted, user))
 
 
 def in_order(situation: Situation) -> list[Waiting]:
