@@ -113,15 +113,17 @@ def no_bug_is_reported(logs):
 def _temporary_files(host):
     """gpuexec starts the name of unfinished work with a dot."""
     for folder, folders, files in os.walk(host.path(STATE)):
-        yield from (f"{folder}/{name}" for name in folders + files if name[0] == "." and name != ".lock")
+        names = set(folders + files) - {".lock", PRIVATE_FOLDER}
+        yield from (f"{folder}/{name}" for name in names if name[0] == ".")
         # What is below these is a task's or an image's own.
-        folders[:] = [name for name in folders if name not in ("sandbox", "root", "fs", "rootfs")]
-    for pattern in ("tmp/*", f"*/slaves/*/frameworks/*/executors/*/runs/*-*/{PRIVATE_FOLDER}/*"):
+        folders[:] = [name for name in folders if name not in ("sandbox", "root", "fs", "rootfs", PRIVATE_FOLDER)]
+    workspaces = "*/slaves/*/frameworks/*/executors/*/runs/*-*", "state/jobs/*/*"
+    for pattern in ("tmp/*", *(f"{each}/{PRIVATE_FOLDER}/*" for each in workspaces)):
         yield from (str(path) for path in host.path(DISK).glob(pattern) if not path.match(KEPT_FOLDER))
 
 
 def nothing_is_left(host, before, rebooted_tasks):
-    """After a reboot, what a task had in its Mesos sandbox is left to the agent."""
+    """After a reboot, what a task had in its workspace is left to the agent, or goes with its job."""
     added, lines = host.added_since(before), host.processes()
     # The master, the agents and the team's scheduler have been replaced.
     processes = (f"{pid} {lines[pid]}" for pid in added.pop("processes", ()) if pid in lines)

@@ -20,7 +20,7 @@ async def _is_over(site, process, name, uid):
     if process.poll() is not None or not (found := read(process.pid)):
         return True
     if "submit" in process.args and (job := (await site.jobs_of(uid)).get(name)):
-        return job["task_exit_code"] is not None
+        return set(job["instances"]) <= {"finished", "failed", "killed"}
     with suppress(OSError):
         is_asleep = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
         return is_asleep and not found.caught & mask(signal.SIGTERM)

@@ -40,7 +40,7 @@ int main(int argc, char **argv) {
   puts(argv[1]);
   fflush(stdout);
   usleep(atoi(argv[2]) * 1000);
-  if (!leave(getenv("GPUEXEC_OUTPUT"), argv[1]) || (!access("/.dockerenv", F_OK) && !leave("/tmp", argv[1])))
+  if (!leave(getenv("GPUEXEC_OUTPUT"), argv[1]) || (!access("/bin/probe", F_OK) && !leave("/tmp", argv[1])))
     return perror("witness"), 98;
   dprintf(ledger, "end %s\n", argv[1]);
   return atoi(argv[3]);

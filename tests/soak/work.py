@@ -93,7 +93,7 @@ async def reports(site, exit_codes):
                     f"{work.name}/{each['mesos_task_id']}",
                     each["state"] if code is not None else None,
                 )
-                found.append(Report(work, name, state, each["task_exit_code"], each["message"] or ""))
+                found.append(Report(work, name, state, each["exit_code"], each["message"] or ""))
     return found
 
 

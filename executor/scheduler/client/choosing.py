@@ -55,6 +55,8 @@ def _start_own(state_dir: str, where: Where) -> Link:
         with suppress(NotThere):
             return dial(path)
         time.sleep(_PAUSE)
+    if (scheduler.returncode or 0) < 0:
+        raise NotThere("your scheduler was killed as it started", "")
     last = "".join(storage.read_text(log_path).splitlines()[-1:]).removeprefix("gpuexec: ")
     raise Failure(f"cannot start your scheduler: {last or 'it said nothing'}", f"Its log is {log_path}.")
 
