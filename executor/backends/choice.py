@@ -13,7 +13,9 @@ def name_for(request: TaskRequest, config: Config) -> str | None:
     """Returns the name of the task's backend, as its record keeps it. With None, the task gets the usual one:
     `oci` with an image and `host` without, which are one class."""
     image = request.job.image
-    name = request.backend or (config.runtime.backend if image and os.geteuid() == 0 else None)
+    # Docker's daemon follows a job's paths as root, which would lend a team's users its rights.
+    is_configured = image and os.geteuid() == 0 and not request.submitter
+    name = request.backend or (config.runtime.backend if is_configured else None)
     if name == "docker":
         if not image:
             raise Invalid(

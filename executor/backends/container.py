@@ -20,6 +20,7 @@ from executor.state.records import TaskRecord
 from isolators.base import linux, programs, storage
 from isolators.base.child import end_process, wait_readable
 from isolators.base.loop import Loop
+from isolators.base.rootfs import Root
 from isolators.edits import User
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_NOT_EXECUTABLE, Failure
 
@@ -182,6 +183,27 @@ class Container:
             linux.setns(fd)
         os.chdir(self._scratch)
 
+    def _open_as_user(self, workdir: str, log_path: str) -> int:
+        """Opens a working folder with the rights of the task's user. This runs in the child that is about to
+        become the runtime, so it reports a failure as the runtime would."""
+        user = self._user()
+        with Root(f"/proc/{self.launched.pid}/root") as root, open(log_path, "wb") as runtime_log:
+            os.setgroups(user.groups)
+            os.setegid(user.gid)
+            os.seteuid(user.uid)
+            try:
+                with root.locate(workdir) as at:
+                    return os.open(at.name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=at.folder_fd)
+            except OSError as error:
+                runtime_log.write(
+                    encoded({"msg": f"user {user.uid} cannot enter {workdir}: {error.strerror}"})
+                )
+                runtime_log.flush()
+                os._exit(1)
+            finally:
+                os.seteuid(os.getuid())
+                os.setegid(os.getgid())
+
     def spawn(
         self,
         argv: Sequence[str] | None,
@@ -203,17 +225,24 @@ class Container:
         spec |= ({"cwd": cwd} if cwd else {}) | (
             identity_spec(user, base["capabilities"]["bounding"]) if user else {}
         )
+        flags, open_workdir = ["--detach", "--pid-file", f"{name}.pid"], None
+        if self.launched.enters_as_user:
+            open_workdir = partial(self._open_as_user, spec["cwd"], f"{self._scratch}/{name}.log")
+            spec["cwd"] = "/proc/self/fd/3"
+            flags += ["--preserve-fds", "1"]
         # The spec stays in memory, because its variables hold the job's secrets.
         with open(spec_fd := os.memfd_create(name), "wb", closefd=False) as file:
             file.write(encoded({**spec, "terminal": stdio is None}))
-        flags = ["--detach", "--process", f"/proc/self/fd/{spec_fd}", "--pid-file", f"{name}.pid"]
+        flags += ["--process", f"/proc/self/fd/{spec_fd}"]
         listener = None
         if stdio is None:
             flags += ["--tty", "--console-socket", f"{name}.tty"]
             listener = storage.listen(f"{self._scratch}/{name}.tty", socket.SOCK_STREAM)
         streams = LentStreams(stdio, spec["user"]["uid"], self._null)
         command = [*self.launched.runtime, "--log", f"{name}.log", "exec", *flags, self.launched.name]
-        runtime = programs.spawn(command, streams.fds, self._enter_views, [spec_fd], nofile_of(base))
+        runtime = programs.spawn(
+            command, streams.fds, self._enter_views, [spec_fd], nofile_of(base), open_workdir
+        )
 
         def give_up() -> None:
             process.error = f"the runtime did not start it within {seconds:g} s"

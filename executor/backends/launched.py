@@ -35,6 +35,8 @@ class Launched(Message, kw_only=True):
     """The folders that take what the task writes and that end with it, by their paths in the task."""
     has_own_network: bool
     cgroups: TaskCgroups
+    enters_as_user: bool = False
+    """Whether a process may start only in a folder that its user can reach. The runtime would enter any."""
     stop_signal: int = signal.SIGTERM.value
     router: int | None = None
     """The pid of the process that connects the task's own network to the host's. It becomes the supervisor's

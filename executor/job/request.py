@@ -53,7 +53,7 @@ class Confinement(Struct, frozen=True, kw_only=True):
     view: HostView
     checks_user: bool
     submitter: User | None = None
-    """If this is set, the job may name only those paths of the host's that this user can read."""
+    """If this is set, the launch must lend the job no right that this user lacks."""
     stays_in_cgroups: bool = True
     """Whether the task must stay in the caller's cgroups, as it must in a Mesos container."""
 
@@ -201,6 +201,11 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     @property
     def inner_ports(self) -> Mapping[str, int]:
         return inner_ports(self.job, self.ports)
+
+    @property
+    def submitter(self) -> User | None:
+        """The user whose rights are all that the job may have, if it comes from a team's scheduler."""
+        return self.confinement.submitter if self.confinement else None
 
     @property
     def has_image(self) -> bool:

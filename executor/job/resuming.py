@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -47,19 +47,26 @@ class Checkpoints:
         self._job = job
         self._name = None if job.resume_key else job.name
         self._key = _key_of(self._name) if self._name else job.resume_key or own_id
-        self._times = Counter[_Values]()
-        self._sweep: list[tuple[_Values, int]] = []
-        for number in range(size_of(job.params)):
-            values = tuple(sorted(values_of(job.params, number).items()))
-            self._sweep.append((values, self._times[values]))
-            self._times[values] += 1
+
+    def _copy_of(self, number: int) -> int:
+        """Returns how many instances before this one have the same values. The sweep is never written out."""
+        params = self._job.params
+        rounds, index = divmod(number, size_of(params))
+        columns: Iterable[Sequence[object]] = (
+            params.values() if isinstance(params, dict) else [params or [()]]
+        )
+        earlier, times = 0, 1
+        for column in reversed(list(columns)):
+            index, place = divmod(index, len(column))
+            earlier += times * column[:place].count(column[place])
+            times *= column.count(column[place])
+        return rounds * times + earlier
 
     def of(self, instance: int) -> Checkpoint:
         """Returns an instance's checkpoint. Instances with equal values are told apart by their order."""
         number = 0 if self._job.gang else instance
-        rounds, index = divmod(number, len(self._sweep))
-        values, earlier = self._sweep[index]
-        leaf = _leaf_of(values, rounds * self._times[values] + earlier)
+        values = tuple(sorted(values_of(self._job.params, number).items()))
+        leaf = _leaf_of(values, self._copy_of(number))
         # A job of the same name may come back with other values, so a named sweep cannot trust the numbered
         # folders below its name.
         is_named_sweep = self._name and values

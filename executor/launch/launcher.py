@@ -36,6 +36,7 @@ def plan(request: TaskRequest, config: Config) -> dict[str, bool]:
         "network": network == "private" or job.has_own_names or (network == "none" and bool(job.publish)),
         "gpus": True,
         "edits": True,
+        "mount_points": request.submitter is not None,
         "dry_run": not starts,
         "start": starts,
         "hold_resume": starts and bool(job.resume),

@@ -43,6 +43,11 @@ def pinned_host_path(
     try:
         fd = os.open(full, os.O_PATH)
     except OSError as error:
+        if confinement.submitter:
+            from executor.launch.own_rights import unreadable
+
+            # The reason would tell what is in a folder that the submitter cannot enter.
+            raise unreadable(confinement.submitter, path, is_image=is_image) from error
         raise Invalid(f"cannot use {path}: {error.strerror}", "Check the path.") from error
     try:
         check_host_path(

@@ -144,7 +144,8 @@ def check_host_path(
         if not (writable and entry.endswith(":ro"))
     ]
     if not any(is_within(real, os.path.realpath(folder)) for folder in (*confinement.open_paths, *listed)):
-        leads = f", which leads to {real}," if real != path else ""
+        # A submitter could otherwise learn where a link in a closed folder leads.
+        leads = f", which leads to {real}," if real != path and not confinement.submitter else ""
         what = f"the host path {path}{leads}"
         raise _refusal(f"writing to {what}" if writable else what, "policy.host_paths")
 

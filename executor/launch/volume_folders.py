@@ -177,6 +177,11 @@ class TaskVolumes:
         Where the image has nothing, the volume is given to the task's user, unless the task only reads it."""
         wants_copy = self._request.has_image and "nocopy" not in volume.options
         found = self._rootfs.find(volume.container_path) if wants_copy else None
+        if found and (submitter := self._request.submitter):
+            from executor.launch.own_rights import can_reach
+
+            # A copy keeps each file's own mode, but not those of the folders above it.
+            found = found if can_reach(submitter, self._rootfs, found[0]) else None
         if not found or any(is_within(found[0], folder) for folder in ("/proc", "/sys", "/dev")):
             if not volume.read_only:
                 os.chown(files, self._owner.uid, self._owner.gid)

@@ -39,7 +39,7 @@ class Registration:
         if not request.dry_run:
             check_room(
                 storage.make_folder(state_dir),
-                names_holders=not (request.confinement and request.confinement.submitter),
+                names_holders=not request.submitter,
             )
         name = choice.name_for(request, config)
         self.backend = choice.backend_named(name, rootless=os.geteuid() != 0)

@@ -57,15 +57,15 @@ def allow_more_files(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
 
 
-def _prepare(stdio: Stdio, keep: Collection[int], parent: int, enter: Enter) -> None:
+def _prepare(stdio: Sequence[int | None], keep: Collection[int], parent: int, enter: Enter) -> None:
     os.setsid()
     enter()
     linux.die_with_parent(parent)
     null = os.open(os.devnull, os.O_RDWR)
     # The descriptors are copied first, in case one of them is itself 0, 1 or 2.
     for target, fd in enumerate([os.dup(null if fd is None else fd) for fd in stdio]):
-        os.dup2(fd, target)
-    close_all_but(keep)
+        os.set_inheritable(os.dup2(fd, target), True)
+    close_all_but({*keep, *range(len(stdio))})
     # Python ignores these, and a program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -77,9 +77,12 @@ def spawn(
     enter: Enter,
     passed: Collection[int] = (),
     nofile: tuple[int, int] | None = None,
+    open_fourth: Callable[[], int] | None = None,
 ) -> int:
     """Starts a program that dies with this process, in a session of its own, after calling `enter`.
-    `subprocess` would do the same, but takes longer to import than the runtime takes to run."""
+    `subprocess` would do the same, but takes longer to import than the runtime takes to run.
+
+    `open_fourth` is called in the child, and gives the program's descriptor 3."""
     parent, (reader, writer) = os.getpid(), os.pipe()
     with open(reader, "rb") as failure:
         try:
@@ -87,7 +90,9 @@ def spawn(
                 try:
                     for fd in passed:
                         os.set_inheritable(fd, True)
-                    _prepare(stdio, {writer, *passed}, parent, enter)
+                    _prepare(
+                        [*stdio, open_fourth()] if open_fourth else stdio, {writer, *passed}, parent, enter
+                    )
                     if nofile:
                         resource.setrlimit(resource.RLIMIT_NOFILE, nofile)
                     os.execve(argv[0], list(argv), {"PATH": SYSTEM_PATH})

@@ -13,6 +13,7 @@ import os
 import pwd
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -28,7 +29,7 @@ from isolators.leasing.record import (
     own_shared_folder,
 )
 
-_MAX_BYTES = 64 << 10
+_MAX_BYTES, _LEAST_BYTES, _BYTES_FOR_EACH_USER = 64 << 10, 1 << 10, 2 << 20
 _STATE_LINK = ".state-"
 _MAX_PID = 1 << 22
 _CLOCK_SLACK = 86400.0
@@ -145,11 +146,23 @@ def _holder(folder: str, uid: int, is_promise: bool) -> str:
     return f"a task of user {uid}'s"
 
 
+def _names_within_quota(folder: str) -> Iterator[str]:
+    """Yields no more of each owner's files than any user needs, so that nobody can slow all readers down."""
+    left = defaultdict[int, int](lambda: _BYTES_FOR_EACH_USER)
+    for name in storage.list_folder(folder):
+        with suppress(OSError):
+            found = os.lstat(f"{folder}/{name}")
+            if stat.S_ISREG(found.st_mode):
+                left[found.st_uid] -= max(found.st_size, _LEAST_BYTES)
+                if left[found.st_uid] >= 0:
+                    yield name
+
+
 def others(own_ids: set[str]) -> Iterator[Lease]:
     """Yields the live published leases, less the caller's `own_ids`, and removes the stale ones it may."""
     own_folder, boot_id = own_shared_folder(), linux.boot_id()
     for folder in ROOTS_FOLDER, USERS_FOLDER:
-        for name in storage.list_folder(folder):
+        for name in _names_within_quota(folder) if folder == USERS_FOLDER else storage.list_folder(folder):
             if (found := _read(f"{folder}/{name}")) is None:
                 continue
             record, uid = found

@@ -54,6 +54,7 @@ def test_a_job_has_its_submitters_ids_and_can_gain_no_others(team):
         ("--security-opt=no-new-privileges=false", "only root may let setuid"),
         ("--executor-command=id", "only root may choose another"),
         ("--role=other", "queue.roles"),
+        ("--taskfs=private", "policy.host_credentials"),
     ],
 )
 def test_a_job_that_asks_for_more_is_refused_before_it_is_stored(team, flag, phrase):
@@ -147,6 +148,43 @@ print(len(held[-1].recv(1)), flush=True); input()"""
     assert flood.stdout.readline() == "0\n"
     assert team.submit(team.ann, "echo served").stdout == "served\n"
     flood.communicate("\n")
+
+
+_RAW = """import sys, msgspec
+from functools import partial
+from executor.scheduler import protocol, whereabouts
+from executor.scheduler.client.connection import Scheduler, dial
+from isolators.errors import Failure
+try:
+    Scheduler(partial(dial, whereabouts.TEAMS_SOCKET), "it").tell(msgspec.json.decode(input(), type=protocol.Submit))
+except Failure as failure:
+    print(failure.problem)"""
+
+
+def refusal_of(user, keys, job_id="job-0123456789ab", **fields):
+    """Sends a request that `submit` would never make."""
+    request = protocol.Submit(id=job_id, keys=msgspec.json.encode({"command": "true"} | keys), **fields)
+    return user.output("python", "-c", _RAW, input=msgspec.json.encode(request).decode())
+
+
+def test_a_caller_other_than_submit_gains_nothing(team, bobs):
+    assert "broken off" in refusal_of(team.ann, {"code": {"archive": f"{bobs}/notes"}}, code_digest="")
+    swelling = {"params": {"a": ["x" * 100_000, "a b"]}, "env": {"A": "{{params.a}}" * 1000}}
+    assert "4 MiB with them filled in" in refusal_of(team.ann, swelling)
+    removed = team.quick(team.bob, "removed")
+    assert team.succeed(removed) and team.bob.gpuexec("rm", removed).returncode == 0
+    assert "not a job of yours" in refusal_of(team.ann, {}, removed)
+    assert refusal_of(team.ann, {"image": f"{team.shared}/x\ngpuexec: forged", "name": "forger"}) == ""
+    assert team.ann.output("gpuexec", "wait", "forger") == "125\n"
+    assert "\\ngpuexec: forged" in team.log.read_text() and "\ngpuexec: forged" not in team.log.read_text()
+
+
+def test_an_image_cannot_choose_the_ids_of_a_user_with_a_large_number(team, own_rootfs):
+    user = team.host.as_user(uid := 3_000_000_000)
+    (own_rootfs / "etc/passwd").write_text(f"{uid}:x:0:0::/:/bin/sh\n")
+    (own_rootfs / "etc/group").write_text(f"{uid}:x:0:\n")
+    shutil.copytree(own_rootfs, image := user.folder / "image", symlinks=True)
+    assert_refused(team.submit(user, "id", f"--image={image}"), "other ids than its submitter's")
 
 
 def test_roots_prune_leaves_others_jobs_unless_it_is_told(team):

@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 from support import need, plain_tasks
+from support.cluster import MASTER, Cluster
 from support.plain_tasks import PlainCluster, PlainFramework
+from support.team import Team
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +37,20 @@ def new_plain(plain_cluster):
 @pytest.fixture
 def plain(new_plain):
     return new_plain()
+
+
+@pytest.fixture(scope="module", params=["box", "cluster"])
+def _team_site(request, boot_for_module, agent_images):
+    if request.param == "box":
+        return boot_for_module(gpus=4), None
+    need(shutil.which("mesos-agent"), "Mesos")
+    host = boot_for_module("--cgroup-v1", gpus=4)
+    Cluster(host, agent_images, default_allocation=True)
+    return host, MASTER
+
+
+@pytest.fixture
+def team(_team_site, rootfs):
+    """A team's scheduler with four GPUs: on one box, and on Mesos at its default allocation interval."""
+    yield (team := Team(_team_site[0], rootfs, _team_site[1]))
+    team.close()

@@ -4,25 +4,8 @@ import shutil
 import time
 
 import pytest
-from support import assert_refused, need
-from support.cluster import MASTER, Cluster
-from support.team import Team, holding
-
-
-@pytest.fixture(scope="module", params=["box", "cluster"])
-def site(request, boot_for_module, agent_images):
-    if request.param == "box":
-        return boot_for_module(gpus=4), None
-    need(shutil.which("mesos-agent"), "Mesos")
-    host = boot_for_module("--cgroup-v1", gpus=4)
-    Cluster(host, agent_images, default_allocation=True)
-    return host, MASTER
-
-
-@pytest.fixture
-def team(site, rootfs):
-    yield (team := Team(site[0], rootfs, site[1]))
-    team.close()
+from support import assert_refused
+from support.team import holding
 
 
 def test_priority_comes_first_then_the_user_who_has_had_the_least_and_then_age(team):

@@ -116,7 +116,9 @@ def _temporary_files(host):
         names = set(folders + files) - {".lock", PRIVATE_FOLDER}
         yield from (f"{folder}/{name}" for name in names if name[0] == ".")
         # What is below these is a task's or an image's own.
-        folders[:] = [name for name in folders if name not in ("sandbox", "root", "fs", "rootfs", PRIVATE_FOLDER)]
+        folders[:] = [
+            name for name in folders if name not in ("sandbox", "root", "fs", "rootfs", PRIVATE_FOLDER)
+        ]
     workspaces = "*/slaves/*/frameworks/*/executors/*/runs/*-*", "state/jobs/*/*"
     for pattern in ("tmp/*", *(f"{each}/{PRIVATE_FOLDER}/*" for each in workspaces)):
         yield from (str(path) for path in host.path(DISK).glob(pattern) if not path.match(KEPT_FOLDER))

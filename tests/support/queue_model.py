@@ -194,7 +194,8 @@ class Pool:
         waiting = list(self._waiting.values())
         users = {job.user for job in waiting}
         limits = {user: limit for user, limit in self.world.limits.items() if user in users}
-        return Situation(waiting, list(self._live.values()), machines, self.now, self._shares.used, limits)
+        running, passed = list(self._live.values()), self.steps[-1].decision.passed if self.steps else {}
+        return Situation(waiting, running, machines, self.now, self._shares.used, limits, passed)
 
     def _decide(self):
         """Makes one decision and carries it out. Returns whether any job has changed."""

@@ -113,6 +113,15 @@ def test_room_is_kept_for_a_gang_on_no_more_machines_than_it_needs():
     assert [agents for _, agents in decision.starts] == [["m2"]]
 
 
+@pytest.mark.parametrize(("now", "starts"), [(3599, ["light"]), (3600, [])])
+def test_a_job_that_has_been_passed_for_an_hour_goes_before_fair_share(now, starts):
+    running, large = [on("m0", Job("busy"))], Job("large", gpus=4)
+    first = decide(situation([large, Job("small", submitted=1)], running, [4, 1]))
+    assert first.passed == {"large": 0}
+    state = situation([large, Job("light", "bob", 2)], [*running, on("m1", Job("small"))], [4, 1])
+    assert names(decide(state._replace(now=now, passed=first.passed)).starts) == starts
+
+
 def test_kept_room_is_also_kept_within_its_users_limit():
     """If `small` started, the limit would hold `large` back when its machine came free."""
     running = [on("m0", Job("busy", "bob", deadline=100))]

@@ -46,7 +46,7 @@ class OciBackend(WithCgroups):
         # With its state in the bundle, removing the bundle and the cgroups is all of `delete`.
         self.command = [find_runtime(settings), "--root", f"{self._bundle}/runtime", "--log-format", "json"]
         self._devices_to_limit: str | None = None
-        self._keeps_root = request.keeps_files
+        self._keeps_root, self._submitter = request.keeps_files, request.submitter
 
     def find_image(self, request: "ImageRequest") -> Image:
         from executor.images.resolve import resolve_image
@@ -79,6 +79,9 @@ class OciBackend(WithCgroups):
             visible = cgroups.expose()
         features = HostFeatures(self.init, cgroups.runtime_path, visible, cgroups.accounts_swap())
         spec, devices = container_spec(root, edits, groups, features), visible.get(f"{TOP}/devices")
+        if self._submitter:
+            # Whatever such a job may get to run in the init's place then gains nothing by it.
+            spec["process"]["user"] |= {"uid": self._submitter.uid, "gid": self._submitter.gid}
         if devices and device_rules.runtime_is_refused(devices):
             self._devices_to_limit = devices
             self.command += device_rules.leave_to_us(spec, self.command[0])
@@ -117,7 +120,10 @@ class OciBackend(WithCgroups):
             with suppress(OSError):
                 linux.detach("/proc/sys")
         os.umask(0o022)
-        stdio = self._init_input(), lifeline, None
+        stdio: programs.Stdio = self._init_input(), lifeline, None
+        if self._submitter:
+            # The runtime gives the init's streams to its user, and must not do that to the host's /dev/null.
+            stdio = (unused := os.memfd_create("unused")), lifeline, unused
         self._call("create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", stdio=stdio)
         with open(f"{self._bundle}/pid") as file:
             self._created(init := int(file.read()))
@@ -136,4 +142,5 @@ class OciBackend(WithCgroups):
             written={"/": f"{self._bundle}/upper"},
             has_own_network=edits.no_network,
             cgroups=self._record.cgroups,
+            enters_as_user=self._submitter is not None,
         )

@@ -145,6 +145,8 @@ def _take(request: TaskRequest, wanted: Checkpoint, top: Folder, user: User) -> 
     if request.confinement:
         top.require(os.X_OK)
     key = _key_in(top, wanted.key)
+    if request.submitter and not top.child(key):
+        top.require(os.W_OK | os.X_OK)
     place = _choose(top, key, wanted, user)
     lock = place.open_lock()
     hold.take(lock, place.path, wanted.gang or request.id, max(request.resume_wait, _LEAST_PATIENCE))
@@ -155,7 +157,9 @@ def _take(request: TaskRequest, wanted: Checkpoint, top: Folder, user: User) -> 
         _warn_if_passed_over(top, wanted.doubtful, place)
     if wanted.job_id:
         # A task can do without this note, as where it may write only below its key.
-        with suppress(PermissionError):
+        with suppress(PermissionError, Invalid):
+            if request.submitter:
+                top.require(os.W_OK)
             top.settle(f".{wanted.job_id}.key", key)
     return Held(folder.fd, lock)
 

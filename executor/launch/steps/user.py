@@ -10,7 +10,7 @@ from isolators.base import log
 from isolators.base.rootfs import Root
 from isolators.base.users import resolve_group
 from isolators.edits import User
-from isolators.errors import blamed_on_the_host
+from isolators.errors import Invalid, blamed_on_the_host
 
 UNDONE_BY = ()
 
@@ -33,4 +33,8 @@ def run(launch: Launch) -> None:
             from executor.launch import policy
 
             policy.check_ids(user.uid, {user.gid, *user.groups}, launch.config)
+    # An image's own files could give the submitter's numbers another meaning.
+    own = request.submitter
+    if own and not (user.uid == own.uid and {user.gid, *user.groups} <= {own.gid, *own.groups}):
+        raise Invalid("the image gives the job's user other ids than its submitter's", "Repair the image.")
     launch.user, launch.owner = user, launch.backend.owner(user)

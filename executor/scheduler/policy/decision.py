@@ -32,6 +32,8 @@ class Decision(NamedTuple):
     """For each user who has reached their limit of GPUs, the first job that this holds back."""
     is_cut_short: bool
     """Whether so much has started that the rest is left to the next decision."""
+    passed: dict[str, float]
+    """The jobs that later jobs have passed, each with the time when that began, for the next decision."""
 
 
 def _gpus(task: Running) -> float:
@@ -67,6 +69,9 @@ class _Decider:
         self.starts, self.claims = list[tuple[Waiting, list[str]]](), list[tuple[Waiting, list[str]]]()
         self.preempted, self.limited = list[tuple[Running, Waiting]](), dict[str, Waiting]()
         self.kept: Kept | None = None
+        passed = situation.passed
+        self.passed = {job.job_id: passed[job.job_id] for job in situation.waiting if job.job_id in passed}
+        self._first_without_room = dict[tuple[str, int], Waiting]()
 
     @property
     def is_cut_short(self) -> bool:
@@ -171,6 +176,10 @@ class _Decider:
         if agents := self._place(job, count, self._free, spares):
             self._give(job, agents, spares, use_up)
             self.starts.append((job, agents))
+            self.passed.pop(job.job_id, None)
+            for earlier in self._first_without_room.values():
+                if job.gpus or not earlier.gpus:
+                    self.passed.setdefault(earlier.job_id, self._now)
         return len(agents)
 
     def _claim(self, job: Waiting, count: int, spares: bool) -> int:
@@ -235,8 +244,10 @@ class _Decider:
             self._turns += bool(given)
         if given < count:
             self._failed.add(attempt)
-            if kept is None and self._could_ever_fit(job):
-                self._keep_room(job)
+            if (job.user, job.rank) not in self._first_without_room and self._could_ever_fit(job):
+                self._first_without_room[job.user, job.rank] = job
+                if kept is None:
+                    self._keep_room(job)
         elif count < turn:
             self.limited[job.user] = job
         return given
@@ -247,5 +258,11 @@ def decide(situation: Situation) -> Decision:
     take_turns(situation, decider.serve, len(situation.machines) // _MACHINES_FOR_EACH_INSTANCE_OF_A_TURN + 1)
     decider.end_preempting()
     return Decision(
-        decider.starts, decider.claims, decider.preempted, decider.kept, decider.limited, decider.is_cut_short
+        decider.starts,
+        decider.claims,
+        decider.preempted,
+        decider.kept,
+        decider.limited,
+        decider.is_cut_short,
+        decider.passed,
     )

@@ -3,19 +3,23 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from operator import attrgetter
 
 from executor.scheduler.policy.shares import CHARGE_SECONDS
 from executor.scheduler.policy.situation import PRIORITIES, Situation, Waiting, weight_of
+
+PATIENCE_SECONDS = 3600.0
+"""A job that later jobs have been passing for this long is overdue, and goes first within its priority. Fair
+share alone would not bring its turn, since its own user's small jobs can keep that user's share high."""
 
 Serve = Callable[[Waiting, int, int], int]
 """Is given a job, how many of its instances still wait, and how many it may have in this turn. Returns how
 many it has given room to."""
 
 
-def _lines(situation: Situation) -> Iterator[dict[str, list[Waiting]]]:
-    """Yields the jobs of each priority by user, with each user's oldest job last."""
+def _lines(situation: Situation, overdue: Container[str]) -> Iterator[dict[str, list[Waiting]]]:
+    """Yields the jobs of each priority by user, with each user's next job last."""
     ranks = [defaultdict[str, list[Waiting]](list) for _ in PRIORITIES]
     for job in situation.waiting:
         ranks[job.rank][job.user].append(job)
@@ -24,6 +28,8 @@ def _lines(situation: Situation) -> Iterator[dict[str, list[Waiting]]]:
             # Sorting in reverse would serve jobs that were submitted at the same time newest first.
             jobs.sort(key=attrgetter("submitted"))
             jobs.reverse()
+            if overdue:
+                jobs.sort(key=lambda job: job.job_id in overdue)
         yield by_user
 
 
@@ -33,17 +39,26 @@ def take_turns(situation: Situation, serve: Serve, least_turn: float = 1) -> Non
     What a job is given counts against its user at once, so the turn may pass to another user in the middle of
     a sweep. A turn is for at least `least_turn` instances."""
     shares, served = defaultdict(float, situation.shares), dict[str, int]()
-    for rank, by_user in enumerate(_lines(situation)):
+    # For one turn, an overdue job's wait stands in for its user's share. It is negative, so it comes first.
+    waits = ((job_id, since - situation.now) for job_id, since in situation.passed.items())
+    overdue = {job_id: wait for job_id, wait in waits if wait <= -PATIENCE_SECONDS}
+
+    def place(user: str, job: Waiting) -> tuple[float, float, str]:
+        return overdue.pop(job.job_id, shares[user]), job.submitted, user
+
+    for rank, by_user in enumerate(_lines(situation, overdue)):
         # A task is charged only from its own priority down. Otherwise the start of a low task could reorder
         # the other jobs so that one of them stops it, which would restore the order, and so on for ever.
         for task in situation.running:
             if task.rank == rank:
                 shares[task.user] += weight_of(task.needs) * CHARGE_SECONDS
-        heap = [(shares[user], jobs[-1].submitted, user) for user, jobs in by_user.items()]
+        heap = [place(user, jobs[-1]) for user, jobs in by_user.items()]
         heapq.heapify(heap)
         while heap:
             share, _, user = heapq.heappop(heap)
             jobs, lead = by_user[user], heap[0][0] - share if heap else math.inf
+            if share < 0:
+                lead = 0
             while jobs:
                 left = (job := jobs.pop()).instances
                 if left == 1 or job.demand.gang:
@@ -57,11 +72,11 @@ def take_turns(situation: Situation, serve: Serve, least_turn: float = 1) -> Non
                         served[job.job_id] = job.instances - left + given
                         jobs.append(job)
                     shares[user] += given * weight_of(job.demand.needs) * CHARGE_SECONDS
-                # A user who was given nothing keeps the turn, unless only age had decided it.
+                # A user who was given nothing keeps the turn, unless the job itself had earned it.
                 if given or not lead:
                     break
             if jobs:
-                heapq.heappush(heap, (shares[user], jobs[-1].submitted, user))
+                heapq.heappush(heap, place(user, jobs[-1]))
 
 
 def in_order(situation: Situation) -> list[Waiting]:

@@ -104,7 +104,7 @@ class _Future:
         self._situation, self.now = situation, situation.now
         self.waiting = {job.job_id: job for job in jobs}
         self._idle = {each.room.agent_id: each.idle for each in situation.machines}
-        self._shares = defaultdict(float, situation.shares)
+        self._shares, self._passed = defaultdict(float, situation.shares), situation.passed
         # A low task gives way when asked, so it counts as gone already, as does a task that is stopping.
         self._running = [
             task._replace(ends=self.now) if task.rank == LOW or task.is_leaving else task
@@ -141,7 +141,8 @@ class _Future:
                 )
             machines.append(each._replace(room=room, idle=idle))
         facts = self.waiting.values(), self._running, machines, self.now, self._shares
-        starts = decide(Situation(*facts, self._situation.most_gpus)).starts
+        decision = decide(Situation(*facts, self._situation.most_gpus, self._passed))
+        starts, self._passed = decision.starts, decision.passed
         for job, agents in starts:
             needs, ends = job.demand.needs, self.now + job.seconds
             for agent in agents:

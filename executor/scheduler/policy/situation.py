@@ -102,3 +102,5 @@ class Situation(NamedTuple):
     """The GPU-seconds that each user has had of late."""
     most_gpus: Mapping[str, int] = {}
     """The GPUs that a user may hold at once. A user who is not listed has no limit."""
+    passed: Mapping[str, float] = {}
+    """For each job that later jobs have passed, the time when that began, as the last decision gave it."""

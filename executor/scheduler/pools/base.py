@@ -22,7 +22,7 @@ from executor.scheduler.store.database import Database
 from executor.scheduler.store.records import Login, StoredJob
 from executor.scheduler.store.secrets import Seal
 from isolators.base import log, storage
-from isolators.errors import Failure
+from isolators.errors import Failure, one_line
 
 SHUN_SECONDS = 60.0
 _MISFIRE_PAUSE = 1.0
@@ -136,9 +136,8 @@ class Pool(ABC):
         """Applies a status of one of the job's tasks. If that ends the attempt, its fate is returned."""
         if (instance := job.progress.current(status)) is None or instance.agent is None:
             return None
-        log.info(
-            "%s: %s%s", status.task_id.value, status.state, f": {status.message}" if status.message else ""
-        )
+        said = f": {one_line(status.message)}" if status.message else ""
+        log.info("%s: %s%s", status.task_id.value, status.state, said)
         self.board.touch(job)
         if status.state not in ENDING_STATES:
             job.progress.on_status(status, min(status.timestamp or time.time(), time.time()))

@@ -24,7 +24,7 @@ from executor.scheduler.pools.mesos import task_builder
 from executor.scheduler.pools.mesos.api.access import Access
 from executor.scheduler.pools.mesos.api.leader import with_plain_master
 from executor.scheduler.pools.mesos.pool import MesosPool
-from executor.scheduler.protocol import Away, Choices, Submit
+from executor.scheduler.protocol import LARGEST_REQUEST, Away, Choices, Submit
 from executor.scheduler.server import trust
 from executor.scheduler.server.core import Core, no_such_job
 from executor.scheduler.server.finding import find_one
@@ -44,6 +44,7 @@ _POOL_SECONDS, _SURVEY_SECONDS = 90.0, 330.0
 _FRESH_SECONDS = 10.0
 _MOST_INSTANCES = 1_000_000
 _LARGEST_RECORD = 64 << 10
+_MOST_PARAMS = 256
 
 
 def _until(core: Core, is_ready: Callable[[], bool], seconds: float, what: str) -> None:
@@ -103,6 +104,19 @@ def check_waiting_limit(core: Core, stored: StoredJob) -> None:
         )
 
 
+def _check_size_when_filled(job: Job) -> None:
+    """Refuses a job that its parameters would blow up, before any of them is filled in."""
+    sets = job.params if isinstance(job.params, tuple) else ()
+    columns = job.params.values() if isinstance(job.params, dict) else (each.values() for each in sets)
+    longest = max((len(value) for column in columns for value in column), default=0)
+    uses = msgspec.json.encode(documents.plain(job)).count(b"params.")
+    if len(sweeps.values_of(job.params, 0)) > _MOST_PARAMS or uses * longest > LARGEST_REQUEST:
+        problem = (
+            f"a job may have {_MOST_PARAMS} parameters, and {LARGEST_REQUEST >> 20} MiB with them filled in"
+        )
+        raise Invalid(problem, "Pass large values in files.", EXIT_USAGE)
+
+
 class Admission:
     """One job on its way into the queue."""
 
@@ -154,6 +168,7 @@ class Admission:
                 f"the job's deadline is {deadline}, and the longest is {longest}", remedy, EXIT_USAGE
             )
         (job := replace(job, deadline=deadline or longest)).warning()
+        _check_size_when_filled(job)
         templates.with_values(job, sweeps.hardest_values(job.params))
         return job
 
@@ -259,6 +274,9 @@ class Admission:
             if known.stored.account.uid != caller.account.uid:
                 raise no_such_job(request.id)
             return known.stored
+        # The agents and the ledger still know a removed job's tasks by its id.
+        if core.database.was_removed(request.id):
+            raise no_such_job(request.id)
         choices, job = self._choices(), self._within_limits(self._job())
         if not caller.is_privileged:
             config = self._settings.read_config(choices.destination.role if choices.destination else None)
@@ -276,7 +294,7 @@ class Admission:
             if not request.may_never_fit:
                 self._check_it_can_fit(pool, stored)
         core.ask(partial(check_waiting_limit, core, stored))
-        if request.code_digest:
+        if request.code_digest is not None:
             code = upload.planned(request.code_digest, stored.id)
             if destination:
                 code = upload.send_to_store(self._config)

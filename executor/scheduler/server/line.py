@@ -121,7 +121,8 @@ class Line:
             most_gpus = {user: limit for user, limit in limits if limit is not None}
         # This line can neither use those tasks' room nor preempt them.
         running = [*self.running(), *(task._replace(agent_id="", rank=0) for task in elsewhere)]
-        situation = Situation(waiting, running, pool.machines(now), now, shares.used, most_gpus)
+        passed = self.decided.decision.passed if self.decided else {}
+        situation = Situation(waiting, running, pool.machines(now), now, shares.used, most_gpus, passed)
         decision = decide(situation)
         for task, needy in decision.preempted:
             (job := pool.jobs[task.job_id]).progress.preempt(task.number, needy.job_id)

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from executor.config import Config
-from executor.images.reference import Reference
 from executor.job import publishing
 from executor.job.model import Job
 from executor.job.request import Confinement
@@ -84,12 +83,11 @@ def check_choices(asked: Choices, usual: Choices, config: Config) -> None:
         if value is not None and value != getattr(usual, key) and not is_open:
             remedy = "The operator opens roles with queue.roles." if key == "role" else "Leave it out."
             raise _only_root(f"choose another --{key.replace('_', '-')}", remedy)
-    if asked.taskfs and not (
-        Reference.parse(asked.taskfs) and policy.matches(asked.taskfs, config.policy.registries)
-    ):
-        raise _only_root(
-            f"use --taskfs {brief(asked.taskfs, 80)}", "The operator decides that with policy.registries."
-        )
+    # An agent pulls such an image with its own login.
+    lists = config.policy.registries, config.policy.host_credentials
+    if asked.taskfs and not all(policy.matches(asked.taskfs, patterns) for patterns in lists):
+        remedy = "Use --image. The operator decides that with policy.registries and policy.host_credentials."
+        raise _only_root(f"use --taskfs {brief(asked.taskfs, 80)}", remedy)
 
 
 def _check_ids(job: Job, caller: Caller) -> None:
@@ -128,7 +126,7 @@ def confined(job: Job, caller: Caller, config: Config, state_dir: str, *, has_ta
     _check_keys(job, config)
     policy.check_ids(account.uid, [account.gid], config)
     # A relative path would start in the state folder, and so is refused like any other there.
-    confinement = Confinement(open_paths=[state_dir], view=HostView({}), checks_user=True)
+    confinement = Confinement(open_paths=[state_dir], view=HostView({}), checks_user=True, submitter=account)
     for path, _ in policy.host_paths(job):
         if not path.startswith("/"):
             raise Invalid(f"the path {brief(path)} is not absolute", "Give its full path.", EXIT_USAGE)

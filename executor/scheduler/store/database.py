@@ -37,6 +37,7 @@ CREATE TABLE attempts (
     PRIMARY KEY (job, instance, attempt)
 ) WITHOUT ROWID;
 CREATE TABLE ledger (number INTEGER PRIMARY KEY, task TEXT UNIQUE, uid INTEGER, ended REAL, entry BLOB);
+CREATE TABLE removed (job TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -147,10 +148,14 @@ class Database:
         self._run("DELETE FROM ledger WHERE number <= last_insert_rowid() - ?", _KEPT_LEDGER_LINES)
 
     def remove(self, job_id: str) -> None:
-        """Removes a job. Its lines in the ledger stay."""
+        """Removes a job. Its id stays taken, and its lines in the ledger stay."""
+        self._run("INSERT OR IGNORE INTO removed VALUES (?)", job_id)
         self._run("DELETE FROM jobs WHERE id = ?", job_id)
         for table in ("job_keys", "steps", "attempts"):
             self._run(f"DELETE FROM {table} WHERE job = ?", job_id)
+
+    def was_removed(self, job_id: str) -> bool:
+        return bool(self._run("SELECT 1 FROM removed WHERE job = ?", job_id))
 
     def _rows(self, condition: str, *values: object) -> Iterator[Row]:
         found = self._run(f"SELECT stored, standing, secrets FROM jobs WHERE {condition}", *values)

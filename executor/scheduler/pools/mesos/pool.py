@@ -64,6 +64,8 @@ class MesosPool(Pool):
         self._old: dict[str, Tracker] = {}
         """The frameworks of older jobs, by the jobs' ids."""
         self._old_ids: set[str] = set()
+        self._newcomers: set[str] = set()
+        """The jobs that have come since the subscription broke. No teardown can have been meant for them."""
         self._subscribe_at = self._listing_due = 0.0
         self.has_subscribed = self.is_refused = self.has_listed = self.has_agents_to_come = False
         self.is_listing_refused = self._is_listing = self._is_suppressed = self._is_wanted = False
@@ -124,6 +126,8 @@ class MesosPool(Pool):
     def adopt(self, job: ActiveJob) -> None:
         self._revivals.note_new_work()
         self.book.forget_maintenance()
+        if self.problem and not job.standing.old_framework:
+            self._newcomers.add(job.id)
         if job.standing.old_framework:
             self._old_ids.add(job.id)
 
@@ -148,13 +152,18 @@ class MesosPool(Pool):
         self._old = {job_id: each for job_id, each in self._old.items() if each.framework is not framework}
         framework.close(tears_down=tears_down)
 
+    def _jobs_of(self, framework: Framework) -> list[ActiveJob]:
+        """Returns the jobs that a teardown of the framework ends."""
+        own_id = None if self._is_main(framework) else framework.id
+        jobs = (job for job in self.jobs.values() if job.id not in self._newcomers)
+        return [job for job in jobs if job.standing.old_framework == own_id]
+
     def _on_removed(self, framework: Framework) -> None:
         """Ends all the jobs of a framework that has been torn down. Later jobs get a new one."""
         is_main = self._is_main(framework)
-        for job in self.jobs.values():
-            if job.standing.old_framework == framework.id or (is_main and not job.standing.old_framework):
-                job.standing.old_framework = None
-                end_as_removed(self, job)
+        for job in self._jobs_of(framework):
+            job.standing.old_framework = None
+            end_as_removed(self, job)
         self._drop(framework, tears_down=True)
         if is_main:
             self.problem = Failure("the framework has been removed, and a new one is being made", "")
@@ -167,20 +176,17 @@ class MesosPool(Pool):
         self.is_stale = True
 
     def on_subscribed(self, framework: Framework, birth: Birth | None) -> None:
-        own_id = None if self._is_main(framework) else framework.id
-        self._tracker_of(framework).restart(
-            j for j in self.jobs.values() if j.standing.old_framework == own_id
-        )
+        self._tracker_of(framework).restart(self._jobs_of(framework))
         if not self._is_main(framework):
             framework.call("SUPPRESS")
-            for job in (job for job in self.jobs.values() if job.standing.old_framework == framework.id):
+            for job in self._jobs_of(framework):
                 self.board.touch(job)
             return
         before = self._registered.birth
         if birth and before and birth[0] == before[0] and birth != before:
             self._on_removed(framework)
             return
-        self._registered.birth = birth or before
+        self._registered.birth, self._newcomers = birth or before, set()
         self.board.set_fact(self._fact, self._registered)
         self.problem, self.has_subscribed, self._is_suppressed, self.is_stale = None, True, False, True
         self.book.clear()
