@@ -57,7 +57,11 @@ def check_command(root: Root, process: Process) -> None:
     if any(path.startswith(("/proc/", "/dev/fd/", "/dev/std")) for path in paths):
         # Links there depend on who follows them.
         return
-    present = [found for found in map(root.find, paths) if found]
+    present = list[tuple[str, os.stat_result]]()
+    for path in paths:
+        # As a shell does, this passes over a folder that it may not enter.
+        with suppress(PermissionError):
+            present += filter(None, [root.find(path)])
     if not present:
         where = "" if "/" in name else f" on the task's PATH, {process.env.get('PATH')}"
         remedy = "Check its name, and that the image has it."

@@ -24,12 +24,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     count = size = code = 0
     for handle, ended in every_ended(where_from(args), of_all_users=args.all_users):
-        if args.older_than is None or time.time() - ended >= args.older_than:
-            try:
+        if args.older_than is not None and time.time() - ended < args.older_than:
+            continue
+        try:
+            if handle.owes_results:
+                log.warning(
+                    "%s stays, because its results have not reached its --output: `gpuexec attach` fetches "
+                    "them, and `gpuexec rm` gives them up",
+                    handle.id,
+                )
+            else:
                 size += handle.remove()
                 count += 1
-            except Failure as failure:
-                log.error("%s", failure)
-                code = failure.exit_code
+        except Failure as failure:
+            log.error("%s", failure)
+            code = failure.exit_code
     print(f"removed {count}, and freed {Size(size)}")
     return code

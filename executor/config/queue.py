@@ -22,6 +22,7 @@ class QueueSettings(UserLimits, frozen=True):
     may_use_high: tuple[str, ...] = ()
     default_deadline: Duration | None = None
     longest_deadline: Duration | None = None
+    longest_grace: Duration = Duration(300)
     half_life: Duration = Duration(86400)
     session_timeout: Duration = Duration(60)
     roles: tuple[str, ...] = ()

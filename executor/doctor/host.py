@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from executor.backends.choice import backend_named
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
-from executor.doctor import restrictions
+from executor.doctor import restrictions, scheduler
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
@@ -64,6 +64,7 @@ class Doctor:
         if starts_a_container and all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
         findings += containers + attempt("launcher", self._launchers) + attempt("kept", self._kept)
+        findings += attempt("scheduler", scheduler.teams_scheduler)
         return findings + attempt("infiniband", self._infiniband)
 
     def _module(self) -> Iterator[Finding]:

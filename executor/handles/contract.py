@@ -126,6 +126,10 @@ class Handle(Protocol):
     @property
     def has_ended(self) -> bool: ...
 
+    @property
+    def owes_results(self) -> bool:
+        """Whether it has ended, and not all of its results have reached their `--output`."""
+
     def status(self) -> Status:
         """Describes the task, or each of the job's instances."""
 

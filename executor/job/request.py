@@ -74,6 +74,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     health_grace_in_attempts: bool = False
     fails_at_any_oom: bool = False
     """Whether a task fails if any of its processes was killed for lack of memory, even if it exits 0."""
+    stop_cancels_deadline: bool = False
+    """Whether a task that is being stopped has its whole grace, even past its deadline."""
     expects_announcer: bool = True
     """Whether it is worth a warning that the job announces and the host has no ZooKeeper."""
 

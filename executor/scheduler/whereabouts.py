@@ -1,11 +1,13 @@
 """Says where schedulers may be. Every command that takes a name asks here, so this imports little."""
 
 import os
+from functools import cache
 from typing import NamedTuple
 
 from executor.config import load_config, state_folder
 from executor.config.submit import SubmitSettings
-from isolators.base import storage
+from isolators.base import log, storage
+from isolators.errors import Failure
 
 TEAMS_SOCKET = "/run/gpuexec/scheduler.sock"
 
@@ -38,8 +40,18 @@ class Where(NamedTuple):
 
     def address(self) -> str | None:
         """Returns the address of another machine's scheduler, or None for this machine's."""
-        named = self.scheduler or os.environ.get("GPUEXEC_SCHEDULER") or self.settings().scheduler
+        named = self.scheduler or os.environ.get("GPUEXEC_SCHEDULER") or _configured(self)
         return None if named == "local" else named
+
+
+@cache
+def _configured(where: Where) -> str | None:
+    """A broken config must not keep anyone from seeing or stopping a job."""
+    try:
+        return where.settings().scheduler
+    except Failure as failure:
+        log.warning("the config is left aside: %s", failure)
+        return None
 
 
 def has_teams_scheduler() -> bool:

@@ -133,7 +133,9 @@ class History:
         rivals = [t for t in found if t.ended is None] if found else matches
         if not matches or len(rivals) > 1:
             problem = f"{name!r} fits several tasks" if matches else f"this host has no task {name!r}"
-            raise Invalid(problem, "`gpuexec ps --all` lists their ids.", EXIT_USAGE)
+            raise Invalid(
+                problem, "`gpuexec ps --all` lists their ids, and with --jobs your jobs.", EXIT_USAGE
+            )
         return (rivals or matches)[0]
 
     def close(self, task_id: str, note_loss: Callable[[Summary], None]) -> Summary | None:

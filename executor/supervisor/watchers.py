@@ -69,7 +69,8 @@ def _warn(number: signal.Signals, send_signal: Callable[[int], object]) -> None:
 
 
 class Watchers:
-    """The checks and timers of one task, from its first process's start until it begins to stop."""
+    """The checks and timers of one task, from its first process's start until it begins to stop. Only
+    the deadline still holds after that."""
 
     def __init__(
         self,
@@ -108,7 +109,9 @@ class Watchers:
                 "Give it longer.",
                 "REASON_MAX_COMPLETION_TIME_REACHED",
             )
-            self._closers.append(loop.after(job.deadline, partial(stop, 0, late)).cancel)
+            deadline = loop.after(job.deadline, partial(stop, 0, late))
+            if request.rules.stop_cancels_deadline:
+                self._closers.append(deadline.cancel)
         if warning := job.warning():
             number, seconds = warning
             self._closers.append(

@@ -152,6 +152,7 @@ class Leases:
             place = mine or promise
             since = place.since if place else storage.later_than(*(lease.since for lease in known()))
             lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
+            lease.is_queues = bool(place and place.is_queues)
             for _ in range(_RACES):
                 obstacles = self._obstacles(lease, 0 if granted else since, known())
                 free = [unit for unit in pool if unit.uuid not in obstacles]

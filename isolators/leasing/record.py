@@ -82,6 +82,8 @@ class Lease(Record):
     """The scheduler that has written a promise, which lasts only while that process lives."""
     tenant: Tenant | None = None
     is_unkillable: bool = False
+    is_queues: bool = False
+    """Whether the holder is a queue's job, whose id and user everyone may see."""
 
     @property
     def shown_holder(self) -> str:

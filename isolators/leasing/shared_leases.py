@@ -46,6 +46,8 @@ class _Published(storage.Record):
     is_unkillable: bool = False
     needed: int = 0
     is_promise: bool = False
+    job: str | None = None
+    """The holder, if that is a job in a queue. It is believed only of root."""
 
 
 def start_sharing() -> None:
@@ -91,6 +93,7 @@ def publish(lease: Lease) -> None:
         is_unkillable=lease.is_unkillable,
         needed=lease.needed,
         is_promise=lease.keeper is not None,
+        job=lease.holder if lease.is_queues and folder == ROOTS_FOLDER else None,
     )
     try:
         with open(partial, "xb") as file:
@@ -133,9 +136,9 @@ def _has_ended(process: ProcessId) -> bool:
     return True
 
 
-def _holder(folder: str, uid: int, is_promise: bool) -> str:
+def _holder(folder: str, uid: int, job: str | None) -> str:
     if folder == ROOTS_FOLDER:
-        return "a job in `gpuexec queue`" if is_promise else "a task of root's"
+        return job or "a task of root's"
     if uid == os.geteuid():
         return "a task of yours"
     # A user namespace gives all other users one id.
@@ -176,7 +179,7 @@ def others(own_ids: set[str]) -> Iterator[Lease]:
                 continue
             yield Lease(
                 task_id=f"{folder}/{name}",
-                holder=_holder(folder, uid, record.is_promise),
+                holder=_holder(folder, uid, record.job),
                 since=min(record.since, time.time() + _CLOCK_SLACK),
                 held=record.held,
                 awaited=record.awaited,

@@ -50,13 +50,14 @@ def test_a_users_own_scheduler_comes_survives_a_kill_and_goes_by_itself(boot, ui
 
 
 def test_gpus_that_are_promised_are_not_free_and_run_cannot_take_them(team, rootfs):
-    team.held(team.ann, "small", "--gpus=1")
+    small = team.held(team.ann, "small", "--gpus=1")
     team.wait_for_starts(1)
     large = team.quick(team.bob, "large", "--gpus=4")
     team.wait_for_reason("large", "room is kept for it")
     promised = [gpu["promised_to"] for gpu in team.host.json("gpus")["gpus"]]
     assert sum(large in (name or "") for name in promised) >= 3
-    assert team.cy.output("gpuexec", "gpus").count("promised to a job in `gpuexec queue`") == 3
+    assert team.cy.output("gpuexec", "gpus").count(f"promised to {large} of 2002") == 3
+    assert f"{small}.0.1 of 2001" in team.cy.output("gpuexec", "gpus")
     assert [each["state"] for each in team.bob.json("ps", large)] == ["waiting"]
     assert team.host.run(rootfs, ":", "--gpus=1").returncode == 125
     team.release("small")
@@ -105,6 +106,62 @@ def test_a_session_outlasts_a_restart_of_the_scheduler_but_not_its_command(team)
     assert team.succeed(team.quick(team.bob, "next", "--gpus=4"))
     [job] = team.ann.json("ps", "--jobs", "--all")
     assert "session was lost" in team.ann.json("ps", job["id"])[0]["message"]
+
+
+def test_a_session_says_what_ended_it(team):
+    result = team.submit(team.ann, "sleep 1000", "-i", "--deadline=2s")
+    assert result.returncode == 137 and "reached its deadline" in result.stderr
+
+
+def test_no_grace_outlasts_a_deadline_or_holds_the_queue_up(team):
+    stubborn = "trap '' TERM; echo up >>/w/order; sleep 1000"
+    result = team.submit(team.ann, stubborn, "--priority=low", "--kill-grace=1h")
+    assert_refused(result, "a low job must stop within 300 s", code=2)
+    job = team.detach(team.ann, "stubborn", stubborn, "--deadline=5s", "--kill-grace=24h")
+    team.wait_for_starts(1)
+    killer = team.ann.spawn("gpuexec", "kill", job)
+    eventually(lambda: [row["why"] for row in team.cy.json("queue")] == ["it is stopping"])
+    assert killer.wait(60) == 0
+
+
+def test_a_success_stays_counted_and_results_that_have_not_come_stay(team):
+    first, second = team.quick(team.ann, "first"), team.held(team.ann, "second")
+    last = team.quick(team.ann, "last", f"--after={first}", f"--after={second}")
+    script = f"{holding('owing')}; echo model >$GPUEXEC_OUTPUT/model"
+    owing = team.detach(team.ann, "owing", script, f"--output={(out := team.ann.folder / 'out')}")
+    out.chmod(0o500), team.release("owing")
+    assert team.succeed(first) and team.ann.gpuexec("wait", owing).returncode == 125
+    assert f"{owing} stays" in team.ann.gpuexec("prune").stderr
+    assert first not in team.ann.output("gpuexec", "ps", "--jobs", "--all")
+    out.chmod(0o700), team.release("second")
+    assert team.succeed(last) and team.ann.gpuexec("attach", owing).returncode == 0
+    assert (out / "model").read_text() == "model\n"
+
+
+def test_a_broken_config_stops_no_kill_and_doctor_finds_a_dead_scheduler(team):
+    job = team.held(team.ann, "held")
+    team.configure("queue.gpus_per_usr = 1")
+    assert job in team.cy.output("gpuexec", "queue") and team.ann.gpuexec("kill", job).returncode == 0
+    team.configure("")
+    assert re.search("ok +scheduler", team.host.gpuexec("doctor").stdout)
+    team.kill()
+    result = team.host.gpuexec("doctor")
+    assert result.returncode == 1 and re.search("fault +scheduler", result.stdout)
+
+
+def test_a_detached_submit_says_why_its_task_is_slow_to_start(team):
+    flags = "-d", "--name=twin", f"--resume={team.shared}"
+    assert team.submit(team.ann, holding("twin"), *flags).returncode == 0
+    second = team.ann.spawn("gpuexec", "submit", *team.argv(":", *flags))
+    assert re.search("is still starting: waiting .* to leave the resume folder", second.stderr.readline())
+    team.release("twin")
+    assert second.wait(60) == 0
+
+
+def test_a_closed_folder_on_the_path_is_passed_over(team):
+    (closed := team.shared / "closed").mkdir(0o700)
+    env = {"PATH": f"{closed}:{team.ann.env['PATH']}"}
+    assert team.ann.output("gpuexec", "run", "--rm", "--", "echo", "ran", env=env) == "ran\n"
 
 
 def test_a_laptop_sends_its_project_and_fetches_its_results_through_ssh(team, folder, rootfs):

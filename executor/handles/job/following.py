@@ -15,13 +15,13 @@ from executor.handles.job.showing import wording
 from executor.handles.job.showing.user_interface import TICK_SECONDS, Mode, UserInterface
 from executor.scheduler import protocol
 from executor.scheduler.client.job import SubmittedJob
-from executor.scheduler.policy.instance import Fate, State
+from executor.scheduler.policy.instance import Fate, Instance, State
 from executor.scheduler.protocol import View
 from isolators.base import log
 from isolators.errors import Failure, as_failure
 
 _LOOK_SECONDS = 1.0
-_REPEAT_SECONDS = 30.0
+_SLOW_START_SECONDS, _REPEAT_SECONDS = 8.0, 30.0
 # How long `--detach` waits for room that is on its way, and `--wait` at least for a first offer.
 _SETTLE_SECONDS = 4.0
 _LAST_REQUEST_SECONDS = 5.0
@@ -42,7 +42,7 @@ class _Following:
         self._first_launches: set[tuple[int, int]] | None = None
         self._fetcher: threading.Thread | None = None
         self._requests: list[threading.Thread] = []
-        self._is_closed = False
+        self._is_closed, self._start_is_slow_at = False, self._began + _SLOW_START_SECONDS
 
     def _aside(self, work: Callable[[], object]) -> threading.Thread:
         """Does work that waits for the scheduler in a thread, so that the user's signals are still heard."""
@@ -99,6 +99,7 @@ class _Following:
         is_settled = job.view.is_settled or waited > _SETTLE_SECONDS
         if self._wait is not None and waited > self._wait and is_settled:
             what = "no offer fitted" if job.stored.destination else "no room came free"
+            what = "the job did not start" if job.stored.after and not job.view.standing.is_released else what
             is_given_up = self._is_new and job.withdraw()
             remedy = f"The job goes on waiting; `gpuexec kill {job.id}` stops it."
             raise Failure(
@@ -109,6 +110,21 @@ class _Following:
         if why and is_settled and now >= self._quiet_until and why != self._said and not is_brief:
             self._said, self._quiet_until = why, now + _REPEAT_SECONDS
             log.warning("waiting: %s (%s)", why, job.id)
+
+    def _explain_a_slow_start(self) -> None:
+        """Passes on what a starting task last said, for a command that shows none of the task's output."""
+        if self._mode.shows_output or time.monotonic() < self._start_is_slow_at:
+            return
+        self._start_is_slow_at = time.monotonic() + _REPEAT_SECONDS
+
+        def pass_on(instance: Instance) -> None:
+            said = self._job.files(instance, may_search=False).last_error_line().rpartition("gpuexec: ")[2]
+            log.warning(
+                "%s is still starting%s", self._job.id, said and f": {said.removeprefix('warning: ')}"
+            )
+
+        if slow := next((i for i in self._job.progress.live.values() if i.state is State.STARTING), None):
+            self._aside(partial(pass_on, slow))
 
     def _has_results(self) -> bool:
         """Whether no results are on their way any more. Those from another machine are fetched from here."""
@@ -156,6 +172,7 @@ class _Following:
             with self._ui.table(job.progress, lambda: job.view.why) as refresh:
                 while True:
                     self._explain_the_wait()
+                    self._explain_a_slow_start()
                     if self._is_done():
                         break
                     refresh()

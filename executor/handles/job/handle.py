@@ -72,6 +72,10 @@ class JobHandle:
     def has_ended(self) -> bool:
         return self._job.progress.is_over
 
+    @property
+    def owes_results(self) -> bool:
+        return self.has_ended and any(map(self._job.is_owed, self._job.progress.instances))
+
     def status(self) -> Status:
         return status.of_instances(self._job, self._shown(), self._number, self._attempt)
 

@@ -23,7 +23,7 @@ from executor.job.model import Job
 from executor.scheduler import protocol
 from executor.scheduler.client.choosing import scheduler_for
 from executor.scheduler.client.job import SubmittedJob, forget_sent, note_sent
-from executor.scheduler.policy.instance import State
+from executor.scheduler.policy.instance import Fate, State
 from executor.scheduler.protocol import CHUNK, Away, Choices
 from executor.scheduler.store import secrets
 from executor.scheduler.store.records import StoredJob, Surroundings
@@ -62,6 +62,17 @@ def follow(job: SubmittedJob, wait: float | None, *, detaches: bool) -> int:
     return attend(job, Mode.DETACH if detaches else Mode.FOLLOW, wait, is_new=True)
 
 
+def _end_session(job: SubmittedJob, handle: JobHandle) -> None:
+    """Stops a session's job, and says so if something else had ended it first."""
+    handle.ask_to_stop(None)
+    handle.await_stop()
+    job.refresh()
+    if needy := (instance := job.progress.instances[0]).preempted_by:
+        log.error("the session was preempted for %s", needy)
+    elif (ending := instance.ending) and (ending.stopped_by or ending.fate is not Fate.KILLED):
+        log.error("%s", ending.message)
+
+
 def run_session(job: SubmittedJob, command: Command, where: Where, wait: float | None) -> int:
     """Waits for the job to start, runs the command in it, and stops the job when the command exits.
 
@@ -76,8 +87,7 @@ def run_session(job: SubmittedJob, command: Command, where: Where, wait: float |
             code = handle.execute(command, where.config)
         finally:
             if code not in _LOST_CONNECTION:
-                handle.ask_to_stop(None)
-                handle.await_stop()
+                _end_session(job, handle)
     if code in _LOST_CONNECTION:
         with suppress(Failure):
             seconds = job.scheduler.begin(protocol.Hold(job.id)).answer(float)

@@ -46,6 +46,10 @@ class TaskHandle:
     def has_ended(self) -> bool:
         return self._task.ended is not None
 
+    @property
+    def owes_results(self) -> bool:
+        return self.has_ended and bool(self._output.delivery() and missing_results(self._state_dir, self.id))
+
     def status(self) -> Status:
         return status.of_one(self._state_dir, self._task)
 

@@ -169,7 +169,7 @@ def read_command(
             for volume in (*(task.container.volumes if task.container else ()), *context.volumes)
             if not volume.container_path.startswith("/")
         ],
-        rules=Rules(fails_at_any_oom=True),
+        rules=Rules(stop_cancels_deadline=True, fails_at_any_oom=True),
         workspace=Workspace(sandbox, sandbox, is_the_sandbox=True),
         confinement=Confinement(
             open_paths=[sandbox, rootfs] if rootfs else [sandbox],

@@ -89,7 +89,7 @@ def _told_of_notices(scheduler: Scheduler) -> Scheduler:
 
 
 @cache
-def _teams() -> Scheduler:
+def teams() -> Scheduler:
     remedy = (
         "Have root start it with `systemctl start gpuexec-scheduler`. If this machine is to have none, root "
         f"can remove {TEAMS_SOCKET}."
@@ -129,7 +129,7 @@ def every_scheduler(where: Where) -> Iterator[Scheduler]:
         yield _remote(where)
         return
     if has_teams_scheduler():
-        yield _teams()
+        yield teams()
     if has_own_jobs() and not teams_is_own():
         yield _own(where)
 
@@ -139,6 +139,6 @@ def scheduler_for(where: Where, master: str | None) -> Scheduler:
     serve."""
     if where.address():
         return _remote(where)
-    if has_teams_scheduler() and (master in (None, _teams().welcome.master) or teams_is_own()):
-        return _teams()
+    if has_teams_scheduler() and (master in (None, teams().welcome.master) or teams_is_own()):
+        return teams()
     return _own(where)

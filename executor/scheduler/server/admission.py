@@ -159,6 +159,9 @@ class Admission:
         if job.priority == "high" and not (caller.is_privileged or caller.is_among(settings.may_use_high)):
             remedy = "The operator decides that with queue.may_use_high."
             raise Invalid(f"{caller.name} may not use the priority high", remedy, EXIT_USAGE)
+        if job.priority == "low" and job.stop_seconds > settings.longest_grace and not caller.is_privileged:
+            problem = f"a low job must stop within {settings.longest_grace}"
+            raise Invalid(problem, "Shorten its --kill-grace. The limit is queue.longest_grace.", EXIT_USAGE)
         deadline, longest = job.deadline or settings.default_deadline, settings.longest_deadline
         if longest and (deadline or 0) > longest:
             remedy = (

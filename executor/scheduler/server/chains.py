@@ -32,7 +32,7 @@ class Chains:
         if job.standing.is_released or not job.stored.after or job.progress.is_over:
             return
         is_held = False
-        for job_id in job.stored.after:
+        for job_id in (each for each in job.stored.after if each not in job.standing.successes):
             if isinstance(earlier := self._look_up(job_id), ActiveJob) and earlier.is_active:
                 self._followers[job_id][job.id], is_held = job, True
             elif problem := self._problem_with(job_id, earlier):
@@ -40,9 +40,10 @@ class Chains:
                 job.progress.cancel(Ending(Fate.INVALID, EXIT_LAUNCH_FAILED, message, cause="after"))
                 self._touch(job)
                 return
-        if not is_held:
-            job.standing.is_released = True
-            self._touch(job)
+            else:
+                job.standing.successes = [*job.standing.successes, job_id]
+        job.standing.is_released = not is_held
+        self._touch(job)
 
     def note_end(self, job_id: str) -> None:
         for follower in self._followers.pop(job_id, {}).values():

@@ -103,6 +103,8 @@ class JobRequests:
         grace = request.grace
         if grace is not None and not (math.isfinite(grace) and 0 <= grace <= LONGEST_SECONDS):
             raise Invalid(f"{grace} s is not a grace", "Give a duration.", EXIT_USAGE)
+        if grace and not self._caller.is_privileged:
+            grace = min(grace, max(self._stored.stop_seconds, self._core.config.queue.longest_grace))
         by = self._caller.name
         if self._caller.is_privileged and request.sudo_user:
             by = f"{brief(request.sudo_user, 80)}, as {by}"

@@ -61,6 +61,8 @@ def _running(line: Line) -> Iterator[QueueRow]:
     for job_id, tasks in by_job.items():
         row = _row(line.pool.jobs[job_id], "running", len(tasks), min(task.started for task in tasks))
         row.ends = ends if (ends := max(task.ends for task in tasks)) < math.inf else None
+        if leaving := sum(task.is_leaving for task in tasks):
+            row.why = "it is stopping" if leaving == len(tasks) else f"{leaving} of its tasks are stopping"
         yield row
 
 

@@ -154,6 +154,8 @@ class Standing(Struct, omit_defaults=True):
     """Which results have failed to come, and why."""
     is_released: bool = False
     """Whether the jobs in `after` have succeeded."""
+    successes: list[str] = []
+    """Those of the jobs in `after` that have succeeded so far. They may since have been removed."""
     seen: int = 0
     """The last step whose output the job's user has been shown."""
     is_seen: bool = False

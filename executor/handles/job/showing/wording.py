@@ -24,6 +24,8 @@ _ASK_THE_AGENT = (
 
 def _state(instance: Instance) -> str:
     ending = instance.ending
+    if instance.state in LIVE and (instance.is_stopping or instance.preempted_by):
+        return "stopping"
     if not (ending and ending.exit_code and instance.state is State.FAILED):
         return instance.state
     why = "out of memory" if ending.cause == Cause.OOM else ending.signal
@@ -72,7 +74,9 @@ def row(job: Job, instance: Instance, now: float, why_waiting: str = "") -> list
     }
     if instance.state is State.WAITING and why_waiting:
         cells["MESSAGE"] = (
-            f"{cells['MESSAGE']}; it waits again: {why_waiting}" if cells["MESSAGE"] != "-" else why_waiting
+            f"{cells['MESSAGE'].rstrip('.')}; it waits again: {why_waiting}"
+            if cells["MESSAGE"] != "-"
+            else why_waiting
         )
     return [cells[heading] for heading in headings(job)]
 

@@ -47,7 +47,9 @@ class Promises:
         return storage.later_than(*(lease.since for lease in self._seen.values()))
 
     def _write(self, lease_id: str, holder: str, since: float, uuids: Sequence[str], needed: int) -> None:
-        lease = Lease(lease_id, holder, since, awaited=list(uuids), needed=needed, keeper=self._keeper)
+        lease = Lease(
+            lease_id, holder, since, awaited=list(uuids), needed=needed, keeper=self._keeper, is_queues=True
+        )
         if lease != self._seen.get(lease_id):
             # A promise that cannot be written only lets a `run` go first.
             with suppress(OSError):
