@@ -15,6 +15,8 @@ MODEL = "head -c 600000 /dev/urandom > $GPUEXEC_OUTPUT/m"
 @pytest.fixture(autouse=True)
 def _with_no_history(host):
     host.output("gpuexec", "prune")
+    for task in host.json("ps", "--all"):
+        host.output("gpuexec", "rm", task["id"])
 
 
 def names(host):

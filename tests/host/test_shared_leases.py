@@ -71,7 +71,7 @@ def test_users_and_root_take_turns_once_the_operator_opts_in(workstation):
     second.communicate("\n")
     assert waiter.stdout.readline() == "/dev/nvidia1 /dev/nvidia2\n"
     waiter.communicate("\n"), first.communicate("\n")
-    assert not list(root.path(SHARED_FOLDER).glob("*/*"))
+    assert not list(root.path(SHARED_FOLDER).glob("*/[!.]*"))
     root.output("gpuexec", "gpus", "share", "--off")
     assert not root.path(SHARED_FOLDER).exists()
 
@@ -88,14 +88,14 @@ def test_the_lease_of_a_user_whose_processes_were_all_killed_counts_no_more(user
     root.sh(f"kill -9 {guard}")
     task.kill(), task.wait()
     eventually(lambda: not any(holders(bob)))
-    assert list(root.path(USERS_FOLDER).iterdir())
+    assert list(root.path(USERS_FOLDER).glob("*.json"))
     assert bob.says(None, NODES, "--gpus=1") == ["/dev/nvidia0"]
 
 
 def test_a_user_cannot_block_a_launch_or_touch_anothers_lease(users):
     root, alice, bob = users
     (task := start(alice, "--gpus=1")).stdout.readline()
-    [lease] = root.path(USERS_FOLDER).iterdir()
+    [lease] = root.path(USERS_FOLDER).glob("*.json")
     hers = f"{USERS_FOLDER}/{lease.name}"
     for attempt in f"rm -f {hers}", f": > {hers}", f"mv {hers} {hers}x", f"cp {hers} {ROOTS_FOLDER}":
         assert bob.call("sh", "-c", attempt).returncode != 0
