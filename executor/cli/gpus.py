@@ -10,6 +10,7 @@ from typing import Any
 from executor import cleanup
 from executor.cli.flags.master_flags import add_master_flags, destination_from
 from executor.cli.main import add_verb
+from executor.cli.printing import agent_flags
 from executor.cli.printing.tables import add_json_flag, print_json, print_table
 from executor.config import load_config, state_folder
 from executor.integrations import docker_hook
@@ -18,15 +19,17 @@ from executor.integrations.installation import Installation
 from executor.observer import gpu_listing
 from executor.scheduler.policy.attributes import agent_attributes
 from isolators.base import log
+from isolators.base.caller import caller
 from isolators.base.cgroups import host_cgroups
 from isolators.base.units import Size
-from isolators.errors import EXIT_USAGE, Invalid, printable, require_root, step
+from isolators.errors import EXIT_USAGE, Invalid, brief, one_line, printable, require_root, step
 from isolators.gpu import allocator, grant
 from isolators.gpu.driver.locate import locate
 from isolators.gpu.health import clearing
 from isolators.gpu.model import Gpu
 from isolators.leasing import shared_leases
 from isolators.leasing.leases import Leases
+from isolators.leasing.quarantine import Drains
 from isolators.leasing.record import SHARED_FOLDER
 
 _REPORT = "gpuexec-report.json"
@@ -47,27 +50,49 @@ def configure(parser: argparse.ArgumentParser) -> None:
     formats.add_argument(
         "--mesos-attributes", action="store_true", help="print the value for a Mesos agent's --attributes"
     )
+    formats.add_argument(
+        "--mesos-shares",
+        metavar="GPU,...",
+        help="print a Mesos agent's flags for offering these GPUs in shares",
+    )
     verbs = parser.add_subparsers(dest="verb")
     check = add_verb(verbs, "check", "run nvidia-smi and a CUDA kernel in a task, and write a report")
     check.add_argument("--report", metavar="FILE", default=_REPORT, help=f"by default {_REPORT}")
-    clear = add_verb(verbs, "clear", "return quarantined GPUs to use")
+    clear = add_verb(verbs, "clear", "return quarantined and drained GPUs to use")
     clear.add_argument("gpus", nargs="*", metavar="GPU", help="an index or a UUID; by default all")
+    drain = add_verb(verbs, "drain", "take GPUs out of use once their tasks end, until they are cleared")
+    drain.add_argument("gpus", nargs="+", metavar="GPU", help="an index or a UUID")
+    drain.add_argument("--reason", metavar="TEXT", help="what `gpus` and refused tasks will say")
     share = add_verb(verbs, "share", "have all of this host's users, and root, respect each other's leases")
     share.add_argument("--off", action="store_true", help="give each user leases of their own again")
 
 
 def _print(entries: list[dict[str, Any]]) -> None:
     def use(entry: dict[str, Any]) -> str:
-        if entry["promised_to"]:
-            return f"promised to {entry['promised_to']}"
-        return entry["holder"] or (
-            "MIG" if entry["mig_enabled"] else "free" if entry["leasable"] else "not leasable"
+        if shares := entry["shares"]:
+            left = Size(max(entry["memory"] - sum(share["memory"] for share in shares), 0))
+            return f"shared, with {left} left: " + ", ".join(
+                f"{s['holder']} {Size(s['memory'])}" for s in shares
+            )
+        words = {
+            "occupied": f"occupied by {entry['occupied_by']}",
+            "promised": f"promised to {entry['promised_to']}",
+            "not_leasable": "not leasable",
+            "mig": "MIG",
+            "free": "free",
+        }
+        return str(entry["holder"] or words.get(entry["state"], "-"))
+
+    def health(entry: dict[str, Any]) -> str:
+        return (
+            "; ".join(filter(None, (entry["fault"], entry["drained"] and f"drained: {entry['drained']}")))
+            or "ok"
         )
 
     print_table(
         ("GPU", "UUID", "MODEL", "MEMORY", "NUMA", "HOLDER", "HEALTH"),
         [
-            (e["id"], e["uuid"], e["model"], Size(e["memory"]), e["numa_node"], use(e), e["fault"] or "ok")
+            (e["id"], e["uuid"], e["model"], Size(e["memory"]), e["numa_node"], use(e), health(e))
             for e in entries
         ],
     )
@@ -83,6 +108,17 @@ def _clear(names: list[str], state_dir: str, gpus: Sequence[Gpu]) -> None:
         print(f"gpuexec: cleared {uuid}", file=sys.stderr)
     if not cleared:
         print("gpuexec: nothing to clear", file=sys.stderr)
+
+
+def _drain(names: list[str], reason: str | None, state_dir: str, gpus: Sequence[Gpu]) -> None:
+    require_root("drain a GPU")
+    holders, chosen = Leases(state_dir).holders(), [clearing.named(name, gpus) for name in names]
+    why = f"{brief(one_line(reason), 200)} (by {caller()})" if reason else f"by {caller()}"
+    for gpu in chosen:
+        with step("record the drain"):
+            Drains(state_dir).add(gpu.uuid, why)
+        until = f"; {holders[gpu.uuid]} keeps it until it ends" if gpu.uuid in holders else ""
+        print(f"gpuexec: {gpu} is drained{until}", file=sys.stderr)
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -108,7 +144,7 @@ def _list_cluster(args: argparse.Namespace) -> None:
     from executor.cli.printing import cluster
     from executor.scheduler.pools.mesos.cluster_view import read_cluster
 
-    if args.verb or args.docker_config or args.mesos_attributes:
+    if args.verb or args.docker_config or args.mesos_attributes or args.mesos_shares:
         raise Invalid("--master only lists a cluster's GPUs", "Run the rest on an agent.", EXIT_USAGE)
     agents = read_cluster(destination_from(args, load_config(args.config).submit))
     cluster.print_gpus(agents, as_json=args.json)
@@ -133,8 +169,7 @@ def _share(state_dir: str, is_off: bool) -> None:
         if is_off:
             shared_leases.stop_sharing()
         else:
-            shared_leases.start_sharing()
-            Leases(state_dir).publish_all()
+            Leases(state_dir).share()
     print("Each user has leases of their own." if is_off else "All users and root share leases.")
 
 
@@ -157,13 +192,19 @@ def main(args: argparse.Namespace) -> int:
         _clear(args.gpus, state_dir, [])
         return 0
     cleanup.recover(state_dir)
-    if os.geteuid() != 0:
-        hidden = "quarantines" if Leases(state_dir).is_shared else "holders and quarantines"
-        print(f"gpuexec: only root sees the {hidden} of root's tasks", file=sys.stderr)
+    if os.geteuid() != 0 and not Leases(state_dir).is_shared:
+        print("gpuexec: only root sees the holders and quarantines of root's tasks", file=sys.stderr)
     driver = locate(settings, state_dir)
-    found = grant.take_inventory(settings, state_dir, driver, afresh=lambda _: args.verb != "clear")
+    found = grant.take_inventory(settings, state_dir, driver, afresh=lambda _: not args.verb)
     if args.verb == "clear":
         _clear(args.gpus, state_dir, found.gpus)
+        return 0
+    if args.verb == "drain":
+        _drain(args.gpus, args.reason, state_dir, found.gpus)
+        return 0
+    if args.mesos_shares:
+        shared = [clearing.named(name.strip(), found.gpus) for name in args.mesos_shares.split(",")]
+        print(*agent_flags.for_shares(found.gpus, shared), sep="\n")
         return 0
     if args.mesos_attributes:
         print(agent_attributes(found.gpus, driver.version, found.cuda_version))

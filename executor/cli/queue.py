@@ -24,7 +24,7 @@ def _row(row: QueueRow, now: float) -> tuple[object, ...]:
     if moment := row.starts or row.ends:
         form = "%H:%M:%S" if moment - now < 12 * 3600 else "%Y-%m-%d %H:%M"
         expected = f"{'starts' if row.starts else 'ends'} by {time.strftime(form, time.localtime(moment))}"
-    size = row.instances, row.instances * row.gpus
+    size = row.instances, f"{row.instances * row.gpus:.10g}"
     return (
         row.id,
         row.name,

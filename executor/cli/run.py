@@ -77,6 +77,7 @@ def main(args: argparse.Namespace) -> int:
         scheduler=scheduler_of(os.environ),
         backend=args.backend,
         wait=args.wait,
+        config_flags=args.config,
         resume_wait=args.wait,
         dry_run=args.dry_run,
         docker_check=DockerCheck(),

@@ -18,7 +18,7 @@ _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
     *("instances", "gang", "retries", "placement", "priority", "stop_all", "warn_signal", "inherit"),
-    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart"),
+    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart", "gpu_memory"),
 )
 _ADDED_TO_THE_FILES = (
     *("tmpfs", "devices", "capabilities", "files", "constraints", "publish", "groups", "drop_capabilities"),
@@ -74,6 +74,7 @@ def add_job_flags(parser: argparse.ArgumentParser, *, with_rare: bool = True) ->
     add("--image", metavar="REF", help="a registry reference, an archive, an OCI layout or a rootfs folder")
     add("--pull", metavar="missing|always|never")
     add("--gpus", metavar="N|all|device=ID,...", help="the GPUs to grant; by default none")
+    add("--gpu-memory", metavar="SIZE", help="a share of one GPU, such as 8g, in place of --gpus")
     add("--cpus", metavar="X", help="how many CPUs")
     add("-m", "--memory", metavar="SIZE", help="how much memory, such as 4g")
     add("-c", "--cpu-shares", metavar="N", help="its weight when CPUs are scarce")

@@ -145,7 +145,15 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     granted_gpus: int | None = None
     """How many GPUs someone else, such as a Mesos agent, has opened to the supervisor's cgroup. With None,
     the task leases free GPUs."""
+    agents_shared_gpus: Sequence[int] = ()
+    """The numbers of the GPUs that the agent offers in shares, and so lets every executor open."""
+    share_of: int | None = None
+    """The number of the GPU that the agent has granted the task a share of."""
+    is_placeholder: bool = False
+    """Whether the task only holds its GPU while that is bad, so that the agent grants it to no other."""
     wait: float = 0.0
+    config_flags: Sequence[str] | None = None
+    """Where the config comes from, so that a task which waits learns of a change to `gpu.leasable`."""
     no_driver: tuple[str, str] | None = None
     """The problem and remedy to report if no driver is found, where the front end knows the likely cause."""
 

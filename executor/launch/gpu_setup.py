@@ -4,11 +4,14 @@ The launcher, the CDI spec and other engines' containers all get theirs here.
 """
 
 import os
+import time
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+
+from msgspec.structs import replace
 
 from executor import cleanup
-from executor.config import Config
+from executor.config import Config, ConfigFlags, load_config
 from executor.job.request import TaskRequest
 from executor.state import records
 from isolators.base import log
@@ -16,7 +19,7 @@ from isolators.base.paths import is_within
 from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig
 from isolators.edits import Edits
-from isolators.errors import Failure
+from isolators.errors import Cause, Failure
 from isolators.gpu import capabilities, extra_devices, grant
 from isolators.gpu.allocator import Unmet
 from isolators.gpu.callers_gpus import callers_gpus
@@ -29,8 +32,10 @@ from isolators.gpu.inventory import gpu_list, kernel
 from isolators.gpu.isolator import Grant
 from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Host, Needs, Requirements
-from isolators.gpu.settings import GpuSettings
+from isolators.gpu.settings import GpuSettings, Leasable
 from isolators.security import plain_name
+
+_PLACEHOLDER_SECONDS = 3.0
 
 
 def requirements_check(requirements: Requirements, driver: str, cuda: str, compat: Compat | None) -> Unmet:
@@ -83,16 +88,41 @@ class GpuSetup:
                 self._settings, self._state_dir, self.driver, lambda gpu: gpu.index in boards
             )
 
-    def lease(self, claim: grant.Claim, wait: float = 0.0) -> list[Gpu]:
+    def lease(self, claim: grant.Claim, wait: float = 0.0, config_flags: ConfigFlags = None) -> list[Gpu]:
+        """Leases free GPUs. A task that waits reads the config anew, if `config_flags` say where that is."""
+
+        def leasable(has_waited: bool) -> Leasable:
+            if has_waited and config_flags is not None:
+                # A config that is broken just now leaves the last good list in force.
+                with suppress(Failure):
+                    self._settings = replace(self._settings, leasable=load_config(config_flags).gpu.leasable)
+            return self._settings.leasable
+
         self.ask_again(grant.worth_asking_again(claim, self.found, self._settings, self._state_dir))
         return grant.lease_free(
             claim,
             self.found.gpus,
-            settings=self._settings,
+            leasable=leasable,
             state_dir=self._state_dir,
+            library=self.driver.nvml,
             wait=wait,
             recover=lambda: cleanup.recover(self._state_dir),
         )
+
+    def granted(self, claim: grant.Claim, granted: grant.AgentsGrant, is_placeholder: bool) -> list[Gpu]:
+        """Returns the GPUs that a Mesos agent has granted. A placeholder keeps them from other tasks for as
+        long as they are not fit for use."""
+        while True:
+            self.ask_again(self.found.in_doubt)
+            try:
+                return grant.granted_by_agent(
+                    claim, granted, self.found.gpus, self._state_dir, self.driver.nvml
+                )
+            except Failure as failure:
+                if not (is_placeholder and failure.cause is Cause.GPU_FAULT):
+                    raise
+            time.sleep(_PLACEHOLDER_SECONDS)
+            self.found = grant.take_inventory(self._settings, self._state_dir, self.driver)
 
     def grant_of(
         self, gpus: list[Gpu], imex_channels: Collection[int] = (), trust: Trust | None = None
@@ -162,16 +192,25 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
         request=job.gpus,
         unmet=setup.unmet,
         callers=callers,
+        memory=job.gpu_memory or 0,
         is_dry_run=request.dry_run,
     )
     if request.granted_gpus is not None:
-        setup.ask_again(setup.found.in_doubt)
-        gpus = grant.accept_from_agent(claim, request.granted_gpus, setup.found.gpus, state_dir)
+        granted = grant.AgentsGrant(request.granted_gpus, request.agents_shared_gpus, request.share_of)
+        gpus = grant.accept_from_agent(
+            claim, setup.granted(claim, granted, request.is_placeholder), state_dir
+        )
     else:
-        gpus = setup.lease(claim, request.wait)
+        gpus = setup.lease(claim, request.wait, request.config_flags)
         is_other_driver = kernel.loaded_version() not in (None, setup.driver.version)
         if is_other_driver or gpu_list.has_changed(setup.found, gpus):
             log.info("the driver was loaded again, or MIG was changed, while the task waited")
             return acquire_gpus(request, config, container)
     log.info("granted: %s", ", ".join(map(str, gpus)))
-    return setup.grant_of(gpus, job.imex_channels, _trust(request, config))
+    granted_now = setup.grant_of(gpus, job.imex_channels, _trust(request, config))
+    if not any(name.startswith("CUDA_MPS_") for name in container.env):
+        return granted_now
+    from isolators.gpu import mps
+
+    folder = mps.pipe_folder(settings, container.env, has_hosts_ipc=job.ipc == "host")
+    return replace(granted_now, mps_folder=folder)

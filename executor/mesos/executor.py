@@ -126,7 +126,8 @@ class Executor:
             if host.unenforced:
                 log.warning("%s", statuses.not_enforced(host.unenforced))
             framework = self._subscribed.framework_info
-            context, jobs = ExecutorContext(self._env, executor, infos, self._words, host, framework), []
+            agent, jobs = self._subscribed.agent_info, []
+            context = ExecutorContext(self._env, executor, infos, self._words, host, framework, agent)
             for info in infos:
                 parsed = self._read(info, context)
                 jobs.append(parsed.request.job)

@@ -9,13 +9,19 @@ SUBMITTER = "gpuexec.submitter"
 """The label, of a task or else of its framework, that names the user who submitted the task."""
 OWN_RIGHTS = "gpuexec.own_rights"
 """The label of a task that may name only those paths of the agent's that its own user can read."""
+BAD_GPU = "gpuexec.bad_gpu"
+"""The label of a placeholder, which holds its GPU for as long as that is bad. It says what was wrong."""
 
 # These labels are for the executor, and are not the user's own.
-_OURS = SUBMITTER, OWN_RIGHTS, "gpuexec.checkpoint"
+_OURS = SUBMITTER, OWN_RIGHTS, BAD_GPU, "gpuexec.checkpoint"
 
 
 def _pairs(labels: wire.Labels | None) -> dict[str, str]:
     return {label.key: label.value for label in labels.labels} if labels else {}
+
+
+def is_placeholder(task: wire.TaskInfo) -> bool:
+    return BAD_GPU in _pairs(task.labels)
 
 
 def submitter_of(task: wire.TaskInfo, job: Job) -> User | None:

@@ -18,7 +18,8 @@ from executor.job.request import Confinement, TaskRequest, Workspace
 from executor.mesos import inheritance, wire
 from executor.mesos.agent_host import AgentHost
 from executor.mesos.environment import AgentEnvironment
-from executor.mesos.owner import owner_of, submitter_of
+from executor.mesos.gpu_shares import PREFIX, gpu_of
+from executor.mesos.owner import is_placeholder, owner_of, submitter_of
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, offered_ports, with_plain_fields
@@ -55,6 +56,7 @@ class ExecutorContext(NamedTuple):
     """The executor's own arguments."""
     host: AgentHost
     framework: wire.FrameworkInfo
+    agent: wire.OwnAgent = wire.OwnAgent()
 
     @property
     def resources(self) -> list[wire.HeldResource]:
@@ -94,10 +96,29 @@ class ParsedTask(NamedTuple):
     expects that."""
 
 
+def _share(task: wire.TaskInfo) -> tuple[int | None, Size | None]:
+    """Returns the number of the GPU that the task's resources hold a share of, and that share."""
+    if not (names := {each.name for each in task.resources if gpu_of(each.name) is not None}):
+        return None, None
+    if len(names) > 1 or wire.total(task.resources, "gpus"):
+        raise Invalid(
+            "the task has a share of a GPU, and more GPUs besides", "Give it one share, or whole GPUs."
+        )
+    return gpu_of(name := names.pop()), Size(wire.total(task.resources, name) * (1 << 20))
+
+
 def _gpus(job: Job, task: wire.TaskInfo) -> GpuRequest:
     granted = wire.total(task.resources, "gpus")
+    if (job.gpu_memory or 0) > (share := _share(task)[1] or 0) and not granted:
+        raise Invalid(
+            f"the job asks for gpu_memory = {job.gpu_memory}, but the task's resources hold {Size(share)}",
+            f"Give the task that many MiB of a `{PREFIX}N` resource.",
+        )
+    granted = 1 if share else granted
     if granted != int(granted):
-        raise Invalid(f"the task has {granted:g} GPUs, and GPUs are not shared", "Ask for a whole number.")
+        raise Invalid(
+            f"the task has {granted:g} GPUs", f"Ask for a whole number, or for a `{PREFIX}N` resource."
+        )
     if job.gpus.ids:
         raise Invalid(
             "the job names its GPUs, but under Mesos the agent chooses them", "Give a count instead."
@@ -123,6 +144,7 @@ def _with_resources(job: Job, task: wire.TaskInfo) -> Job:
     return replace(
         job,
         gpus=_gpus(job, task),
+        gpu_memory=_share(task)[1],
         cpus=None,
         cpu_shares=None,
         memory=memory if is_root else None,
@@ -171,6 +193,8 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
         base_env={"MESOS_SANDBOX": sandbox},
         checks_command=not job.processes,
         granted_gpus=int(wire.total(context.resources, "gpus")),
+        agents_shared_gpus=[n for each in context.agent.resources if (n := gpu_of(each.name)) is not None],
+        share_of=_share(task)[0],
         no_driver=_NO_DRIVER_IN_THE_IMAGE if depends_on_mesoss_driver else None,
         killing_check=check_from(task.health_check),
         reported_check=check_from(task.check),
@@ -379,6 +403,20 @@ def _as_invalid() -> Iterator[None]:
         raise Invalid(f"the TaskInfo cannot be run: {error}", "Correct it in the framework.") from error
 
 
+def _placeholder(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
+    """Nothing of the framework's runs in a placeholder, so the policy has nothing to judge."""
+    request = request_for(Job(command=("/bin/sh", "-c", ":")), task, context, SANDBOX_PATH)
+    request = replace(
+        request, is_placeholder=True, confinement=None, rootfs=None, killing_check=None, reported_check=None
+    )
+    return ParsedTask(
+        request,
+        replace(config := context.host.config, filesystem=replace(config.filesystem, read_only=False)),
+    )
+
+
 def read_task(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
     with _as_invalid():
+        if is_placeholder(task):
+            return _placeholder(task, context)
         return (_from_aurora if looks_like_struct(task.data) else _from_payload)(task, context)

@@ -285,7 +285,12 @@ class FrameworkInfo(Wire):
     capabilities: tuple[Capability, ...] = ()
 
 
+class OwnAgent(Wire):
+    resources: tuple[Resource, ...] = ()
+
+
 class Subscribed(Wire):
+    agent_info: OwnAgent = msgspec.field(default_factory=OwnAgent)
     executor_info: ExecutorInfo = msgspec.field(default_factory=ExecutorInfo)
     framework_info: FrameworkInfo = msgspec.field(default_factory=FrameworkInfo)
 

@@ -44,11 +44,13 @@ class Hours(Struct):
 
     def add(self, entry: Entry, share: float) -> None:
         usage, scale = entry.usage, share / _HOUR
-        busy = [gpu.busy_seconds for gpu in usage.gpus if gpu.busy_seconds is not None]
+        sampled = [gpu for gpu in usage.gpus if gpu.busy_seconds is not None]
         self.tasks += 1
-        self.gpu_hours_held += len(usage.gpus) * usage.seconds * scale
-        self.gpu_hours_used += sum(busy) * scale
-        self.gpu_hours_measured += len(busy) * usage.seconds * scale
+        self.gpu_hours_held += sum(gpu.part for gpu in usage.gpus) * usage.seconds * scale
+        self.gpu_hours_used += sum(gpu.busy_seconds or 0 for gpu in sampled) * scale
+        self.gpu_hours_measured += (
+            sum(g.part * (usage.seconds - g.unmeasured_seconds) for g in sampled) * scale
+        )
         self.cpu_hours += (usage.cpu_seconds or 0) * scale
 
     def plain(self) -> dict[str, Any]:

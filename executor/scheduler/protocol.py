@@ -268,8 +268,8 @@ class QueueRow(Struct, array_like=True):
     priority: str
     state: str
     instances: int
-    gpus: int
-    """The GPUs of each instance."""
+    gpus: int | float
+    """The GPUs of each instance. A share is a fraction."""
     since: float
     master: str | None
     why: str | None = None

@@ -59,9 +59,13 @@ def use_so_far(folder: str, summary: Summary, now: float, *, lived_until_now: bo
     sampled = min(since, last.interval)
     since = since if lived_until_now else sampled
     gpus = [
-        GpuUse(uuid, gpu.busy_seconds, gpu.peak_memory)
-        if gpu.busy_seconds is None
-        else GpuUse(uuid, gpu.busy_seconds + sampled * (gpu.utilization or 0) / 100, gpu.peak_memory)
+        GpuUse(
+            uuid,
+            None if gpu.busy_seconds is None else gpu.busy_seconds + sampled * (gpu.utilization or 0) / 100,
+            gpu.peak_memory,
+            gpu.part,
+            gpu.unmeasured_seconds + since - sampled,
+        )
         for uuid, gpu in zip(summary.gpus, last.gpus, strict=False)
     ]
     use = Use(last.seconds + since, last.cpu_seconds, last.peak_memory, gpus, not lived_until_now)

@@ -27,6 +27,8 @@ class GpuPoint(Struct, array_like=True):
     memory: int | None = None
     busy_seconds: float | None = None
     peak_memory: int | None = None
+    part: float = 1.0
+    unmeasured_seconds: float = 0.0
 
 
 class Point(Struct, array_like=True):

@@ -10,6 +10,10 @@ class GpuUse(Struct):
     busy_seconds: float | None = None
     """The GPU's utilisation, summed over the time for which the task held it."""
     peak_memory: int | None = None
+    part: float = 1.0
+    """How much of the GPU the task has held. It is under 1 for a share."""
+    unmeasured_seconds: float = 0.0
+    """The time for which nothing sampled the GPU, and which `busy_seconds` therefore leaves out."""
 
 
 class Use(Struct):

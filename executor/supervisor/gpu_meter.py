@@ -47,9 +47,16 @@ class GpuMeter:
             self._store(seconds, samples)
             self._apply_idle_policy()
 
+    def pause(self) -> None:
+        self._round = {}
+        self._activity.pause()
+
     def use(self, seconds: float) -> list[GpuUse]:
+        unmeasured = self._activity.unmeasured_seconds(seconds)
         return [
-            GpuUse(uuid, self._activity.busy_seconds(uuid, seconds), usage.peak_memory)
+            GpuUse(
+                uuid, self._activity.busy_seconds(uuid, seconds), usage.peak_memory, usage.part, unmeasured
+            )
             for uuid, usage in self._health.usage.items()
         ]
 
@@ -65,7 +72,14 @@ class GpuMeter:
             peak_memory=meter.peak_memory,
             quiet_seconds=round(self._activity.quiet_seconds, 3),
             gpus=[
-                traces.GpuPoint(sample.utilization, sample.memory_used, use.busy_seconds, use.peak_memory)
+                traces.GpuPoint(
+                    sample.utilization,
+                    sample.memory_used,
+                    use.busy_seconds,
+                    use.peak_memory,
+                    use.part,
+                    use.unmeasured_seconds,
+                )
                 for sample, use in zip(samples, self.use(seconds), strict=True)
             ],
         )

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,10 +18,11 @@ from isolators.base import log
 from isolators.base.child import Send, TimeIsUp, WatchedChild
 from isolators.base.loop import Loop
 from isolators.base.read_ahead import read_ahead
-from isolators.errors import Cause, Failure
-from isolators.gpu.health.judgement import Fault, Health, Incident, Sample
+from isolators.errors import ASK_DOCTOR, Cause, Failure
+from isolators.gpu.health.judgement import Fault, Health, Incident, ProcessUse, Sample, Share
 from isolators.gpu.inventory.kernel import is_closed
 from isolators.gpu.inventory.nvml_cache import NvmlCache
+from isolators.gpu.inventory.occupancy import Notes, Occupancy, is_more_than_idle
 from isolators.gpu.model import Gpu
 from isolators.leasing.quarantine import Quarantine
 
@@ -29,31 +31,30 @@ _LAST_LOOK_SECONDS = 2.0
 # Loading NVML costs as much as starting the command, so the command goes first. The command needs longer than
 # this head start to begin using CUDA.
 _HEAD_START_SECONDS = 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE, _SETTLED_SECONDS = 0.1, 60.0, 1.0
+_MOST_DEATHS_OF_A_SHARES = 5
+
+_Report = Sample | Incident | ProcessUse
 
 # Only the monitor imports these modules, and by then gpuexec may be in the middle of an upgrade.
 read_ahead(
     "pynvml",
     "isolators.base.userns",
     "isolators.gpu.health.monitor",
-    *(f"isolators.gpu.inventory.{name}" for name in ("confinement", "nvml", "survey")),
+    *(f"isolators.gpu.inventory.{name}" for name in ("confinement", "nvml", "processes", "survey")),
 )
 
 
-def _watch(library: str, gpus: Sequence[Gpu], interval: float, is_new: bool, send: Send) -> None:
+def _watch(container: Launched, share: Share | None, interval: float, is_new: bool, send: Send) -> None:
     from isolators.gpu.health.monitor import watch
 
-    watch(library, gpus, interval, _LAST_LOOK, is_new, send)
+    watch(container.nvml, container.gpus, share, interval, _LAST_LOOK, is_new, send)
 
 
 def _find_hung(library: str, gpus: Sequence[Gpu], patience: float, send: Send) -> None:
     from isolators.gpu.health.monitor import find_hung
 
     find_hung(library, gpus, patience, send)
-
-
-def _warn_unwatched(result: object) -> None:
-    reason = result if isinstance(result, Failure) else "NVML crashed"
-    log.warning("the GPUs' health is no longer watched: %s", reason)
 
 
 class GpuWatch:
@@ -73,21 +74,41 @@ class GpuWatch:
         settings = config.gpu
         self._settings, self._state_dir = settings, task.request.state_dir
         self._can_quarantine = task.request.has_lasting_state
-        self.health = Health(settings.health, container.gpus)
+        self.health = Health(settings.health, container.gpus, memory := task.request.job.gpu_memory)
+        self._share = self._share_watch = None
+        if memory:
+            # The supervisor has imported this while the launcher worked.
+            from executor.supervisor.gpu_share import ShareWatch
+
+            self._share, self._share_watch = Share(memory, container.cgroups), ShareWatch(task, memory)
         self._meter = GpuMeter(self.health, settings, task)
         self._quarantined: set[str] = set()
         self._monitor: WatchedChild | None = None
-        self._head_start = loop.after(_HEAD_START_SECONDS, self._begin)
+        self._next_start = loop.after(_HEAD_START_SECONDS, self._begin)
+        self._restarts, self._deaths_in_a_row = 0, 0
         self._patience = float(settings.nvml_timeout)
 
     def _begin(self) -> None:
-        self._head_start.cancel()
-        self._sample(is_new=True)
+        self._next_start.cancel()
+        self._sample(is_new=not self._restarts)
+
+    def _restart(self, result: object) -> None:
+        """Starts the monitor again after it has died, and the later the more often it has done so at once."""
+        reason = result.problem if isinstance(result, Failure) else "it crashed or was killed"
+        self._meter.pause()
+        self._monitor, self._restarts = None, self._restarts + 1
+        self._deaths_in_a_row += 1
+        if self._share and self._deaths_in_a_row >= _MOST_DEATHS_OF_A_SHARES:
+            self._fail(Failure(f"the task's share cannot be enforced: {reason}", ASK_DOCTOR))
+        elif self._restarts == 1:
+            log.warning("the GPUs' monitor is started again, because it has ended: %s", reason)
+        pause = min(_FIRST_PAUSE * 2 ** min(self._deaths_in_a_row - 1, 10), _LONGEST_PAUSE)
+        self._next_start = self._loop.after(pause, self._begin)
 
     def _start(
         self,
         work: Callable[[Send], None],
-        on_messages: Callable[[list[Sample | Incident]], None],
+        on_messages: Callable[[list[_Report]], None],
         on_end: Callable[[object], None],
         limit: float,
     ) -> WatchedChild:
@@ -95,7 +116,7 @@ class GpuWatch:
             self._loop,
             work,
             "watch the GPUs",
-            Sample | Incident,
+            _Report,
             on_messages=on_messages,
             on_end=on_end,
             limit=limit,
@@ -105,19 +126,20 @@ class GpuWatch:
 
     def _sample(self, *, is_new: bool) -> None:
         """Starts the child that samples the GPUs. Each of its reports renews its time limit."""
-        container, interval = self._container, self._settings.health.sample_interval
+        container, interval, began = self._container, self._settings.health.sample_interval, time.monotonic()
 
-        def hear(reports: list[Sample | Incident]) -> None:
+        def hear(reports: list[_Report]) -> None:
             monitor.set_limit(interval + self._patience)
+            self._deaths_in_a_row *= time.monotonic() < began + _SETTLED_SECONDS
             self._hear(reports)
 
         def ended(result: object) -> None:
             if isinstance(result, TimeIsUp):
                 self._seek_hang()
             else:
-                _warn_unwatched(result)
+                self._restart(result)
 
-        work = partial(_watch, container.nvml, container.gpus, interval, is_new)
+        work = partial(_watch, container, self._share, interval, is_new)
         monitor = self._start(work, hear, ended, self._patience)
 
     def _seek_hang(self) -> None:
@@ -125,26 +147,35 @@ class GpuWatch:
 
         def ended(result: object) -> None:
             if isinstance(result, Failure):
-                _warn_unwatched(result)
+                self._restart(result)
             else:
                 self._sample(is_new=False)
 
+        self._meter.pause()
         work = partial(_find_hung, self._container.nvml, self._container.gpus, self._settings.nvml_timeout)
         self._start(work, self._hear, ended, math.inf)
         # If no GPU hangs, opening them all may just take that long.
         self._patience *= 2
 
-    def _hear(self, reports: list[Sample | Incident]) -> None:
+    def _hear(self, reports: list[_Report]) -> None:
         # To NVML, a GPU that it may no longer open looks lost.
         lost_access = self._lost_access()
         for failure in [lost_access] if lost_access else self._failures_in(reports):
             self._fail(failure)
 
-    def _failures_in(self, reports: list[Sample | Incident]) -> list[Failure]:
+    def _failures_in(self, reports: list[_Report]) -> list[Failure]:
         return [failure for failure in map(self._judge, reports) if failure]
 
-    def _judge(self, report: Sample | Incident) -> Failure | None:
-        if isinstance(report, Sample):
+    def _judge(self, report: _Report) -> Failure | None:
+        if isinstance(report, ProcessUse):
+            assert self._share_watch
+            self._share_watch.note(report)
+            for usage in self.health.usage.values():
+                usage.peak_memory = self._share_watch.peak
+        elif isinstance(report, Sample):
+            if not (self._share_watch or report.uuid in self.health.latest):
+                self._note_if_unclean(report)
+            report = self._share_watch.own_part_of(report) if self._share_watch else report
             self.health.record(report)
             self._meter.note(report)
         elif report.kind == "changed":
@@ -155,6 +186,12 @@ class GpuWatch:
             failure = self._hardware_failure(fault)
             return failure if fault.ends_task else None
         return None
+
+    def _note_if_unclean(self, first: Sample) -> None:
+        """Has the next launch ask about a GPU whose memory was in use when this task had only just begun."""
+        for gpu in self._container.gpus:
+            if gpu.uuid == first.uuid and is_more_than_idle(used := first.memory_used or 0, gpu):
+                Notes(self._state_dir).update(gpu.uuid, Occupancy(uuid=gpu.uuid, leftover=used))
 
     def _hardware_failure(self, fault: Fault) -> Failure:
         remedy = "Run the task again on another GPU."
@@ -202,7 +239,7 @@ class GpuWatch:
         assert self._monitor
         monitor, failures = self._monitor, list[Failure]()
 
-        def hear(reports: list[Sample | Incident]) -> None:
+        def hear(reports: list[_Report]) -> None:
             monitor.set_limit(_LAST_LOOK_SECONDS)
             failures.extend(self._failures_in(reports))
             if failures:
@@ -218,7 +255,7 @@ class GpuWatch:
     def stop(self) -> None:
         """Kills the monitor without waiting: it is slow to let go of the driver, and the task's report need
         not wait for that."""
-        self._head_start.cancel()
+        self._next_start.cancel()
         if self._monitor:
             self._monitor.cancel()
 

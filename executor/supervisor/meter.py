@@ -22,6 +22,9 @@ class Meter:
     def seconds(self) -> float:
         return round(time.monotonic() - self._began, 3)
 
+    def members(self) -> list[int]:
+        return self._processes.members()
+
     def _take(self, cpu_seconds: float | None, memory: int | None) -> None:
         if cpu_seconds is not None:
             self.cpu_seconds = round(max(self.cpu_seconds or 0, cpu_seconds), 3)

@@ -177,7 +177,9 @@ class Task:
         from executor.supervisor import control, handover, running, watchers
 
         if request.job.gpus:
-            import executor.supervisor.gpu_watch  # noqa: F401
+            import executor.supervisor.gpu_watch
+        if request.job.gpu_memory:
+            import executor.supervisor.gpu_share  # noqa: F401
         make_announcer = watchers.prepare(request, config)
         server = control.ControlServer(
             loop, record, lambda: self._running, self._stop_on_request, self.send_signal

@@ -5,6 +5,7 @@ from itertools import combinations
 from math import comb
 from typing import Literal, NamedTuple
 
+from isolators.base.units import Size
 from isolators.errors import Cause, Failure, Invalid
 from isolators.gpu.callers_gpus import CallersGpus
 from isolators.gpu.model import Gpu, Link
@@ -37,6 +38,12 @@ def objection(gpu: Gpu, unmet: Unmet) -> Failure | None:
             f"Once it is reset or replaced, run `gpuexec gpus clear {gpu.uuid or gpu.label}` or reboot.",
             Cause.GPU_FAULT,
         )
+    if gpu.drained:
+        return Failure(
+            f"{gpu} is drained: {gpu.drained}",
+            f"`gpuexec gpus clear {gpu.label}` returns it to use.",
+            Cause.GPU_FAULT,
+        )
     if gpu.mig_enabled:
         return Failure(
             f"{gpu} is in MIG mode, so it cannot be used whole",
@@ -48,6 +55,18 @@ def objection(gpu: Gpu, unmet: Unmet) -> Failure | None:
             "Start the fabric manager: `systemctl start nvidia-fabricmanager`.",
         )
     return unmet(gpu)
+
+
+def large_enough(memory: int, unmet: Unmet) -> Unmet:
+    """Adds the need of a share to a task's requirements."""
+
+    def too_small(gpu: Gpu) -> Failure | None:
+        if memory <= gpu.memory:
+            return unmet(gpu)
+        remedy = "Ask for less, or for whole GPUs with --gpus."
+        return Failure(f"the task needs {Size(memory)} of one GPU, and {gpu} has {Size(gpu.memory)}", remedy)
+
+    return too_small
 
 
 def check_fit(gpus: Iterable[Gpu], unmet: Unmet) -> None:
@@ -94,16 +113,20 @@ def eligible(
     allowed: Literal["all"] | Sequence[str],
     unmet: Unmet,
     callers: CallersGpus | None = None,
+    memory: int = 0,
 ) -> Pool:
-    """Returns the GPUs that would do, held or not. Raises if waiting could never help."""
+    """Returns the GPUs that would do, held or not. Raises if waiting could never help.
+
+    With `memory`, the request is for a share of that size."""
     leasable = leasable_gpus(gpus, allowed, callers)
+    unmet = large_enough(memory, unmet)
     if request.ids:
         check_fit(named := _named(request.ids, gpus, leasable, callers), unmet)
         return Pool(named, len(named))
     # A CUDA process sees one MIG instance at most, and a slice is no stand-in for a whole GPU.
     pool = [gpu for gpu in leasable if not gpu.mig and not gpu.mig_enabled]
-    if not pool and request.count in (1, None):
-        pool = [gpu for gpu in leasable if gpu.mig]
+    if memory or (not pool and request.count in (1, None)):
+        pool += [gpu for gpu in leasable if gpu.mig]
     least = request.count or 1
     if len(pool) < least:
         where = "this host has" if allowed == "all" else "the config's gpu.leasable allows"

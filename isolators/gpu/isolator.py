@@ -31,6 +31,7 @@ class Grant(Struct, frozen=True, kw_only=True):
     as_uuids: bool
     """Whether CUDA_VISIBLE_DEVICES names the GPUs by UUID, and not by position."""
     host_files: list[Mount] = []
+    mps_folder: Mount | None = None
 
 
 def _sockets(grant: Grant) -> Iterator[Mount]:
@@ -75,6 +76,7 @@ class GpuIsolator:
             more = (*_sockets(grant), *grant.host_files)
             edits.mounts += [mount for mount in more if free.for_mount(mount.container_path)]
         edits.mounts.insert(0, Mount(MOUNT_POINT, driver.path, read_only=True, options=_SAFE))
+        edits.mounts += filter(None, [grant.mps_folder])
         edits.devices = grant.devices
         loaders = loader.loader_files(container, driver, compat_folder, self._state_dir)
         edits.files |= {path: content for path, content in loaders.items() if not free.is_hidden(path)}

@@ -37,6 +37,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     mig: MigInstance | None = None
     fabric_ready: bool = True
     fault: str | None = None
+    drained: str | None = None
+    """Why someone has taken the GPU out of use."""
     persistence_mode: bool | None = None
     nvlink_peers: tuple[str, ...] = ()
     """For each NVLink that is up, the PCI address at its far end, or SWITCH."""

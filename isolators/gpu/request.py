@@ -31,7 +31,9 @@ def _count(text: str) -> int | None:
             raise ValueError(f"{text} GPUs are more than the limit of {_MAX_COUNT}")
         return int(float(text))
     if re.fullmatch(r"[0-9]*\.[0-9]+", text):
-        raise ValueError(f"{text} is not a whole number of GPUs, and GPUs are not shared; round it up")
+        raise ValueError(
+            f"{text} is not a whole number of GPUs, and a part of one is asked for with --gpu-memory"
+        )
     raise _unreadable(text)
 
 

@@ -8,6 +8,8 @@ from isolators.errors import Invalid
 from isolators.gpu.request import GPU_ID
 from isolators.gpu.xids import RESET_XIDS
 
+Leasable = Literal["all"] | tuple[str, ...]
+
 
 class HealthSettings(Settings, frozen=True):
     """What happens when a GPU reports trouble."""
@@ -40,13 +42,14 @@ class IdleSettings(Settings, frozen=True):
 class GpuSettings(Settings, frozen=True):
     """Which GPUs tasks may have, where the driver is, and how long it may take to answer."""
 
-    leasable: Literal["all"] | tuple[str, ...] = "all"
+    leasable: Leasable = "all"
     driver_volume: str | None = None
     driver_root: str | None = None
     forward_compatibility: bool = True
     cuda_visible_devices: Literal["positions", "uuids"] = "positions"
     nvswitch: bool = False
     imex_channels: tuple[int, ...] = ()
+    mps_folder: str = "/tmp/nvidia-mps"
     nvml_timeout: Duration = Duration(30)
     modprobe_timeout: Duration = Duration(30)
     health: HealthSettings = HealthSettings()
@@ -56,8 +59,8 @@ class GpuSettings(Settings, frozen=True):
         for name in () if self.leasable == "all" else self.leasable:
             if not GPU_ID.fullmatch(name):
                 raise ValueError(f"leasable takes `all` or a list of indices and UUIDs, not {name!r}")
-        for key, path in (("driver_volume", self.driver_volume), ("driver_root", self.driver_root)):
-            if path is not None and not path.startswith("/"):
+        for key in ("driver_volume", "driver_root", "mps_folder"):
+            if (path := getattr(self, key)) is not None and not path.startswith("/"):
                 raise ValueError(f"{key} must be an absolute path")
         if not (self.nvml_timeout and self.modprobe_timeout):
             raise ValueError("nvml_timeout and modprobe_timeout must be more than zero")

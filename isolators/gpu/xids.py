@@ -36,7 +36,13 @@ MEANINGS = {
 # The recovery actions, by NVML's numbers. After a stopping action nothing can run on the GPU. After a
 # draining action, what runs may go on, but nothing new should start.
 _STOPPING = {1: "a reset", 2: "a reboot", 6: "a reset of its bus", 7: "a reboot of the whole system"}
-_DRAINING = {3: "its peer-to-peer traffic to end", 4: "a reset once its work has ended"}
+PENDING_REMAP = -1
+"""Stands for a recovery action where the driver has none, but a row of the GPU's memory is bad."""
+_DRAINING = {
+    3: "its peer-to-peer traffic to end",
+    4: "a reset once its work has ended",
+    PENDING_REMAP: "a reset, to remap a bad row of its memory",
+}
 HANG = "NVML did not answer for it"
 
 

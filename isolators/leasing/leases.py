@@ -9,17 +9,22 @@ Each user has a state folder of their own. Where SHARED_FOLDER exists, leases ar
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from isolators.base import linux, storage
+from isolators.base.units import Size
 from isolators.errors import Failure
+from isolators.leasing.quarantine import Drains, Quarantine
 from isolators.leasing.record import (
+    NOT_SHARED,
     PROMISE,
     ROOTS_FOLDER,
+    ROOTS_STATE,
     USERS_FOLDER,
     Lease,
     ProcessId,
@@ -37,6 +42,9 @@ class Leasable(Protocol):
     def uuid(self) -> str: ...
 
     @property
+    def memory(self) -> int: ...
+
+    @property
     def label(self) -> str:
         """The GPU's name in messages, such as its number."""
 
@@ -48,11 +56,42 @@ class Busy(Failure):
     pass
 
 
+def shares_in(leases: Iterable[Lease], but_for: str | None = None) -> Counter[str]:
+    """Returns the bytes of each GPU that tasks other than `but_for` have as their shares."""
+    shares = Counter[str]()
+    for lease in leases:
+        if lease.memory and lease.task_id != but_for:
+            shares.update(dict.fromkeys(lease.awaited if lease.keeper else lease.held, lease.memory))
+    return shares
+
+
+def packed(units: Sequence[U], shares: Mapping[str, int]) -> list[U]:
+    """Orders GPUs for a new share: those that are shared already, and the fullest first, so whole ones stay
+    free."""
+    return sorted(units, key=lambda unit: (unit.uuid not in shares, unit.memory - shares.get(unit.uuid, 0)))
+
+
+def _obstacles(mine: Lease, since: float, leases: Sequence[Lease], pool: Sequence[U]) -> dict[str, str]:
+    """Says, for each GPU that `mine` cannot have, why not.
+
+    A GPU that an earlier task awaits counts too, or a stream of small tasks would starve a large one."""
+    others = [lease for lease in leases if not lease.is_with(mine)]
+    # A promise of a share counts as that share. A task that waits for one holds the line like any other.
+    earlier = (lease for lease in others if lease.since < since and not (lease.keeper and lease.memory))
+    found = {uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited}
+    shares = shares_in(others)
+    for unit in pool:
+        if unit.uuid in shares and shares[unit.uuid] + (mine.memory or unit.memory) > unit.memory:
+            found[unit.uuid] = f"shared, with {Size(max(unit.memory - shares[unit.uuid], 0))} left"
+    whole = (lease for lease in others if not lease.memory)
+    return found | {uuid: f"held by {lease.shown_holder}" for lease in whole for uuid in lease.held}
+
+
 class Leases:
     """The leases in one state folder."""
 
     def __init__(self, state_dir: str) -> None:
-        self.folder = f"{state_dir}/leases"
+        self._state_dir, self.folder = state_dir, f"{state_dir}/leases"
 
     @property
     def is_shared(self) -> bool:
@@ -83,13 +122,26 @@ class Leases:
             from isolators.leasing import shared_leases
 
             shared_leases.publish(lease)
-            shared_leases.note_state_folder(os.path.dirname(self.folder))
+            shared_leases.note_state_folder(self._state_dir)
 
-    def publish_all(self) -> None:
-        """Shows every lease to the other users. This is for tasks that were running when sharing began."""
+    def share(self) -> None:
+        """Has all users respect each other's leases, and root's quarantines and drains. Only root can."""
+        from isolators.leasing import shared_leases
+
+        shared_leases.start_sharing()
         with self._locked():
             for lease in self.all():
                 self._write(lease)
+        for kind in Quarantine, Drains:
+            kind(self._state_dir).publish_all()
+
+    def share_by_default(self) -> None:
+        """Begins sharing when root first uses the host's own state folder, unless the operator has said
+        no."""
+        if self._state_dir == ROOTS_STATE and not (self.is_shared or os.path.exists(NOT_SHARED)):
+            # A host whose /var/lib is read-only has no other users' leases to share.
+            with suppress(OSError):
+                self.share()
 
     def promise(self, lease: Lease) -> None:
         """Writes a scheduler's promise. It takes no lock, since a promise holds no GPU."""
@@ -118,19 +170,6 @@ class Leases:
         lease = storage.read_record(self._path(task_id), Lease)
         return bool(lease and lease.awaited)
 
-    @staticmethod
-    def _obstacles(mine: Lease, since: float, leases: Sequence[Lease]) -> Mapping[str, str]:
-        """Says, for each GPU that `mine` cannot have, why not.
-
-        A GPU that an earlier task awaits counts too, or a stream of small tasks would starve a large one."""
-        others = [lease for lease in leases if lease.task_id != mine.task_id]
-        others = [lease for lease in others if not (lease.shares and mine.shares)]
-        earlier = (lease for lease in others if lease.since < since)
-        return {
-            **{uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited},
-            **{uuid: f"held by {lease.shown_holder}" for lease in others for uuid in lease.held},
-        }
-
     def take(
         self,
         task_id: str,
@@ -142,27 +181,35 @@ class Leases:
         queue: bool = False,
         granted: bool = False,
         tenant: Tenant | None = None,
+        memory: int = 0,
+        party: str | None = None,
+        barred: Mapping[str, str] = {},
     ) -> list[U]:
         """Leases `count` of the pool, or raises Busy, having joined the queue if `queue` is set.
-        GPUs that a Mesos agent has `granted` are not subject to the queue, or to other users."""
+        GPUs that a Mesos agent has `granted` are not subject to the queue, or to other users.
+
+        With `memory`, the task gets a share of one GPU. `barred` says why the caller rules some GPUs out."""
         known = self.all if granted else self.of_all_users
         with self._locked():
             mine = storage.read_record(self._path(task_id), Lease)
             promise = None if granted else storage.read_record(self._path(PROMISE + task_id), Lease)
             place = mine or promise
             since = place.since if place else storage.later_than(*(lease.since for lease in known()))
-            lease = Lease(task_id=task_id, holder=holder, since=since, tenant=tenant)
+            lease = Lease(
+                task_id=task_id, holder=holder, since=since, tenant=tenant, memory=memory, party=party
+            )
             lease.is_queues = bool(place and place.is_queues)
             for _ in range(_RACES):
-                obstacles = self._obstacles(lease, 0 if granted else since, known())
+                obstacles = {**barred, **_obstacles(lease, 0 if granted else since, leases := known(), pool)}
                 free = [unit for unit in pool if unit.uuid not in obstacles]
                 if len(free) < count:
                     break
                 promised = [unit for unit in free if promise and unit.uuid in promise.awaited]
-                chosen = choose(promised if len(promised) >= count else free)[:count]
+                free = promised if len(promised) >= count else free
+                chosen = (packed(free, shares_in(leases, task_id)) if memory else choose(free))[:count]
                 self._write(replace(lease, held=[unit.uuid for unit in chosen]))
                 # Other users do not take our lock, so one may have made the same choice meanwhile.
-                obstacles = self._obstacles(lease, 0, known()) if self.is_shared else {}
+                obstacles = _obstacles(lease, 0, known(), chosen) if self.is_shared else {}
                 if not any(unit.uuid in obstacles for unit in chosen):
                     if promise:
                         self.release(promise.task_id)
@@ -181,10 +228,10 @@ class Leases:
                 f"the agent granted a GPU that is in use: {taken}",
                 "Keep the agent's GPUs out of gpu.leasable in the config, so that `gpuexec run` leaves them.",
             )
-        raise Busy(
-            f"the task needs {count} of this host's GPUs and {len(free)} are free: {taken}",
-            "Queue for them with --wait DURATION.",
-        )
+        lack = f"{count} of this host's GPUs and {len(free)} are free"
+        if memory:
+            lack = f"{Size(memory)} of one GPU, and none has that free"
+        raise Busy(f"the task needs {lack}: {taken}", "Queue for them with --wait DURATION.")
 
     def tie_to_process(self, task_id: str, process: ProcessId) -> None:
         """Ties a tenant's lease to the container's first process, in place of the process that set it up."""

@@ -7,7 +7,10 @@ from msgspec import Struct
 from isolators.base import linux
 from isolators.base.storage import Record, read_text
 
-SHARED_FOLDER = "/var/lib/gpuexec-leases"
+ROOTS_STATE = "/var/lib/gpuexec"
+SHARED_FOLDER = f"{ROOTS_STATE}-leases"
+NOT_SHARED = f"{ROOTS_STATE}/leases-not-shared"
+"""This file says that the operator has turned sharing off."""
 ROOTS_FOLDER, USERS_FOLDER = f"{SHARED_FOLDER}/root", f"{SHARED_FOLDER}/users"
 
 PROMISE = "promise-"
@@ -82,6 +85,10 @@ class Lease(Record):
     """The scheduler that has written a promise, which lasts only while that process lives."""
     tenant: Tenant | None = None
     is_unkillable: bool = False
+    memory: int = 0
+    """The bytes of the task's share of its one GPU. It is zero for a task that has whole GPUs."""
+    party: str | None = None
+    """Leases of one party, such as the ranks of a Slurm step, are one holder, and may hold the same GPUs."""
     is_queues: bool = False
     """Whether the holder is a queue's job, whose id and user everyone may see."""
 
@@ -94,6 +101,7 @@ class Lease(Record):
         """The process that the lease lasts for, if it is not the lease of one of gpuexec's own tasks."""
         return self.tenant.process if self.tenant else self.keeper
 
-    @property
-    def shares(self) -> bool:
-        return self.tenant is not None and self.tenant.shares
+    def is_with(self, other: "Lease") -> bool:
+        """Whether the two count as one holder."""
+        both_share = self.tenant and self.tenant.shares and other.tenant and other.tenant.shares
+        return self.task_id == other.task_id or bool(both_share or (self.party and self.party == other.party))

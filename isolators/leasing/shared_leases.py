@@ -1,4 +1,4 @@
-"""Shows each user's leases to all the others, on a host whose operator has opted in.
+"""Shows each user's leases to all the others, on a host where root uses gpuexec.
 
 Users do not trust each other, so there is no lock, which one of them could keep. A task publishes what it
 means to take, and then looks whether another has done the same. Of two tasks, at least one sees the other.
@@ -21,6 +21,7 @@ import msgspec
 
 from isolators.base import linux, storage, userns
 from isolators.leasing.record import (
+    NOT_SHARED,
     ROOTS_FOLDER,
     SHARED_FOLDER,
     USERS_FOLDER,
@@ -45,12 +46,14 @@ class _Published(storage.Record):
     """The lease counts only while this process lives, because other users cannot remove a stale file."""
     is_unkillable: bool = False
     needed: int = 0
+    memory: int = 0
     is_promise: bool = False
     job: str | None = None
     """The holder, if that is a job in a queue. It is believed only of root."""
 
 
 def start_sharing() -> None:
+    storage.remove_file(NOT_SHARED)
     for folder, mode in (SHARED_FOLDER, 0o755), (ROOTS_FOLDER, 0o755), (USERS_FOLDER, 0o1777):
         # A folder that exists keeps its mode, because the operator may have limited it to a group.
         with suppress(FileExistsError):
@@ -59,6 +62,8 @@ def start_sharing() -> None:
 
 
 def stop_sharing() -> None:
+    storage.make_folder(os.path.dirname(NOT_SHARED))
+    storage.write_atomically(NOT_SHARED, b"")
     storage.remove_tree(SHARED_FOLDER)
 
 
@@ -92,6 +97,7 @@ def publish(lease: Lease) -> None:
         process=process,
         is_unkillable=lease.is_unkillable,
         needed=lease.needed,
+        memory=lease.memory,
         is_promise=lease.keeper is not None,
         job=lease.holder if lease.is_queues and folder == ROOTS_FOLDER else None,
     )
@@ -184,5 +190,7 @@ def others(own_ids: set[str]) -> Iterator[Lease]:
                 held=record.held,
                 awaited=record.awaited,
                 needed=record.needed,
+                memory=max(record.memory, 0),
+                keeper=record.process if record.is_promise else None,
                 is_unkillable=record.is_unkillable,
             )

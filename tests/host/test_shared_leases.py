@@ -51,9 +51,10 @@ def holders(user):
     return [gpu["holder"] for gpu in user.json("gpus")["gpus"]]
 
 
-def test_users_and_root_take_turns_once_the_operator_opts_in(workstation):
+def test_users_and_root_take_turns_unless_the_operator_opts_out(workstation):
     root, alice, bob = workstation
     assert_refused(alice.gpuexec("gpus", "share"), "root")
+    root.output("gpuexec", "gpus", "share", "--off")
     first = start(root, "--gpus=1", "--name=secret")
     assert first.stdout.readline() == "/dev/nvidia0\n"
     assert bob.says(None, NODES, "--gpus=1") == ["/dev/nvidia0"]

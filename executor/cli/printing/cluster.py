@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from executor.cli.printing.tables import print_json, print_table
 from executor.scheduler.pools.mesos.cluster_view import AgentView, Holder
-from isolators.base.units import clock
+from isolators.base.units import Size, clock
 
 
 def _since(holder: Holder) -> tuple[str | None, str | None]:
@@ -16,15 +16,29 @@ def _since(holder: Holder) -> tuple[str | None, str | None]:
 
 
 def _gpu_rows(agent: AgentView) -> Iterator[tuple[object, ...]]:
-    where, holders = (agent.hostname, agent.attributes.get("gpu_model")), [h for h in agent.holders if h.gpus]
+    where, holders = (
+        (agent.hostname, agent.attributes.get("gpu_model")),
+        [h for h in agent.holders if h.gpus or h.gpu_memory],
+    )
     for holder in holders:
         uuids = ",".join(holder.gpu_uuids) or None
-        yield *where, holder.gpus, holder.task_id, holder.name, holder.user, *_since(holder), uuids
+        name = f"bad: {holder.bad_gpu}" if holder.bad_gpu else holder.name
+        yield (
+            *where,
+            holder.gpus or Size(holder.gpu_memory),
+            holder.task_id,
+            name,
+            holder.user,
+            *_since(holder),
+            uuids,
+        )
     unseen = agent.gpus - agent.free_gpus - sum(holder.gpus for holder in holders)
     idle = "free" if agent.state == "active" else f"idle ({agent.state})"
     for count, text in (unseen, "held by no task that you can see"), (agent.free_gpus, idle):
         if count > 0:
             yield *where, count, text, *[None] * 5
+    for number, size in agent.free_gpu_memory.items():
+        yield *where, Size(size), f"{idle}, of the shared GPU {number}", *[None] * 5
 
 
 def print_gpus(agents: Sequence[AgentView], *, as_json: bool) -> None:

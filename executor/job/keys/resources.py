@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+from msgspec.structs import force_setattr
+
 from executor.job.keys.container import ContainerKeys
 from isolators.base.units import Size
 from isolators.gpu.request import GpuRequest
@@ -13,10 +15,12 @@ from isolators.resources import ResourceRequest, ResourceSettings, RlimitValue, 
 _LEAST_MEMORY = Size(6 << 20)
 _LEAST_CPUS, _MOST_CPUS = 0.01, 100_000
 _CPUSET = r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*"
+_LEAST_SHARE = Size(64 << 20)
 
 
 class ResourceKeys(ContainerKeys, frozen=True):
     gpus: GpuRequest = GpuRequest()
+    gpu_memory: Size | None = None
     requires: Needs = Needs()
     imex_channels: tuple[int, ...] = ()
     near_gpus: bool = False
@@ -34,6 +38,16 @@ class ResourceKeys(ContainerKeys, frozen=True):
 
     def _check_resources(self) -> None:
         check_rlimit_names(self.rlimits)
+        if self.gpu_memory is not None:
+            if self.gpu_memory < _LEAST_SHARE:
+                raise ValueError(
+                    f"`gpu_memory` is {self.gpu_memory}, under {_LEAST_SHARE}; give a unit, as in 8g"
+                )
+            if self.gpus.count not in (0, 1):
+                raise ValueError(
+                    "`gpu_memory` is a share of one GPU, so leave out `gpus`, or name one device"
+                )
+            force_setattr(self, "gpus", GpuRequest(1, self.gpus.ids, self.gpus.capabilities))
         # As in Docker, zero means no limit.
         if self.cpus and not (math.isfinite(self.cpus) and _LEAST_CPUS <= self.cpus <= _MOST_CPUS):
             raise ValueError(f"`cpus` must be from {_LEAST_CPUS} to {_MOST_CPUS}, not {self.cpus}")

@@ -1,8 +1,12 @@
 """Counts resources, such as GPUs and memory, by name."""
 
+import math
 from collections.abc import Mapping
 
 Amounts = Mapping[str, float]
+
+GPU_MEMORY = "gpumem"
+"""Under Mesos, the MiB of a share of one GPU. An agent has as much as its emptiest shared GPU."""
 
 PLACES = 3
 """The decimal places of an amount, which are those that Mesos keeps."""
@@ -36,3 +40,11 @@ def least(first: Amounts, second: Amounts) -> Amounts:
 
 def most(first: Amounts, second: Amounts) -> Amounts:
     return {**first, **{name: max(value, first.get(name, 0)) for name, value in second.items()}}
+
+
+def rounded_up(value: float) -> float:
+    return math.ceil(round(value * 1000, 6)) / 1000
+
+
+def rounded_down(value: float) -> float:
+    return -rounded_up(-value)

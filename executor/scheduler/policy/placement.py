@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
 from typing import NamedTuple
 
-from executor.scheduler.policy.amounts import Amounts, capacity
+from executor.scheduler.policy.amounts import GPU_MEMORY, Amounts, capacity
 from executor.scheduler.policy.attributes import Attributes, Constraint
 
 _UNITS = {
     "gpus": "GPUs",
+    GPU_MEMORY: "MiB of one shared GPU",
     "cpus": "CPUs",
     "mem": "MiB of memory",
     "disk": "MiB of disk",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from executor.scheduler.policy.amounts import Amounts
+from executor.scheduler.policy.amounts import GPU_MEMORY, Amounts
 from executor.scheduler.policy.placement import Demand, Room
 
 PRIORITIES = "high", "normal", "low"
@@ -13,11 +13,17 @@ LOW = PRIORITIES.index("low")
 
 # A task with no GPU still counts a little towards its user's share, so that such tasks take turns too.
 _WEIGHT_OF_A_TASK = 0.01
+# Under Mesos it is not known beforehand how large a share's GPU is.
+_USUAL_GPU_MIB = 40 << 10
+
+
+def gpus_of(needs: Amounts) -> float:
+    return needs.get("gpus", 0) + needs.get(GPU_MEMORY, 0) / _USUAL_GPU_MIB
 
 
 def weight_of(needs: Amounts) -> float:
     """Returns what a task counts for in its user's share, for each second that it runs."""
-    return needs.get("gpus", 0) + _WEIGHT_OF_A_TASK
+    return gpus_of(needs) + _WEIGHT_OF_A_TASK
 
 
 class Waiting(NamedTuple):

@@ -42,6 +42,9 @@ class Board(Protocol):
     def post(self, work: Callable[[], object]) -> None:
         """Has the deciding thread do `work`. Any thread may call this."""
 
+    def add(self, stored: StoredJob, keys: bytes, sealed: bytes | None = None) -> StoredJob:
+        """Stores a new job, puts it in the queue, and returns it with its place there."""
+
     def touch(self, job: ActiveJob) -> None:
         """Notes that a job has changed, so that the change is recorded."""
 
@@ -111,6 +114,10 @@ class Pool(ABC):
     def is_ready_for(self, job: ActiveJob) -> bool:
         return True
 
+    def on_bad_gpu(self, job: ActiveJob, agent: Agent, why: str) -> None:
+        """Is told that one of the job's tasks has ended because a GPU was not fit for use."""
+        return
+
     def take_login(self, login: Login) -> None:
         """Is told the credential that the scheduler's own user has just shown."""
         return
@@ -149,6 +156,8 @@ class Pool(ABC):
             status, instance, min(status.timestamp or 0, self._last_news) if is_timed else self._last_news
         )
         self._shun(job, instance.agent, ending.fate, instance.has_run)
+        if ending.fate is Fate.GPU_FAULT:
+            self.on_bad_gpu(job, instance.agent, ending.message)
         if ending.fate is Fate.MISFIRE:
             self.paused_until = time.monotonic() + _MISFIRE_PAUSE
         job.progress.end(instance, ending, ending.fate is Fate.HOST and self._has_choice(job))

@@ -2,6 +2,7 @@
 
 from executor.job.owner import Owner
 from executor.scheduler.policy.instance import Fate, Instance, task_id_of
+from executor.scheduler.policy.situation import gpus_of
 from executor.scheduler.store.records import StoredJob
 from executor.state.ledger import Entry
 from executor.state.usage import GpuUse, Use
@@ -16,7 +17,11 @@ def entry_of(stored: StoredJob, instance: Instance, now: float) -> Entry:
     ending, task_id = instance.ending, task_id_of(stored.id, instance)
     seconds = max((ended := ending.at if ending else now) - instance.started, 0)
     measured = {usage.uuid: usage for usage in (ending.gpu_usage if ending else ())}
-    gpus = [GpuUse(uuid) for uuid in instance.gpus]
+    part = min(gpus_of(stored.demand.needs), 1)
+    gpus = [
+        GpuUse(uuid, part=measured[uuid].part if uuid in measured else round(part, 3))
+        for uuid in instance.gpus
+    ]
     for gpu in gpus:
         if (usage := measured.get(gpu.uuid)) and usage.mean_utilization is not None:
             gpu.busy_seconds, gpu.peak_memory = seconds * usage.mean_utilization / 100, usage.peak_memory

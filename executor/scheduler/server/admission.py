@@ -31,10 +31,8 @@ from executor.scheduler.server.finding import find_one
 from executor.scheduler.server.settings import Settings
 from executor.scheduler.server.trust import Caller
 from executor.scheduler.server.uploads import Upload
-from executor.scheduler.store.active import ActiveJob
-from executor.scheduler.store.records import Destination, Login, Secrets, Standing, StoredJob, Surroundings
+from executor.scheduler.store.records import Destination, Login, Secrets, StoredJob, Surroundings
 from executor.scheduler.store.secrets import with_secrets, without_secrets
-from isolators.base import storage
 from isolators.errors import EXIT_USAGE, Failure, Invalid, brief, one_line
 
 # Agents take a moment to register with a new master.
@@ -240,6 +238,7 @@ class Admission:
             gang=job.gang,
             retries=job.retries,
             demand=demand,
+            gpu_memory=int(job.gpu_memory or 0),
             stop_seconds=job.stop_seconds,
             image=job.image and brief(job.image),
             labels=labels_to_keep(job.labels, job.secrets),
@@ -261,13 +260,7 @@ class Admission:
     def _add(self, stored: StoredJob, keys: bytes) -> StoredJob:
         core, secrets = self._core, self._request.secrets
         check_waiting_limit(core, stored)
-        stored = replace(stored, stamp=storage.next_stamp(core.state_dir))
-        job = ActiveJob(stored, Standing(), core.seal.sealed(secrets) if secrets != Secrets() else None)
-        with core.database.transaction():
-            core.database.add(stored, keys, job.standing, job.sealed)
-        core.activate(job)
-        core.chains.check(job)
-        return stored
+        return core.add(stored, keys, core.seal.sealed(secrets) if secrets != Secrets() else None)
 
     def run(self, upload: Upload) -> StoredJob:
         core, request, caller = self._core, self._request, self._caller

@@ -26,7 +26,7 @@ from executor.scheduler.server.chains import Chains
 from executor.scheduler.server.line import Line
 from executor.scheduler.store.active import ActiveJob
 from executor.scheduler.store.database import Database, Row
-from executor.scheduler.store.records import NO_LOGIN, Destination, Login, Secrets, Step
+from executor.scheduler.store.records import NO_LOGIN, Destination, Login, Secrets, Standing, Step, StoredJob
 from executor.scheduler.store.secrets import Seal
 from isolators.base import log, storage
 from isolators.errors import EXIT_USAGE, Failure, Invalid, as_failure
@@ -154,6 +154,15 @@ class Core:
         if stored.is_session:
             self.sessions[job.id] = time.monotonic()
 
+    def add(self, stored: StoredJob, keys: bytes, sealed: bytes | None = None) -> StoredJob:
+        stored = msgspec.structs.replace(stored, stamp=storage.next_stamp(self.state_dir))
+        job = ActiveJob(stored, Standing(), sealed)
+        with self.database.transaction():
+            self.database.add(stored, keys, job.standing, job.sealed)
+        self.activate(job)
+        self.chains.check(job)
+        return stored
+
     def load(self, login: Login) -> None:
         for row in self.database.active():
             self.activate(ActiveJob(*row, self.database.steps(row.stored.id)), login)
@@ -204,7 +213,7 @@ class Core:
         for instance in map(msgspec.structs.replace, step.instances):
             if instance.agent:
                 self._writes.append(partial(self.database.add_attempt, job.id, instance))
-            if instance.started and instance.ending and instance.ending.at:
+            if instance.started and instance.ending and instance.ending.at and not job.stored.holds_bad_gpu:
                 entry = entry_of(job.stored, instance, time.time())
                 self._writes.append(partial(self.database.add_to_ledger, job.stored.account.uid, entry))
 
@@ -258,6 +267,8 @@ class Core:
             if not job.is_active:
                 self._put_away(job)
                 self._keep_ended(job)
+                if job.stored.holds_bad_gpu:
+                    self.post(partial(self.remove, job.id))
         self.after_saving(saved)
 
     def _end_lost_sessions(self) -> None:

@@ -102,7 +102,8 @@ class Line:
             for number in job.progress.live.keys() - before:
                 job.progress.end(job.progress.instances[number], ending)
             job.progress.cancel(ending)
-        self._board.touch(job)
+        if job.progress.live.keys() != before or not job.progress.waiting:
+            self._board.touch(job)
 
     def decide(self, shares: Shares, elsewhere: Iterable[Running] = ()) -> None:
         """`elsewhere` are the tasks of the other lines, which count towards their users' limits."""

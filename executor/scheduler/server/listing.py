@@ -10,6 +10,7 @@ import msgspec
 
 from executor.scheduler.policy.order import in_order
 from executor.scheduler.policy.outlook import forecast
+from executor.scheduler.policy.situation import gpus_of
 from executor.scheduler.protocol import Listed, QueueRow
 from executor.scheduler.server.accounts import entry_of
 from executor.scheduler.server.core import Core
@@ -45,12 +46,18 @@ def jobs(core: Core, uid: int | None, *, ended_too: bool) -> list[Listed]:
 
 def _row(job: ActiveJob, state: str, instances: int, since: float) -> QueueRow:
     stored = job.stored
-    master, gpus = (
-        stored.destination.master if stored.destination else None,
-        stored.demand.needs.get("gpus", 0),
-    )
+    master = stored.destination.master if stored.destination else None
+    gpus = round(gpus_of(stored.demand.needs), 3)
     return QueueRow(
-        stored.id, stored.name, stored.submitter, stored.priority, state, instances, int(gpus), since, master
+        stored.id,
+        stored.name,
+        stored.submitter,
+        stored.priority,
+        state,
+        instances,
+        gpus if gpus % 1 else int(gpus),
+        since,
+        master,
     )
 
 
@@ -61,7 +68,9 @@ def _running(line: Line) -> Iterator[QueueRow]:
     for job_id, tasks in by_job.items():
         row = _row(line.pool.jobs[job_id], "running", len(tasks), min(task.started for task in tasks))
         row.ends = ends if (ends := max(task.ends for task in tasks)) < math.inf else None
-        if leaving := sum(task.is_leaving for task in tasks):
+        if why := line.pool.jobs[job_id].stored.holds_bad_gpu:
+            row.why = f"it keeps a bad GPU from other jobs: {why}"
+        elif leaving := sum(task.is_leaving for task in tasks):
             row.why = "it is stopping" if leaving == len(tasks) else f"{leaving} of its tasks are stopping"
         yield row
 

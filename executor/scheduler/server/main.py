@@ -33,7 +33,6 @@ from executor.scheduler.store.migration import StillAttached, old_ids
 from executor.scheduler.whereabouts import TEAMS_SOCKET
 from isolators.base import log, process, storage
 from isolators.errors import Failure, as_failure, step
-from isolators.leasing import shared_leases
 from isolators.leasing.leases import Leases
 
 _IDLE_SECONDS, _FIRST_CALL_SECONDS = 1.0, 10.0
@@ -131,8 +130,7 @@ class _Life:
             core.line_of(destination, settings.login, is_patient=True)
         else:
             # Otherwise a user's `run` and the queue would not see each other's GPUs.
-            shared_leases.start_sharing()
-            Leases(self._state_dir).publish_all()
+            Leases(self._state_dir).share()
         log.info("listening at %s, for %s", TEAMS_SOCKET, destination.master if destination else "this host")
 
     def run(self, listeners: list[socket.socket]) -> None:

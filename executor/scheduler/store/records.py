@@ -100,6 +100,8 @@ class StoredJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gang: bool = False
     retries: int = 0
     demand: Demand
+    gpu_memory: int = 0
+    """The bytes of each task's share of a GPU, or zero for whole GPUs."""
     stop_seconds: float = 0.0
     """How long a task may take over a stop, as far as the job says."""
     image: str | None = None
@@ -115,6 +117,8 @@ class StoredJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether the job is one of `submit -it`, which is stopped once no command holds it."""
     has_own_archive: bool = False
     """Whether the scheduler itself has put the job's code where `code.archive` says."""
+    holds_bad_gpu: str | None = None
+    """For a placeholder, which the scheduler itself has made, what was wrong with the GPU."""
     resumes_by_name: bool = True
     """Whether checkpoints go by the job's name. A job that an older gpuexec stored has them in JOB-ID/N."""
 

@@ -7,7 +7,7 @@ whatever else holds the caller. So it is shown a /sys/fs/cgroup whose top is whe
 import os
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from msgspec import Struct
 
@@ -130,6 +130,10 @@ class TaskCgroups(Struct, frozen=True):
                     yield f"{path}/{self.name}" + (f"/{self.leaf}" if hierarchy == UNIFIED else "")
                 return
         yield None
+
+    def v2_folder(self) -> AbstractContextManager[str | None]:
+        """Yields the folder of the cgroup that has the task's processes, or None without cgroup v2."""
+        return self._own(UNIFIED)
 
     def read(self, controller: str, v1_file: str, v2_file: str | None = None) -> str:
         with self._own(controller) as path:

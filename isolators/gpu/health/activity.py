@@ -13,9 +13,23 @@ class Activity:
         self._busy: dict[str, float] = {}
         self._latest: dict[str, int | None] = {}
         self._quiet_since: float | None = None
+        self._is_paused, self._unmeasured = False, 0.0
+
+    def pause(self) -> None:
+        """Notes that nothing is known from the last sample until the next."""
+        self._is_paused, self._quiet_since = True, None
+
+    def unmeasured_seconds(self, seconds: float) -> float:
+        return round(self._unmeasured + (seconds - self._sampled) * self._is_paused, 3)
 
     def record(self, seconds: float, samples: Sequence[Sample]) -> None:
         """Adds one sample of each GPU, taken at `seconds`. A GPU that tells no utilisation is never quiet."""
+        if self._is_paused:
+            self._unmeasured, self._sampled, self._is_paused = (
+                self.unmeasured_seconds(seconds),
+                seconds,
+                False,
+            )
         for sample in samples:
             self._latest[sample.uuid] = sample.utilization
             if sample.utilization is not None:
@@ -31,7 +45,8 @@ class Activity:
         """Returns a GPU's busy time up to `seconds`, assuming no change since its last sample."""
         if uuid not in self._busy:
             return None
-        return round(self._busy[uuid] + (seconds - self._sampled) * (self._latest[uuid] or 0) / 100, 3)
+        latest = 0 if self._is_paused else self._latest[uuid] or 0
+        return round(self._busy[uuid] + (seconds - self._sampled) * latest / 100, 3)
 
     @property
     def quiet_seconds(self) -> float:

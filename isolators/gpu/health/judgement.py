@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from isolators.base.cgroups.task_cgroups import TaskCgroups
 from isolators.base.child import Message
 from isolators.gpu import xids
 from isolators.gpu.model import Gpu
@@ -20,6 +21,20 @@ class Sample(Message):
     uuid: str
     utilization: int | None
     memory_used: int | None
+
+
+class Share(NamedTuple):
+    """A task's part of its one GPU."""
+
+    memory: int
+    cgroups: TaskCgroups
+
+
+class ProcessUse(Message):
+    """What each process uses of a shared GPU, by pid. A figure that the driver does not give is None."""
+
+    memory: dict[int, int] | None
+    utilization: dict[int, int] | None
 
 
 class Incident(Message):
@@ -60,15 +75,17 @@ class Usage(Struct):
     samples: int = 0
     mean_utilization: float | None = None
     peak_memory: int | None = None
+    part: float = 1.0
+    """How much of the GPU the task has had, by its memory."""
 
 
 class Health:
     """The operator's policy, applied to one task's GPUs."""
 
-    def __init__(self, settings: HealthSettings, gpus: Sequence[Gpu]) -> None:
+    def __init__(self, settings: HealthSettings, gpus: Sequence[Gpu], share: int | None = None) -> None:
         self._settings = settings
         self._gpus = gpus
-        self.usage = {gpu.uuid: Usage(gpu.uuid) for gpu in gpus}
+        self.usage = {gpu.uuid: Usage(gpu.uuid, part=share / gpu.memory if share else 1.0) for gpu in gpus}
         self.latest: dict[str, Sample] = {}
         self.notes: list[str] = []
 

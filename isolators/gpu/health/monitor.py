@@ -11,7 +11,7 @@ import pynvml
 
 from isolators.base.child import Send
 from isolators.gpu import xids
-from isolators.gpu.health.judgement import Incident, Sample
+from isolators.gpu.health.judgement import Incident, Sample, Share
 from isolators.gpu.inventory import nvml, survey
 from isolators.gpu.model import Gpu
 
@@ -124,7 +124,13 @@ def _look(gpus: Sequence[Gpu], boards: Handles) -> Iterator[Sample | Incident]:
 
 
 def watch(
-    library: str, gpus: Sequence[Gpu], interval: float, last_look: int, is_new: bool, send: Send
+    library: str,
+    gpus: Sequence[Gpu],
+    share: Share | None,
+    interval: float,
+    last_look: int,
+    is_new: bool,
+    send: Send,
 ) -> None:
     """Reports samples and incidents until the signal `last_look` arrives, and then looks once more.
 
@@ -132,6 +138,10 @@ def watch(
     nvml.start(library, [gpu.minor for gpu in gpus if gpu.minor is not None])
     boards = _first_look(gpus, is_new, send)
     _listen(boards, interval, send)
+    if share and boards:
+        from isolators.gpu.health.share import follow
+
+        follow(gpus[0], share, send)
     while True:
         for report in _look(gpus, boards):
             send(report)

@@ -13,9 +13,11 @@ from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
 from isolators.gpu import xids
 from isolators.gpu.inventory import kernel, numbering
 from isolators.gpu.inventory.nvml_cache import CachedBoard, NvmlCache, stamp_of
+from isolators.gpu.inventory.occupancy import Notes
 from isolators.gpu.model import Gpu, Inventory
 from isolators.gpu.settings import GpuSettings
-from isolators.leasing.quarantine import Quarantine
+from isolators.leasing.leases import Leases
+from isolators.leasing.quarantine import Drains, Quarantine
 
 _GONE = "it has fallen off the PCI bus"
 
@@ -99,6 +101,9 @@ class _Reading:
             )
             self._take(cached)
             self._cache.save(cached)
+            held, occupied = Leases(self._state_dir).holders(), {each.uuid: each for each in answer.occupied}
+            for uuid in {gpu.uuid for gpu in answer.gpus} - held.keys():
+                Notes(self._state_dir).update(uuid, occupied.get(uuid))
         if not self._found.cuda_version:
             self._found.cuda_version = survey.ask_driver(self._library, patience).cuda_version
 
@@ -109,7 +114,7 @@ class _Reading:
         if unknown or not self._found.cuda_version:
             self._ask(unknown)
         gpus = [gpu for board in self._boards.values() for gpu in board if not kernel.is_closed_instance(gpu)]
-        self._found.gpus = _with_quarantines(gpus, self._quarantine)
+        self._found.gpus = _as_listed(gpus, self._state_dir)
         return self._found
 
 
@@ -118,14 +123,22 @@ def read(settings: GpuSettings, state_dir: str, library: str, afresh: Callable[[
     return _Reading(settings, state_dir, library).inventory(afresh)
 
 
-def _with_quarantines(gpus: list[Gpu], quarantine: Quarantine) -> list[Gpu]:
-    faults = quarantine.faults()
-    return [replace(g, fault=faults.get(g.uuid) or faults.get(g.board_uuid) or g.fault) for g in gpus]
+def _as_listed(gpus: list[Gpu], state_dir: str) -> list[Gpu]:
+    """Marks the GPUs that are in quarantine or drained. What holds for a board holds for its instances."""
+    faults, drains = Quarantine(state_dir).faults(), Drains(state_dir).reasons()
+    return [
+        replace(
+            gpu,
+            fault=faults.get(gpu.uuid) or faults.get(gpu.board_uuid) or gpu.fault,
+            drained=drains.get(gpu.uuid) or drains.get(gpu.board_uuid),
+        )
+        for gpu in gpus
+    ]
 
 
 def with_new_faults(gpus: list[Gpu], state_dir: str) -> list[Gpu]:
-    """Returns GPUs that were listed a while ago, with a fault on each that is now quarantined or gone."""
-    gpus = _with_quarantines(gpus, Quarantine(state_dir))
+    """Returns GPUs that were listed a while ago, and marks each that is now quarantined, drained or gone."""
+    gpus = _as_listed(gpus, state_dir)
     return [replace(gpu, fault=_GONE) if not gpu.fault and gpu.pci and _is_gone(gpu) else gpu for gpu in gpus]
 
 

@@ -10,6 +10,7 @@ import pynvml
 from msgspec.structs import replace
 
 from isolators.errors import Failure
+from isolators.gpu import xids
 from isolators.gpu.inventory import kernel
 from isolators.gpu.inventory.confinement import hide_other_gpus
 from isolators.gpu.model import BRANDS, SWITCH, Gpu, MigInstance
@@ -97,9 +98,13 @@ def _memory(handle: Any) -> int:
 
 
 def recovery_action(handle: Any) -> int:
-    """Returns what the driver wants done about the GPU's faults so far. It is always 0 before driver 570."""
+    """Returns what the driver wants done about the GPU's faults so far. Before driver 570, only a bad
+    row of memory shows."""
     fields = optional(None, pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
-    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else 0
+    if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal:
+        return int(fields[0].value.uiVal)
+    *_, is_pending, has_failed = optional((0, 0), pynvml.nvmlDeviceGetRemappedRows, handle)
+    return xids.PENDING_REMAP if is_pending or has_failed else 0
 
 
 def _fabric_ready(handle: Any) -> bool:

@@ -1,6 +1,7 @@
 """Asks NVML about GPUs. Each GPU has a child that can open no other, so a GPU that hangs is known by name."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import pynvml
@@ -10,6 +11,8 @@ from isolators.base.child import Message, Send
 from isolators.errors import Failure
 from isolators.gpu.inventory import nvml
 from isolators.gpu.inventory.fan_out import fan_out
+from isolators.gpu.inventory.occupancy import Occupancy
+from isolators.gpu.inventory.processes import occupancy_of
 from isolators.gpu.model import Gpu
 
 
@@ -20,6 +23,7 @@ class Answer(Message):
     driver_version: str = ""
     cuda_version: str = ""
     recovery_action: int = 0
+    occupied: list[Occupancy] = []  # noqa: RUF012
 
 
 def _describe(board: Gpu) -> tuple[list[Gpu], int]:
@@ -35,7 +39,10 @@ def _describe(board: Gpu) -> tuple[list[Gpu], int]:
 def _answer(library: str, board: Gpu | None, send: Send) -> None:
     nvml.start(library, [board.minor] if board and board.minor is not None else [])
     gpus, action = _describe(board) if board else ([], 0)
-    send(Answer(gpus, nvml.driver_version(), nvml.cuda_version(library), action))
+    occupied = list[Occupancy]()
+    with suppress(pynvml.NVMLError):
+        occupied += filter(None, (occupancy_of(gpu) for gpu in gpus if not (gpu.fault or gpu.mig_enabled)))
+    send(Answer(gpus, nvml.driver_version(), nvml.cuda_version(library), action, occupied))
 
 
 def ask_driver(library: str, patience: float) -> Answer:

@@ -1,8 +1,10 @@
 """The scheduler's own host, as a place to run tasks."""
 
+import math
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +17,7 @@ from executor.job.model import Job
 from executor.job.owner import Owner
 from executor.mesos.wire import TaskStatus
 from executor.results.room import shortage
-from executor.scheduler.policy.amounts import Amounts, minus
+from executor.scheduler.policy.amounts import Amounts, minus, rounded_down
 from executor.scheduler.policy.decision import Decision
 from executor.scheduler.policy.instance import Agent, Fate, Instance, task_id_of
 from executor.scheduler.policy.placement import HOST, SOME_GPUS, Room
@@ -34,11 +36,12 @@ from isolators.base.child import wait_readable
 from isolators.errors import Failure
 from isolators.gpu import allocator
 from isolators.gpu.inventory import gpu_list
+from isolators.gpu.inventory.occupancy import Notes
 from isolators.gpu.model import Gpu
 from isolators.gpu.request import GpuRequest
-from isolators.leasing.leases import Leases
+from isolators.leasing.leases import Leases, packed
 
-_SURVEY_SECONDS, _RECOVERY_SECONDS = 60.0, 5.0
+_SURVEY_SECONDS, _OCCUPANT_SECONDS, _RECOVERY_SECONDS = 60.0, 3.0, 5.0
 _REWATCH_SECONDS = 30.0
 
 
@@ -56,7 +59,10 @@ class HostPool(Pool):
         """The healthy GPUs, as the last call of `machines` found them."""
         self._unheld: set[str] = set()
         self._free: list[Gpu] = []
+        self._shared: list[Gpu] = []
+        self._shares, self._occupied = Counter[str](), set[str]()
         self._some_gpus = set[str]()
+        self._surveyed_with = board.config.gpu
         threading.Thread(target=self._watch_leases, daemon=True).start()
 
     def _watch_leases(self) -> None:
@@ -82,7 +88,7 @@ class HostPool(Pool):
             self.board.post(partial(note, take_survey(self.board.config, self.board.state_dir)))
 
         if not self._is_surveying:
-            self._is_surveying = True
+            self._is_surveying, self._surveyed_with = True, self.board.config.gpu
             threading.Thread(target=work, daemon=True).start()
 
     @property
@@ -92,26 +98,42 @@ class HostPool(Pool):
     def _live_instances(self) -> Iterator[tuple[ActiveJob, Instance]]:
         return ((job, instance) for job in self.live.values() for instance in job.progress.live.values())
 
-    def _count(self, gpus: Collection[Gpu]) -> Amounts:
-        uuids = {gpu.uuid for gpu in gpus}
-        some = {
-            name: len(uuids.intersection(name.removeprefix(SOME_GPUS).split(","))) for name in self._some_gpus
+    def _count(self, gpus: Collection[Gpu], shared: Collection[Gpu] = ()) -> Amounts:
+        """Counts the whole `gpus`. A share must fit in one GPU, so only the emptiest of `shared` adds a
+        part."""
+
+        def among(uuids: Collection[str] | None) -> float:
+            parts = (1 - self._shares[g.uuid] / g.memory for g in shared if uuids is None or g.uuid in uuids)
+            whole = sum(uuids is None or gpu.uuid in uuids for gpu in gpus)
+            return whole + min(max(rounded_down(max(parts, default=0)), 0), 0.999)
+
+        return {
+            "gpus": among(None),
+            **{name: among(demand.choices_of({name: 1})) for name in self._some_gpus},
         }
-        return {"gpus": len(uuids), **some}
 
     def machines(self, now: float) -> list[Machine]:
-        survey, total = self.survey or Survey(), demand.besides_gpus()
-        gpus = demand.units_of(survey, gpu_list.with_new_faults(survey.gpus, self.board.state_dir))
-        self._units = [gpu for gpu in gpus if not allocator.objection(gpu, lambda _: None)]
+        survey, total, state_dir = self.survey or Survey(), demand.besides_gpus(), self.board.state_dir
+        gpus = demand.units_of(survey, gpu_list.with_new_faults(survey.gpus, state_dir))
         self._promises.look(set(map(local_id_of, self._tasks)))
-        taken, free = set(self._promises.held), total
+        taken, self._shares, free = set(self._promises.held), self._promises.shares.copy(), total
         for job, instance in self._live_instances():
-            taken.update(instance.gpus)
+            if job.stored.gpu_memory:
+                self._shares.update(dict.fromkeys(instance.gpus, job.stored.gpu_memory))
+            else:
+                taken.update(instance.gpus)
             free = minus(free, job.stored.demand.needs)
-        self._unheld = {gpu.uuid for gpu in self._units} - taken
+        self._occupied = Notes(state_dir).all().keys() - taken - self._shares.keys()
+        self._units = [
+            gpu
+            for gpu in gpus
+            if gpu.uuid not in self._occupied and not allocator.objection(gpu, lambda _: None)
+        ]
+        self._unheld = {gpu.uuid for gpu in self._units} - taken - self._shares.keys()
         awaited = {uuid for lease in self._promises.earlier for uuid in lease.awaited}
         self._free = [gpu for gpu in self._units if gpu.uuid in self._unheld - awaited]
-        free = {**free, **self._count(self._free)}
+        self._shared = [gpu for gpu in self._units if gpu.uuid in self._shares.keys() - taken - awaited]
+        free = {**free, **self._count(self._free, self._shared)}
         room = Room(HOST, free, demand.attributes_of(survey))
         return [Machine(room, free, {**total, **self._count(self._units)})]
 
@@ -148,6 +170,19 @@ class HostPool(Pool):
             self._free = [gpu for gpu in self._free if gpu.uuid not in sets[-1]]
         return sets
 
+    def _choose_shares(self, needs: Amounts, memory: int, count: int) -> list[list[str]]:
+        """Takes a share for each of `count` instances, or for as many as the GPUs really have room for."""
+        choices, sets = demand.choices_of(needs), []
+        for _ in range(count):
+            suiting = [gpu for gpu in (*self._shared, *self._free) if choices is None or gpu.uuid in choices]
+            fitting = [gpu for gpu in suiting if self._shares[gpu.uuid] + memory <= gpu.memory]
+            for gpu in packed(fitting, self._shares)[:1]:
+                self._shares[gpu.uuid] += memory
+                self._shared = [*{*self._shared, gpu}]
+                self._free = [each for each in self._free if each is not gpu]
+                sets.append([gpu.uuid])
+        return sets
+
     def launcher(self, stored: StoredJob, job: Job) -> Launcher:
         needs, state_dir = stored.demand.needs, self.board.state_dir
         if job.gpus.count is None:
@@ -157,8 +192,13 @@ class HostPool(Pool):
         environ = {**os.environ, **({"CUDA_VISIBLE_DEVICES": ",".join(choices)} if choices else {})}
 
         def launch(active: ActiveJob, agents: Sequence[str]) -> None:
-            if (sets := self._choose(needs, len(agents))) is None:
-                self.is_stale = True
+            if stored.gpu_memory:
+                sets = self._choose_shares(needs, stored.gpu_memory, len(agents))
+            else:
+                sets = self._choose(needs, len(agents)) or []
+            # An earlier launch of this decision has had the GPUs, and has itself called for the next
+            # decision.
+            if not sets or (job.gang and len(sets) < len(agents)):
                 return
             # One call finds all the ports, so that no two instances get the same.
             names = [f"{n} {name}" for n in range(len(sets)) for name in job.ports]
@@ -187,14 +227,16 @@ class HostPool(Pool):
                     submitter=stored.account if stored.is_confined else None,
                 )
                 if uuids:
-                    self._promises.promise_to_task(orders.local_id, f"{task_id} of {stored.submitter}", uuids)
+                    self._promises.promise_to_task(
+                        orders.local_id, f"{task_id} of {stored.submitter}", uuids, stored.gpu_memory
+                    )
                 self.board.when_saved(partial(self._new_task(active, task_id).start, orders, environ))
 
         return launch
 
     def _promise_to(self, first: Waiting, can_wait: bool) -> None:
         """Keeps GPUs from `run` for the first job that waits: all that suit it, if too few are unheld."""
-        choices, needed = demand.choices_of(first.demand.needs), int(first.gpus) * first.at_once
+        choices, needed = demand.choices_of(first.demand.needs), math.ceil(first.gpus * first.at_once)
         suiting = [gpu.uuid for gpu in self._units if choices is None or gpu.uuid in choices]
         free = [gpu.uuid for gpu in self._free if gpu.uuid in suiting]
         uuids = free[:needed] if can_wait and len(free) >= needed else suiting
@@ -242,7 +284,10 @@ class HostPool(Pool):
             return
         with suppress(OSError):
             self._check_disk()
-        if self.survey is None or (now := time.monotonic()) > self.surveyed_at + _SURVEY_SECONDS:
+        now, is_config_new = time.monotonic(), self.board.config.gpu != self._surveyed_with
+        # Nothing tells when another's process leaves a GPU.
+        due = self.surveyed_at + (_OCCUPANT_SECONDS if self._occupied else _SURVEY_SECONDS)
+        if self.survey is None or is_config_new or now > due:
             self.look_again()
         elif now > self._recovery_due:
             self._recovery_due = now + _RECOVERY_SECONDS

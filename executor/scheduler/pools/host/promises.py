@@ -6,12 +6,13 @@ and `run --wait` take turns.
 """
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from isolators.base import storage
 from isolators.errors import Failure
-from isolators.leasing.leases import Leases
+from isolators.leasing.leases import Leases, shares_in
 from isolators.leasing.record import PROMISE, Lease, ProcessId
 
 
@@ -27,37 +28,51 @@ class Promises:
         self.earlier: list[Lease] = []
         """The leases of other tasks that wait for GPUs, and come before the queue."""
         self.held: set[str] = set()
-        """The GPUs that any task holds."""
+        """The GPUs that any task holds whole."""
+        self.shares = Counter[str]()
+        """The bytes of each GPU that tasks other than the queue's have as their shares."""
 
     def look(self, own_tasks: Collection[str]) -> None:
         """Reads the leases. `own_tasks` are the ids in the state folder of the scheduler's live tasks."""
         with suppress(OSError, Failure):
             self._seen = {lease.task_id: lease for lease in self._leases.of_all_users()}
-        others = (
+        others = [
             lease
             for lease in self._seen.values()
             if lease.task_id.removeprefix(PROMISE) not in own_tasks and lease.task_id != self._own_id
-        )
+        ]
         self.earlier = [
             each for each in others if each.awaited and (self._since is None or each.since < self._since)
         ]
-        self.held = {uuid for lease in self._seen.values() for uuid in lease.held}
+        self.held = {uuid for lease in self._seen.values() if not lease.memory for uuid in lease.held}
+        self.shares = shares_in(others)
 
     def _next_place(self) -> float:
         return storage.later_than(*(lease.since for lease in self._seen.values()))
 
-    def _write(self, lease_id: str, holder: str, since: float, uuids: Sequence[str], needed: int) -> None:
+    def _write(
+        self, lease_id: str, holder: str, since: float, uuids: Sequence[str], needed: int, memory: int = 0
+    ) -> None:
         lease = Lease(
-            lease_id, holder, since, awaited=list(uuids), needed=needed, keeper=self._keeper, is_queues=True
+            lease_id,
+            holder,
+            since,
+            awaited=list(uuids),
+            needed=needed,
+            keeper=self._keeper,
+            is_queues=True,
+            memory=memory,
         )
         if lease != self._seen.get(lease_id):
             # A promise that cannot be written only lets a `run` go first.
             with suppress(OSError):
                 self._leases.promise(lease)
 
-    def promise_to_task(self, local_id: str, holder: str, uuids: Sequence[str]) -> None:
+    def promise_to_task(self, local_id: str, holder: str, uuids: Sequence[str], memory: int) -> None:
         """Keeps GPUs for a task that is being launched, until it takes its own lease."""
-        self._write(f"{PROMISE}{local_id}", holder, self._since or self._next_place(), uuids, len(uuids))
+        self._write(
+            f"{PROMISE}{local_id}", holder, self._since or self._next_place(), uuids, len(uuids), memory
+        )
 
     def withdraw_from_task(self, local_id: str) -> None:
         with suppress(OSError):

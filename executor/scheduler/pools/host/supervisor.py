@@ -96,6 +96,7 @@ def _request(orders: Orders) -> TaskRequest:
         checks_command=not job.processes,
         # The scheduler has counted the GPUs as free. If a `run` was quicker, the task is next after it.
         wait=LONGEST_SECONDS,
+        config_flags=orders.config,
     )
 
 

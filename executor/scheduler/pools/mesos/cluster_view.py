@@ -4,12 +4,14 @@ It covers every framework's tasks, as far as the master's ACLs let the caller se
 subscription.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct
 
-from executor.mesos.owner import SUBMITTER
+from executor.mesos.gpu_shares import gpu_of
+from executor.mesos.owner import BAD_GPU, SUBMITTER
 from executor.mesos.wire import TERMINAL_STATES, Labels
 from executor.scheduler.policy import attributes
 from executor.scheduler.pools.mesos.api.master import Master
@@ -43,6 +45,10 @@ class Holder(Struct, frozen=True, kw_only=True):
     since: float | None
     """The time of the task's first status, by its agent's clock."""
     healthy: bool | None
+    bad_gpu: str | None = None
+    """For a placeholder, what was wrong with the GPU that it holds."""
+    gpu_memory: int = 0
+    """The bytes of the task's share of a GPU."""
 
 
 class AgentView(Struct, frozen=True, kw_only=True):
@@ -58,10 +64,21 @@ class AgentView(Struct, frozen=True, kw_only=True):
     free_gpus: int
     """The free GPUs by the master's own count, which allows for tasks that the caller may not see."""
     holders: list[Holder]
+    free_gpu_memory: dict[int, int] = {}
+    """The bytes that are free on each GPU that the agent offers in shares, by the GPU's number."""
 
 
 def _gpus(resources: Iterable[Mapping[str, Any]]) -> int:
     return round(sum(each["scalar"]["value"] for each in resources if each["name"] == "gpus"))
+
+
+def _shared(resources: Iterable[Mapping[str, Any]]) -> Counter[int]:
+    """Returns the bytes that the resources hold of each shared GPU, by its number."""
+    found = Counter[int]()
+    for each in resources:
+        if (number := gpu_of(each["name"])) is not None:
+            found[number] += round(each["scalar"]["value"] * (1 << 20))
+    return found
 
 
 def _label(labels: Labels | None, name: str) -> str | None:
@@ -89,6 +106,8 @@ def _holder(task: FullTask, hostname: str, framework: ListedFramework | None) ->
         gpu_uuids=uuids.split(",") if uuids else [],
         since=task.statuses[0].timestamp if task.statuses else None,
         healthy=task.statuses[-1].healthy if task.statuses else None,
+        bad_gpu=_label(task.labels, BAD_GPU),
+        gpu_memory=sum(_shared(task.resources).values()),
     )
 
 
@@ -114,6 +133,10 @@ def view_of(state: ClusterState) -> list[AgentView]:
             attributes=dict(attributes.from_wire(info.attributes, info.hostname)),
             gpus=_gpus(agent.total_resources),
             free_gpus=_gpus(agent.total_resources) - _gpus(agent.allocated_resources),
+            free_gpu_memory={
+                number: size - _shared(agent.allocated_resources)[number]
+                for number, size in _shared(agent.total_resources).items()
+            },
             holders=[
                 _holder(task, info.hostname, frameworks.get(task.framework_id.value))
                 for task in tasks.get(info.id.value, ())

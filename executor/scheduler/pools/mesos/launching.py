@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executor.job.model import Job
-from executor.mesos.owner import OWN_RIGHTS, SUBMITTER
+from executor.mesos.owner import BAD_GPU, OWN_RIGHTS, SUBMITTER
 from executor.mesos.wire import Label, Labels
 from executor.scheduler.policy.instance import Agent, task_id_of
 from executor.scheduler.pools.mesos.api.wire import Offer
@@ -30,6 +30,8 @@ def builder_for(stored: StoredJob, job: Job) -> TaskBuilder:
     labels += Labels.of({"image": stored.demand.image}).labels if stored.demand.image else ()
     if stored.is_confined:
         labels.append(Label(OWN_RIGHTS, "true"))
+    if stored.holds_bad_gpu:
+        labels.append(Label(BAD_GPU, stored.holds_bad_gpu))
     return TaskBuilder(job, stored.deployment, labels=Labels(tuple(labels)), stored=stored)
 
 

@@ -9,7 +9,7 @@ from executor.scheduler.policy.amounts import Amounts, least, minus, most, plus
 from executor.scheduler.policy.placement import Room
 from executor.scheduler.policy.situation import Machine
 from executor.scheduler.pools.mesos.api.wire import ListedAgent, Offer, Unavailability
-from executor.scheduler.pools.mesos.resources import OfferedResources, open_to
+from executor.scheduler.pools.mesos.resources import OfferedResources, open_to, with_largest_share
 
 # The master's list may be this much behind what the framework has just launched or heard end.
 _LAG_SECONDS = 1.0
@@ -118,10 +118,15 @@ class OfferBook:
             info = each.agent_info
             known = attributes.from_wire(info.attributes, info.hostname)
             agents[info.id.value] = agent = self._agents.get(info.id.value) or _Agent(known)
-            agent.attributes, agent.total = known, open_to(self._role, each.total_resources)
+            agent.attributes, agent.total = (
+                known,
+                with_largest_share(open_to(self._role, each.total_resources)),
+            )
             agent.is_active = each.active and not each.deactivated and not each.drain_info
             if agent.changed_at + _LAG_SECONDS < asked_at:
-                agent.idle = minus(agent.total, open_to(self._role, each.allocated_resources))
+                agent.idle = with_largest_share(
+                    minus(agent.total, open_to(self._role, each.allocated_resources))
+                )
         self._agents = {each: self._agents[each] for each in self._held if each in self._agents} | agents
 
     def machines(self, date: float) -> list[Machine]:

@@ -13,6 +13,7 @@ import msgspec
 
 from executor.job.model import Job
 from executor.scheduler.policy.decision import Decision
+from executor.scheduler.policy.instance import Agent
 from executor.scheduler.policy.situation import Machine, Situation
 from executor.scheduler.pools.base import Board, Launcher, Pool
 from executor.scheduler.pools.mesos import launching, locality
@@ -21,9 +22,10 @@ from executor.scheduler.pools.mesos.api.subscription import framework_info
 from executor.scheduler.pools.mesos.api.wire import AgentsResponse, SchedulerEvent
 from executor.scheduler.pools.mesos.framework import Birth, Framework
 from executor.scheduler.pools.mesos.offers import Lot, OfferBook
+from executor.scheduler.pools.mesos.placeholders import Placeholders, without_bad_gpus
 from executor.scheduler.pools.mesos.resending import Revivals
 from executor.scheduler.pools.mesos.tracking import Tracker, end_as_removed
-from executor.scheduler.store.active import ActiveJob
+from executor.scheduler.store.active import ActiveJob, Shun
 from executor.scheduler.store.records import Destination, Login, StoredJob
 from isolators.base import log, storage
 from isolators.base.caller import caller
@@ -35,6 +37,7 @@ _FILTERS = {"refuse_seconds": 3600}
 # A job may hold part of its room this long while the rest comes. Of two schedulers that each hold half of
 # what both need, one outlasts the other.
 _HOLD_SECONDS = 1.5, 3.0
+_PLACEHOLDERS_LEAD_SECONDS = 3.0
 _LISTING_SECONDS, _RESUBSCRIBE_SECONDS, _CLOSE_SECONDS = 3.0, 10.0, 5.0
 
 
@@ -64,6 +67,7 @@ class MesosPool(Pool):
         self._old: dict[str, Tracker] = {}
         """The frameworks of older jobs, by the jobs' ids."""
         self._old_ids: set[str] = set()
+        self._placeholders = Placeholders()
         self._newcomers: set[str] = set()
         """The jobs that have come since the subscription broke. No teardown can have been meant for them."""
         self._subscribe_at = self._listing_due = 0.0
@@ -253,7 +257,17 @@ class MesosPool(Pool):
         threading.Thread(target=work, daemon=True).start()
 
     def machines(self, now: float) -> list[Machine]:
-        return self.book.machines(now)
+        return without_bad_gpus(self.book.machines(now), self.live.values())
+
+    def on_bad_gpu(self, job: ActiveJob, agent: Agent, why: str) -> None:
+        if job.stored.holds_bad_gpu:
+            # The agent's executor is too old to know of placeholders.
+            job.progress.stop()
+        elif job.stored.demand.needs.get("gpus"):
+            if placeholder := self._placeholders.needed_after(job.stored, agent, why):
+                self.board.post(partial(self.board.add, *placeholder))
+            # The placeholder goes first, so the job can soon have that agent's other GPUs.
+            job.shuns[agent.id] = Shun(time.monotonic() + _PLACEHOLDERS_LEAD_SECONDS, True)
 
     def launcher(self, stored: StoredJob, job: Job) -> Launcher:
         builder = launching.builder_for(stored, job)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from executor.scheduler.policy.amounts import PLACES, Amounts
+from executor.mesos.gpu_shares import gpu_of
+from executor.scheduler.policy.amounts import GPU_MEMORY, PLACES, Amounts
 
 Resource = dict[str, Any]
 
@@ -41,9 +42,15 @@ def _is_open_to(role: str, resource: Resource) -> bool:
     return reserved in ("*", role) or role.startswith(f"{reserved}/")
 
 
+def with_largest_share(amounts: Amounts) -> Amounts:
+    """Adds the largest share of a GPU that these resources hold, if they have any."""
+    shares = [size for name, size in amounts.items() if gpu_of(name) is not None]
+    return {**amounts, GPU_MEMORY: max(shares)} if shares else amounts
+
+
 def open_to(role: str, resources: Iterable[Resource]) -> Amounts:
     """Counts those of an agent's resources that could be offered to the role."""
-    return OfferedResources(each for each in resources if _is_open_to(role, each)).free
+    return OfferedResources(each for each in resources if _is_open_to(role, each)).by_name
 
 
 class OfferedResources:
@@ -56,7 +63,15 @@ class OfferedResources:
 
     @property
     def free(self) -> Amounts:
+        return with_largest_share(self.by_name)
+
+    @property
+    def by_name(self) -> Amounts:
         return {name: round(sum(map(_size, parts)), PLACES) for name, parts in self._by_name.items()}
+
+    def _fullest_gpu_with(self, mebibytes: float) -> str:
+        shared = ((size, name) for name, size in self.by_name.items() if gpu_of(name) is not None)
+        return min(each for each in shared if each[0] >= mebibytes)[1]
 
     def take(self, needed: Amounts) -> list[Resource]:
         """Removes `needed` from the pool, and returns it as Mesos resources.
@@ -65,6 +80,7 @@ class OfferedResources:
         taken = []
         for name, value in needed.items():
             missing = round(value, PLACES)
+            name = self._fullest_gpu_with(missing) if name == GPU_MEMORY else name
             while missing > 0:
                 parts = self._by_name[name]
                 if share := min(missing, _size(parts[0])):

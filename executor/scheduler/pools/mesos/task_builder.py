@@ -1,5 +1,6 @@
 """Builds the TaskInfo that runs a job under gpuexec-executor."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from executor.job.checkpoint import LABEL
 from executor.job.keys.program import is_local_image, names_squashfs
 from executor.job.model import Job
 from executor.mesos.wire import Label, Labels
-from executor.scheduler.policy.amounts import Amounts
+from executor.scheduler.policy.amounts import GPU_MEMORY, Amounts
 from executor.scheduler.policy.attributes import constraints_of
 from executor.scheduler.policy.placement import Demand
 from executor.scheduler.pools.instances import Instances, check_runnable, gang_variables
@@ -58,7 +59,11 @@ def task_needs(job: Job) -> Amounts:
         )
     memory = (job.memory or _DEFAULT_MEMORY) / (1 << 20)
     return {
-        "gpus": job.gpus.count,
+        **(
+            {GPU_MEMORY: math.ceil(job.gpu_memory / (1 << 20))}
+            if job.gpu_memory
+            else {"gpus": job.gpus.count}
+        ),
         "cpus": job.cpus or _DEFAULT_CPUS,
         "mem": memory,
         "disk": (job.disk or 0) / (1 << 20),
