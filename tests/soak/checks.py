@@ -25,7 +25,7 @@ def _work_of(name):
 def gpus_are_exclusive(ledger, works):
     for kind, name, *rest in ledger:
         if kind == "clash":
-            yield f"{name} got GPU {rest[0]} while another task had it"
+            yield f"{name} got GPU {rest[0]} while others had it, or too much of it"
         elif kind == "start" and len(rest[2:]) != (asked := works[_work_of(name)].gpus):
             yield f"{name} asked for {asked} GPUs, and could open {rest[2:]}"
 

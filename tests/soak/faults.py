@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import fcntl
 import re
 import signal
 from functools import partial
@@ -99,6 +100,26 @@ async def _drop_gpu(site, dice):
     return True
 
 
+async def _occupy_gpu(site, dice):
+    """Drains a GPU until it is free, puts another's process on it, and lifts the drain. Meanwhile it holds the
+    witness's lock, so a task that gets that GPU reports a clash."""
+    gpu, is_free = dice.randrange(GPUS), False
+    await site.operate("gpuexec", "gpus", "drain", gpu)
+    with open(site.witness / f"gpu{gpu}") as lock:
+        for _ in range(_HUNT_SECONDS):
+            await asyncio.sleep(2)
+            listed = await site.ask(0, "gpus")
+            if is_free := bool(listed) and listed["gpus"][gpu]["state"] == "drained":
+                break
+        if is_free:
+            await site.operate("gpuexec-sim", "occupy", gpu, "30g")
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await site.operate("gpuexec", "gpus", "clear", gpu)
+        await asyncio.sleep(dice.uniform(2, 8))
+    await site.operate("gpuexec-sim", "vacate", gpu)
+    return is_free
+
+
 async def _change_driver(site, dice):
     version = dice.choice([version for version in _VERSIONS if version != site.driver])
     await site.operate("gpuexec-sim", "upgrade", version)
@@ -129,6 +150,7 @@ CRASHES = {
     "disk": _fill_disk,
     "gpu": _drop_gpu,
     "driver": _change_driver,
+    "occupant": _occupy_gpu,
 }
 STALLS = {
     **{f"stop-{kind}": partial(_suspend, pattern) for kind, pattern in _VICTIMS.items()},
@@ -139,5 +161,5 @@ STALLS = {
 }
 FAULTS = {**CRASHES, **STALLS, "reboot": _reboot}
 NEED_A_TASK = {*_VICTIMS, *STALLS, "reboot"}
-# A reboot would cut the simulator's own commands short.
-TAKES_TURNS_WITH = {"reboot": ("driver", "gpu")}
+# A reboot would cut the simulator's own commands short, and a driver cannot be reloaded under a process.
+TAKES_TURNS_WITH = {"reboot": ("driver", "gpu"), "occupant": ("driver", "gpu")}

@@ -21,6 +21,8 @@ class Work(NamedTuple):
     leaves_a_daemon: bool
     submitter: int | None = None
     """The user who submits the job. It is None for `run`."""
+    quarters: int = 0
+    """The task's share of its one GPU, or zero for whole GPUs."""
 
     @property
     def way(self):
@@ -43,12 +45,14 @@ AFTER_UPGRADE = Work("after-upgrade", True, 1, 1, "own-rootfs", "crun", 0, 0, Fa
 
 
 def _work(dice, name, on_mesos, submitter, instances, extras):
+    # Large requests keep a queue for the GPUs of `run`, so that faults meet tasks that wait.
+    gpus = dice.choice([0, 1, 1, 2, 1 if on_mesos else 6])
     return Work(
         name,
         on_mesos,
         instances,
-        # Large requests keep a queue for the GPUs of `run`, so that faults meet tasks that wait.
-        gpus=dice.choice([0, 1, 1, 2, 1 if on_mesos else 6]),
+        gpus=gpus,
+        quarters=dice.choice([0, 0, 1, 2, 3]) if gpus == 1 else 0,
         filesystem=dice.choice(["folder", "archive", "host", *["taskfs"] * on_mesos, *extras]),
         runtime=dice.choice(["crun", "runc"]),
         milliseconds=dice.choice([0, 100, 500, 1500, 3000]),

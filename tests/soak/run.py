@@ -84,7 +84,7 @@ async def _soak(site, plan, at_once, on_progress):
     scheduler_logs = site.scheduler_logs()
     operator_log = (site.folder / "logs/operator.log").read_text(errors="replace")
     found = {
-        "no GPU is in two tasks": checks.gpus_are_exclusive(
+        "no GPU is in two tasks, beside a stranger, or shared past its memory": checks.gpus_are_exclusive(
             ledger, {w.name: w for w in exit_codes | last_codes}
         ),
         "every task has one terminal state": [

@@ -7,6 +7,7 @@ jobs to Mesos. Each other user reaches Mesos through a scheduler of their own.
 import asyncio
 import json
 import os
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -19,7 +20,8 @@ from support.services import Registry
 from executor.scheduler.whereabouts import TEAMS_SOCKET
 from soak.plan import USERS
 
-GPUS = 14
+GPUS = 15
+"""Each has 40 GiB. Agent `a` offers the last in shares."""
 DISK = "/run/small-disk"
 HUNG_SECONDS = 600
 """Far above any limit that a command here has, so that a busy machine breaks no rule."""
@@ -68,7 +70,7 @@ class Site:
     def _make_files(self):
         for name in ("witness", "images", "logs"):
             (self.folder / name).mkdir()
-        for name in ("ledger", *(f"gpu{minor}" for minor in range(GPUS))):
+        for name in ("ledger", *(f"gpu{minor}{part}" for minor in range(GPUS) for part in ("", "-0", "-1", "-2", "-3"))):
             (self.witness / name).touch(), (self.witness / name).chmod(0o666)
         source = Path(__file__).with_name("witness.c")
         subprocess.run(["gcc", "-w", source, "-o", self.witness / "witness"], check=True)
@@ -97,6 +99,8 @@ class Site:
               mkdir $name/provisioner {self.folder}/$name-roots
               mount --bind {self.folder}/$name-roots $name/provisioner
             done""")
+        *_, flag = shlex.split(self.host.output("gpuexec", "gpus", "--mesos-shares=14"))
+        self._allowed_devices = flag.partition("=")[2]
         self.users = {uid: self.host.as_user(uid) if uid else self.host for uid in USERS}
         self._start_daemon("master")
         self.first_processes, self.first_cgroups = set(self.host.processes()), self.host.cgroups()
@@ -130,7 +134,8 @@ class Site:
             cgroups_root=f"mesos-{name}",
             docker_store_dir=self.folder / f"{name}-store",
             nvidia_gpu_devices=gpus,
-            resources="gpus:4;cpus:16;mem:32768;disk:10000",
+            resources="gpus:4;cpus:16;mem:32768;disk:10000" + ";gpumem_14:40960" * (name == "a"),
+            **({"allowed_devices": self._allowed_devices} if name == "a" else {}),
             executor_environment_variables=json.dumps(variables),
         )
 

@@ -39,6 +39,7 @@ async def perform(site, work):
     """Returns the exit code of `run` or `submit`, or None if it hung."""
     flags = [f"--name={work.name}", f"--gpus={work.gpus}", f"--volume={site.witness}:/witness"]
     flags.append(f"--output={_results_of(site, work)}")
+    flags += [f"--gpu-memory={10 * work.quarters}g"] if work.quarters else []
     flags += {
         "folder": [f"--image={site.folder}/rootfs"],
         "archive": [f"--image={site.folder}/image.tar"],
@@ -52,7 +53,7 @@ async def perform(site, work):
     if work.submitter is not None:
         verb, name = "submit", f"{work.name}/{{{{task_id}}}}"
         flags += [f"--instances={work.instances}", "--verbose", *[f"--master={MASTER}"] * work.on_mesos]
-    command = "/witness/witness", name, work.milliseconds, work.exit_code, int(work.leaves_a_daemon)
+    command = "/witness/witness", name, work.milliseconds, work.exit_code, int(work.leaves_a_daemon), work.quarters
     call = site.call
     if site.readers_to_stall:
         site.readers_to_stall -= 1
