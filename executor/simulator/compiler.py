@@ -32,18 +32,30 @@ def _compile(output: Path, *arguments: str) -> bytes:
     return output.read_bytes()
 
 
-def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> dict[str, bytes]:
-    """Builds libnvidia-ml, libcuda and nvidia-smi for one driver version, and returns each by name."""
+def _defines(scenario: Scenario, version: str) -> tuple[str, ...]:
     # The state that is compiled in serves where the control folder is out of reach, as in a task's container.
     # Faults can be healed later, so only the control folder tells of them.
-    healthy = tuple(replace(gpu, health="healthy", recovery_action="none") for gpu in scenario.boards)
+    healthy = tuple(
+        replace(gpu, health="healthy", recovery_action="none", row_remap="none") for gpu in scenario.boards
+    )
     state = state_text(replace(scenario, gpus=healthy, driver=version))
-    defines = (
+    return (
         f'-DVERSION="{version}"',
         f"-DSERIES={version.partition('.')[0]}",
         f"-DCUDA_VERSION={cuda_of(version)}",
         f"-DHOST_STATE={json.dumps(state)}",
     )
+
+
+def build_occupant(scenario: Scenario) -> bytes:
+    with tempfile.TemporaryDirectory(dir="/run") as name:
+        source = str(_SOURCES / "occupant.c")
+        return _compile(Path(name, "occupant"), *_defines(scenario, scenario.driver), source)
+
+
+def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> dict[str, bytes]:
+    """Builds libnvidia-ml, libcuda and nvidia-smi for one driver version, and returns each by name."""
+    defines = _defines(scenario, version)
     with tempfile.TemporaryDirectory(dir="/run") as name:
         folder = Path(name)
 

@@ -13,8 +13,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from executor import documents
-from executor.simulator import kernel, packages
-from executor.simulator.scenario import RECOVERY_ACTIONS, Scenario, check_driver_version
+from executor.simulator import accounts, kernel, occupants, packages
+from executor.simulator.scenario import RECOVERY_ACTIONS, ROW_REMAPS, Scenario, check_driver_version
 from isolators.base import storage
 from isolators.base.units import Duration, Size, version_key
 from isolators.errors import Failure
@@ -26,6 +26,7 @@ _XID, _DOUBLE_BIT_ECC = 8, 2
 _WHOLE_GPU = 0xFFFFFFFF
 _LISTENER_SECONDS = 10.0
 _HEALTH_AFTER = {"lose": "lost", "hang": "hung", "fail": "failing"}
+_HEALED = {"health": "healthy", "recovery_action": "none", "row_remap": "none"}
 
 
 def save(scenario: Scenario) -> None:
@@ -104,6 +105,22 @@ def _partitioned(scenario: Scenario, index: int, instances: int | None) -> Scena
     return scenario
 
 
+def _occupy(scenario: Scenario, args: argparse.Namespace) -> Scenario:
+    gpu = scenario.boards[args.gpu]
+    if not args.memory:
+        raise Failure("there is nothing to occupy", "Give a size above 0, such as 8g.")
+    if args.leftover:
+        if gpu.memory_used + args.memory > gpu.memory:
+            raise Failure(f"GPU {args.gpu} does not have {args.memory} free", "Ask for less.")
+        return _with_gpu(scenario, args.gpu, memory_used=Size(gpu.memory_used + args.memory))
+    name = args.name or ("Xorg" if args.graphics else "python")
+    pid = occupants.start(
+        scenario, args.gpu, args.memory, name=name, graphics=args.graphics, percent=args.percent, uid=args.uid
+    )
+    print(pid)
+    return scenario
+
+
 def make_parser(gpu_count: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpuexec-sim",
@@ -128,13 +145,24 @@ def make_parser(gpu_count: int) -> argparse.ArgumentParser:
     on_gpu("fail", "make opening the GPU fail")
     needs = on_gpu("needs", "set the recovery action that the driver asks for")
     needs.add_argument("action", choices=RECOVERY_ACTIONS)
-    on_gpu("heal", "undo lose, hang, fail and needs")
-    on_gpu("reset", "heal the GPU, unless a process has it open")
+    remap = on_gpu("remap", "set whether a row of memory waits to be remapped, or could not be")
+    remap.add_argument("state", choices=ROW_REMAPS, nargs="?", default="pending")
+    on_gpu("heal", "undo lose, hang, fail, needs and remap")
+    on_gpu("reset", "heal the GPU and free its leftover memory, unless a process has it open")
     mig = on_gpu("mig", "turn MIG mode on, with this many instances, or off")
     mig.add_argument("instances", choices=("off", *"01234567"))
     load = on_gpu("load", "set the GPU's utilisation and used memory")
     load.add_argument("percent", type=int)
     load.add_argument("memory", type=Size.parse)
+    occupy = on_gpu("occupy", "start a process that takes this much of the GPU's memory, and print its PID")
+    occupy.add_argument("memory", type=Size.parse)
+    kind = occupy.add_mutually_exclusive_group()
+    kind.add_argument("--graphics", action="store_true", help="make it a display server")
+    kind.add_argument("--leftover", action="store_true", help="take the memory with no process")
+    occupy.add_argument("--name", type=occupants.check_name, help="by default python, or Xorg")
+    occupy.add_argument("--percent", type=int, choices=range(101), default=0, metavar="N", help="how busy")
+    occupy.add_argument("--uid", type=int, default=0, help="the process's user")
+    on_gpu("vacate", "undo occupy")
     upgrade = verbs.add_parser("upgrade", help="replace the driver's files; the old module stays loaded")
     upgrade.add_argument("version", type=check_driver_version)
     reload = verbs.add_parser(
@@ -154,6 +182,13 @@ def _apply(scenario: Scenario, args: argparse.Namespace) -> Scenario:
         _emit(args.gpu, _DOUBLE_BIT_ECC, 0, _WHOLE_GPU)
     elif args.verb == "load":
         return _with_gpu(scenario, args.gpu, utilization=args.percent, memory_used=args.memory)
+    elif args.verb == "occupy":
+        return _occupy(scenario, args)
+    elif args.verb == "vacate":
+        occupants.end_all(args.gpu)
+        return _with_gpu(scenario, args.gpu, memory_used=Size(0))
+    elif args.verb == "remap":
+        return _with_gpu(scenario, args.gpu, row_remap=args.state)
     elif args.verb == "upgrade":
         if scenario.real_nvml:
             raise Failure("a real NVML has one version", "Start the simulator without --real-nvml.")
@@ -170,8 +205,10 @@ def _apply(scenario: Scenario, args: argparse.Namespace) -> Scenario:
         return _with_gpu(scenario, args.gpu, recovery_action=args.action)
     elif args.verb == "reset" and _is_locked("holders", args.gpu):
         raise Failure(f"GPU {args.gpu} is in use by another process", "End it, and try again.")
-    elif args.verb in ("heal", "reset"):
-        return _with_gpu(scenario, args.gpu, health="healthy", recovery_action="none")
+    elif args.verb == "reset":
+        return _with_gpu(scenario, args.gpu, **_HEALED, memory_used=Size(0))
+    elif args.verb == "heal":
+        return _with_gpu(scenario, args.gpu, **_HEALED)
     else:
         return _with_gpu(scenario, args.gpu, health=_HEALTH_AFTER[args.verb])
     return scenario
@@ -190,6 +227,8 @@ def main(arguments: list[str]) -> None:
     with storage.locked(str(kernel.CONTROL)):
         before = _load()
         after = _apply(before, args) if args else _modprobe(before, arguments[1:])
+        if [gpu.memory_used for gpu in after.boards] != [gpu.memory_used for gpu in before.boards]:
+            accounts.publish_ownerless(after.boards)
         save(after)
         # Rewriting /proc is not atomic, so it is left alone where only a GPU's state has changed.
         if replace(after, gpus=before.gpus) == before:

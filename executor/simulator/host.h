@@ -15,10 +15,11 @@
 #define MAX_GPUS 64
 
 enum { HEALTHY, LOST, HUNG, FAILING };
+enum { NO_REMAP, REMAP_PENDING, REMAP_FAILED };
 
 typedef struct {
   int index, minor, health, recovery_action, brand, arch_major, arch_minor, memory_mib, numa_node, pcie_switch;
-  int utilization, used_mib, fabric_state, mig_mode, mig_instances, switch_links, persistence_mode;
+  int utilization, used_mib, fabric_state, mig_mode, mig_instances, switch_links, persistence_mode, row_remap;
   unsigned domain, bus, slot;
   char uuid[48], model[64];
 } Gpu;
@@ -60,11 +61,11 @@ static void load_host(Host *host) {
       continue;
     if (sscanf(line, "nvlink %d %d %d", &a, &b, &links) == 3)
       host->nvlinks[a][b] = host->nvlinks[b][a] = links;
-    else if (sscanf(line, "gpu %d %d %x:%x:%x.%*x %d %d %d %d %d %d %d %d %d %d %d %d %d %d %d %47s %63[^\n]",
+    else if (sscanf(line, "gpu %d %d %x:%x:%x.%*x %d %d %d %d %d %d %d %d %d %d %d %d %d %d %d %d %47s %63[^\n]",
                     &g->index, &g->minor, &g->domain, &g->bus, &g->slot, &g->health, &g->recovery_action,
                     &g->brand, &g->arch_major, &g->arch_minor, &g->memory_mib, &g->numa_node, &g->pcie_switch,
                     &g->utilization, &g->used_mib, &g->fabric_state, &g->mig_mode, &g->mig_instances,
-                    &g->switch_links, &g->persistence_mode, g->uuid, g->model) == 22)
+                    &g->switch_links, &g->persistence_mode, &g->row_remap, g->uuid, g->model) == 23)
       host->count++;
   }
 }
@@ -77,6 +78,17 @@ static int reachable(const char *format, int number) {
   int fd = open(path, strstr(path, "caps") ? O_RDONLY : O_RDWR);
   if (fd >= 0) close(fd);
   return fd >= 0 || errno == ENXIO || errno == ENODEV;
+}
+
+/* MIG instances are numbered from 1, and 0 is the whole GPU. An instance's UUID ends as its parent's does. */
+static void uuid_of(const Gpu *g, int instance, char out[48]) {
+  if (instance) snprintf(out, 48, "MIG-%02d%.34s", instance % 100, g->uuid + 6);
+  else snprintf(out, 48, "%s", g->uuid);
+}
+
+static int reaches_instance(const Gpu *g, int instance) {
+  int capability = 135 * g->minor + 9 * (instance + 1) + 3;
+  return instance <= g->mig_instances && reachable("/dev/nvidia-caps/nvidia-cap%d", capability);
 }
 
 static void nap(long ms) { nanosleep(&(struct timespec){ms / 1000, ms % 1000 * 1000000}, NULL); }

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from executor.simulator.scenario import HEALTH, RECOVERY_ACTIONS, Scenario, SimulatedGpu, cuda_of
+from executor.simulator.scenario import HEALTH, RECOVERY_ACTIONS, ROW_REMAPS, Scenario, SimulatedGpu, cuda_of
 from isolators.base import storage
 from isolators.gpu.model import BRANDS
 
@@ -38,7 +38,7 @@ def _gpu_line(index: int, gpu: SimulatedGpu, scenario: Scenario) -> str:
         # NVML reports on the fabric only from Hopper on.
         *(gpu.utilization, gpu.memory_used >> 20, fabric if scenario.nvswitches and major >= 9 else 0),
         *(int(gpu.mig_mode or gpu.mig_instances > 0), gpu.mig_instances, switch_links),
-        *(int(gpu.persistence_mode), gpu.uuid, gpu.model),
+        *(int(gpu.persistence_mode), ROW_REMAPS.index(gpu.row_remap), gpu.uuid, gpu.model),
     )
     return "gpu " + " ".join(map(str, fields))
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from executor.simulator import accounts
 from executor.simulator.cgroup_tree import CgroupTree
 from isolators.base import linux, log
 from isolators.errors import as_failure
@@ -98,6 +99,7 @@ def run_under_init(start: Callable[[], int], tree: CgroupTree) -> int:
     `start` returns the PID of that process."""
     outside, inside = socket.socketpair()
     linux.unshare(linux.CLONE_NEWPID)
+    accounts.separate_from_machine()
     if (init := os.fork()) == 0:
         try:
             outside.close()

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from executor.config import CONFIG_FOLDER, STATE_FOLDER
-from executor.simulator import control, kernel, lifetime, packages
+from executor.simulator import accounts, control, kernel, lifetime, packages
 from executor.simulator.cgroup_tree import CgroupTree
 from executor.simulator.mesos import daemons, lab
 from executor.simulator.real_nvml import RealNvml
@@ -116,6 +116,7 @@ def _boot(
     storage.remove_tree(CONFIG_FOLDER)
     packages.hide_real_driver()
     kernel.boot(scenario)
+    accounts.open_in_init(scenario.boards)
     packages.install(scenario, scenario.driver, real)
     control.save(scenario)
     control.install_commands(scenario)

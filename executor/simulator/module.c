@@ -9,6 +9,8 @@
 
 #include "host.h"
 
+#include "accounts.h"
+
 typedef uint32_t u32;
 
 enum { RM_CONTROL = 0x2a, RM_ALLOC = 0x2b, GET_EVENT_DATA = 0x52, CARD_INFO = 200, ALLOC_OS_EVENT = 206, CHECK_VERSION = 210 };
@@ -161,7 +163,7 @@ static void describe_memory(const Gpu *g, u32 count, u32 (*list)[2]) {
   for (; count--; list++) {
     u32 index = (*list)[0];
     if (index == RAM || index == TOTAL_RAM || index == HEAP) (*list)[1] = g->memory_mib << 10;
-    if (index == FREE_HEAP) (*list)[1] = (g->memory_mib - g->used_mib) << 10;
+    if (index == FREE_HEAP) (*list)[1] = free_memory(g, 0) >> 10;
   }
 }
 

@@ -2,9 +2,11 @@
  * Its behaviour copies that of the real library on module.c, wherever that has been observed. */
 #include "host.h"
 
+#include "accounts.h"
+
 enum {
-  OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9,
-  TIMEOUT = 10, GPU_IS_LOST = 15, MISMATCH = 18, UNKNOWN = 999,
+  OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7,
+  NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, MISMATCH = 18, UNKNOWN = 999,
 };
 
 /* A handle holds the GPU's index on the host and, for a MIG instance, its number from 1. */
@@ -17,6 +19,9 @@ typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } FabricInfo;
 typedef struct { Handle device; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
 typedef struct { unsigned id, scope; long long time, latency; int type, status; unsigned long long value; } Field;
+typedef struct { unsigned pid; Bytes memory; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned pid; unsigned long long time; unsigned compute, memory, encoder, decoder; } ProcessSample;
+typedef struct { const char *cgroup; Bytes soft, hard, used; } Limits;
 typedef struct { EventLog log; unsigned long long types[MAX_GPUS]; } EventSet;
 
 /* The GPUs that nvmlInit found. An index counts only these. */
@@ -35,11 +40,6 @@ static int find(Handle handle, Host *host, Gpu **gpu) {
 
 static int copy_text(char *out, unsigned size, const char *text) {
   return (unsigned)snprintf(out, size, "%s", text) < size ? OK : TOO_SMALL;
-}
-
-static void uuid_of(const Gpu *g, int instance, char out[48]) {
-  if (instance) snprintf(out, 48, "MIG-%02d%.34s", instance % 100, g->uuid + 6);
-  else snprintf(out, 48, "%s", g->uuid);
 }
 
 static void describe_pci(const Gpu *g, PciInfo *info) {
@@ -125,18 +125,104 @@ int nvmlDeviceGetCudaComputeCapability(Handle h, int *major, int *minor) {
 
 int nvmlDeviceGetMemoryInfo(Handle h, Memory *memory) {
   WITH_GPU(h);
-  unsigned long long total = (unsigned long long)g->memory_mib << 20, used = (unsigned long long)g->used_mib << 20;
+  Bytes total = total_memory(g, INSTANCE(h)), available = free_memory(g, INSTANCE(h));
   if (!total) return NOT_SUPPORTED;
-  if (INSTANCE(h) && g->mig_instances) total /= g->mig_instances;
-  *memory = (Memory){total, total - used, used};
+  *memory = (Memory){total, available, total - available};
   return OK;
 }
 
 int nvmlDeviceGetUtilizationRates(Handle h, unsigned rates[2]) {
   WITH_GPU(h);
-  rates[0] = rates[1] = g->utilization;
+  rates[0] = rates[1] = busy_percent(g);
   return g->mig_mode ? NOT_SUPPORTED : OK;
 }
+
+/* Lists the processes of one kind that are in the caller's PID namespace or below it. */
+static int list_processes(Handle h, int kind, unsigned *count, Process *out) {
+  WITH_GPU(h);
+  Table processes;
+  unsigned room = out ? *count : 0;
+  read_table(g->index, PROCESSES, &processes);
+  *count = 0;
+  EACH_ROW(process, processes) {
+    int instance = process->at[MIG_INSTANCE];
+    if (process->pid <= 0 || process->at[KIND] != kind || (INSTANCE(h) && INSTANCE(h) != instance)) continue;
+    if (*count < room)
+      out[*count] = (Process){process->pid, process->at[MEMORY], instance ? instance + 1 : ~0u, instance ? 0 : ~0u};
+    ++*count;
+  }
+  return *count > room ? TOO_SMALL : OK;
+}
+
+#define LISTER(name, kind) int name(Handle h, unsigned *count, Process *out) { return list_processes(h, kind, count, out); }
+LISTER(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTE)
+LISTER(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE)
+LISTER(nvmlDeviceGetGraphicsRunningProcesses_v2, GRAPHICS)
+LISTER(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS)
+
+int nvmlSystemGetProcessName(unsigned pid, char *out, unsigned size) {
+  char path[32];
+  snprintf(path, sizeof path, "/proc/%u/cmdline", pid);
+  int fd = open(path, O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return NOT_FOUND;
+  ssize_t length = size ? read(fd, out, size - 1) : -1;
+  close(fd);
+  if (length > 0) out[length] = 0;
+  return length > 0 ? OK : NOT_FOUND;
+}
+
+/* Each busy process has one sample, which is of this moment. An idle process has none. */
+int nvmlDeviceGetProcessUtilization(Handle h, ProcessSample *out, unsigned *count, unsigned long long since) {
+  WITH_GPU(h);
+  Table processes;
+  struct timespec now;
+  unsigned room = out ? *count : 0;
+  if (g->mig_mode) return NOT_SUPPORTED;
+  syscall(SYS_clock_gettime, CLOCK_REALTIME, &now);
+  unsigned long long microseconds = now.tv_sec * 1000000ull + now.tv_nsec / 1000;
+  read_table(g->index, PROCESSES, &processes);
+  *count = 0;
+  EACH_ROW(process, processes) {
+    unsigned percent = process->at[PERCENT];
+    if (process->pid <= 0 || !percent || microseconds <= since) continue;
+    if (*count < room) out[*count] = (ProcessSample){process->pid, microseconds, percent, percent};
+    ++*count;
+  }
+  return !*count ? NOT_FOUND : *count > room ? TOO_SMALL : OK;
+}
+
+/* Rows of memory are remapped from Ampere on. */
+int nvmlDeviceGetRemappedRows(Handle h, unsigned *correctable, unsigned *uncorrectable, unsigned *pending, unsigned *failed) {
+  WITH_GPU(h);
+  *correctable = 0, *uncorrectable = g->row_remap != NO_REMAP;
+  *pending = g->row_remap == REMAP_PENDING, *failed = g->row_remap == REMAP_FAILED;
+  return g->arch_major >= 8 && !INSTANCE(h) ? OK : NOT_SUPPORTED;
+}
+
+#if SERIES >= 615
+int nvmlDeviceSetMemoryLimits_v1(Handle h, const Limits *limits) {
+  WITH_GPU(h);
+  Bytes cgroup = limits && limits->cgroup ? cgroup_at(limits->cgroup) : 0;
+  if (g->mig_mode) return NOT_SUPPORTED;
+  if (geteuid()) return NO_PERMISSION;
+  if (!cgroup || limits->soft > limits->hard) return INVALID_ARGUMENT;
+  return set_limits(g->index, cgroup, limits->soft, limits->hard) ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMemoryLimits_v1(Handle h, Limits *limits) {
+  WITH_GPU(h);
+  Table table;
+  Bytes cgroup = limits && limits->cgroup ? cgroup_at(limits->cgroup) : 0;
+  if (g->mig_mode) return NOT_SUPPORTED;
+  if (!cgroup) return INVALID_ARGUMENT;
+  read_table(g->index, LIMITS, &table);
+  Row *row = row_of_cgroup(&table, cgroup);
+  limits->soft = row ? row->at[SOFT_LIMIT] : 0;
+  limits->hard = row && row->at[HARD_LIMIT] < MAX_VALUE ? row->at[HARD_LIMIT] : ~0ull;
+  limits->used = sum_of(g->index, MEMORY, CHARGED_TO, cgroup);
+  return OK;
+}
+#endif
 
 int nvmlDeviceGetGpuFabricInfo(Handle h, FabricInfo *info) {
   WITH_GPU(h);
@@ -157,8 +243,7 @@ int nvmlDeviceGetComputeInstanceId(Handle h, unsigned *id) { WITH_GPU(h); *id = 
 int nvmlDeviceGetMigDeviceHandleByIndex(Handle h, unsigned index, Handle *instance) {
   WITH_GPU(h);
   *instance = h | (index + 1);
-  int capability = 135 * g->minor + 9 * (index + 2) + 3;
-  return (int)index < g->mig_instances && reachable("/dev/nvidia-caps/nvidia-cap%d", capability) ? OK : NOT_FOUND;
+  return index < 7 && reaches_instance(g, index + 1) ? OK : NOT_FOUND;
 }
 
 int nvmlDeviceGetTopologyCommonAncestor(Handle h, Handle other, int *level) {

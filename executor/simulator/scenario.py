@@ -13,6 +13,7 @@ MAX_GPUS = 64
 HEALTH = ("healthy", "lost", "hung", "failing")
 # Each action's position is NVML's number for it.
 RECOVERY_ACTIONS = ("none", "reset", "reboot", "drain-p2p", "drain-and-reset")
+ROW_REMAPS = ("none", "pending", "failed")
 _ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
 _PROC_FILE = rf"version|params|gpus/{_ADDRESS}/information"
 _LIBRARY = r"lib[\w.+-]{1,40}\.so[\w.]{0,17}"
@@ -41,6 +42,7 @@ _CUDA = {
     570: 12080,
     575: 12090,
     580: 13000,
+    615: 13040,
 }
 
 Layout = Literal[
@@ -82,6 +84,7 @@ class SimulatedGpu(Settings, frozen=True):
     persistence_mode: bool = True
     health: Literal["healthy", "lost", "hung", "failing"] = "healthy"
     recovery_action: Literal["none", "reset", "reboot", "drain-p2p", "drain-and-reset"] = "none"
+    row_remap: Literal["none", "pending", "failed"] = "none"
     utilization: int = 0
     memory_used: Size = Size(0)
 

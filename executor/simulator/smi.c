@@ -4,8 +4,6 @@
 #ifdef DYNAMIC_BUILD
 #include "nvml.c"
 #include <getopt.h>
-#include <sys/syscall.h>
-long syscall(long, ...);
 __asm__(".data\ndynamic_start: .incbin \"" DYNAMIC_BUILD "\"\ndynamic_end:\n.text");
 extern char dynamic_start[], dynamic_end[], **environ;
 #else

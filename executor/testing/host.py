@@ -25,6 +25,10 @@ Word = str | int | os.PathLike[str]
 
 _BOOT_SECONDS = 300
 _END_SECONDS = 60
+# The host's accounts of GPU memory belong to its time namespace, which not every kernel has.
+_JOINED_BY_CHILD = [
+    name for name in ("time", "net", "cgroup", "mnt") if os.path.exists(f"/proc/self/ns/{name}")
+]
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -91,7 +95,7 @@ class GpuHost:
         with ExitStack() as stack:
             self.pid = self._boot(stack, scenario, ["--cgroup-v1"] if for_mesos else [])
             self._namespaces = {}
-            for name in "pid", "net", "cgroup", "mnt":
+            for name in "pid", *_JOINED_BY_CHILD:
                 self._namespaces[name] = os.open(f"/proc/{self.pid}/ns/{name}", os.O_RDONLY)
                 stack.callback(os.close, self._namespaces[name])
             self._stack = stack.pop_all()
@@ -167,7 +171,7 @@ class GpuHost:
         def enter() -> None:
             for leaf in leaves:
                 (leaf / "cgroup.procs").write_text("0")
-            for name in "net", "cgroup", "mnt":
+            for name in _JOINED_BY_CHILD:
                 _setns(self._namespaces[name])
             os.chdir(self.folder / str(cwd or ""))
 
@@ -221,9 +225,10 @@ class GpuHost:
         write_small_image(path := self.folder / f"images/{name}.tar", programs, files, env)
         return str(path)
 
-    def _change(self, *words: Word) -> None:
+    def _change(self, *words: Word) -> str:
         if (result := GpuHost.run(self, "gpuexec-sim", *words)).returncode:
             raise AssertionError(result.stderr.strip().splitlines()[-1])
+        return result.stdout
 
     def xid(self, gpu: int, code: int, *, wait: float = 30, unheard: bool = False) -> None:
         """Reports an XID error of a GPU. XID 79, for one, says that the GPU has fallen off the bus.
@@ -243,6 +248,39 @@ class GpuHost:
     def hang_gpu(self, gpu: int) -> None:
         """Makes every call on a GPU hang. A monitor notices after the config's gpu.nvml_timeout."""
         self._change("hang", gpu)
+
+    def remap_row(self, gpu: int, *, failed: bool = False) -> None:
+        """Gives a GPU a bad row of memory, whose remap waits for a reset or, with `failed`, has failed."""
+        self._change("remap", gpu, "failed" if failed else "pending")
+
+    def occupy_gpu(
+        self,
+        gpu: int,
+        memory: str | int,
+        *,
+        name: str | None = None,
+        graphics: bool = False,
+        percent: int = 0,
+        uid: int = 0,
+    ) -> int:
+        """Starts a process that gpuexec knows nothing of, which holds `memory` of a GPU, such as "8g".
+
+        Returns its PID, as the simulated host numbers it. The process is called `python`, or with `graphics`
+        is a display server called `Xorg`. It keeps the GPU `percent` busy."""
+        flags = [f"--percent={percent}", f"--uid={uid}"]
+        if name:
+            flags.append(f"--name={name}")
+        if graphics:
+            flags.append("--graphics")
+        return int(self._change("occupy", gpu, memory, *flags))
+
+    def leave_memory(self, gpu: int, memory: str | int) -> None:
+        """Takes `memory` of a GPU with no process to own it, as a crash can."""
+        self._change("occupy", gpu, memory, "--leftover")
+
+    def vacate_gpu(self, gpu: int) -> None:
+        """Undoes `occupy_gpu` and `leave_memory`."""
+        self._change("vacate", gpu)
 
     def heal_gpu(self, gpu: int) -> None:
         """Undoes a GPU's faults. A quarantine stays until `gpuexec gpus clear`."""

@@ -16,6 +16,7 @@ import zstandard
 from executor.images.manifest import architecture
 
 PROBE = Path(__file__).with_name("probe.c")
+ALLOCATOR = Path(__file__).with_name("allocate.c")
 
 
 def put(root, path, content="", mode=0o755):
@@ -33,12 +34,13 @@ def link(root, path, target):
 
 
 def make_rootfs(root, compiler="gcc"):
-    """busybox, a libc and the probe. It holds no driver."""
+    """busybox, a libc, the probe and `allocate`. It holds no driver."""
     busybox = shutil.which("busybox")
     put(root, "/bin/busybox", Path(busybox).read_bytes())
     for name in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
         link(root, f"/bin/{name}", "busybox")
     subprocess.run([compiler, "-w", PROBE, "-o", root / "bin/probe"], check=True)
+    subprocess.run([compiler, ALLOCATOR, "-o", root / "bin/allocate"], check=True)
     if compiler == "gcc":
         paths = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", root / "bin/probe"], text=True))
         paths += re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", "/bin/bash"], text=True))

@@ -1,5 +1,6 @@
 """NVIDIA's own NVML, which scripts/test unpacks, for the simulator to run."""
 
+import json
 import os
 from pathlib import Path
 
@@ -28,3 +29,28 @@ def held_gpus(host):
     file = f"{os.major(holders.st_dev):02x}:{os.minor(holders.st_dev):02x}:{holders.st_ino}"
     locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
     return {gpu for *_, at, first, last in locks if at == file for gpu in range(int(first), int(last) + 1)}
+
+
+_ASK = """import ctypes, json, sys
+from pynvml import *
+nvmlInit()
+gpu = nvmlDeviceGetHandleByIndex(int(sys.argv[1]))
+try:
+    print(json.dumps(eval(sys.argv[2])))
+except NVMLError as error:
+    print(json.dumps(type(error).__name__))"""
+
+
+def ask_nvml(host, gpu, expression, under=()):
+    """Evaluates an expression of pynvml's names and `gpu` on the host. An NVML error gives its class's name."""
+    return json.loads(host.output(*under, "python", "-c", _ASK, gpu, expression))
+
+
+def gpu_processes(host, gpu, kind="Compute"):
+    """Maps the PID of each process that NVML lists on a GPU to its memory in MiB."""
+    listed = f"nvmlDeviceGet{kind}RunningProcesses(gpu)"
+    return dict(ask_nvml(host, gpu, f"[[p.pid, p.usedGpuMemory >> 20] for p in {listed}]"))
+
+
+def used_mib(host, gpu):
+    return ask_nvml(host, gpu, "nvmlDeviceGetMemoryInfo(gpu).used >> 20")
