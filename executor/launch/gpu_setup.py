@@ -192,7 +192,7 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
         request=job.gpus,
         unmet=setup.unmet,
         callers=callers,
-        memory=job.gpu_memory or 0,
+        memory=int(job.gpu_memory or 0),
         is_dry_run=request.dry_run,
     )
     if request.granted_gpus is not None:

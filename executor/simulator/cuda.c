@@ -2,6 +2,8 @@
  * Nothing is computed, and the addresses that it gives out lead nowhere. */
 #include "host.h"
 
+#include <sys/mman.h>
+
 #include "accounts.h"
 
 enum {
@@ -72,6 +74,9 @@ int cuInit(unsigned flags) {
   if (!reachable("/dev/nvidiactl", 0)) return NO_DEVICE;
   if (strcmp(host.version, VERSION)) return MISMATCH;
   if (host.gpus[0].fabric_state == FABRIC_NOT_STARTED) return FABRIC_NOT_READY;
+  /* NVIDIA's library reserves a great deal of address space too, by which others can tell its processes. */
+  int zero = is_started ? -1 : open("/dev/zero", O_RDONLY);
+  if (zero >= 0) mmap(NULL, 8ULL << 30, PROT_NONE, MAP_PRIVATE, zero, 0), close(zero);
   return (is_started = reachable("/dev/nvidia-uvm", 0)) ? OK : UNKNOWN;
 }
 

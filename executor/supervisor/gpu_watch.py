@@ -80,7 +80,7 @@ class GpuWatch:
             # The supervisor has imported this while the launcher worked.
             from executor.supervisor.gpu_share import ShareWatch
 
-            self._share, self._share_watch = Share(memory, container.cgroups), ShareWatch(task, memory)
+            self._share, self._share_watch = Share(int(memory), container.cgroups), ShareWatch(task, memory)
         self._meter = GpuMeter(self.health, settings, task)
         self._quarantined: set[str] = set()
         self._monitor: WatchedChild | None = None

@@ -60,7 +60,7 @@ def shares_in(leases: Iterable[Lease], but_for: str | None = None) -> Counter[st
     """Returns the bytes of each GPU that tasks other than `but_for` have as their shares."""
     shares = Counter[str]()
     for lease in leases:
-        if lease.memory and lease.task_id != but_for:
+        if lease.memory and lease.task_id.removeprefix(PROMISE) != but_for:
             shares.update(dict.fromkeys(lease.awaited if lease.keeper else lease.held, lease.memory))
     return shares
 

@@ -102,6 +102,8 @@ class Lease(Record):
         return self.tenant.process if self.tenant else self.keeper
 
     def is_with(self, other: "Lease") -> bool:
-        """Whether the two count as one holder."""
+        """Whether this lease is `other`, or is promised to it, or counts as one holder with it."""
         both_share = self.tenant and self.tenant.shares and other.tenant and other.tenant.shares
-        return self.task_id == other.task_id or bool(both_share or (self.party and self.party == other.party))
+        return self.task_id.removeprefix(PROMISE) == other.task_id or bool(
+            both_share or (self.party and self.party == other.party)
+        )

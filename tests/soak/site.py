@@ -70,7 +70,10 @@ class Site:
     def _make_files(self):
         for name in ("witness", "images", "logs"):
             (self.folder / name).mkdir()
-        for name in ("ledger", *(f"gpu{minor}{part}" for minor in range(GPUS) for part in ("", "-0", "-1", "-2", "-3"))):
+        for name in (
+            "ledger",
+            *(f"gpu{minor}{part}" for minor in range(GPUS) for part in ("", "-0", "-1", "-2", "-3")),
+        ):
             (self.witness / name).touch(), (self.witness / name).chmod(0o666)
         source = Path(__file__).with_name("witness.c")
         subprocess.run(["gcc", "-w", source, "-o", self.witness / "witness"], check=True)

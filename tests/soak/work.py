@@ -53,7 +53,14 @@ async def perform(site, work):
     if work.submitter is not None:
         verb, name = "submit", f"{work.name}/{{{{task_id}}}}"
         flags += [f"--instances={work.instances}", "--verbose", *[f"--master={MASTER}"] * work.on_mesos]
-    command = "/witness/witness", name, work.milliseconds, work.exit_code, int(work.leaves_a_daemon), work.quarters
+    command = (
+        "/witness/witness",
+        name,
+        work.milliseconds,
+        work.exit_code,
+        int(work.leaves_a_daemon),
+        work.quarters,
+    )
     call = site.call
     if site.readers_to_stall:
         site.readers_to_stall -= 1

@@ -5,6 +5,7 @@ a process outside gpuexec that may be using CUDA, or a note that NVML has found 
 """
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ _PATIENCE = 3.0
 # CUDA reserves far more address space than this as it starts.
 _LEAST_ADDRESS_SPACE = 4 << 30
 _RESERVE_BYTES, _RESERVE_PART = 1 << 30, 0.05
+_TASKS_CGROUP = r"/gpuexec-[0-9a-f]{12}\b"
 _UVM_USERS = "/sys/module/nvidia_uvm/refcnt"
 
 
@@ -78,7 +80,7 @@ def _may_use_cuda(pid: str) -> bool:
     pages = storage.read_text(f"/proc/{pid}/statm").partition(" ")[0]
     if int(pages or 0) * os.sysconf("SC_PAGE_SIZE") < _LEAST_ADDRESS_SPACE:
         return False
-    if "/gpuexec-" in storage.read_text(f"/proc/{pid}/cgroup"):
+    if re.search(_TASKS_CGROUP, storage.read_text(f"/proc/{pid}/cgroup")):
         return False
     # Only root can read the maps of another user's process.
     return "libcuda" in (maps := storage.read_text(f"/proc/{pid}/maps")) or not maps
