@@ -231,6 +231,14 @@ other_glibc() { # NAME SUITE
   unpack_debian ".lab/glibc-$1" "$2 main" libc6 libc-bin
 }
 
+# Unpacks NVIDIA's own libcuda and MPS daemon, with the NVML and nvidia-smi of the same version.
+real_cuda() { # SERIES SUITE
+  [ -d ".lab/cuda/$1" ] || [ "$(uname -m)" != x86_64 ] && return
+  [ -n "$(debian_mirror)" ] || { say "the tests on the real libcuda need Debian's packages"; return; }
+  unpack_debian ".lab/cuda/$1" "$2 non-free" libnvidia-ml1 nvidia-smi libcuda1 nvidia-cuda-mps ||
+    say "Debian's $2 has no libcuda for this machine"
+}
+
 # Unpacks NVIDIA's own libnvidia-ml and nvidia-smi, which tests run on the simulated kernel module.
 real_nvml() { # SERIES SUITE
   [ -d ".lab/nvml/$1" ] || [ "$(uname -m)" != x86_64 ] && return

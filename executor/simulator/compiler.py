@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from executor.simulator.kernel import state_text
-from executor.simulator.real_nvml import RealNvml
+from executor.simulator.real_driver import RealDriver
 from executor.simulator.scenario import Scenario, cuda_of
 from isolators.base import programs
 from isolators.errors import Failure
@@ -53,8 +53,8 @@ def build_occupant(scenario: Scenario) -> bytes:
         return _compile(Path(name, "occupant"), *_defines(scenario, scenario.driver), source)
 
 
-def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> dict[str, bytes]:
-    """Builds libnvidia-ml, libcuda and nvidia-smi for one driver version, and returns each by name."""
+def build_programs(scenario: Scenario, version: str, real: RealDriver | None) -> dict[str, bytes]:
+    """Builds libnvidia-ml, libcuda and the programs of one driver version, and returns each by name."""
     defines = _defines(scenario, version)
     with tempfile.TemporaryDirectory(dir="/run") as name:
         folder = Path(name)
@@ -63,14 +63,17 @@ def build_programs(scenario: Scenario, version: str, real: RealNvml | None) -> d
             shared = "-shared", "-fPIC", f"-Wl,-soname,{stem}.so.1,-Bsymbolic"
             return _compile(folder / stem, *defines, *shared, str(_SOURCES / source), *flags)
 
-        built = {"libcuda": library("libcuda", "cuda.c")}
+        built = {}
+        for stem, stand_in in ("libcuda", "cuda.c"), ("libnvidia-ml", "nvml.c"):
+            if real and stem in real.libraries:
+                real.write_includes(stem, folder)
+                flags = f"-I{folder}", f"-Wa,-I{folder}", f'-DSTEM="{stem}"', "-ldl", "-pthread"
+                # The real library outlives a `dlclose` of ours, and goes on calling into it.
+                built[stem] = library(stem, "real_library.c", *flags, "-Wl,-z,nodelete")
+            else:
+                built[stem] = library(stem, stand_in)
         if real:
-            real.write_includes(folder)
-            # The real library outlives a `dlclose` of ours, and goes on calling into it.
-            flags = f"-I{folder}", f"-Wa,-I{folder}", "-ldl", "-pthread", "-Wl,-z,nodelete"
-            built["libnvidia-ml"] = library("libnvidia-ml", "real_nvml.c", *flags)
-            return built | {"nvidia-smi": real.smi}
-        built["libnvidia-ml"] = library("libnvidia-ml", "nvml.c")
+            return built | real.programs
         smi = *defines, str(_SOURCES / "smi.c")
         _compile(folder / "dynamic", *smi, "-nostartfiles", str(folder / "libnvidia-ml"))
         built["nvidia-smi"] = _compile(folder / "smi", *smi, "-static", f'-DDYNAMIC_BUILD="{folder}/dynamic"')

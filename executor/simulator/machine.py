@@ -16,7 +16,7 @@ from executor.config import CONFIG_FOLDER, STATE_FOLDER
 from executor.simulator import accounts, control, kernel, lifetime, packages
 from executor.simulator.cgroup_tree import CgroupTree
 from executor.simulator.mesos import daemons, lab
-from executor.simulator.real_nvml import RealNvml
+from executor.simulator.real_driver import RealDriver
 from executor.simulator.scenario import Scenario
 from isolators.base import linux, log, programs, storage
 from isolators.base.shadow import shadow
@@ -102,7 +102,7 @@ def _boot(
     scenario: Scenario, tree: CgroupTree, own_folders: Mapping[str, str], private_network: bool
 ) -> None:
     workdir, umask = os.getcwd(), os.umask(0o022)
-    real = RealNvml.find(scenario.real_nvml) if scenario.real_nvml else None
+    real = RealDriver.find(scenario.real_nvml) if scenario.real_nvml else None
     linux.enter_private_mounts()
     tree.enter()
     if private_network:

@@ -1,26 +1,38 @@
-/* A stand-in for NVIDIA's kernel module: it answers the ioctls that the real NVML makes.
+/* A stand-in for NVIDIA's kernel module: it answers the ioctls that the real NVML and libcuda make.
  *
  * The numbers and layouts are those of NVIDIA's open kernel modules, 535 and 550. Only the fields that are
  * used here are declared, and a call that is not known here succeeds and does nothing. */
 #include <pthread.h>
 #include <stdint.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 
 #include "host.h"
 
 #include "accounts.h"
 
 typedef uint32_t u32;
+enum { DONE = 0, GPU_IS_LOST = 0xf, NO_MEMORY = 0x51, NOT_FOUND = 0x57, NO_ID = -1 };
 
-enum { RM_CONTROL = 0x2a, RM_ALLOC = 0x2b, GET_EVENT_DATA = 0x52, CARD_INFO = 200, ALLOC_OS_EVENT = 206, CHECK_VERSION = 210 };
-enum { EVENT_CLASS = 0x79, DEVICE_CLASS = 0x80 };
+#include "channels.h"
+#include "chip.h"
+#include "objects.h"
+#include "processes.h"
+
+enum {
+  RM_FREE = 0x29, RM_CONTROL = 0x2a, RM_ALLOC = 0x2b, GET_EVENT_DATA = 0x52,
+  CARD_INFO = 200, ALLOC_OS_EVENT = 206, CHECK_VERSION = 210,
+};
+enum { GPU_MEMORY_CLASS = 0x40, EVENT_CLASS = 0x79, DEVICE_CLASS = 0x80 };
 enum { XID_NOTIFIER = 37, DOUBLE_BIT_NOTIFIER = 112 };
 enum { GEFORCE = 5 };
-enum { DONE = 0, GPU_IS_LOST = 0xf, NOT_FOUND = 0x57 };
-enum { MAX_IDS = 32, MAX_OBJECTS = 4096, MAX_DESCRIPTORS = 1024, MAX_LINKS = 18, NO_ID = -1 };
+enum { MAX_IDS = 32, MAX_DESCRIPTORS = 1024, MAX_LINKS = 18 };
 
 typedef struct { u32 client, parent, handle, class; u32 *parameters; } Allocation;
+typedef struct { u32 owner, type, flags, shape[3], attributes[5]; uint64_t range[2], size; } MemoryRequest;
+typedef struct { u32 error_notifiers[2]; uint64_t ring; u32 length; } ChannelRequest;
 typedef struct { u32 client, object, command, flags; u32 *parameters; u32 size, status; } Control;
 typedef struct {
   uint8_t valid;
@@ -44,23 +56,11 @@ typedef struct {
   LinkEnd remote, local;
 } Link;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct { u32 handle; int gpu; } objects[MAX_OBJECTS];
-static int object_count;
 static char opened[MAX_GPUS];
 static int event_pipes[MAX_DESCRIPTORS];
 
 static u32 id_of(int index) { return (index + 1) << 8; }
 static int index_of(u32 id) { return ((id >> 8) - 1) % MAX_GPUS; }
-
-static int gpu_of(u32 handle) {
-  int gpu = -1;
-  pthread_mutex_lock(&lock);
-  for (int i = 0; i < object_count; i++)
-    if (objects[i].handle == handle) gpu = objects[i].gpu;
-  pthread_mutex_unlock(&lock);
-  return gpu;
-}
 
 static void *forward_events(void *argument) {
   Subscription *s = argument;
@@ -86,15 +86,20 @@ static void subscribe(int fd, int gpu, Allocation *call) {
 }
 
 /* A device object names its GPU, and every object made below it belongs to that GPU too. */
-static void allocate(int fd, Allocation *call) {
-  static u32 next_handle = 0xc1d00001;
-  int gpu = call->class == DEVICE_CLASS ? (int)call->parameters[0] : gpu_of(call->parent), at = 0;
-  pthread_mutex_lock(&lock);
-  if (!call->handle) call->handle = next_handle++;
-  while (at < object_count && objects[at].handle != call->handle) at++;
-  if (at < MAX_OBJECTS) objects[at].handle = call->handle, objects[at].gpu = gpu, object_count += at == object_count;
-  pthread_mutex_unlock(&lock);
+static u32 allocate(int fd, Allocation *call) {
+  int gpu = call->class == DEVICE_CLASS ? (int)call->parameters[0] : gpu_of(call->client, call->parent);
+  Bytes size = call->class == GPU_MEMORY_CLASS && gpu >= 0 ? ((MemoryRequest *)call->parameters)->size : 0;
+  if (size) {
+    Host host;
+    Gpu *g = ask_gpu(&host, gpu);
+    if (g->health == LOST) return GPU_IS_LOST;
+    if (!take_memory(g, 0, COMPUTE, size)) return NO_MEMORY;
+  }
+  call->handle = add_object((Object){call->client, call->parent, call->handle, gpu, size});
   if (call->class == EVENT_CLASS) subscribe(fd, gpu, call);
+  if (call->class != CHANNEL_CLASS) return DONE;
+  ChannelRequest *channel = (ChannelRequest *)call->parameters;
+  return open_channel(call->client, call->handle, channel->ring, channel->length) ? DONE : NO_MEMORY;
 }
 
 static u32 write_uuid(const Gpu *g, int binary, void *out) {
@@ -116,6 +121,9 @@ static u32 control_system(u32 command, u32 *p) {
     break;
   case 0x13e: /* the version */
     strcpy((char *)p, host.version);
+    break;
+  case 0xd01: /* where an object lies: among the GPU's registers, which libcuda then maps */
+    p[2] = 3;
     break;
   case 0x214: /* the probed and the excluded ids */
     memset(p, NO_ID, 2 * MAX_IDS * sizeof *p);
@@ -167,6 +175,14 @@ static void describe_memory(const Gpu *g, u32 count, u32 (*list)[2]) {
   }
 }
 
+static void describe_remapped_rows(const Gpu *g, void *out) {
+  enum { PENDING = 1, FAILED = 2, DOUBLE_BIT = 3 };
+  struct { u32 count; uint8_t flags; struct { u32 row, time; uint8_t place[2], cause, flags; } first; } *rows = out;
+  rows->count = g->row_remap != NO_REMAP;
+  rows->flags = g->row_remap == REMAP_PENDING ? PENDING : g->row_remap == REMAP_FAILED ? FAILED : 0;
+  rows->first.cause = DOUBLE_BIT, rows->first.flags = rows->flags & PENDING;
+}
+
 static u32 control_gpu(int index, u32 command, u32 *p) {
   Host host;
   Gpu *g = ask_gpu(&host, index);
@@ -180,6 +196,21 @@ static u32 control_gpu(int index, u32 command, u32 *p) {
     break;
   case 0x20801303: /* the memory */
     describe_memory(g, p[0], (void *)(p + 1));
+    break;
+  case 0x2080018d: /* the processes */
+    list_pids(g, p[1], p + 2, p + 3);
+    break;
+  case 0x2080018e: /* the memory of each process in a list */
+    describe_processes(g, p[0], (ProcessInfo *)(p + 2));
+    break;
+  case 0x20802096: /* how busy each process keeps the GPU */
+    sample_processes(g, (Samples *)p);
+    break;
+  case 0x20800406: /* the clocks */
+    compare_clocks((Clocks *)p);
+    break;
+  case 0x20801344: /* the remapped rows */
+    describe_remapped_rows(g, p);
     break;
   case 0x2080012f: /* ECC, for the first of the chip's units: enabled, scrubbed and supported */
     memset(p, 1, 3);
@@ -207,6 +238,7 @@ static u32 control_gpu(int index, u32 command, u32 *p) {
     p[0] = g->arch_major >= 9 ? 0x180 : g->arch_major == 8 ? 0x170 : 0x160;
     break;
   }
+  describe_chip(command, p);
   return DONE;
 }
 
@@ -217,7 +249,21 @@ static void list_cards(Card *cards) {
     cards[g->index] = (Card){1, {g->domain, g->bus, g->slot, 0, 0x10de, 0x20b0}, id_of(g->index), .minor = g->minor};
 }
 
+/* Returns whether a descriptor is of /dev/null, which module_open gives for every simulated node. */
+static int is_simulated(int fd) {
+  struct stat found;
+  return !fstat(fd, &found) && S_ISCHR(found.st_mode) && found.st_rdev == makedev(1, 3);
+}
+
+/* The GPU's registers, and what the process maps of its memory, are plain memory. */
+void *module_mmap(void *address, size_t size, int access, int flags, int fd, off_t offset) {
+  if (!(flags & MAP_ANONYMOUS) && is_simulated(fd)) flags |= MAP_ANONYMOUS, fd = -1, offset = 0;
+  return mmap(address, size, access, flags, fd, offset);
+}
+
 int module_ioctl(int fd, unsigned long request, void *argument) {
+  /* The calls of nvidia-uvm have no type. Each of them succeeds and does nothing. */
+  if (!_IOC_TYPE(request) && is_simulated(fd)) return 0;
   if (_IOC_TYPE(request) != 'F') return ioctl(fd, request, argument);
   Control *control = argument;
   switch (_IOC_NR(request)) {
@@ -228,7 +274,11 @@ int module_ioctl(int fd, unsigned long request, void *argument) {
     list_cards(argument);
     break;
   case RM_ALLOC:
-    allocate(fd, argument);
+    /* The call has a short form and a long one, and the status is the last word of either that is not padding. */
+    ((u32 *)argument)[_IOC_SIZE(request) == 32 ? 7 : 10] = allocate(fd, argument);
+    break;
+  case RM_FREE:
+    free_object(((Allocation *)argument)->client, ((Allocation *)argument)->handle);
     break;
   case ALLOC_OS_EVENT:
     make_event_pipe(fd);
@@ -236,7 +286,7 @@ int module_ioctl(int fd, unsigned long request, void *argument) {
   case GET_EVENT_DATA:
     return read(fd, *(Event **)argument, sizeof(Event)) < 0 ? -1 : 0;
   case RM_CONTROL: {
-    int gpu = gpu_of(control->object);
+    int gpu = gpu_of(control->client, control->object);
     control->status = gpu < 0 ? control_system(control->command, control->parameters)
                               : control_gpu(gpu, control->command, control->parameters);
     break;

@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 
 from executor.simulator.compiler import Markers, build_programs
 from executor.simulator.kernel import CONTROL, write
-from executor.simulator.real_nvml import RealNvml
+from executor.simulator.real_driver import RealDriver
 from executor.simulator.scenario import Layout, Scenario
 from isolators.base import ldcache, programs
 
@@ -77,10 +77,11 @@ def _sonames(scenario: Scenario, version: str) -> dict[str, str]:
 
 
 def _files(
-    scenario: Scenario, version: str, places: _Places, real: RealNvml | None
+    scenario: Scenario, version: str, places: _Places, real: RealDriver | None
 ) -> tuple[dict[str, bytes], dict[str, str]]:
     built, markers = build_programs(scenario, version, real), Markers()
-    files, links = {f"{places.binaries}/nvidia-smi": built["nvidia-smi"]}, {}
+    commands = [name for name in built if name not in _LIBRARIES]
+    files, links = {f"{places.binaries}/{name}": built[name] for name in commands}, {}
     for name, soname in _sonames(scenario, version).items():
         folder, stem = places.libraries, name.partition(".so")[0]
         if scenario.layout == "debian" and soname == name:
@@ -96,7 +97,7 @@ def _files(
                     f"/etc/alternatives/nvidia--{soname}"
                 )
     if scenario.layout == "debian":
-        links["/usr/bin/nvidia-smi"] = f"{places.binaries}/nvidia-smi"
+        links |= {f"/usr/bin/{name}": f"{places.binaries}/{name}" for name in commands}
     if places.libraries_32 and os.uname().machine == "x86_64":
         files[f"{places.libraries_32}/libcuda.so.{version}"] = Markers(32).library("libcuda.so.1", version)
     # Fedora names the library by its full path, and the file by architecture.
@@ -134,7 +135,7 @@ def hide_real_driver() -> None:
         Path("/usr/bin", name).unlink(missing_ok=True)
 
 
-def install(scenario: Scenario, version: str, real: RealNvml | None = None) -> None:
+def install(scenario: Scenario, version: str, real: RealDriver | None = None) -> None:
     """Replaces the installed driver, as a package manager does. The loaded module stays as it is."""
     for path in json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else ():
         Path(path).unlink(missing_ok=True)

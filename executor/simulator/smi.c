@@ -10,6 +10,7 @@ extern char dynamic_start[], dynamic_end[], **environ;
 #include "host.h"
 typedef size_t Handle;
 typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned pid; unsigned long long memory; unsigned instances[2]; } Process;
 typedef struct { char legacy_id[16]; unsigned numbers[5]; char id[32]; } PciInfo;
 const char *nvmlErrorString(int);
 int nvmlInit_v2(void), nvmlSystemGetDriverVersion(char *, unsigned), nvmlSystemGetCudaDriverVersion(int *);
@@ -18,14 +19,18 @@ int nvmlDeviceGetUUID(Handle, char *, unsigned), nvmlDeviceGetName(Handle, char 
 int nvmlDeviceGetMemoryInfo(Handle, Memory *), nvmlDeviceGetPciInfo_v3(Handle, PciInfo *);
 int nvmlDeviceGetCudaComputeCapability(Handle, int *, int *), nvmlDeviceGetUtilizationRates(Handle, unsigned[2]);
 int nvmlDeviceGetPersistenceMode(Handle, int *), nvmlDeviceGetMigMode(Handle, unsigned *, unsigned *);
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle, unsigned *, Process *), nvmlSystemGetProcessName(unsigned, char *, unsigned);
 #endif
 
 enum { BAD_USAGE = 2, NO_DEVICES = 6 };
 enum { INDEX, COUNT, NAME, UUID, BUS, DRIVER, CAPABILITY, TOTAL, USED, FREE, GPU_RATE, MEMORY_RATE, PERSISTENCE, MIG, KNOWN };
-typedef char Values[KNOWN][96];
+enum { APP_PID, APP_NAME, APP_MEMORY, APP_GPU_NAME, APP_GPU_UUID, APP_GPU_BUS };
+enum { MAX_PROCESSES = 128 };
+typedef char Values[KNOWN][256];
+typedef struct { const char *name, *alias, *unit; } Column;
 
 /* The fields of --query-gpu. The last ones are fields of the real program that nothing here simulates. */
-static const struct { const char *name, *alias, *unit; } FIELDS[] = {
+static const Column GPU_FIELDS[] = {
   {"index"}, {"count"}, {"name", "gpu_name"}, {"uuid", "gpu_uuid"}, {"pci.bus_id", "gpu_bus_id"}, {"driver_version"},
   {"compute_cap"}, {"memory.total", 0, "MiB"}, {"memory.used", 0, "MiB"}, {"memory.free", 0, "MiB"},
   {"utilization.gpu", 0, "%"}, {"utilization.memory", 0, "%"}, {"persistence_mode"}, {"mig.mode.current"},
@@ -35,6 +40,13 @@ static const struct { const char *name, *alias, *unit; } FIELDS[] = {
   {"clocks.current.graphics", "clocks.gr", "MHz"}, {"pstate"}, {"vbios_version"}, {"compute_mode"}, {"display_active"},
   {"display_mode"}, {"timestamp"}, {"ecc.mode.current"}, {"pcie.link.gen.current"}, {"pcie.link.width.current"}, {0},
 };
+
+/* The fields of --query-compute-apps, of which the last two are not simulated. */
+static const Column APP_FIELDS[] = {
+  {"pid"}, {"process_name", "name"}, {"used_gpu_memory", "used_memory", "MiB"}, {"gpu_name"}, {"gpu_uuid"},
+  {"gpu_bus_id"}, {"gpu_serial"}, {"timestamp"}, {0},
+};
+#define FIELDS (getenv("SIMULATED_SMI_APPS") ? APP_FIELDS : GPU_FIELDS)
 
 /* Returns the next item of a comma-separated list, or NULL after the last. */
 static const char *next_item(const char *item) { return (item = strchr(item, ',')) ? item + 1 : NULL; }
@@ -84,6 +96,21 @@ static void print_row(const char *query, Values values, int with_units) {
   }
 }
 
+static void print_apps(unsigned index, Values of_gpu, const char *query, int with_units) {
+  Handle gpu;
+  Process processes[MAX_PROCESSES];
+  unsigned count = MAX_PROCESSES;
+  if (nvmlDeviceGetHandleByIndex_v2(index, &gpu) || nvmlDeviceGetComputeRunningProcesses_v3(gpu, &count, processes)) return;
+  for (Process *process = processes; process < processes + count; process++) {
+    Values values = {""};
+    sprintf(values[APP_PID], "%u", process->pid), sprintf(values[APP_MEMORY], "%llu", process->memory >> 20);
+    nvmlSystemGetProcessName(process->pid, values[APP_NAME], sizeof values[APP_NAME]);
+    strcpy(values[APP_GPU_NAME], of_gpu[NAME]), strcpy(values[APP_GPU_UUID], of_gpu[UUID]);
+    strcpy(values[APP_GPU_BUS], of_gpu[BUS]);
+    print_row(query, values, with_units);
+  }
+}
+
 static int report(void) {
   const char *query = getenv("SIMULATED_SMI_QUERY"), *format = getenv("SIMULATED_SMI_FORMAT"), *ids = getenv("SIMULATED_SMI_ID");
   char version[80];
@@ -102,7 +129,8 @@ static int report(void) {
       return printf("Unable to determine the device handle for GPU %u: %s\n", index, nvmlErrorString(error)), error;
     if (ids && !has_item(ids, values[INDEX]) && !has_item(ids, values[UUID]) && !has_item(ids, values[BUS])) continue;
     if (!shown++ && query && !has_item(format, "noheader")) print_row(query, NULL, 1);
-    if (query) print_row(query, values, !has_item(format, "nounits"));
+    if (getenv("SIMULATED_SMI_APPS")) print_apps(index, values, query, !has_item(format, "nounits"));
+    else if (query) print_row(query, values, !has_item(format, "nounits"));
     else printf("GPU %u: %s (UUID: %s)\n", index, values[NAME], values[UUID]);
   }
   return shown ? 0 : (puts("No devices were found"), NO_DEVICES);
@@ -123,12 +151,17 @@ static int check_query(const char *query, const char *format) {
 
 int main(int argc, char **argv) {
   static char program[4096];
-  static const struct option OPTIONS[] = {{"list-gpus", 0, 0, 'L'}, {"id", 1, 0, 'i'}, {"query-gpu", 1, 0, 'q'}, {"format", 1, 0, 'f'}, {0}};
+  static const struct option OPTIONS[] = {
+    {"list-gpus", 0, 0, 'L'}, {"id", 1, 0, 'i'}, {"query-gpu", 1, 0, 'q'}, {"query-compute-apps", 1, 0, 'a'},
+    {"format", 1, 0, 'f'}, {0},
+  };
   int flag;
-  while ((flag = getopt_long(argc, argv, ":Li:", OPTIONS, NULL)) > 0 && flag != '?' && flag != ':')
-    setenv(flag == 'L' ? "SIMULATED_SMI_LIST" : flag == 'i' ? "SIMULATED_SMI_ID" : flag == 'q' ? "SIMULATED_SMI_QUERY" : "SIMULATED_SMI_FORMAT",
+  while ((flag = getopt_long(argc, argv, ":Li:", OPTIONS, NULL)) > 0 && flag != '?' && flag != ':') {
+    setenv(flag == 'L' ? "SIMULATED_SMI_LIST" : flag == 'i' ? "SIMULATED_SMI_ID" : flag == 'f' ? "SIMULATED_SMI_FORMAT" : "SIMULATED_SMI_QUERY",
            optarg ? optarg : "", 1);
-  if (flag > 0 || optind < argc) return fputs("The simulated nvidia-smi takes only -L, -i, --query-gpu and --format.\n", stderr), BAD_USAGE;
+    if (flag == 'a') setenv("SIMULATED_SMI_APPS", "", 1);
+  }
+  if (flag > 0 || optind < argc) return fputs("The simulated nvidia-smi takes only -L, -i, --query-gpu, --query-compute-apps and --format.\n", stderr), BAD_USAGE;
   if (getenv("SIMULATED_SMI_QUERY") && check_query(getenv("SIMULATED_SMI_QUERY"), getenv("SIMULATED_SMI_FORMAT"))) return BAD_USAGE;
   if (readlink("/proc/self/exe", program, sizeof program - 1) < 0) strcpy(program, "an unknown path");
   setenv("SIMULATED_SMI", program, 1);

@@ -4,10 +4,10 @@ import json
 from subprocess import PIPE
 
 import pytest
+from support.cuda import OUT_OF_MEMORY
 from support.nvml import ask_nvml, gpu_processes, used_mib
 
 CONTEXT_MIB = 256
-OUT_OF_MEMORY = "cuMemAlloc failed with CUDA error 2"
 
 
 @pytest.fixture

@@ -1,30 +1,32 @@
-/* NVIDIA's own libnvidia-ml, unchanged, inside a library that gives it module.c in place of a kernel.
+/* NVIDIA's own libnvidia-ml or libcuda, unchanged, inside a library that gives it module.c in place of a kernel.
  *
  * The result is one file under the real name. It needs no LD_PRELOAD, and so works wherever the driver is
- * copied or mounted: in a volume, a Mesos agent or a task. real_nvml.py supplies real-library and exports.h. */
+ * copied or mounted: in a volume, a Mesos agent or a task. real_driver.py supplies real-library and exports.h. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <link.h>
-#include <sys/mman.h>
 
 #include "module.c"
 
 __asm__(".section .rodata\nreal_start: .incbin \"real-library\"\nreal_end:\n.text");
 extern const char real_start[] __attribute__((visibility("hidden"))), real_end[] __attribute__((visibility("hidden")));
 
-/* Every NVML function takes integers and pointers, and fewer than ten. */
-typedef long Function(long, long, long, long, long, long, long, long, long, long);
-static void *real;
-
+/* Each function of the real library gets one here that only jumps to it, and so leaves its arguments alone. */
+#ifdef __x86_64__
+#define JUMP(target) "jmp *" target "(%rip)"
+#else
+#define JUMP(target) "adrp x16, " target "\nldr x16, [x16, :lo12:" target "]\nbr x16"
+#endif
 #define EXPORT(name) \
-  long name(long a, long b, long c, long d, long e, long f, long g, long h, long i, long j) { \
-    return ((Function *)dlsym(real, #name))(a, b, c, d, e, f, g, h, i, j); \
-  }
+  __attribute__((used)) static void *real_##name; \
+  __asm__(".text\n.globl " #name "\n.type " #name ", %function\n" #name ": " JUMP("real_" #name));
 #include "exports.h"
+#undef EXPORT
 
 static void *stand_in_for(const char *name) {
   if (!strcmp(name, "open") || !strcmp(name, "open64")) return module_open;
   if (!strcmp(name, "__xstat") || !strcmp(name, "__xstat64")) return module_stat;
+  if (!strcmp(name, "mmap") || !strcmp(name, "mmap64")) return module_mmap;
   if (!strcmp(name, "access")) return module_access;
   if (!strcmp(name, "fopen")) return module_fopen;
   return strcmp(name, "ioctl") ? NULL : module_ioctl;
@@ -47,12 +49,15 @@ static void redirect_imports(struct link_map *map) {
 __attribute__((constructor)) static void load_real_library(void) {
   char path[32];
   struct link_map *map;
-  int fd = memfd_create("libnvidia-ml", MFD_CLOEXEC);
+  void *real;
+  int fd = memfd_create(STEM, MFD_CLOEXEC);
   snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
   if (write(fd, real_start, real_end - real_start) < 0 || !(real = dlopen(path, RTLD_NOW | RTLD_DEEPBIND))) {
-    fprintf(stderr, "the real NVML does not load: %s\n", dlerror());
+    fprintf(stderr, "the real " STEM " does not load: %s\n", dlerror());
     _exit(127);
   }
   dlinfo(real, RTLD_DI_LINKMAP, &map);
   redirect_imports(map);
+#define EXPORT(name) real_##name = dlsym(real, #name);
+#include "exports.h"
 }
