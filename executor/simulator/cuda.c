@@ -18,8 +18,23 @@ typedef struct { Device device; Allocation *allocations; } Context;
 
 static Device devices[MAX_GPUS];
 static int device_count, is_started;
-static _Thread_local Context *current;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Returns where the calling thread's current context is kept. A _Thread_local variable would make the library
+ * depend on glibc's loader, and so fail to load in an image with musl. */
+static Context **current_slot(void) {
+  static struct Thread { long id; Context *context; struct Thread *next; } *threads;
+  long id = syscall(SYS_gettid);
+  pthread_mutex_lock(&lock);
+  struct Thread *thread = threads;
+  while (thread && thread->id != id) thread = thread->next;
+  if (!thread) {
+    *(thread = malloc(sizeof *thread)) = (struct Thread){id, NULL, threads};
+    threads = thread;
+  }
+  pthread_mutex_unlock(&lock);
+  return &thread->context;
+}
 
 static int first_instance(const Gpu *g) {
   for (int instance = 1; instance <= g->mig_instances; instance++)
@@ -97,36 +112,37 @@ int cuCtxCreate_v2(Context **context, unsigned flags, int ordinal) {
   if (accounts() < 0) return NOT_SUPPORTED;
   if (!start_gpu(devices[ordinal].gpu)) return UNKNOWN;
   if ((error = take(devices[ordinal], CONTEXT_BYTES))) return error;
-  *context = current = calloc(1, sizeof *current);
-  current->device = devices[ordinal];
+  *context = *current_slot() = calloc(1, sizeof **context);
+  (*context)->device = devices[ordinal];
   return OK;
 }
 
 int cuDevicePrimaryCtxRetain(Context **context, int ordinal) {
   static Context *primary[MAX_GPUS];
-  Context *before = current;
+  Context *before = *current_slot();
   int error = check_device(ordinal);
   if (!error && !primary[ordinal]) error = cuCtxCreate_v2(&primary[ordinal], 0, ordinal);
   if (!error) *context = primary[ordinal];
-  current = before;
+  *current_slot() = before;
   return error;
 }
 
-int cuCtxSetCurrent(Context *context) { current = context; return OK; }
-int cuCtxSynchronize(void) { return current ? OK : INVALID_CONTEXT; }
+int cuCtxSetCurrent(Context *context) { *current_slot() = context; return OK; }
+int cuCtxSynchronize(void) { return *current_slot() ? OK : INVALID_CONTEXT; }
 
 int cuCtxDestroy_v2(Context *context) {
   if (!context) return INVALID_VALUE;
   Bytes size = CONTEXT_BYTES;
   for (Allocation *next, *at = context->allocations; at; at = next) next = at->next, size += at->size, free(at);
   give_memory_back(context->device.gpu, size);
-  if (current == context) current = NULL;
+  if (*current_slot() == context) *current_slot() = NULL;
   free(context);
   return OK;
 }
 
 int cuMemAlloc_v2(Bytes *address, size_t wanted) {
   static Bytes next_address = 1ull << 47;
+  Context *current = *current_slot();
   if (!current) return INVALID_CONTEXT;
   if (!wanted) return INVALID_VALUE;
   if (wanted > MAX_VALUE) return OUT_OF_MEMORY;
@@ -142,6 +158,7 @@ int cuMemAlloc_v2(Bytes *address, size_t wanted) {
 }
 
 int cuMemFree_v2(Bytes address) {
+  Context *current = *current_slot();
   if (!current) return INVALID_CONTEXT;
   pthread_mutex_lock(&lock);
   Allocation **link = &current->allocations;
@@ -157,6 +174,7 @@ int cuMemFree_v2(Bytes address) {
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
   Host host;
+  Context *current = *current_slot();
   if (!current) return INVALID_CONTEXT;
   Gpu *g = ask_gpu(&host, current->device.gpu);
   *available = free_memory(g, current->device.instance), *total = total_memory(g, current->device.instance);

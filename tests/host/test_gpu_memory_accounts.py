@@ -1,9 +1,11 @@
 """The simulator's accounts of GPU memory, as the stand-ins for libcuda and NVML show them."""
 
 import json
+import shutil
 from subprocess import PIPE
 
 import pytest
+from support import images, need
 from support.cuda import OUT_OF_MEMORY
 from support.nvml import ask_nvml, gpu_processes, used_mib
 
@@ -156,3 +158,21 @@ def test_from_615_a_cgroups_limit_binds_all_its_processes_and_no_others(boot, ro
 
 def test_before_615_there_is_no_limit_to_set(host):
     assert ask_nvml(host, 0, set_limit("/sys/fs/cgroup", 1 << 30)) == "NVMLError_FunctionNotFound"
+
+
+def test_memory_is_counted_in_an_image_with_musl(host, folder):
+    need(shutil.which("musl-gcc"), "musl-gcc")
+    lines = host.says(images.make_rootfs(folder / "musl", "musl-gcc"), "allocate 1g info", "--gpus", "1")
+    assert lines == ["allocated 1024 MiB", f"{39936 - CONTEXT_MIB} of 40960 MiB free", "done"]
+
+
+def test_a_destroyed_context_frees_its_allocations_and_leaves_the_list(host):
+    question = """(
+        cuda := ctypes.CDLL("libcuda.so.1"), cuda.cuInit(0),
+        cuda.cuCtxCreate_v2(ctypes.byref(context := ctypes.c_void_p()), 0, 0),
+        cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(1)),
+        during := nvmlDeviceGetMemoryInfo(gpu).used >> 20,
+        cuda.cuCtxDestroy_v2(context),
+        [during, nvmlDeviceGetMemoryInfo(gpu).used, nvmlDeviceGetComputeRunningProcesses(gpu)],
+    )[-1]"""
+    assert ask_nvml(host, 0, question) == [CONTEXT_MIB + 2, 0, []]

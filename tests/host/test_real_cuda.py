@@ -75,6 +75,18 @@ def test_a_task_sees_its_own_process_and_runs_out_of_what_others_have_left(host,
     assert (listed, rest) == (f"{pid}, allocate", ["allocated 4096 MiB", OUT_OF_MEMORY])
 
 
+def test_a_destroyed_context_frees_its_memory(host):
+    question = """(
+        cuda := ctypes.CDLL("libcuda.so.1"), cuda.cuInit(0),
+        cuda.cuCtxCreate_v2(ctypes.byref(context := ctypes.c_void_p()), 0, 0),
+        during := nvmlDeviceGetMemoryInfo(gpu).used >> 20,
+        cuda.cuCtxDestroy_v2(context),
+        [during, nvmlDeviceGetMemoryInfo(gpu).used >> 20],
+    )[-1]"""
+    during, after = ask_nvml(host, 0, question)
+    assert during in CONTEXT_MIB and after == 0
+
+
 def test_a_task_with_no_gpu_cannot_start_cuda(host, rootfs):
     result = host.run(None, f"unset CUDA_VISIBLE_DEVICES; {rootfs}/bin/allocate")
     # Error 304 says that the operating system has refused a call, here the opening of /dev/nvidiactl.
