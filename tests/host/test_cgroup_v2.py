@@ -27,6 +27,9 @@ TESTS = [
     "tests/host/test_run.py::test_the_guard_ends_a_task_whose_supervisor_is_killed",
 ]
 DEVICES_ALONE = ["tests/host/test_limits.py::test_only_the_granted_gpu_opens[crun]"]
+DRIVERS_LIMIT = [
+    "tests/host/test_gpu_shares.py::test_a_driver_that_has_limits_refuses_the_allocation_itself_on_cgroup_v2"
+]
 UNDER_CLUSTERD = [
     f"tests/host/under_clusterd.py::test_{name}"
     for name in ("the_hardened_profile_and_the_gpu_of_a_destroyed_executor", "the_training_profile")
@@ -57,6 +60,7 @@ exec switch_root /host /bin/sh -c {script}
     [
         pytest.param(DEVICES_ALONE, 1, id="devices"),
         pytest.param(TESTS, 2 * len(TESTS), id="limits"),
+        pytest.param(DRIVERS_LIMIT, 1, id="share"),
         pytest.param(UNDER_CLUSTERD, len(UNDER_CLUSTERD), id="clusterd"),
     ],
 )

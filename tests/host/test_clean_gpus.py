@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from support import assert_refused, eventually
+from support.cuda import real_cuda
 from support.team import Team
 
 NODES = "echo /dev/nvidia[0-9]"
@@ -51,6 +52,13 @@ def test_leftover_memory_is_passed_over_once_it_has_been_seen(warm, seen_by):
     assert "8 GiB of memory that no process accounts for" in warm.output("gpuexec", "gpus")
     warm.vacate_gpu(0)
     assert warm.says(None, NODES, "--gpus=1") == ["/dev/nvidia0"]
+
+
+def test_a_process_of_nvidias_own_libcuda_is_noticed_by_a_warm_launch(boot, rootfs):
+    (host := boot(gpus=2, **real_cuda())).says(None, ":", "--gpus=all")
+    stranger = host.spawn(rootfs / "bin/allocate", "1g", "hold")
+    assert stranger.stdout.readline() == "allocated 1024 MiB\n"
+    assert host.says(None, NODES, "--gpus=1") == ["/dev/nvidia1"]
 
 
 def test_a_pending_row_remap_takes_a_gpu_out_of_use(warm):

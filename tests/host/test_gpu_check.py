@@ -30,7 +30,7 @@ def test_the_single_file_checks_a_host_and_its_report_is_replayed(boot, folder):
     )
     assert (smi["passed"], GPUS[0]["uuid"] in smi["output"], nothing["passed"]) == (True, True, True)
     # It has loaded the simulated libcuda and started it, and that can do no more.
-    assert (kernel["passed"], "this libcuda has no cuDeviceGet" in kernel["output"]) == (False, True)
+    assert (kernel["passed"], "this libcuda has no cuModuleLoadData" in kernel["output"]) == (False, True)
     assert result.stdout.count("PASS  ") == result.stdout.count("FAIL  ") == 2 and str(path) in result.stdout
 
     replayed = boot(**report)

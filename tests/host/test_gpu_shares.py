@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from support import assert_refused, eventually
+from support.cuda import OUT_OF_MEMORY, MpsDaemon, cuda_rootfs, real_cuda
 from support.team import Team, holding
 
 NODES = "echo /dev/nvidia[0-9]"
@@ -64,6 +65,22 @@ def test_a_task_that_is_over_its_share_is_stopped_and_its_neighbour_is_not(host,
     assert_only_the_greedy_one_is_stopped(host, rootfs)
 
 
+def test_that_holds_with_nvidias_own_libcuda_and_nvml(boot, rootfs):
+    assert_only_the_greedy_one_is_stopped(boot(gpus=1, **real_cuda()), cuda_rootfs(rootfs))
+
+
+def test_a_driver_that_has_limits_refuses_the_allocation_itself_on_cgroup_v2(boot, rootfs):
+    host = boot(gpus=1, driver="615.20.01")
+    task = start(host, rootfs, "4g", "1g", "info", "read", "4g", "hold")
+    # The monitor sets the limit before it takes its first sample.
+    eventually(lambda: host.json("usage")[0]["gpu_hours_measured"], "a sample", 600)
+    said = "".join(task.communicate("\n"))
+    if host.path("/sys/fs/cgroup/cgroup.controllers").exists():
+        assert task.returncode == 1 and OUT_OF_MEMORY in said
+    else:
+        assert task.returncode == 137 and "more than its share" in said
+
+
 def test_that_holds_without_root_and_between_users(boot, rootfs):
     (host := boot(gpus=1)).output("gpuexec", "gpus")
     roots, user = start(host, rootfs, "30g", "20g"), host.as_user(2001)
@@ -112,16 +129,29 @@ def test_the_queue_packs_shares_and_keeps_room_for_a_whole_gpu(boot, rootfs):
     assert team.succeed(sweep, whole, later)
 
 
-def test_a_task_that_asks_for_mps_never_runs_without_it(boot, rootfs):
-    host, asks = boot(gpus=1), ("--gpus=1", "--env=CUDA_MPS_PIPE_DIRECTORY=/mps")
-    host.configure(f'gpu.mps_folder = "{host.folder}/pipes"')
-    assert_refused(host.run(rootfs, ":", *asks, "--ipc=host"), "no daemon listens")
-    listen = """import os, socket
-os.mkdir("pipes"); (control := socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).bind("pipes/control")
-control.listen(); print(flush=True); input()"""
-    daemon = host.spawn("python", "-c", listen, stdin=subprocess.PIPE)
-    daemon.stdout.readline()
-    assert_refused(host.run(rootfs, ":", *asks), "--ipc host")
-    assert host.says(rootfs, "ls /mps", *asks, "--ipc=host") == ["control"]
-    daemon.communicate("\n")
-    assert_refused(host.run(rootfs, ":", *asks, "--ipc=host"), "no daemon listens")
+def test_a_task_that_asks_for_mps_is_the_real_daemons_client_or_is_refused(boot, rootfs):
+    host, image = boot(gpus=1, **real_cuda()), cuda_rootfs(rootfs)
+    host.configure('gpu.mps_folder = "/run/nvidia-mps"')
+    asks = "--gpu-memory=4g", "--env=CUDA_MPS_PIPE_DIRECTORY=/mps"
+    assert_refused(host.run(image, ":", *asks, "--ipc=host"), "no daemon listens")
+    daemon = MpsDaemon(host)
+    assert_refused(host.run(image, ":", *asks), "--ipc host")
+    argv = (
+        "gpuexec",
+        "run",
+        f"--image={image}",
+        *asks,
+        "--ipc=host",
+        "--",
+        "allocate",
+        "1g",
+        "read",
+        "4g",
+        "hold",
+    )
+    task = host.spawn(*argv, stdin=subprocess.PIPE)
+    assert task.stdout.readline() == "allocated 1024 MiB\n", task.stderr.read()
+    assert [host.processes()[pid].split()[0] for pid in daemon.clients()] == ["allocate"]
+    assert "more than its share" in task.communicate("\n")[1]
+    daemon.stop()
+    assert_refused(host.run(image, ":", *asks, "--ipc=host"), "no daemon listens")
