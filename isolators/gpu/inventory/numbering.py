@@ -34,8 +34,15 @@ class _Numbering(storage.Record):
     slots: list[Slot]
 
 
+class _Addresses(storage.Record):
+    """The PCI address that NVML has given for each minor, where the kernel lists no GPUs."""
+
+    boot_id: str
+    by_minor: dict[int, str]
+
+
 def _from_nodes(stored: list[Slot]) -> list[Slot]:
-    """Numbers the GPUs by their minors, the only order that cannot shift where the kernel lists no GPUs."""
+    """Lists the GPUs where the kernel does not. `settle` later numbers the slots that have no address."""
     minors = sorted(kernel.node_minors())
     if set(minors) <= {slot.kernel_gpu.minor for slot in stored}:
         return [replace(slot, binding=None) for slot in stored]
@@ -78,3 +85,33 @@ def read(state_dir: str, left_alone: set[str], patience: float) -> list[Slot]:
             storage.write_record(f"{storage.make_folder(folder)}/roster.json", _Numbering(boot_id, slots))
     numbered = [slot for slot in slots if slot.number is not None and not slot.kernel_gpu.excluded]
     return sorted(numbered, key=lambda slot: slot.number or 0)
+
+
+def _addresses(state_dir: str, gpus: list[Gpu]) -> dict[int, str]:
+    """Returns every address that NVML has given since the boot, so that a GPU that fails keeps its place."""
+    folder, boot_id, record = f"{state_dir}/gpus", linux.boot_id(), None
+    with suppress(PermissionError):
+        record = storage.read_record(f"{folder}/addresses.json", _Addresses)
+    stored = record.by_minor if record and record.boot_id == boot_id else {}
+    known = stored | {gpu.minor: gpu.pci for gpu in gpus if gpu.minor is not None and gpu.pci}
+    if known != stored:
+        with suppress(OSError):
+            storage.write_record(f"{storage.make_folder(folder)}/addresses.json", _Addresses(boot_id, known))
+    return known
+
+
+def settle(state_dir: str, slots: list[Slot], gpus: list[Gpu]) -> list[Gpu]:
+    """Returns the GPUs with their final numbers, once NVML has described the `slots`.
+
+    Where the kernel lists no GPUs, only NVML knows their PCI order, which is not that of their minors. A GPU
+    that NVML has never opened comes last, as nvidia-smi does not count it."""
+    if all(slot.kernel_gpu.pci for slot in slots):
+        return gpus
+    known = _addresses(state_dir, gpus)
+
+    def place(minor: int | None) -> tuple[bool, int, str]:
+        pci = "" if minor is None else known.get(minor, "")
+        return not pci, len(pci), pci
+
+    minors = sorted((slot.kernel_gpu.minor for slot in slots), key=place)
+    return sorted((replace(gpu, index=minors.index(gpu.minor)) for gpu in gpus), key=lambda gpu: gpu.index)
