@@ -1,4 +1,4 @@
-"""How GPUs reach each other, from each one's NVLinks and its place in the kernel's PCI tree.
+"""How GPUs reach each other and other devices, from their NVLinks and their places in the PCI tree.
 
 NVML could say this too, but only to a process that has both GPUs open.
 """
@@ -8,6 +8,9 @@ from itertools import combinations, takewhile
 
 from isolators.gpu.inventory import kernel
 from isolators.gpu.model import SWITCH, Gpu, Link
+
+LEVELS = "PIX", "PXB", "PHB", "NODE", "SYS"
+"""The kinds of PCIe path, from the shortest to the longest."""
 
 
 def pcie_level(first: list[str], second: list[str], same_numa_node: bool) -> str:
@@ -20,6 +23,14 @@ def pcie_level(first: list[str], second: list[str], same_numa_node: bool) -> str
     if shared == 1:
         return "PHB"
     return "PIX" if max(len(first), len(second)) <= shared + 1 else "PXB"
+
+
+def level_between(first: str, second: str) -> str:
+    """Names the PCIe path between two PCI addresses. A device that has no address is as far as any can be."""
+    if not first or not second:
+        return LEVELS[-1]
+    same_numa_node = kernel.numa_node(first) == kernel.numa_node(second)
+    return pcie_level(kernel.bridges(first), kernel.bridges(second), same_numa_node)
 
 
 def links(gpus: Sequence[Gpu]) -> list[Link]:
