@@ -5,6 +5,7 @@ The check installs nothing, needs no network and changes no GPU setting. Its tas
 so a GPU that is in use is left alone.
 """
 
+import ctypes
 import subprocess
 import sys
 import tempfile
@@ -16,8 +17,8 @@ import msgspec
 from msgspec import Struct
 
 from executor import __version__
-from executor.config import ConfigFlags, load_config
-from executor.doctor import cuda_kernel, driverless
+from executor.config import Config, ConfigFlags, load_config
+from executor.doctor import cuda_kernel, driverless, fabric, rdma_trial
 from executor.doctor.host import Doctor
 from isolators.base import storage
 from isolators.errors import step
@@ -67,7 +68,25 @@ def _run(name: str, arguments: Sequence[str]) -> Check:
     return Check(name, passed, round(time.monotonic() - began, 2), output[-_OUTPUT_KEPT:].strip())
 
 
-def _run_tasks(config_flags: Sequence[str]) -> Iterator[Check]:
+def _has_verbs_library() -> bool:
+    try:
+        ctypes.CDLL(rdma_trial.LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+def _try_rdma(config_flags: Sequence[str], image: driverless.Driverless) -> Iterator[Check]:
+    flags, trial = [*config_flags, "--rdma=all"], Path(rdma_trial.__file__).read_text()
+    in_image = [*flags, *image.flags, "--", image.python, "-Sc", trial, "nodes"]
+    yield _run("a task opens its RDMA devices", in_image)
+    if _has_verbs_library():
+        # With no image, the task has the host's own library and its providers.
+        on_host = [*flags, "--workdir=/", "--", sys.executable, "-c", trial, "verbs"]
+        yield _run("libibverbs registers memory with each RDMA device", on_host)
+
+
+def _run_tasks(config: Config, config_flags: Sequence[str]) -> Iterator[Check]:
     kernel = Path(cuda_kernel.__file__).read_text()
     tasks = {
         "nvidia-smi lists only the granted GPU": ("1", _ONLY_THE_GRANT),
@@ -80,6 +99,8 @@ def _run_tasks(config_flags: Sequence[str]) -> Iterator[Check]:
             yield _run(
                 name, [*config_flags, *image.flags, f"--gpus={gpus}", "--", image.python, "-Sc", *script]
             )
+        if fabric.offered_adapters(config) and config.filesystem.network != "none":
+            yield from _try_rdma(config_flags, image)
 
 
 def _ask_doctor(doctor: Doctor) -> Check:
@@ -101,7 +122,7 @@ def check_gpus(config_flags: ConfigFlags, state_dir: str, path: str, show: Calla
     checks = [_ask_doctor(doctor)]
     show(checks[0])
     with step("run the checks"):
-        for check in _run_tasks([f"--config={layer}" for layer in config_flags or ()]):
+        for check in _run_tasks(config, [f"--config={layer}" for layer in config_flags or ()]):
             checks.append(check)
             show(check)
     with step(f"write {path}"):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from executor.backends.choice import backend_named
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
-from executor.doctor import restrictions, scheduler
+from executor.doctor import fabric, restrictions, scheduler
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import cdi, cdi_files
 from executor.job.model import Job
@@ -21,10 +21,8 @@ from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import programs
 from isolators.base.cgroups import host_cgroups, placement
 from isolators.base.cgroups.task_cgroups import TaskCgroups
-from isolators.base.paths import is_within
 from isolators.base.units import Size
 from isolators.errors import ASK_DOCTOR, Failure
-from isolators.filesystem import INFINIBAND
 from isolators.gpu import allocator, capabilities, devices, grant
 from isolators.gpu.driver import host_driver, locate
 from isolators.gpu.inventory import kernel
@@ -65,7 +63,7 @@ class Doctor:
             containers += attempt("launch", self._launch)
         findings += containers + attempt("launcher", self._launchers) + attempt("kept", self._kept)
         findings += attempt("scheduler", scheduler.teams_scheduler)
-        return findings + attempt("infiniband", self._infiniband)
+        return findings + attempt("rdma", lambda: fabric.rdma(self._config))
 
     def _module(self) -> Iterator[Finding]:
         self._version = locate.loaded_version(self._config.gpu)
@@ -183,22 +181,6 @@ class Doctor:
                 yield Finding("cdi", "fault", f"{path} is stale: {why}", remedy)
             else:
                 yield Finding("cdi", "ok", f"{path} is current")
-
-    def _infiniband(self) -> Iterator[Finding]:
-        if not os.path.isdir(INFINIBAND):
-            return
-        if any(
-            is_within(INFINIBAND, path) or is_within(path, INFINIBAND)
-            for path in self._config.filesystem.devices
-        ):
-            yield Finding("infiniband", "ok", f"tasks get {INFINIBAND}")
-        else:
-            detail = (
-                f"this host has {INFINIBAND}, but tasks do not get it, so NCCL silently falls back to TCP"
-            )
-            yield Finding(
-                "infiniband", "warning", detail, f'Set filesystem.devices = ["{INFINIBAND}"] in the config.'
-            )
 
     def _cgroups(self) -> Iterator[Finding]:
         TaskCgroups.plan("doctor", (), confined=False)
