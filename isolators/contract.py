@@ -36,7 +36,7 @@ class ContainerConfig(Struct, frozen=True, kw_only=True):
     user: User = User()
     gpus: Sequence[Gpu] = ()
     others: Edits = field(default_factory=Edits)
-    """What the other isolators ask for. Only the GPU isolator is told, so that it can give way."""
+    """What the other isolators ask for. Only the GPU and RDMA isolators are told, so they can give way."""
 
 
 class Isolator(Protocol):

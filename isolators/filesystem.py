@@ -31,6 +31,8 @@ class FilesystemSettings(Settings, frozen=True):
     devices: tuple[str, ...] = ()
     read_only: bool = False
     network: Network = "host"
+    rdma: tuple[str, ...] = ("*",)
+    """Patterns of the names of the RDMA devices that are offered to tasks."""
 
     def __post_init__(self) -> None:
         if not all(path.startswith("/") for path in (*self.devices, *(v.host_path for v in self.volumes))):

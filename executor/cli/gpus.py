@@ -71,9 +71,9 @@ def _print(entries: list[dict[str, Any]]) -> None:
     def use(entry: dict[str, Any]) -> str:
         if shares := entry["shares"]:
             left = Size(max(entry["memory"] - sum(share["memory"] for share in shares), 0))
-            return f"shared, with {left} left: " + ", ".join(
-                f"{s['holder']} {Size(s['memory'])}" for s in shares
-            )
+            promised = f", which is promised to {entry['promised_to']}" if entry["promised_to"] else ""
+            holders = ", ".join(f"{share['holder']} {Size(share['memory'])}" for share in shares)
+            return f"shared, with {left} left{promised}: {holders}"
         words = {
             "occupied": f"occupied by {entry['occupied_by']}",
             "promised": f"promised to {entry['promised_to']}",

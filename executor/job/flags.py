@@ -18,7 +18,7 @@ _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
     *("instances", "gang", "retries", "placement", "priority", "stop_all", "warn_signal", "inherit"),
-    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart", "gpu_memory"),
+    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart", "gpu_memory", "rdma"),
 )
 _ADDED_TO_THE_FILES = (
     *("tmpfs", "devices", "capabilities", "files", "constraints", "publish", "groups", "drop_capabilities"),
@@ -58,6 +58,7 @@ def add_rare_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--security-opt", action="append", metavar="seccomp=unconfined|no-new-privileges[=false]")
     add("--cpuset-cpus", metavar="LIST", help="the CPUs to keep to, such as 0-3,8")
     add("--cpuset-mems", metavar="LIST", help="the NUMA nodes whose memory to use")
+    add("--rdma", metavar="auto|all|none|NAME,...", help="RDMA devices; by default those near its GPUs")
     add("--hostname", metavar="NAME", help="by default the host's")
     add("--add-host", dest="extra_hosts", action="append", metavar="NAME:ADDRESS")
     add("--dns", action="append", metavar="ADDRESS")

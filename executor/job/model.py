@@ -54,6 +54,7 @@ class Job(SchedulingKeys, frozen=True, omit_defaults=True):
         self._check_program()
         self._check_devices()
         self._check_resources()
+        self._check_rdma()
         self._check_stopping()
 
     def _check_texts(self) -> None:

@@ -21,8 +21,8 @@ from isolators.contract import ContainerConfig
 from isolators.edits import Edits
 from isolators.errors import Cause, Failure
 from isolators.gpu import capabilities, extra_devices, grant
-from isolators.gpu.allocator import Unmet
-from isolators.gpu.callers_gpus import callers_gpus
+from isolators.gpu.allocator import Unmet, leasable_gpus
+from isolators.gpu.callers_gpus import callers_gpus, party_of
 from isolators.gpu.devices import Nodes
 from isolators.gpu.driver.compat import Compat, find_compat
 from isolators.gpu.driver.host_driver import driver_roots
@@ -186,6 +186,7 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
         return setup.grant_of([])
     # A Mesos executor's environment is its framework's, and says nothing of the agent's grant.
     callers = callers_gpus(os.environ, setup.found.gpus) if request.granted_gpus is None else None
+    leasable = leasable_gpus(setup.found.gpus, settings.leasable, callers)
     claim = grant.Claim(
         task_id=task_id,
         holder=request.holder,
@@ -193,6 +194,7 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
         unmet=setup.unmet,
         callers=callers,
         memory=int(job.gpu_memory or 0),
+        party=None if job.gpu_memory else party_of(os.environ, job.gpus, leasable),
         is_dry_run=request.dry_run,
     )
     if request.granted_gpus is not None:

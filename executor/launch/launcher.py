@@ -4,6 +4,7 @@ This runs in a child of the supervisor, so it may block, be killed at any point,
 namespaces. What it imports is gone when the task runs.
 """
 
+import os
 import signal
 
 from executor.config import Config
@@ -11,6 +12,14 @@ from executor.job.request import TaskRequest
 from executor.launch.steps import Launch
 from executor.state.records import TaskRecord
 from isolators.base.child import Send
+from isolators.base.storage import list_folder
+from isolators.filesystem import INFINIBAND
+
+
+def _uses_rdma(request: TaskRequest) -> bool:
+    if request.job.rdma != "auto":
+        return request.job.rdma != "none"
+    return bool(request.job.gpus and (os.path.isdir(INFINIBAND) or list_folder("/sys/class/infiniband")))
 
 
 def plan(request: TaskRequest, config: Config) -> dict[str, bool]:
@@ -31,9 +40,10 @@ def plan(request: TaskRequest, config: Config) -> dict[str, bool]:
         "environment": True,
         "volumes": True,
         "output": request.has_output,
-        # These two come before the lease, so that a task holds no GPU while it waits or is refused.
+        # These three come before the lease, so that a task holds no GPU while it waits or is refused.
         "resume": bool(job.resume),
         "network": network == "private" or job.has_own_names or (network == "none" and bool(job.publish)),
+        "rdma": _uses_rdma(request),
         "gpus": True,
         "edits": True,
         "mount_points": request.submitter is not None,

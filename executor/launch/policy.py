@@ -102,6 +102,9 @@ def check_job(job: Job, has_image: bool, config: Config) -> None:
         raise _refusal(f"the capability {name}", "policy.capabilities")
     for entry in job.devices:
         _check_device(split_device(entry)[0], policy.devices)
+    for name in job.rdma_names:
+        if not any(fnmatchcase(name, pattern) for pattern in config.filesystem.rdma):
+            raise _refusal(f"the RDMA device {name}", "filesystem.rdma")
     for name in (volume.host_path for volume in job.volumes if volume.is_managed and volume.host_path):
         if not any(fnmatchcase(name, pattern) for pattern in policy.volumes):
             raise _refusal(f"the named volume {name}", "policy.volumes")

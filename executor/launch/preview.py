@@ -46,6 +46,8 @@ def _mounts(job: Job, config: Config) -> Iterator[Fact]:
 
 def _devices(job: Job, config: Config) -> Iterator[Fact]:
     yield from (("device", os.path.normpath(path)) for path in (*config.filesystem.devices, *job.devices))
+    if job.rdma == "all" or (job.gpus and job.rdma == "auto"):
+        yield from (("device", f"RDMA {pattern}") for pattern in config.filesystem.rdma)
     if job.gpus and config.gpu.nvswitch:
         yield "device", "/dev/nvidia-nvswitch*"
 

@@ -19,6 +19,7 @@ from isolators.base.host_view import HOST_ROOT, HostView
 from isolators.base.paths import is_within
 from isolators.base.storage import read_text
 from isolators.errors import Invalid, blamed_on_the_host
+from isolators.filesystem import INFINIBAND
 
 
 class AgentHost(NamedTuple):
@@ -130,6 +131,10 @@ def find_host(
     private = [state_dir, CONFIG_FOLDER]
     if env.has_own_rootfs:
         _check_rootless_can_mount_proc(view)
+        if config.filesystem.devices or config.policy.devices or os.path.isdir(view.reach(INFINIBAND)):
+            from executor.mesos.host_nodes import bring_nodes
+
+            bring_nodes(config, view)
         # A volume that only happens to hold the driver is still passed on to the task, unless it is
         # HOST_ROOT.
         named_root = config.gpu.driver_root and _driver_root(config.gpu.driver_root, view)

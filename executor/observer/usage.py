@@ -47,7 +47,7 @@ class Hours(Struct):
         sampled = [gpu for gpu in usage.gpus if gpu.busy_seconds is not None]
         self.tasks += 1
         self.gpu_hours_held += sum(gpu.part for gpu in usage.gpus) * usage.seconds * scale
-        self.gpu_hours_used += sum(gpu.busy_seconds or 0 for gpu in sampled) * scale
+        self.gpu_hours_used += sum(gpu.part * (gpu.busy_seconds or 0) for gpu in sampled) * scale
         self.gpu_hours_measured += (
             sum(g.part * (usage.seconds - g.unmeasured_seconds) for g in sampled) * scale
         )

@@ -83,13 +83,18 @@ def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, st
 def _occupied(gpus: Sequence[Gpu], claim: Claim, state_dir: str, library: str) -> dict[str, str]:
     """Says what is in each of these GPUs that another's process occupies, or has left memory in.
 
-    The processes on a GPU that another task has too, as a share or in one party, are that task's."""
+    The processes on a GPU that other tasks hold too may be theirs. Such a GPU counts only if it really lacks
+    the memory for this task's share."""
     if not (gpus := occupancy.suspects(gpus, state_dir)):
         return {}
     others = (lease for lease in Leases(state_dir).of_all_users() if lease.task_id != claim.task_id)
     held = {uuid for lease in others for uuid in lease.held}
-    found = occupancy.look([gpu for gpu in gpus if gpu.uuid not in held], state_dir, library)
-    return {uuid: f"occupied by {what}" for uuid, what in found.items()}
+    found = occupancy.look([gpu for gpu in gpus if claim.memory or gpu.uuid not in held], state_dir, library)
+    return {
+        gpu.uuid: f"occupied by {what}"
+        for gpu in gpus
+        if (what := found.get(gpu.uuid)) and (gpu.uuid not in held or what.memory + claim.memory > gpu.memory)
+    }
 
 
 class AgentsGrant(NamedTuple):

@@ -79,6 +79,9 @@ def _obstacles(mine: Lease, since: float, leases: Sequence[Lease], pool: Sequenc
     # A promise of a share counts as that share. A task that waits for one holds the line like any other.
     earlier = (lease for lease in others if lease.since < since and not (lease.keeper and lease.memory))
     found = {uuid: f"promised to {lease.holder}" for lease in earlier for uuid in lease.awaited}
+    # A member joins its party ahead of the queue, or it would wait for a task that waits for the party.
+    for uuid in (uuid for lease in leases if mine.party and lease.party == mine.party for uuid in lease.held):
+        found.pop(uuid, None)
     shares = shares_in(others)
     for unit in pool:
         if unit.uuid in shares and shares[unit.uuid] + (mine.memory or unit.memory) > unit.memory:
@@ -161,9 +164,9 @@ class Leases:
         return {uuid: ", ".join(holders) for uuid, holders in names.items()}
 
     def promises(self) -> dict[str, str]:
-        """Returns the first task that waits for each GPU which nobody holds."""
+        """Returns the first task that waits for each GPU which nobody holds whole."""
         leases = sorted(self.of_all_users(), key=lambda lease: -lease.since)
-        held = {uuid for lease in leases for uuid in lease.held}
+        held = {uuid for lease in leases if not lease.memory for uuid in lease.held}
         return {uuid: lease.holder for lease in leases for uuid in lease.awaited if uuid not in held}
 
     def is_waiting(self, task_id: str) -> bool:

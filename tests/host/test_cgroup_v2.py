@@ -1,17 +1,11 @@
 """Runs the tests that depend on cgroups again, in a QEMU guest that has only cgroup v2."""
 
-import os
 import shlex
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support import qemu
 
-CHECKOUT = Path(__file__).parents[2]
-KERNEL = CHECKOUT / ".lab/kernel"
-MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 TESTS = [
     *(
         f"tests/host/test_limits.py::test_{name}"
@@ -43,15 +37,6 @@ AS_A_PLAIN_SERVICE = (
     "(cd /sys/fs/cgroup; mkdir -p system.slice/tests.service; echo +memory +pids > cgroup.subtree_control; "
     "echo +memory +pids > system.slice/cgroup.subtree_control; echo $$ > system.slice/tests.service/cgroup.procs)"
 )
-INIT = """mkdir /host
-mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
-mount -t proc proc /host/proc; mount -t sysfs sysfs /host/sys; mount -t devtmpfs dev /host/dev
-mount -t cgroup2 -o nsdelegate cgroup2 /host/sys/fs/cgroup
-for folder in run tmp var/tmp; do mount -t tmpfs tmpfs /host/$folder; done
-mkdir -p /host/dev/pts {keep}; mount -t devpts devpts /host/dev/pts
-{rebind}
-exec switch_root /host /bin/sh -c {script}
-"""
 
 
 @pytest.mark.timeout(1800)
@@ -66,13 +51,7 @@ exec switch_root /host /bin/sh -c {script}
 )
 def test_on_pure_cgroup_v2(folder, tests, count):
     pytest_line = shlex.join([sys.executable, "-m", "pytest", *PYTEST_FLAGS, *tests])
-    script = f"export PATH={shlex.quote(os.environ['PATH'])}; cd {CHECKOUT}; cat /proc/self/cgroup; {AS_A_PLAIN_SERVICE}; {pytest_line}; echo status=$?; busybox poweroff -f"
-    # A checkout under /tmp would be covered by the guest's own.
-    rebind = f"mkdir /all; mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose again /all; mount --bind /all{CHECKOUT} /host{CHECKOUT}"
-    init = INIT.format(script=shlex.quote(script), keep=f"/host{CHECKOUT}", rebind=rebind)
-    command = qemu.command(folder, KERNEL, MODULES, init, {"host": "/", "again": "/"})
-    output = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    ).stdout
+    script = f"cat /proc/self/cgroup; {AS_A_PLAIN_SERVICE}; {pytest_line}; echo status=$?"
+    output = qemu.run_on_our_files(folder, script)
     assert "0::/\n" in output and ":devices:" not in output.partition("0::/")[0], output
     assert f"{count} passed" in output and "status=0" in output, output

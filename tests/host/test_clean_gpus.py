@@ -117,7 +117,7 @@ def test_the_queue_waits_for_a_gpu_that_is_occupied_or_drained(warm, rootfs):
     warm.occupy_gpu(0, "30g"), warm.output("gpuexec", "gpus", "drain", "1")
     assert team.submit(team.ann, NODES, "--gpus=1").stdout == "/dev/nvidia2\n"
     large = team.quick(team.ann, "large", "--gpus=3")
-    team.wait_for_reason("large", "this host has 1")
+    team.wait_for_reason("large", "this host has 1 (GPU 0 is occupied, GPU 1 is drained)")
     assert team.submit(team.bob, NODES, "--gpus=1").stdout == "/dev/nvidia2\n"
     warm.vacate_gpu(0), warm.output("gpuexec", "gpus", "clear")
     assert team.succeed(large)

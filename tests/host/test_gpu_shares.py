@@ -110,8 +110,11 @@ def test_use_and_idleness_are_each_tasks_own_and_a_fault_reaches_all(boot, rootf
     (idles,), (busys,) = idle["gpus"], busy["gpus"]
     assert (idles["part"], idles["busy_seconds"], idles["peak_memory"] >> 30) == (0.5, 0, 1)
     assert (busys["part"], busys["peak_memory"] >> 30) == (0.25, 4) and busys["busy_seconds"] > 0
-    held = host.json("usage")[0]["gpu_hours_held"] * 3600
-    assert held == pytest.approx(idle["seconds"] / 2 + busy["seconds"] / 4, abs=0.01)
+    [hours] = host.json("usage")
+    assert hours["gpu_hours_used"] * 3600 == pytest.approx(busys["busy_seconds"] / 4, abs=0.01)
+    assert hours["gpu_hours_held"] * 3600 == pytest.approx(
+        idle["seconds"] / 2 + busy["seconds"] / 4, abs=0.01
+    )
 
 
 def test_the_queue_packs_shares_and_keeps_room_for_a_whole_gpu(boot, rootfs):
@@ -127,6 +130,23 @@ def test_the_queue_packs_shares_and_keeps_room_for_a_whole_gpu(boot, rootfs):
     team.wait_for_reason("later", f"room is kept for {whole}")
     team.release("sweep")
     assert team.succeed(sweep, whole, later)
+
+
+def test_the_queue_counts_shares_exactly_in_a_gang_and_against_a_limit(boot, rootfs):
+    team = Team(boot(gpus=2), rootfs)
+    assert_refused(team.submit(team.ann, ":", "--gang", "--gpu-memory=25g", "--instances=3"), "room for 2")
+    team.configure("queue.gpus_per_user = 1")
+    assert team.submit(team.ann, ":", "--gang", "--gpu-memory=8g", "--instances=5").returncode == 0
+
+
+def test_a_share_passes_over_a_shared_gpu_whose_memory_a_stranger_has_taken(boot, rootfs):
+    first = start(host := boot(gpus=2), rootfs, "4g", "1g")
+    host.occupy_gpu(0, "30g")
+    assert [host.says(rootfs, NODES, f"--gpu-memory={n}g") for n in (20, 4)] == [
+        ["/dev/nvidia1"],
+        ["/dev/nvidia0"],
+    ]
+    first.communicate("\n")
 
 
 def test_a_task_that_asks_for_mps_is_the_real_daemons_client_or_is_refused(boot, rootfs):

@@ -188,8 +188,6 @@ def test_other_devices(boot, rootfs):
     host = boot()
     host.sh("mkdir /dev/infiniband; mknod -m 666 /dev/infiniband/uverbs0 c 231 192")
     assert host.says(rootfs, "probe open /dev/infiniband/uverbs0") == ["/dev/infiniband/uverbs0 absent"]
-    assert "NCCL silently falls back to TCP" in host.gpuexec("doctor").stdout
     host.configure('filesystem.devices = ["/dev/infiniband", "/dev/not-on-this-host"]')
     assert host.says(rootfs, "probe open /dev/infiniband/uverbs0") == ["/dev/infiniband/uverbs0 allowed"]
-    assert "NCCL" not in host.gpuexec("doctor").stdout
     assert_refused(host.run(rootfs, ":", "--device", "/dev/nvidia0"), "comes only with a grant")

@@ -55,10 +55,12 @@ def test_an_agent_with_the_printed_flags_runs_shares_beside_whole_gpus(new_fleet
     nodes = [eventually(lambda job=job: host.output("gpuexec", "logs", job)).split()[0] for job in jobs]
     assert nodes == ["/dev/nvidia1", "/dev/nvidia1", "/dev/nvidia2"]
     assert submit("--gpus=2", *NODES).stdout == "/dev/nvidia0 /dev/nvidia3\n"
-    assert_refused(submit("--gpu-memory=11g", "--wait=1s", "--", "true"), "11264 MiB of one shared GPU")
+    assert_refused(submit("--gpu-memory=11g", "--wait=1s", "--", "true"), "11264 MiB of one GPU")
     result = submit("--gpu-memory=2g", "--", "allocate", "3g", "hold")
     assert result.returncode == 137 and "more than its share of 2 GiB" in result.stderr
     assert [fleet.states(job) for job in jobs] == [["running"]] * 3
     [agent] = host.json("gpus", f"--master={fleet.address}")["agents"]
     assert sorted(holder["gpu_memory"] >> 30 for holder in agent["holders"]) == [8, 24, 30]
     assert host.gpuexec("kill", *jobs).returncode == 0
+    host.output("gpuexec", "gpus", "drain", "1")
+    assert submit("--gpu-memory=4g", *NODES).stdout == "/dev/nvidia2\n"

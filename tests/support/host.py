@@ -34,6 +34,15 @@ from isolators.base.shadow import shadow
 shadow(sys.argv[1], set(os.listdir(sys.argv[1])) - set(sys.argv[2:]))"""
 
 
+def opening_gpuexec_to_users(reach=Path):
+    """Yields the commands that let every user of a simulated host read gpuexec and its Python."""
+    needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, host_cgroups.__file__)]
+    for folder in sorted({folder for path in needed for folder in path.parents}):
+        if not reach(folder).stat().st_mode & 0o001:
+            names = [path.relative_to(folder).parts[0] for path in needed if folder in path.parents]
+            yield "python", "-c", _EXPOSE, str(folder), *names
+
+
 class Host(GpuHost):
     """Here `run` runs a task, and `call` a command."""
 
@@ -46,11 +55,8 @@ class Host(GpuHost):
 
     def as_user(self, uid):
         """The same host for a user who is not root, and whose home is the copy's `folder`."""
-        needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, host_cgroups.__file__)]
-        for folder in sorted({folder for path in needed for folder in path.parents}):
-            if not self.path(folder).stat().st_mode & 0o001:
-                names = [path.relative_to(folder).parts[0] for path in needed if folder in path.parents]
-                self.output("python", "-c", _EXPOSE, folder, *names)
+        for command in opening_gpuexec_to_users(self.path):
+            self.output(*command)
         user = copy.copy(self)
         user.folder = self.folder / f"home-{uid}"
         user.folder.mkdir(exist_ok=True), os.chown(user.folder, uid, uid)

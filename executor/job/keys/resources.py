@@ -14,6 +14,7 @@ from isolators.resources import ResourceRequest, ResourceSettings, RlimitValue, 
 
 _LEAST_MEMORY = Size(6 << 20)
 _LEAST_CPUS, _MOST_CPUS = 0.01, 100_000
+_RDMA_WORDS = "auto", "all", "none"
 _CPUSET = r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*"
 _LEAST_SHARE = Size(64 << 20)
 
@@ -24,6 +25,7 @@ class ResourceKeys(ContainerKeys, frozen=True):
     requires: Needs = Needs()
     imex_channels: tuple[int, ...] = ()
     near_gpus: bool = False
+    rdma: str = "auto"
 
     cpus: float | None = None
     cpu_shares: int | None = None
@@ -58,6 +60,16 @@ class ResourceKeys(ContainerKeys, frozen=True):
         for numbers in (self.cpuset_cpus, self.cpuset_mems):
             if numbers and not re.fullmatch(_CPUSET, numbers):
                 raise ValueError(f"{numbers[:80]!r} is not a cpuset; write one like 0-3,8")
+
+    def _check_rdma(self) -> None:
+        for name in self.rdma_names:
+            if name in _RDMA_WORDS or not re.fullmatch(r"[\w.-]{1,63}", name, re.ASCII):
+                raise ValueError(f"`rdma` is {self.rdma[:80]!r}; write auto, all, none, or names like mlx5_0")
+
+    @property
+    def rdma_names(self) -> list[str]:
+        """The RDMA devices that the job asks for by name."""
+        return [] if self.rdma in _RDMA_WORDS else self.rdma.split(",")
 
     def resources(self, defaults: ResourceSettings) -> ResourceRequest:
         """Returns the task's limits: the job's own, and the config's wherever the job sets none."""

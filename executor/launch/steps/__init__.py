@@ -62,9 +62,10 @@ class Launch:
         keeps the container up, and the second takes the lock on a resume folder."""
         self.request, self.job, self.config, self.record = request, request.job, config, record
         self.lifeline, self.lock_socket = lifeline, lock_socket
-        # These stay as they are for a task that has no plugins, no network of its own, or no driver.
+        # These stay as they are for a task that has no plugins, no network of its own, no RDMA or no driver.
         self.plugins: Sequence[Isolator] = ()
         self.network: Isolator | None = None
+        self.rdma: Isolator | None = None
         self.grant: Grant | None = None
 
     @property

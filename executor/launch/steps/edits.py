@@ -60,6 +60,12 @@ def run(launch: Launch) -> None:
         name = f"{plugin.name} plugin" if plugin.name in by_isolator else plugin.name
         by_isolator[name] = plugin.prepare(container)
     by_isolator[_GPU] = _gpu_edits(launch, merge(by_isolator))
+    if launch.rdma:
+        # This one follows even that, since it must know every device that the task has been given.
+        name = launch.rdma.name
+        if name in by_isolator:
+            by_isolator[f"{name} plugin"] = by_isolator.pop(name)
+        by_isolator[name] = launch.rdma.prepare(replace(container, others=merge(by_isolator)))
     # A plugin cannot know an image's links, and must not cover another isolator's mount through a link.
     edits = merge(by_isolator, launch.rootfs.resolved) if launch.plugins else merge(by_isolator)
     launch.by_isolator, launch.edits = by_isolator, edits

@@ -202,7 +202,7 @@ class _Decider:
         """Returns how many of `count` instances keep within the user's limit of GPUs."""
         if not job.gpus or (limit := self._situation.most_gpus.get(job.user)) is None:
             return count
-        allowed = max(int((limit - held[job.user]) // job.gpus), 0)
+        allowed = max(capacity({"gpus": limit - held[job.user]}, {"gpus": job.gpus}), 0)
         return min(allowed, count) if allowed >= job.at_once else 0
 
     def _could_ever_fit(self, job: Waiting) -> bool:

@@ -112,6 +112,8 @@ class Instance(Struct, omit_defaults=True):
     moves: int = 0
     misfires: int = 0
     ports: dict[str, int] = {}
+    shared_gpu: str | None = None
+    """Under Mesos, the resource that the latest attempt has its share of a GPU from."""
     healthy: bool | None = None
     trouble: str | None = None
     """What the executor has said of a process that cannot be killed."""

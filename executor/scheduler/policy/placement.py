@@ -12,7 +12,7 @@ from executor.scheduler.policy.attributes import Attributes, Constraint
 
 _UNITS = {
     "gpus": "GPUs",
-    GPU_MEMORY: "MiB of one shared GPU",
+    GPU_MEMORY: "MiB of one GPU that its agent offers in shares",
     "cpus": "CPUs",
     "mem": "MiB of memory",
     "disk": "MiB of disk",
@@ -123,10 +123,14 @@ def shortfall(demand: Demand, count: int, rooms: Sequence[Room], noun: str) -> s
     which = f"{noun} that meets its constraints" if demand.constraints else noun
     for name, value in demand.needs.items():
         most = max(room.free.get(name, 0) for room in rooms)
+        most = math.floor(most) if name == "gpus" else most
         if value and not (rooms := [room for room in rooms if capacity(room.free, {name: value})]):
             unit = _UNITS.get(name, "of the GPUs that suit it")
             unit = re.sub(r"^(\w+)s\b", r"\1", unit) if value == 1 else unit
             has = f"this host has {most:.15g}" if is_host else f"the largest {which} has {most:.15g}"
+            if name == "gpus" and value % 1:
+                free = " free" * (noun == "offer")
+                return f"the task needs a share of {value:.0%} of one GPU, and none has that{free}"
             return f"the task needs {value:.15g} {unit}; {has}{' free' * (is_host and noun == 'offer')}"
         if name == "gpus" and value:
             which = f"{noun} with enough GPUs"

@@ -14,7 +14,7 @@ from executor.job.model import Job
 from executor.mesos.wire import TaskStatus
 from executor.scheduler.policy import placement
 from executor.scheduler.policy.decision import Decision
-from executor.scheduler.policy.instance import ENDING_STATES, Agent, Fate, ending_of
+from executor.scheduler.policy.instance import ENDING_STATES, Agent, Fate, Instance, ending_of
 from executor.scheduler.policy.situation import Machine, Situation
 from executor.scheduler.protocol import FileEntry
 from executor.scheduler.store.active import ActiveJob, Shun
@@ -82,6 +82,8 @@ class Pool(ABC):
         """Whether something has happened that calls for a new decision."""
         self.problem: Failure | None = None
         """Why no task can be launched just now."""
+        self.out_of_use = ""
+        """Names the GPUs that no job can have just now, where the pool knows them."""
         self.login = Login()
         self.paused_until = self._last_news = 0.0
 
@@ -114,7 +116,7 @@ class Pool(ABC):
     def is_ready_for(self, job: ActiveJob) -> bool:
         return True
 
-    def on_bad_gpu(self, job: ActiveJob, agent: Agent, why: str) -> None:
+    def on_bad_gpu(self, job: ActiveJob, instance: Instance, why: str) -> None:
         """Is told that one of the job's tasks has ended because a GPU was not fit for use."""
         return
 
@@ -157,7 +159,7 @@ class Pool(ABC):
         )
         self._shun(job, instance.agent, ending.fate, instance.has_run)
         if ending.fate is Fate.GPU_FAULT:
-            self.on_bad_gpu(job, instance.agent, ending.message)
+            self.on_bad_gpu(job, instance, ending.message)
         if ending.fate is Fate.MISFIRE:
             self.paused_until = time.monotonic() + _MISFIRE_PAUSE
         job.progress.end(instance, ending, ending.fate is Fate.HOST and self._has_choice(job))

@@ -148,4 +148,5 @@ class Line:
             return self.pool.problem.problem, True
         if self.decided is None or (waiting := self.waiting.get(job.id)) is None:
             return "the scheduler is about to look for room", False
-        return self.decided.reasons.why(waiting), not self.decided.reasons.awaits_an_offer(waiting)
+        aside = f" ({self.pool.out_of_use})" if self.pool.out_of_use and waiting.gpus else ""
+        return self.decided.reasons.why(waiting) + aside, not self.decided.reasons.awaits_an_offer(waiting)

@@ -114,7 +114,7 @@ class _Reading:
         if unknown or not self._found.cuda_version:
             self._ask(unknown)
         gpus = [gpu for board in self._boards.values() for gpu in board if not kernel.is_closed_instance(gpu)]
-        self._found.gpus = _as_listed(gpus, self._state_dir)
+        self._found.gpus = _as_listed(numbering.settle(self._state_dir, slots, gpus), self._state_dir)
         return self._found
 
 

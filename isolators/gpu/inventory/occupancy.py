@@ -42,6 +42,10 @@ class Occupancy(storage.Record):
     leftover: int = 0
     """The memory that is in use, and that no process accounts for."""
 
+    @property
+    def memory(self) -> int:
+        return self.leftover + sum(each.memory or 0 for each in self.occupants)
+
     def __str__(self) -> str:
         if not self.occupants:
             return f"{Size(self.leftover)} of memory that no process accounts for"
@@ -102,7 +106,7 @@ def suspects(gpus: Sequence[Gpu], state_dir: str) -> Sequence[Gpu]:
 
 
 def look(gpus: Sequence[Gpu], state_dir: str, library: str) -> dict[str, Occupancy]:
-    """Asks NVML what occupies each of these unleased GPUs, and returns that by UUID."""
+    """Asks NVML what occupies each of these GPUs, and returns that by UUID."""
     if not gpus:
         return {}
     from isolators.gpu.inventory import processes

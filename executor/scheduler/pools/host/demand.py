@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from executor.config import Config
 from executor.job.model import Job
 from executor.scheduler.policy import attributes
-from executor.scheduler.policy.amounts import Amounts, rounded_up
+from executor.scheduler.policy.amounts import Amounts, rounded_down, rounded_up
 from executor.scheduler.policy.placement import HOST, SOME_GPUS, Demand, Room
 from executor.scheduler.pools.host.survey import Survey, as_if_mended, cpus
 from isolators.errors import Failure
@@ -61,7 +61,11 @@ def _gpus(job: Job, survey: Survey, config: Config, variables: Mapping[str, str]
     needed: float = pool.needed
     if job.gpu_memory:
         # The queue counts a share as that part of the smallest GPU that could have it.
-        needed = rounded_up(job.gpu_memory / min(gpu.memory for gpu in pool.gpus))
+        smallest = min(gpu.memory for gpu in pool.gpus)
+        needed = rounded_up(job.gpu_memory / smallest)
+        if job.gang:
+            # A gang must really fit when the count says so, so it also counts what its shares leave unusable.
+            needed = rounded_down(1 / (smallest // job.gpu_memory))
     uuids = sorted(gpu.uuid for gpu in pool.gpus)
     is_any = len(uuids) == len(units_of(survey, gpus))
     return {"gpus": needed} | ({} if is_any else {SOME_GPUS + ",".join(uuids): needed})

@@ -129,6 +129,12 @@ class HostPool(Pool):
             for gpu in gpus
             if gpu.uuid not in self._occupied and not allocator.objection(gpu, lambda _: None)
         ]
+        self.out_of_use = ", ".join(
+            f"GPU {gpu.label} is "
+            + ("drained" if gpu.drained else "occupied" if gpu.uuid in self._occupied else "faulty")
+            for gpu in gpus
+            if gpu not in self._units
+        )
         self._unheld = {gpu.uuid for gpu in self._units} - taken - self._shares.keys()
         awaited = {uuid for lease in self._promises.earlier for uuid in lease.awaited}
         self._free = [gpu for gpu in self._units if gpu.uuid in self._unheld - awaited]

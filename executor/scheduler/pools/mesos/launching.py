@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executor.job.model import Job
+from executor.mesos.gpu_shares import gpu_of
 from executor.mesos.owner import BAD_GPU, OWN_RIGHTS, SUBMITTER
 from executor.mesos.wire import Label, Labels
 from executor.scheduler.policy.instance import Agent, task_id_of
@@ -52,5 +53,9 @@ def launch_on(
     tasks = builder.build(members)
     for member, task in zip(members, tasks, strict=True):
         named = task.get("discovery", {}).get("ports", {}).get("ports", ())
-        job.progress.instances[member.number].ports = {port["name"]: port["number"] for port in named}
+        instance = job.progress.instances[member.number]
+        instance.ports = {port["name"]: port["number"] for port in named}
+        instance.shared_gpu = next(
+            (r["name"] for r in task["resources"] if gpu_of(r["name"]) is not None), None
+        )
     return [*tasks]

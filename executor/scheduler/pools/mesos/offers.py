@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from executor.scheduler.policy import attributes
 from executor.scheduler.policy.amounts import Amounts, least, minus, most, plus
 from executor.scheduler.policy.placement import Room
 from executor.scheduler.policy.situation import Machine
 from executor.scheduler.pools.mesos.api.wire import ListedAgent, Offer, Unavailability
-from executor.scheduler.pools.mesos.resources import OfferedResources, open_to, with_largest_share
+from executor.scheduler.pools.mesos.resources import OfferedResources, Resource, open_to, with_largest_share
 
 # The master's list may be this much behind what the framework has just launched or heard end.
 _LAG_SECONDS = 1.0
@@ -63,12 +65,23 @@ class OfferBook:
         self._agents: dict[str, _Agent] = {}
         self._held: dict[str, list[Offer]] = {}
         self._held_since: dict[str, float] = {}
+        self._aside: dict[tuple[str, str], float] = {}
         self.images = defaultdict[str, set[str]](set)
         """The labels of the images that have run on each agent."""
 
+    def set_aside(self, agent_id: str, resource: str, until: float) -> None:
+        """Takes one of an agent's resources for absent, in the offers and listings that come until then."""
+        self._aside[agent_id, resource] = until
+
+    def _usable(self, agent_id: str, resources: Iterable[Resource], now: float) -> list[Resource]:
+        return [each for each in resources if self._aside.get((agent_id, each["name"]), 0) <= now]
+
     def add(self, offers: Iterable[Offer], now: float) -> None:
         for offer in offers:
-            self._held.setdefault(agent_id := offer.agent_id.value, []).append(offer)
+            agent_id = offer.agent_id.value
+            if self._aside:
+                offer = replace(offer, resources=self._usable(agent_id, offer.resources, now))
+            self._held.setdefault(agent_id, []).append(offer)
             self._held_since.setdefault(agent_id, now)
             room = Lot.of(self._held[agent_id]).room
             agent = self._agents.setdefault(agent_id, _Agent(room.attributes))
@@ -120,7 +133,9 @@ class OfferBook:
             agents[info.id.value] = agent = self._agents.get(info.id.value) or _Agent(known)
             agent.attributes, agent.total = (
                 known,
-                with_largest_share(open_to(self._role, each.total_resources)),
+                with_largest_share(
+                    open_to(self._role, self._usable(info.id.value, each.total_resources, asked_at))
+                ),
             )
             agent.is_active = each.active and not each.deactivated and not each.drain_info
             if agent.changed_at + _LAG_SECONDS < asked_at:

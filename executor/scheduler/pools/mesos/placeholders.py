@@ -40,7 +40,7 @@ class Placeholders:
     def needed_after(self, failed: StoredJob, agent: Agent, why: str) -> tuple[StoredJob, bytes] | None:
         """Returns a job, with its keys, that finds the bad one among the GPUs that `failed` has had."""
         gpus = int(failed.demand.needs.get("gpus", 0))
-        if time.monotonic() < self._sent_at.get(agent.id, -math.inf) + _SETTLE_SECONDS:
+        if not gpus or time.monotonic() < self._sent_at.get(agent.id, -math.inf) + _SETTLE_SECONDS:
             return None
         self._sent_at[agent.id] = time.monotonic()
         keys = {"name": "bad-gpu", "command": "true", "gpus": 1, "cpus": 0.01, "memory": "32m"}

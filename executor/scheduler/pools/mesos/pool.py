@@ -13,9 +13,9 @@ import msgspec
 
 from executor.job.model import Job
 from executor.scheduler.policy.decision import Decision
-from executor.scheduler.policy.instance import Agent
+from executor.scheduler.policy.instance import Instance
 from executor.scheduler.policy.situation import Machine, Situation
-from executor.scheduler.pools.base import Board, Launcher, Pool
+from executor.scheduler.pools.base import SHUN_SECONDS, Board, Launcher, Pool
 from executor.scheduler.pools.mesos import launching, locality
 from executor.scheduler.pools.mesos.api.master import Master
 from executor.scheduler.pools.mesos.api.subscription import framework_info
@@ -259,15 +259,20 @@ class MesosPool(Pool):
     def machines(self, now: float) -> list[Machine]:
         return without_bad_gpus(self.book.machines(now), self.live.values())
 
-    def on_bad_gpu(self, job: ActiveJob, agent: Agent, why: str) -> None:
+    def on_bad_gpu(self, job: ActiveJob, instance: Instance, why: str) -> None:
+        agent, now = instance.agent, time.monotonic()
+        assert agent
         if job.stored.holds_bad_gpu:
             # The agent's executor is too old to know of placeholders.
             job.progress.stop()
-        elif job.stored.demand.needs.get("gpus"):
-            if placeholder := self._placeholders.needed_after(job.stored, agent, why):
-                self.board.post(partial(self.board.add, *placeholder))
-            # The placeholder goes first, so the job can soon have that agent's other GPUs.
-            job.shuns[agent.id] = Shun(time.monotonic() + _PLACEHOLDERS_LEAD_SECONDS, True)
+            return
+        if instance.shared_gpu:
+            # The scheduler itself chooses a share's GPU, so it needs no placeholder to avoid one.
+            self.book.set_aside(agent.id, instance.shared_gpu, now + SHUN_SECONDS)
+        elif placeholder := self._placeholders.needed_after(job.stored, agent, why):
+            self.board.post(partial(self.board.add, *placeholder))
+        # The job can soon have that agent's other GPUs.
+        job.shuns[agent.id] = Shun(now + _PLACEHOLDERS_LEAD_SECONDS, True)
 
     def launcher(self, stored: StoredJob, job: Job) -> Launcher:
         builder = launching.builder_for(stored, job)
