@@ -45,6 +45,7 @@ class Launched(Message, kw_only=True):
     docker_check: DockerCheck | None = None
     unenforced_limits: tuple[str, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    part_of_gpus: float = 1.0
     devices: tuple[Device, ...] = ()
     driver_version: str = ""
     driver_volume: str = ""

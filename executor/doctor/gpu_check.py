@@ -35,6 +35,21 @@ if listed.returncode or len(boards) != 1 or granted not in listed.stdout:
     sys.exit(f"nvidia-smi should list {granted} alone")
 """
 _WITH_NO_ENVIRONMENT = "import os, sys; os.execve(sys.executable, [sys.executable, '-Sc', sys.argv[1]], {})"
+_PAST_ITS_SHARE = """
+import ctypes, sys, time
+cuda, context, memory = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+def allocate(gib):
+    return cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(int(gib * 2**30)))
+if error := cuda.cuInit(0) or cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0) or allocate(0.25):
+    sys.exit(f"CUDA error {error} within the share")
+time.sleep(3)
+print("within its share, it runs", flush=True)
+if allocate(2) == 2:
+    sys.exit(print("the driver refuses more"))
+time.sleep(10)
+sys.exit("it has kept more than its share for 10 s")
+"""
+_KILLED = 137
 _NOTHING = """
 import glob, sys
 if found := glob.glob("/dev/nvidia*") + glob.glob("/usr/local/nvidia/*"):
@@ -51,7 +66,8 @@ class Check(Struct, frozen=True):
     output: str
 
 
-def _run(name: str, arguments: Sequence[str]) -> Check:
+def _run(name: str, arguments: Sequence[str], killed_after: str | None = None) -> Check:
+    """Runs one task, which passes if it exits 0, or if it is killed once it has printed `killed_after`."""
     began = time.monotonic()
     try:
         result = subprocess.run(
@@ -62,7 +78,8 @@ def _run(name: str, arguments: Sequence[str]) -> Check:
             timeout=_TASK_SECONDS,
             check=False,
         )
-        passed, output = result.returncode == 0, result.stdout.decode(errors="replace")
+        output, code = result.stdout.decode(errors="replace"), result.returncode
+        passed = code == 0 or bool(code == _KILLED and killed_after and killed_after in output)
     except subprocess.TimeoutExpired:
         passed, output = False, f"the task did not end within {_TASK_SECONDS} s"
     return Check(name, passed, round(time.monotonic() - began, 2), output[-_OUTPUT_KEPT:].strip())
@@ -99,6 +116,8 @@ def _run_tasks(config: Config, config_flags: Sequence[str]) -> Iterator[Check]:
             yield _run(
                 name, [*config_flags, *image.flags, f"--gpus={gpus}", "--", image.python, "-Sc", *script]
             )
+        share = [*config_flags, *image.flags, "--gpu-memory=2g", "--", image.python, "-Sc", _PAST_ITS_SHARE]
+        yield _run("a task cannot keep more than its share of a GPU", share, "within its share, it runs")
         if fabric.offered_adapters(config) and config.filesystem.network != "none":
             yield from _try_rdma(config_flags, image)
 

@@ -136,6 +136,10 @@ class Doctor:
         for gpu in found.gpus:
             if gpu.fault and (failure := allocator.objection(gpu, lambda _: None)):
                 yield fault("gpus", failure)
+        for gpu in (gpu for gpu in found.gpus if gpu.drained and not gpu.mig):
+            yield Finding(
+                "gpus", "warning", f"{gpu} is drained: {gpu.drained}", "`gpuexec gpus clear` undoes that."
+            )
         for name in () if settings.leasable == "all" else settings.leasable:
             if not any(gpu.is_called(name) for gpu in found.gpus):
                 yield Finding(

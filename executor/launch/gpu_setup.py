@@ -22,7 +22,7 @@ from isolators.edits import Edits
 from isolators.errors import Cause, Failure
 from isolators.gpu import capabilities, extra_devices, grant
 from isolators.gpu.allocator import Unmet, leasable_gpus
-from isolators.gpu.callers_gpus import callers_gpus, party_of
+from isolators.gpu.callers_gpus import callers_gpus, party_of, ranks_here
 from isolators.gpu.devices import Nodes
 from isolators.gpu.driver.compat import Compat, find_compat
 from isolators.gpu.driver.host_driver import driver_roots
@@ -210,6 +210,9 @@ def acquire_gpus(request: TaskRequest, config: Config, container: ContainerConfi
             return acquire_gpus(request, config, container)
     log.info("granted: %s", ", ".join(map(str, gpus)))
     granted_now = setup.grant_of(gpus, job.imex_channels, _trust(request, config))
+    if claim.memory or claim.party:
+        part = claim.memory / gpus[0].memory if claim.memory else 1 / ranks_here(os.environ)
+        granted_now = replace(granted_now, part=part)
     if not any(name.startswith("CUDA_MPS_") for name in container.env):
         return granted_now
     from isolators.gpu import mps

@@ -11,7 +11,7 @@ class GpuUse(Struct):
     """The GPU's utilisation, summed over the time for which the task held it."""
     peak_memory: int | None = None
     part: float = 1.0
-    """How much of the GPU the task has held. It is under 1 for a share."""
+    """How much of the GPU the task has held. It is under 1 for a share, and for one of a step's ranks."""
     unmeasured_seconds: float = 0.0
     """The time for which nothing sampled the GPU, and which `busy_seconds` therefore leaves out."""
 

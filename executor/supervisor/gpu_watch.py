@@ -74,9 +74,9 @@ class GpuWatch:
         settings = config.gpu
         self._settings, self._state_dir = settings, task.request.state_dir
         self._can_quarantine = task.request.has_lasting_state
-        self.health = Health(settings.health, container.gpus, memory := task.request.job.gpu_memory)
+        self.health = Health(settings.health, container.gpus, container.part_of_gpus)
         self._share = self._share_watch = None
-        if memory:
+        if memory := task.request.job.gpu_memory:
             # The supervisor has imported this while the launcher worked.
             from executor.supervisor.gpu_share import ShareWatch
 

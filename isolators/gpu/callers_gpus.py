@@ -98,3 +98,9 @@ def party_of(env: Mapping[str, str], request: GpuRequest, allowed: Sequence[Gpu]
     boards = {gpu.board_uuid for gpu in allowed}
     wants_all = request.count is None or request.count >= max(len(boards), 2)
     return f"Slurm step {job}.{step}" if wants_all else None
+
+
+def ranks_here(env: Mapping[str, str]) -> float:
+    """Returns how many of a Slurm step's ranks run on one of its nodes, on average."""
+    ranks = _number(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "")) or 1
+    return max(ranks / (_number(env.get("SLURM_STEP_NUM_NODES", "")) or 1), 1)

@@ -31,6 +31,8 @@ class Grant(Struct, frozen=True, kw_only=True):
     as_uuids: bool
     """Whether CUDA_VISIBLE_DEVICES names the GPUs by UUID, and not by position."""
     host_files: list[Mount] = []
+    part: float = 1.0
+    """How much of each GPU counts as this task's. It is less for a share, and for one rank of several."""
     mps_folder: Mount | None = None
 
 

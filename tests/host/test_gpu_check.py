@@ -22,7 +22,7 @@ def test_the_single_file_checks_a_host_and_its_report_is_replayed(boot, folder):
     host = boot(gpus=GPUS, nvlinks=[[0, 1, 6]], layout="debian", libraries=libraries, **real_nvml("535"))
     result = host.call("env", "-i", "PATH=/usr/bin:/bin", folder / "gpuexec", "gpus", "check", cwd=folder)
     report = json.loads((path := folder / "gpuexec-report.json").read_text())
-    doctor, smi, kernel, nothing = report["checks"]
+    doctor, smi, kernel, nothing, share = report["checks"]
     assert (result.returncode, doctor["passed"], "fallen off the PCI bus" in doctor["output"]) == (
         1,
         False,
@@ -31,7 +31,10 @@ def test_the_single_file_checks_a_host_and_its_report_is_replayed(boot, folder):
     assert (smi["passed"], GPUS[0]["uuid"] in smi["output"], nothing["passed"]) == (True, True, True)
     # It has loaded the simulated libcuda and started it, and that can do no more.
     assert (kernel["passed"], "this libcuda has no cuModuleLoadData" in kernel["output"]) == (False, True)
-    assert result.stdout.count("PASS  ") == result.stdout.count("FAIL  ") == 2 and str(path) in result.stdout
+    assert share["passed"] and "more than its share of 2 GiB" in share["output"], share
+    assert (result.stdout.count("PASS  "), result.stdout.count("FAIL  ")) == (3, 2) and str(
+        path
+    ) in result.stdout
 
     replayed = boot(**report)
     assert replayed.json("gpus") == host.json("gpus")

@@ -37,6 +37,8 @@ def test_ranks_run_together_on_all_the_gpus_or_on_one_each(slurm, rootfs, gpus, 
     assert_refused(slurm.run(rootfs, ":", "--gpus=1"), "0 are free")
     assert (step.communicate("\n")[0], step.returncode) == ("", 0)
     assert holders(slurm) == [None, None]
+    ranks = [task for task in slurm.json("ps", "--all") if task["gpus"]][:2]
+    assert sum(gpu["part"] for task in ranks for gpu in task["usage"]["gpus"]) == 2
 
 
 def test_a_step_holds_its_gpus_until_its_last_rank_ends_and_a_late_rank_passes_the_queue(boot, rootfs):

@@ -56,6 +56,7 @@ def _report(launch: Launch, started: Launched) -> Launched:
     return replace(
         report,
         gpus=tuple(grant.gpus),
+        part_of_gpus=grant.part,
         devices=tuple(grant.devices),
         driver_version=grant.driver.version,
         driver_volume=grant.driver.path,

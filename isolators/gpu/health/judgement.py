@@ -76,16 +76,16 @@ class Usage(Struct):
     mean_utilization: float | None = None
     peak_memory: int | None = None
     part: float = 1.0
-    """How much of the GPU the task has had, by its memory."""
+    """How much of the GPU counts as the task's."""
 
 
 class Health:
     """The operator's policy, applied to one task's GPUs."""
 
-    def __init__(self, settings: HealthSettings, gpus: Sequence[Gpu], share: int | None = None) -> None:
+    def __init__(self, settings: HealthSettings, gpus: Sequence[Gpu], part: float = 1.0) -> None:
         self._settings = settings
         self._gpus = gpus
-        self.usage = {gpu.uuid: Usage(gpu.uuid, part=share / gpu.memory if share else 1.0) for gpu in gpus}
+        self.usage = {gpu.uuid: Usage(gpu.uuid, part=part) for gpu in gpus}
         self.latest: dict[str, Sample] = {}
         self.notes: list[str] = []
 
