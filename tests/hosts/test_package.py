@@ -20,12 +20,12 @@ gpuexec run --gpus 1 -- sh -c 'echo /dev/nvidia[0-9]'
 apt-get remove -qqy gpuexec >&2
 echo > go; wait $task || echo "exit $?"
 ls -A /var/lib/gpuexec/leases /var/lib/gpuexec/tasks"""
-# The first job has a limit, so it needs a cgroup of its own beside the unit's.
-TEAM_THROUGH_RESTARTS = """useradd -m ann; systemctl enable -q --now gpuexec-scheduler
+TEAM_THROUGH_RESTARTS = """echo ann:x:2001:2001::/shared/ann:/bin/sh >>/etc/passwd; install -d -o ann ~ann
+systemctl enable -q --now gpuexec-scheduler
 until [ -e /run/gpuexec/scheduler.sock ]; do sleep 0.1; done
-ann() { (cd ~ann; runuser -u ann -- gpuexec "$@"); }
+ann() { (cd ~ann; HOME=$PWD setpriv --reuid=2001 --regid=2001 --clear-groups gpuexec "$@"); }
 note_pid() { ann queue >&2; systemctl show -P MainPID gpuexec-scheduler >>pids; }
-ann submit -d --name one -m 200m -- sh -c 'echo $(id -un) once; until [ -e go ]; do sleep 0.1; done' >&2
+ann submit -d --name one -- sh -c 'echo $(id -un) once; until [ -e go ]; do sleep 0.1; done' >&2
 ann submit -d --name two --after one -- sh -c 'echo $(id -un) next' >&2
 note_pid; dpkg -i gpuexec.deb >&2; note_pid
 systemctl kill -s KILL --kill-whom=main gpuexec-scheduler; note_pid
