@@ -120,7 +120,8 @@ def test_a_job_that_the_releases_client_is_running_is_taken_over(new_cluster, fo
     assert [(row["state"], row["id"]) for row in host.json("queue")] == [("running", job), ("waiting", job)]
     assert not clients()
     (folder / "go").touch()
-    assert host.gpuexec("wait", job).stdout == "0\n"
+    result = host.gpuexec("wait", job)
+    assert result.stdout == "0\n", result.stderr
     assert (folder / "runs").read_text().split() == ["0", "1"]
     assert [path.read_text() for path in folder.glob("out/*/token")] == ["kept\n"] * 2
     cluster.wait_until_no_framework()

@@ -37,9 +37,8 @@ class Team:
         """Leaves the host as if it had never had a scheduler."""
         if self.process.poll() is not None:
             self.start()
-        if unfinished := [job["id"] for job in self.host.json("queue")]:
-            self.host.gpuexec("kill", *set(unfinished))
-        eventually(lambda: not self.host.json("ps", "--jobs"), "every job to end")
+        if jobs := [job["id"] for job in self.host.json("ps", "--jobs")]:
+            self.host.output("gpuexec", "rm", "--force", *jobs)
         self.process.terminate()
         assert self.process.wait(60) == 0 and "Traceback" not in self.log.read_text(), self.log.read_text()
         assert not self.host.path(TEAMS_SOCKET).exists()

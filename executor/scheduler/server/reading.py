@@ -67,7 +67,7 @@ class Reading:
 
     def read(self, stored: StoredJob, request: ReadFile, login: Login) -> object:
         """Answers a request of a caller who may read the job."""
-        if b"\0" in request.path or b".." in request.path.split(b"/") or request.offset < 0:
+        if b"\0" in request.path or request.offset < 0:
             raise Invalid("no file has that name or offset", "", EXIT_USAGE)
         files, path = self._files(stored, request, login), os.fsdecode(request.path)
         if request.verb == "size":
