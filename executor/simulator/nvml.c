@@ -151,6 +151,11 @@ static int list_processes(Handle h, int kind, unsigned *count, Process *out) {
       out[*count] = (Process){process->pid, process->at[MEMORY], instance ? instance + 1 : ~0u, instance ? 0 : ~0u};
     ++*count;
   }
+  /* A load that keeps the GPU busy stands for the work of any task, and so must not look like leftover memory. */
+  if (kind == GRAPHICS && g->utilization && g->used_mib && !INSTANCE(h)) {
+    if (*count < room) out[*count] = (Process){1, (unsigned long long)g->used_mib << 20, ~0u, ~0u};
+    ++*count;
+  }
   return *count > room ? TOO_SMALL : OK;
 }
 

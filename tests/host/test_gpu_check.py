@@ -4,6 +4,7 @@ import json
 import subprocess
 
 from support import assert_refused
+from support.cuda import real_cuda
 from support.host import BIN
 from support.nvml import real_nvml
 
@@ -31,8 +32,9 @@ def test_the_single_file_checks_a_host_and_its_report_is_replayed(boot, folder):
     assert (smi["passed"], GPUS[0]["uuid"] in smi["output"], nothing["passed"]) == (True, True, True)
     # It has loaded the simulated libcuda and started it, and that can do no more.
     assert (kernel["passed"], "this libcuda has no cuModuleLoadData" in kernel["output"]) == (False, True)
-    assert share["passed"] and "more than its share of 2 GiB" in share["output"], share
-    assert (result.stdout.count("PASS  "), result.stdout.count("FAIL  ")) == (3, 2) and str(
+    # The simulated module lists no processes for this NVML.
+    assert not share["passed"] and "a share cannot be enforced here" in share["output"]
+    assert (result.stdout.count("PASS  "), result.stdout.count("FAIL  ")) == (2, 3) and str(
         path
     ) in result.stdout
 
@@ -42,9 +44,15 @@ def test_the_single_file_checks_a_host_and_its_report_is_replayed(boot, folder):
     assert replayed.sh(files) == host.sh(files) and "libnvidia-future.so.7" in replayed.sh(files)
 
 
+def test_a_task_that_goes_past_its_share_is_seen_to_be_stopped(boot, folder):
+    boot(**real_cuda()).gpuexec("gpus", "check", cwd=folder)
+    share = json.loads((folder / "gpuexec-report.json").read_text())["checks"][-1]
+    assert share["passed"] and "more than its share of 2 GiB" in share["output"], share
+
+
 def test_a_host_with_no_driver_is_reported_and_replayed_too(boot, folder):
     result = boot(driver_installed=False).gpuexec("gpus", "check", "--report", path := folder / "r.json")
-    assert (result.returncode, result.stdout.count("FAIL  ")) == (1, 3)
+    assert (result.returncode, result.stdout.count("FAIL  ")) == (1, 4)
     assert (
         "at 0000:1a:00.0, but no NVIDIA driver"
         in boot(**json.loads(path.read_text())).gpuexec("doctor").stdout

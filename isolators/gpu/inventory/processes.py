@@ -21,6 +21,8 @@ from isolators.gpu.model import Gpu
 _DESKTOPS_BYTES = 1 << 30
 # The kernel cuts a process's name short. MPS's server only works for others, who are listed themselves.
 _MPS_SERVER = "nvidia-cuda-mps"
+# A newer pynvml raises this, which is no NVMLError, if the driver lacks its version of a call.
+_TOO_OLD: type[Exception] = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError_FunctionNotFound)
 
 
 class _Answer(Message):
@@ -30,10 +32,13 @@ class _Answer(Message):
 def memory_by_pid(handle: Any) -> tuple[dict[int, int | None], dict[int, int | None]] | None:
     """Returns the memory of each process that computes, and of each that draws, or None if NVML cannot
     say."""
-    computing = nvml.optional(None, pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    try:
+        computing = nvml.optional(None, pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+        drawing: list[Any] = nvml.optional([], pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
+    except _TOO_OLD:
+        return None
     if computing is None:
         return None
-    drawing: list[Any] = nvml.optional([], pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
     return {each.pid: each.usedGpuMemory for each in computing}, {p.pid: p.usedGpuMemory for p in drawing}
 
 
