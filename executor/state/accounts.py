@@ -24,6 +24,7 @@ def entry_of(summary: Summary, ended: float, usage: Use) -> Entry:
         cause=summary.cause or LOST,
         exit_code=summary.exit_code,
         message=summary.message and brief(summary.message),
+        signal=summary.signal,
         usage=usage,
     )
 

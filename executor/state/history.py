@@ -61,6 +61,10 @@ class Summary(storage.Record):
     """The relative paths of the sandbox's folders that had a volume mounted on them."""
     is_forgotten: bool = False
     """Whether the task loses its logs at its end, and is then listed only while it has unfetched results."""
+    sandbox_path: str | None = None
+    """Where the task saw its sandbox, which tells where its absolute links lead."""
+    failed_process: str | None = None
+    """The process whose end failed the task."""
 
 
 class History:

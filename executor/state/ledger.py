@@ -39,6 +39,7 @@ class Entry(storage.Record):
     driver: str | None = None
     exit_code: int | None = None
     message: str | None = None
+    signal: str | None = None
 
 
 class Totals(storage.Record):

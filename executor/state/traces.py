@@ -15,7 +15,7 @@ from isolators.base import storage
 SAMPLES, RUNS = "samples.jsonl", "runs.jsonl"
 MOST_LINES = 1024
 
-_KEPT_NEWEST, _KEPT_OLDER = 360, 360
+_KEPT_NEWEST, _KEPT_OLDER, _KEPT_RUNS = 360, 360, 256
 
 T = TypeVar("T")
 
@@ -53,10 +53,16 @@ class RunEvent(Struct, array_like=True):
     run: int
     exit_code: int | None = None
     ending: str | None = None
+    was_stopped: bool | None = None
+    """Whether the task was being stopped when the run ended. Earlier releases did not record this."""
 
 
 def newest(lines: list[bytes]) -> list[bytes]:
-    return lines[-MOST_LINES // 2 :]
+    """Keeps each process's newest runs, whole. The processes share the room, so none crowds out another."""
+    events = [(event, line) for line in lines if (event := _decode(line, RunEvent))]
+    latest = {event.process: event.run for event, _ in events}
+    kept = max(_KEPT_RUNS // max(sum(run > 0 for run in latest.values()), 1), 1)
+    return [line for event, line in events if event.run > latest[event.process] - kept]
 
 
 def spread(lines: list[bytes]) -> list[bytes]:
@@ -81,7 +87,8 @@ class TraceFile:
             if self._count >= MOST_LINES:
                 with open(self._path, "rb") as lines:
                     kept = self._thin(lines.readlines())
-                self._count = len(kept)
+                # A task of very many processes keeps more lines than that, and must not thin at each one.
+                self._count = min(len(kept), MOST_LINES * 3 // 4)
                 storage.write_atomically(self._path, b"".join(kept))
 
 

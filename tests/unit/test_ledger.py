@@ -139,6 +139,19 @@ def test_an_ended_task_that_was_stored_with_no_usage_is_counted_once(tmp_path):
     assert (row["tasks"], row["gpu_hours_held"]) == (2, 5)
 
 
+def test_a_process_that_runs_often_keeps_its_latest_runs_whole_and_crowds_out_no_other(tmp_path):
+    file = traces.TraceFile(f"{tmp_path}/{traces.RUNS}", traces.newest)
+    file.add(steady := traces.RunEvent(0, "steady", 0))
+    for run in range(3000):
+        (
+            file.add(traces.RunEvent(run, "often", run)),
+            file.add(traces.RunEvent(run, "often", run, 1, "failed")),
+        )
+    first, *others = traces.run_events(tmp_path)
+    assert first == steady and 200 <= len(others) <= traces.MOST_LINES
+    assert [event.run for event in others] == [run for run in range(others[0].run, 3000) for _ in "se"]
+
+
 def test_a_long_trace_stays_small_and_covers_the_whole_life(tmp_path):
     file = traces.TraceFile(f"{tmp_path}/{traces.SAMPLES}", traces.spread)
     for seconds in range(6000):

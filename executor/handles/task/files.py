@@ -39,7 +39,7 @@ def sandbox_of(task: Summary) -> FolderTree:
     """Opens the sandbox that the task itself could see. The Mesos sandbox around it may hold credentials."""
     try:
         with folder_beneath(task, () if task.folder_is_the_sandbox else ("sandbox",)) as folder:
-            seen_at = *SEEN_AT, task.folder
+            seen_at = task.sandbox_path or task.folder, *SEEN_AT
             return FolderTree(f"/proc/self/fd/{folder}", seen_at, volumes=task.volumes_in_sandbox)
     except (FileNotFoundError, NotADirectoryError):
         why = (

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 
 from executor import cleanup
-from executor.handles.contract import LogChoice
+from executor.handles.contract import Absent, LogChoice
 from executor.handles.logs.follower import LogFollower
 from executor.handles.logs.names import EXECUTORS_LOG, STREAMS, Log, log_of, runs_with_logs
 from executor.handles.task.files import folder_beneath
 from executor.state import records
 from executor.state.history import Summary
 from isolators.base.child import wait_readable
-from isolators.errors import EXIT_USAGE, Failure, Invalid
+from isolators.errors import EXIT_USAGE, Invalid
 
 _CHUNK = 1 << 16
 # A write wakes the follower at once. It looks this often for the task's end, and for files in other folders.
@@ -30,25 +30,30 @@ def _logs(task: Summary, choice: LogChoice) -> Iterator[Log]:
             )
 
 
-def _has_ended(task_id: str, state_dir: str) -> bool:
+def are_complete(task_id: str, state_dir: str) -> bool:
     """Says whether the logs are complete. They are once the supervisor has left, even if clean-up must
     wait."""
     return task_id not in records.live_ids(state_dir) or records.supervisor_is_gone(state_dir, task_id)
+
+
+def check_are_kept(task: Summary) -> None:
+    if task.is_forgotten and task.ended:
+        raise Absent("the task's logs went when it ended, because of --rm", "Leave that out to keep them.")
 
 
 def show(state_dir: str, task: Summary, choice: LogChoice) -> None:
     if choice.process and choice.process not in task.processes:
         remedy = f"It has: {', '.join(task.processes) or 'none'}."
         raise Invalid(f"the task has no process {choice.process!r}", remedy, EXIT_USAGE)
-    if task.is_forgotten and task.ended and not choice.is_executors:
-        raise Failure("the task's logs went when it ended, because of --rm", "Leave that out to keep them.")
+    if not choice.is_executors:
+        check_are_kept(task)
     with folder_beneath(task, ()) as top:
         follower = LogFollower(top, task.output_offsets)
         if choice.tail is not None:
             for log in _logs(task, choice):
                 follower.skip_to_last(log, choice.tail)
         while True:
-            is_over = not choice.follows or _has_ended(task.id, state_dir)
+            is_over = not choice.follows or are_complete(task.id, state_dir)
             for log in _logs(task, choice):
                 follower.show(log)
             if is_over:

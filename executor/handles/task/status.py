@@ -1,7 +1,7 @@
 """Describes this host's tasks for `ps`, however they were started."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executor import documents
@@ -18,6 +18,10 @@ from isolators.leasing.leases import Leases
 
 _PORTS_SHOWN = 4
 _HEADINGS = "ID", "NAME", "STATE", "TIME", "CPU", "MEMORY", "GPUS", "GPU USE", "PORTS"
+_INTERNAL = (
+    *("format", "stamp", "is_forgotten", "failed_process"),
+    *("folder_is_the_sandbox", "volumes_in_sandbox", "sandbox_path"),
+)
 
 
 def missing_results(state_dir: str, task_id: str) -> Failure | None:
@@ -43,18 +47,23 @@ def _is_listed_once_ended(state_dir: str, task: Summary) -> bool:
     return not task.is_forgotten or Holdings(state_dir, task).kept.has_output
 
 
-def _entry(task: Summary, usage: control.TaskUsage | None) -> dict[str, Any]:
+def entry_of(state_dir: str, task: Summary, usage: control.TaskUsage | None = None) -> dict[str, Any]:
+    """Returns the task's entry in `ps --json`."""
     usage = usage or control.TaskUsage(None, None, [])
     samples = [
         {"uuid": s.uuid, "utilization": s.utilization, "memory_used": s.memory_used} for s in usage.gpus
     ]
     entry: dict[str, Any] = documents.plain(task)
-    for internal in ("format", "stamp", "is_forgotten", "folder_is_the_sandbox", "volumes_in_sandbox"):
+    for internal in _INTERNAL:
         del entry[internal]
-    return entry | {"cpu_seconds": usage.cpu_seconds, "memory": usage.memory, "gpu_usage": samples}
+    if task.state == "starting" and Leases(state_dir).is_waiting(task.id):
+        entry["state"] = "waiting"
+    entry |= {"cpu_seconds": usage.cpu_seconds, "memory": usage.memory, "gpu_usage": samples}
+    return entry | _results(state_dir, task)
 
 
-def _state(task: dict[str, Any]) -> str:
+def state_in_words(task: Mapping[str, Any]) -> str:
+    """Returns the STATE column of `ps` for an entry, such as `failed (137, out of memory)`."""
     why = "out of memory" if task["cause"] == Cause.OOM else task["signal"]
     results = task["results"] and f"results {task['results']}"
     facts = (
@@ -78,7 +87,7 @@ def _row(task: dict[str, Any], with_size: bool) -> tuple[object, ...]:
     return (
         task["id"],
         task["mesos_task_id"] or task["name"],
-        _state(task),
+        state_in_words(task),
         clock((task["ended"] or time.time()) - task["created"]),
         None if task["cpu_seconds"] is None else f"{task['cpu_seconds']:.1f} s",
         None if task["memory"] is None else Size(task["memory"]),
@@ -93,10 +102,7 @@ def _status(state_dir: str, tasks: Sequence[Summary], *, with_size: bool) -> Sta
     usages, silent = ask_usage([task.id for task in tasks if not task.ended], state_dir)
     for task_id in silent:
         log.warning("%s", control.NoAnswer(task_id, ", so its usage is not shown").problem)
-    entries = [_entry(task, usages.get(task.id)) | _results(state_dir, task) for task in tasks]
-    for entry in entries:
-        if entry["state"] == "starting" and Leases(state_dir).is_waiting(entry["id"]):
-            entry["state"] = "waiting"
+    entries = [entry_of(state_dir, task, usages.get(task.id)) for task in tasks]
     headings = (*_HEADINGS, "SIZE") if with_size else _HEADINGS
     rows = (_row(entry, with_size) for entry in entries)
     return Status(entries, headings, rows, measurements=Measurements(tasks, usages))
