@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from executor import documents
 from executor.cli.flags.master_flags import destination_from, master_address
-from executor.config import load_config, state_folder
+from executor.config import Config, load_config, state_folder
 from executor.job.packing import secret_text
 from isolators.base import log
 from isolators.errors import EXIT_USAGE, Failure, Invalid
@@ -69,7 +69,13 @@ def _link(host: str, port: int) -> tuple[str, bool]:
 
 
 def main(args: argparse.Namespace) -> int:
-    (host, port), token, config = _address(args.listen), _token(args), load_config(args.config)
+    (host, port), token = _address(args.listen), _token(args)
+    try:
+        config = load_config(args.config)
+    except Failure as failure:
+        # A broken config is when an operator most needs the page, which shows the error.
+        log.warning("the config is left aside: %s", failure)
+        config = Config()
     try:
         from executor.observer.server import Options, serve
     except ModuleNotFoundError as error:

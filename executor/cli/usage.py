@@ -13,7 +13,6 @@ from executor.cli.printing.tables import print_json, print_table
 from executor.config import state_folder
 from executor.observer import usage
 from executor.state.ledger import Ledger
-from isolators.base import log
 from isolators.errors import step
 
 
@@ -51,12 +50,7 @@ def main(args: argparse.Namespace) -> int:
         cleanup.recover(state_dir)
         for entry in usage.from_everywhere(ledger, state_dir, report.since, where_from(args)):
             report.add(entry)
-    if ledger.unreadable:
-        log.warning(
-            "%d lines in %s are damaged or from a later gpuexec, and are not counted",
-            ledger.unreadable,
-            ledger.folder,
-        )
+    usage.warn_of_damage(ledger)
     if args.json:
         print_json(report.rows())
     elif args.csv:

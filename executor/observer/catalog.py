@@ -1,15 +1,24 @@
 """Every task that the page can list: the live ones, the ledger's newest, and any in the history alone."""
 
+import math
+import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from executor.handles.contract import Absent
+from executor.handles.task import status
 from executor.handles.task.live import live_tasks
+from executor.job.owner import Owner
+from executor.observer import series
 from executor.observer.usage import running_containers
 from executor.state import accounts, records, traces
 from executor.state.history import LOST, History, Summary
@@ -18,6 +27,7 @@ from isolators.base import storage
 
 MOST_ENDED = 20_000
 _FILES_READ = 4
+_IDLE_SECONDS = 60
 
 
 class Row(Struct, gc=False):
@@ -27,32 +37,39 @@ class Row(Struct, gc=False):
     name: str | None
     mesos_task_id: str | None
     image: str | None
-    user: str | None
-    role: str | None
-    framework: str | None
-    labels: str
+    owner: Owner
     state: str
+    status: str
+    """The STATE column of `ps`."""
     cause: str | None
     exit_code: int | None
+    message: str | None
     created: float
     ended: float | None
     seconds: float
     gpus: tuple[str, ...]
     utilization: float | None
     """The GPUs' use in percent: the latest sample of a live task, or the mean of an ended one."""
-    quiet_seconds: float = 0
-    is_idle: bool = False
+    idle_seconds: float | None = None
+    """For how long all of a live task's GPUs have been quiet, once that counts as idle."""
+    size: int | None = None
+    """What an ended task keeps. This and `missing` are filled in by `Catalog.in_full`."""
+    missing: str | None = None
 
     def mentions(self, words: list[str]) -> bool:
-        fields = self.id, self.name, self.mesos_task_id, self.image, self.user, self.role, self.framework
-        text = " ".join(filter(None, (*fields, self.labels, self.state, self.cause, *self.gpus))).casefold()
+        owner = self.owner
+        fields = (
+            *(self.id, self.name, self.mesos_task_id, self.image, owner.user, owner.role, owner.framework),
+            *(self.status, self.cause, self.message, *self.gpus, *map("=".join, owner.labels.items())),
+        )
+        text = " ".join(filter(None, fields)).casefold()
         return all(word in text for word in words)
 
 
 FILTERS: dict[str, Callable[[Row], bool]] = {
     "all": lambda row: True,
     "live": lambda row: row.ended is None,
-    "idle": lambda row: row.ended is None and (row.is_idle or row.quiet_seconds >= 60),
+    "idle": lambda row: row.idle_seconds is not None,
     "finished": lambda row: row.state in ("finished", "ended"),
     "failed": lambda row: row.state in ("failed", LOST),
     "killed": lambda row: row.state == "killed",
@@ -65,20 +82,20 @@ def _shared(text: str | None) -> str | None:
 
 
 def row_of(entry: Entry) -> Row:
-    use, owner = entry.usage, entry.owner
+    use = entry.usage
     busy = [gpu.busy_seconds for gpu in use.gpus if gpu.busy_seconds is not None]
+    outcome = {key: getattr(entry, key) for key in ("state", "cause", "signal", "exit_code")}
     return Row(
         id=entry.id,
         name=_shared(entry.name),
         mesos_task_id=entry.mesos_task_id,
         image=_shared(entry.image),
-        user=_shared(owner.user),
-        role=_shared(owner.role),
-        framework=_shared(owner.framework),
-        labels=sys.intern(" ".join(map("=".join, owner.labels.items()))[:256]),
+        owner=entry.owner,
         state=sys.intern(entry.state),
+        status=sys.intern(status.state_in_words(outcome | {"ended": True, "results": None})),
         cause=_shared(entry.cause),
         exit_code=entry.exit_code,
+        message=_shared(entry.message),
         created=entry.created,
         ended=entry.ended,
         seconds=use.seconds,
@@ -87,9 +104,8 @@ def row_of(entry: Entry) -> Row:
     )
 
 
-def _as_running(row: Row) -> Row:
-    row.ended = row.cause = None
-    return row
+def _as_live(entry: Entry) -> Row:
+    return replace(row_of(entry), ended=None, cause=None, utilization=None)
 
 
 class Catalog:
@@ -102,6 +118,10 @@ class Catalog:
         self._in_ledger: dict[str, Row] = {}
         self._in_history_alone: dict[str, Row] = {}
         self._ended: list[Row] = []
+        self.is_cut = False
+        """Whether the ledger has older tasks than those of `rows`."""
+        self._older_between = lru_cache(1)(self._read_older)
+        self._older_entry = lru_cache(64)(self._find_older)
 
     def entry_of(self, summary: Summary) -> tuple[Entry, bool]:
         """Returns a task as the ledger would have it, and whether the task is live.
@@ -122,12 +142,24 @@ class Catalog:
         entry, is_live = self.entry_of(summary)
         if not is_live:
             return row_of(entry)
-        row = _as_running(row_of(entry))
-        row.is_idle, row.utilization = summary.idle_since is not None, None
-        if point := traces.last_point(self.history.folder_of(summary.id)):
+        listed = status.entry_of(self._state_dir, summary)
+        row = replace(_as_live(entry), state=listed["state"], status=status.state_in_words(listed))
+        point = traces.last_point(self.history.folder_of(summary.id))
+        if point and series.is_fresh(point, time.time()):
             told = [gpu.utilization for gpu in point.gpus if gpu.utilization is not None]
-            row.utilization, row.quiet_seconds = sum(told) / len(told) if told else None, point.quiet_seconds
+            row.utilization = sum(told) / len(told) if told else None
+            if summary.idle_since is not None or point.quiet_seconds >= _IDLE_SECONDS:
+                row.idle_seconds = point.quiet_seconds
         return row
+
+    def in_full(self, row: Row) -> Row:
+        """Adds what `ps` knows of an ended task's files and results, which may change after its end."""
+        summary = self.history.get(row.id) if row.ended else None
+        if summary is None or summary.ended is None:
+            return row
+        listed = status.entry_of(self._state_dir, summary)
+        facts = {key: listed[key] for key in ("exit_code", "message", "size", "missing")}
+        return replace(row, status=status.state_in_words(listed), **facts)
 
     def _containers(self) -> list[Entry]:
         entries = list(running_containers(self._state_dir, time.time()))
@@ -137,7 +169,9 @@ class Catalog:
 
     def _read_ledger(self) -> bool:
         """Reads the lines that are new in the ledger's last files, and returns whether there were any."""
-        before, numbers = dict(self._offsets), self._ledger.numbers()[-_FILES_READ:]
+        before, all_numbers = dict(self._offsets), self._ledger.numbers()
+        numbers = all_numbers[-_FILES_READ:]
+        self.is_cut |= numbers != all_numbers
         self._offsets = {number: before.get(number, 0) for number in numbers}
         for number in numbers:
             for line in self._ledger.lines(number, self._offsets[number]):
@@ -146,6 +180,7 @@ class Catalog:
                     self._in_ledger[entry.id] = row_of(entry)
         for task_id in list(islice(self._in_ledger, max(len(self._in_ledger) - MOST_ENDED, 0))):
             del self._in_ledger[task_id]
+            self.is_cut = True
         return self._offsets != before
 
     def _read_history(self, live: set[str]) -> bool:
@@ -161,13 +196,38 @@ class Catalog:
     def rows(self) -> list[Row]:
         """Returns the live tasks, newest first, and then the ended tasks, the last to end first."""
         live = [self.row_of(task) for task in live_tasks(self._state_dir)]
-        live += (_as_running(row_of(entry)) for entry in self._containers())
+        live += map(_as_live, self._containers())
         ids = {row.id for row in live}
         with self._lock:
             if self._read_ledger() | self._read_history(ids):
                 ended = *self._in_ledger.values(), *self._in_history_alone.values()
                 self._ended = sorted(ended, key=lambda row: -(row.ended or 0))
             return live + [row for row in self._ended if row.id not in ids]
+
+    def _read_older(self, since: float, until: float) -> list[Row]:
+        """Reads the newest of the tasks that ran in a period from the whole ledger, which is slow."""
+        return list(islice(map(row_of, self._entries_between(since, until)), MOST_ENDED))
+
+    def _entries_between(self, since: float, until: float) -> Iterator[Entry]:
+        for number in reversed(self._ledger.numbers()):
+            with suppress(FileNotFoundError):
+                if os.path.getmtime(self._ledger.path(number)) >= since:
+                    entries = filter(None, map(self._ledger.decode, self._ledger.lines(number)))
+                    yield from reversed(
+                        [one for one in entries if one.created < until and one.ended >= since]
+                    )
+
+    def rows_between(self, since: float, until: float) -> tuple[list[Row], bool]:
+        """Returns the tasks that ran at any time in a period, and whether there are more than it can list."""
+        rows = self.rows()
+        chosen = [row for row in rows if row.created < until and (row.ended or math.inf) >= since]
+        if not self.is_cut or (rows and (rows[-1].ended or math.inf) < since):
+            return chosen, False
+        # A period such as `7d` moves with the clock, and would never be found in the cache.
+        older = self._older_between(since if math.isinf(since) else since // 3600 * 3600, until)
+        ids = {row.id for row in chosen}
+        chosen += (row for row in older if row.id not in ids and (row.ended or 0) >= since)
+        return chosen, len(older) == MOST_ENDED
 
     def find(self, name: str) -> Row:
         """Finds a task by its id or Mesos task id, else its name, else the start of its id.
@@ -177,6 +237,8 @@ class Catalog:
         found = next((row for row in rows if name in (row.id, row.mesos_task_id)), None)
         found = found or next((row for row in rows if name == row.name), None)
         found = found or next((row for row in rows if len(name) >= 4 and row.id.startswith(name)), None)
+        if found is None and self.is_cut and re.fullmatch("[0-9a-f]{12}", name):
+            found = row_of(entry) if (entry := self._older_entry(name)) else None
         if found is None:
             raise Absent(
                 "this host knows no such task", "It may have run on another host, or not have begun."
@@ -191,11 +253,13 @@ class Catalog:
             "this task's logs and files are not kept", "`history` in the config says how many tasks' are."
         )
 
-    def entry(self, task_id: str) -> Entry | None:
-        """Finds a task that has no summary, in the ledger or among other engines' running containers."""
+    def _find_older(self, task_id: str) -> Entry | None:
         mark = task_id.encode()
-        lines = (
-            line for number in reversed(self._offsets) for line in self._ledger.lines(number) if mark in line
-        )
-        entries = *self._containers(), *filter(None, map(self._ledger.decode, lines))
-        return next((entry for entry in entries if entry.id == task_id), None)
+        numbers = reversed(self._ledger.numbers())
+        lines = (line for number in numbers for line in self._ledger.lines(number) if mark in line)
+        return next((one for one in map(self._ledger.decode, lines) if one and one.id == task_id), None)
+
+    def entry(self, task_id: str) -> Entry | None:
+        """Finds a task that has no summary, among other engines' running containers or in the ledger."""
+        running = (entry for entry in self._containers() if entry.id == task_id)
+        return next(running, None) or self._older_entry(task_id)

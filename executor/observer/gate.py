@@ -10,7 +10,20 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from executor.observer import peers
+
 _COOKIE_DAYS = 30
+
+
+def key_for_peers(token: str | None) -> str | None:
+    """Returns what an observer shows to other agents' observers. It opens only the list of GPUs, and does not
+    give the token away to whatever listens at an agent's address."""
+    return token and hmac.new(token.encode(), peers.PATH.encode(), "sha256").hexdigest()
+
+
+def _matches(given: str | None, wanted: str | None) -> bool:
+    assert wanted
+    return hmac.compare_digest((given or "").strip().encode(errors="replace"), wanted.encode())
 
 
 class Gate:
@@ -33,8 +46,7 @@ class Gate:
         return False
 
     def _fits(self, given: str | None) -> bool:
-        assert self._token
-        return hmac.compare_digest((given or "").strip().encode(errors="replace"), self._token.encode())
+        return _matches(given, self._token)
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -59,6 +71,8 @@ class Gate:
             return response
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         if self._fits(request.cookies.get(cookie)) or (scheme.lower() == "bearer" and self._fits(bearer)):
+            return await handler(request)
+        if request.path == peers.PATH and _matches(bearer, key_for_peers(self._token)):
             return await handler(request)
         headers = {"WWW-Authenticate": "Bearer"}
         if "text/html" in request.headers.get("Accept", ""):

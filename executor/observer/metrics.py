@@ -1,15 +1,19 @@
 """The host's metrics, in Prometheus's text format, for `ps --prometheus` and the observer's /metrics."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from statistics import median
 
-from executor.observer.inventory import STATES, HostGpus, quarantine_of, state_of
+from executor.handles.job import onlooker, overview
+from executor.observer import inventory, series
+from executor.observer.inventory import UNKNOWN, HostGpus
+from executor.scheduler.protocol import QueueRow
 from executor.state import traces
 from executor.state.history import LOST, UNKILLABLE, History, Summary
 from executor.state.ledger import LAUNCH_BOUNDS, Ledger, Totals
 from executor.supervisor.control import TaskUsage
-from isolators.errors import Cause, one_line
-from isolators.leasing.leases import Leases
+from isolators.errors import Cause, Failure, one_line
 from isolators.leasing.quarantine import Quarantine
 
 _FAMILIES = {
@@ -24,12 +28,20 @@ _FAMILIES = {
     "task_unkillable": "Whether a process of the task has outlasted SIGKILL",
     "task_ends_total": "Tasks that have ended, by state and cause",
     "task_launch_seconds": "Until a task's container was up, with any pull or wait for GPUs",
+    "config_valid": "Whether the config can be read",
     "driver_up": "Whether the GPUs can be listed; absent on a host that has none",
     "driver_info": "The versions of the loaded driver and of its CUDA",
     "gpu_info": "What each GPU is",
     "gpu_state": "1 for the state that the GPU is in, and 0 for the others",
     "gpu_quarantined": "Whether a fault has put the GPU in quarantine",
+    "queue_up": "Whether this machine's schedulers could be asked",
+    "queue_jobs": "Jobs with instances that run, that wait for room, or that are held back",
+    "queue_tasks": "The instances of those jobs",
+    "queue_gpus": "The GPUs that those instances hold or ask for",
+    "queue_longest_wait_seconds": "How long ago the oldest job that waits for room was submitted",
+    "queue_median_wait_seconds": "The median of that time, over the jobs that wait for room",
 }
+_GPU_STATES = "free", "held", "promised", "quarantined", "faulty", "partitioned", "not_leasable", UNKNOWN
 _HISTOGRAM = "task_launch_seconds"
 # These counters are exported from the start, or Prometheus's `increase` would miss their first rise.
 _USUAL_ENDS = (
@@ -46,7 +58,7 @@ def _of_task(task: Summary, usage: TaskUsage | None, folder: str) -> Iterator[_S
     yield "task_unkillable", labels, int(task.state == UNKILLABLE)
     if task.gpus and task.ended is None:
         yield "task_idle", labels, int(task.idle_since is not None)
-        if point := traces.last_point(folder):
+        if (point := traces.last_point(folder)) and series.is_fresh(point, time.time()):
             yield "task_gpu_quiet_seconds", labels, point.quiet_seconds
     if usage:
         yield "task_cpu_seconds_total", labels, usage.cpu_seconds
@@ -70,18 +82,47 @@ def _of_ledger(totals: Totals) -> Iterator[_Sample]:
 
 
 def _of_gpus(host: HostGpus, state_dir: str) -> Iterator[_Sample]:
-    quarantines, held = Quarantine(state_dir).faults(), Leases(state_dir).holders()
+    yield "config_valid", {}, int(host.config_trouble is None)
     if host.expects_driver:
-        yield "driver_up", {}, int(host.problem is None)
+        yield "driver_up", {}, int(host.trouble is None)
     if host.driver:
         yield "driver_info", {"version": host.driver, "cuda": host.cuda}, 1
-    for gpu in host.gpus:
-        labels, now = {"gpu": gpu.uuid, "index": gpu.label}, state_of(gpu, quarantines, held)
-        yield "gpu_info", labels | {"model": gpu.model, "pci": gpu.pci}, 1
-        yield from (("gpu_state", labels | {"state": state}, int(state == now)) for state in STATES)
-        yield "gpu_quarantined", labels, int(bool(quarantine_of(gpu, quarantines)))
+    for gpu in inventory.listing(host, state_dir):
+        labels = {"gpu": gpu["uuid"], "index": gpu["id"]}
+        # These two names are older than those of `gpus --json`, and alerts rely on them.
+        now = (
+            "quarantined" if gpu["quarantined"] else "partitioned" if gpu["state"] == "mig" else gpu["state"]
+        )
+        yield "gpu_info", labels | {"model": gpu["model"], "pci": gpu["pci"]}, 1
+        yield from (("gpu_state", labels | {"state": state}, int(state == now)) for state in _GPU_STATES)
+        yield "gpu_quarantined", labels, int(bool(gpu["quarantined"]))
     if not host.gpus:
-        yield from (("gpu_quarantined", {"gpu": uuid, "index": ""}, 1) for uuid in quarantines)
+        yield from (
+            ("gpu_quarantined", {"gpu": uuid, "index": ""}, 1) for uuid in Quarantine(state_dir).faults()
+        )
+
+
+def _of_queue(state_dir: str) -> Iterator[_Sample]:
+    try:
+        with onlooker.schedulers(state_dir) as schedulers:
+            rows = overview.queue_of(schedulers)
+    except Failure:
+        yield "queue_up", {}, 0
+        return
+    yield "queue_up", {}, 1
+    for master in dict.fromkeys([None, *(row.master for row in rows)]):
+        labels = {"pool": master or "host"}
+        groups: dict[str, list[QueueRow]] = {"running": [], "waiting": [], "held_back": []}
+        for row in rows:
+            if row.master == master:
+                groups["held_back" if row.is_held_back else row.state].append(row)
+        for state, own in groups.items():
+            yield "queue_jobs", labels | {"state": state}, len(own)
+            yield "queue_tasks", labels | {"state": state}, sum(row.instances for row in own)
+            yield "queue_gpus", labels | {"state": state}, sum(row.instances * row.gpus for row in own)
+        waits = [round(max(time.time() - row.since, 0), 3) for row in groups["waiting"]] or [0]
+        yield "queue_longest_wait_seconds", labels, max(waits)
+        yield "queue_median_wait_seconds", labels, median(waits)
 
 
 def _quoted(value: object) -> str:
@@ -93,7 +134,7 @@ def render(state_dir: str, host: HostGpus, tasks: Sequence[Summary], usages: Map
     samples: list[_Sample] = [("tasks", {}, len(tasks))]
     for task in tasks:
         samples += _of_task(task, usages.get(task.id), history.folder_of(task.id))
-    samples += *_of_ledger(Ledger(state_dir).totals()), *_of_gpus(host, state_dir)
+    samples += *_of_ledger(Ledger(state_dir).totals()), *_of_gpus(host, state_dir), *_of_queue(state_dir)
     lines = {}
     for family, text in _FAMILIES.items():
         kind = "histogram" if family == _HISTOGRAM else "counter" if family.endswith("_total") else "gauge"

@@ -18,29 +18,48 @@ from executor import __version__
 from executor.handles.contract import Absent
 from executor.handles.logs import window
 from executor.handles.logs.names import EXECUTORS_LOG, STREAMS, Log, log_of
+from executor.handles.task import logs
 from executor.handles.task.live import ask_usage, live_tasks
-from executor.observer import metrics, sandbox_view, usage, views
+from executor.observer import (
+    host_view,
+    metrics,
+    peers,
+    queue_views,
+    sandbox_view,
+    task_views,
+    usage,
+)
 from executor.observer.cached import Cached
 from executor.observer.catalog import Catalog
-from executor.observer.inventory import HostGpus
-from executor.observer.probe import GpuReading
+from executor.observer.inventory import HostGpus, Trouble
+from executor.observer.usage_view import Period
 from executor.observer.watch import Watch
 from executor.state.history import Summary
+from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, one_line
-from isolators.leasing.quarantine import Quarantine
 
 STATIC = Path(__file__).with_name("static")
 
 T = TypeVar("T")
-_CHUNK = 256 << 10
-_LONGEST_SEARCH = 200
+_CHUNK, _LONGEST_READ = 256 << 10, 1 << 20
+_LONGEST_SEARCH, _MOST_GROUPS = 200, 500
 # A page waits only this briefly for a fresh answer, since it soon asks again. Prometheus waits longer.
-_GLANCE, _SCRAPE_PATIENCE = 0.3, 5.0
+_GLANCE, _PATIENCE, _SCRAPE_PATIENCE = 0.3, 2.0, 5.0
+
+
+def _plain(value: object) -> int:
+    """Sends the sizes in the commands' entries as bytes."""
+    if not isinstance(value, Size):
+        raise NotImplementedError(f"{type(value).__name__} cannot be sent as JSON")
+    return int(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def as_json(value: Mapping[str, Any], status: int = 200) -> web.Response:
     """Makes a JSON response that also has this host's time, because the browser's clock may differ."""
-    body = msgspec.json.encode({**value, "now": time.time()})
+    body = _encode({**value, "now": time.time()})
     return web.Response(status=status, body=body, content_type="application/json")
 
 
@@ -60,20 +79,23 @@ def _number(request: web.Request, key: str, default: int, least: int, most: int)
     return min(max(int(text), least), most) if re.fullmatch("-?[0-9]{1,9}", text) else default
 
 
-def _with_its_age(cached: Cached[Any]) -> dict[str, Any]:
-    failure = cached.failure
-    return {
-        "value": cached.value,
-        "at": cached.at,
-        "problem": failure and failure.problem,
-        "remedy": failure and failure.remedy,
-    }
+def _page_number(request: web.Request) -> int:
+    return _number(request, "page", 1, 1, 10**6)
 
 
-def _gpus_in(cached: Cached[GpuReading]) -> HostGpus | None:
-    if cached.failure:
-        return HostGpus(problem=cached.failure.problem, remedy=cached.failure.remedy)
-    return cached.value.host if cached.value else None
+def _with_its_age(cached: Cached[Any], value: object) -> dict[str, Any]:
+    trouble = cached.failure and Trouble.of(cached.failure)
+    return {"value": value, "at": cached.at, "is_current": cached.is_current, "trouble": trouble}
+
+
+def _period(request: web.Request) -> Period:
+    query, now = request.query, time.time()
+    since = usage.moment(query.get("since") or "7d", now)
+    until = min(usage.moment(query["until"], now), now) if query.get("until") else now
+    if since >= until:
+        raise Invalid("the period ends before it begins, or has not begun", "Choose other days.", EXIT_USAGE)
+    usage.grouping(by := query.get("by", "user"))
+    return Period(by, since, until, _number(request, "zone", 0, -1440, 1440))
 
 
 def _attachment(name: str) -> dict[str, str]:
@@ -107,21 +129,26 @@ class Routes:
         self._page = (STATIC / "index.html").read_bytes()
 
     def table(self) -> list[web.AbstractRouteDef]:
-        pages = "/", "/tasks", "/usage", "/cluster", "/task/{task}", "/task/{task}/{tab:logs|files|}"
+        # By default a part of a path may hold no brace, and a task's name may.
+        task, job = "/task/{task:[^/]+}", "/job/{job:[^/]+}"
+        pages = "/", "/tasks", "/queue", "/usage", "/cluster", job, task, task + "/{tab:logs|files|}"
         return [
             *(web.get(path, self.page) for path in pages),
             web.get("/api/site", self.site),
             web.get("/api/host", self.host),
             web.get("/api/tasks", self.tasks),
-            web.get("/api/task/{task}", self.task),
-            web.get("/api/task/{task}/log", self.log),
-            web.get("/api/task/{task}/search", self.search),
-            web.get("/api/task/{task}/files", self.files),
+            web.get(f"/api{task}", self.task),
+            web.get(f"/api{task}/log", self.log),
+            web.get(f"/api{task}/search", self.search),
+            web.get(f"/api{task}/files", self.files),
+            web.get("/api/queue", self.queue),
+            web.get(f"/api{job}", self.job),
             web.get("/api/usage", self.usage),
             web.get("/api/cluster", self.cluster),
             web.get("/download/{task}/log", self.download_log, allow_head=False),
             web.get("/download/{task}/file", self.download_file, allow_head=False),
             web.get("/usage.csv", self.usage_csv),
+            web.get(peers.PATH, self.report_to_peer),
             web.get("/metrics", self.metrics),
             web.static("/static", STATIC),
         ]
@@ -138,37 +165,37 @@ class Routes:
     async def site(self, request: web.Request) -> web.Response:
         return as_json({"host": one_line(os.uname().nodename), "version": __version__})
 
-    async def _quarantines(self) -> object:
-        return await to_thread(Quarantine(self._state_dir).faults)
-
     async def host(self, request: web.Request) -> web.Response:
-        watch, quarantines = self._watch, await self._quarantines()
+        watch = self._watch
         await watch.tasks.get()
-        await watch.sampled_gpus.get(_GLANCE if watch.sampled_gpus.value is None else 0, quarantines)
-        if found := _gpus_in(watch.sampled_gpus):
-            await watch.doctor.get(key=(found.driver, found.problem, [gpu.fault for gpu in found.gpus]))
+        if found := await watch.host_gpus(_GLANCE):
+            faults = [gpu.fault for gpu in found.gpus]
+            await watch.doctor.get(key=(found.driver, found.trouble, found.config_trouble, faults))
         spans = {uuid: list(each) for uuid, each in watch.spans.items()}
         seconds = _number(request, "range", 300, 60, 86400)
-        view = await to_thread(views.host, self.catalog, self._state_dir, found or HostGpus(), spans, seconds)
-        return as_json(view | {"is_pending": found is None, "doctor": _with_its_age(watch.doctor)})
+        view = await to_thread(
+            host_view.host, self.catalog, self._state_dir, found or HostGpus(), spans, seconds
+        )
+        doctor = _with_its_age(watch.doctor, watch.doctor.value)
+        return as_json(view | {"is_pending": found is None, "read_at": watch.gpus.at, "doctor": doctor})
 
     async def tasks(self, request: web.Request) -> web.Response:
-        query, page = request.query, _number(request, "page", 1, 1, 10**6)
-        chosen = query.get("q", ""), query.get("state", "all"), "gpus" in query
-        return as_json(await to_thread(views.tasks, self.catalog, *chosen, page))
+        words, state, *rest = (
+            request.query.get(key, "") for key in ("q", "state", "since", "until", "by", "is")
+        )
+        search = task_views.Search(words, state, "gpus" in request.query, *rest)
+        return as_json(await to_thread(task_views.tasks, self.catalog, search, _page_number(request)))
 
     async def task(self, request: web.Request) -> web.Response:
         watch, with_series = self._watch, "series" in request.query
         if with_series:
             await watch.tasks.get(_GLANCE)
-        reading = watch.sampled_gpus.value or watch.gpus.value or await watch.gpus.get()
+        found = watch.gpus.value or await watch.host_gpus(0) or HostGpus()
         points = {task_id: list(each) for task_id, each in watch.points.items()}
-        view = await to_thread(views.task, self.catalog, request.match_info["task"], points, with_series)
-        gpus = {
-            gpu.uuid: {"label": gpu.label, "model": gpu.model}
-            for gpu in (reading.host.gpus if reading else ())
-        }
-        return as_json(view | {"gpus": gpus})
+        view = await to_thread(task_views.task, self.catalog, request.match_info["task"], points, with_series)
+        return as_json(
+            view | {"gpus": {gpu.uuid: {"label": gpu.label, "model": gpu.model} for gpu in found.gpus}}
+        )
 
     async def _open(
         self, request: web.Request, stack: ExitStack, opened: Callable[[Summary], AbstractContextManager[T]]
@@ -177,26 +204,41 @@ class Routes:
         return await to_thread(lambda: stack.enter_context(opened(self.catalog.summary(name))))
 
     async def _open_log(self, request: web.Request, stack: ExitStack) -> window.Window:
-        return await self._open(
-            request, stack, lambda task: window.opened(task, _log_named(task, request.query))
-        )
+        def opened(task: Summary) -> AbstractContextManager[window.Window]:
+            if (log := _log_named(task, request.query)) != EXECUTORS_LOG:
+                logs.check_are_kept(task)
+            return window.opened(task, log)
+
+        return await self._open(request, stack, opened)
 
     async def log(self, request: web.Request) -> web.Response:
-        with ExitStack() as stack:
-            log, query = await self._open_log(request, stack), request.query
+        query, length = request.query, _number(request, "length", window.WINDOW, window.WINDOW, _LONGEST_READ)
+
+        def read(log: window.Window) -> dict[str, Any]:
             if "after" in query:
-                return as_json(await to_thread(log.after, log.position(query["after"])))
-            return as_json(
-                await to_thread(log.before, log.position(query["before"]) if "before" in query else log.size)
-            )
+                return log.after(log.position(query["after"]), length)
+            return log.before(log.position(query["before"]) if "before" in query else log.size, length)
+
+        # This is asked before the log is opened, so that a complete log is read with its last lines.
+        task = await to_thread(self.catalog.summary, request.match_info["task"])
+        is_complete = await to_thread(logs.are_complete, task.id, self._state_dir)
+        with ExitStack() as stack:
+            piece = await to_thread(read, await self._open_log(request, stack))
+        return as_json(piece | {"is_complete": is_complete})
 
     async def search(self, request: web.Request) -> web.Response:
-        if not 0 < len(words := request.query.get("q", "")) <= _LONGEST_SEARCH:
+        query = request.query
+        if not 0 < len(words := query.get("q", "")) <= _LONGEST_SEARCH:
             raise Invalid(f"a search takes from 1 to {_LONGEST_SEARCH} characters", "Change it.", EXIT_USAGE)
-        with ExitStack() as stack:
-            log, query = await self._open_log(request, stack), request.query
+
+        def find(log: window.Window) -> dict[str, Any]:
             end = log.position(query["before"]) if "before" in query else log.size
-            return as_json(await to_thread(log.search, words.encode(errors="replace"), end))
+            return log.search(words.encode(errors="replace"), end or 0) | {
+                "is_cut": end is None or log.has_older
+            }
+
+        with ExitStack() as stack:
+            return as_json(await to_thread(find, await self._open_log(request, stack)))
 
     async def download_log(self, request: web.Request) -> web.StreamResponse:
         parts = request.match_info["task"], *(request.query.get(key) for key in ("process", "run", "stream"))
@@ -207,7 +249,7 @@ class Routes:
     async def files(self, request: web.Request) -> web.Response:
         summary = await to_thread(self.catalog.summary, request.match_info["task"])
         path = sandbox_view.path_in(request.query.get("path", ""))
-        return as_json(await to_thread(sandbox_view.describe, summary, path))
+        return as_json(await to_thread(sandbox_view.describe, summary, path, _page_number(request)))
 
     async def download_file(self, request: web.Request) -> web.StreamResponse:
         path = sandbox_view.path_in(request.query.get("path", ""))
@@ -216,35 +258,56 @@ class Routes:
             name, size = os.path.basename(path), os.fstat(fd).st_size
             return await _send(request, name, size, lambda start, end: os.pread(fd, end - start, start))
 
-    def _period(self, request: web.Request) -> tuple[str, str, str, str, int]:
-        query, zone = request.query, _number(request, "zone", 0, -1440, 1440)
-        return (
-            self._state_dir,
-            query.get("by", "user"),
-            query.get("since", "7d"),
-            query.get("until", ""),
-            zone,
+    async def queue(self, request: web.Request) -> web.Response:
+        view = None
+        if found := await self._watch.queue.get(_PATIENCE):
+            view = await to_thread(
+                queue_views.queue, found, request.query.get("q", ""), _page_number(request)
+            )
+        return as_json(_with_its_age(self._watch.queue, view))
+
+    async def job(self, request: web.Request) -> web.Response:
+        here = {row.mesos_task_id for row in await to_thread(self.catalog.rows)}
+        chosen = request.match_info["job"], _page_number(request)
+        return as_json(
+            await to_thread(queue_views.job, self._state_dir, *chosen, here) | {"port": self._watch.port}
         )
 
     async def usage(self, request: web.Request) -> web.Response:
-        return as_json(await to_thread(views.usage_report, *self._period(request)))
-
-    async def usage_csv(self, request: web.Request) -> web.Response:
-        report, _, _ = await to_thread(views.hours, *self._period(request))
-        return web.Response(
-            body=usage.as_csv(report.by, report.rows()).encode(), headers=_attachment("gpu-hours.csv")
+        rows = (report := await self._watch.usage(_period(request)))["rows"]
+        return as_json(
+            report | {"rows": rows[:_MOST_GROUPS], "groups": len(rows), "is_roots": os.geteuid() == 0}
         )
 
+    async def usage_csv(self, request: web.Request) -> web.Response:
+        report = await self._watch.usage(period := _period(request))
+        body = usage.as_csv(period.by, report["rows"]).encode()
+        return web.Response(body=body, headers=_attachment("gpu-hours.csv"))
+
     async def cluster(self, request: web.Request) -> web.Response:
-        if not (cluster := self._watch.cluster):
+        watch = self._watch
+        if not (watch.cluster and watch.agents_gpus):
             return as_json({"master": None})
-        await cluster.get(_GLANCE)
-        port = request.transport.get_extra_info("sockname")[1] if request.transport else None
-        return as_json(_with_its_age(cluster) | {"master": self._watch.master, "port": port})
+        if cluster := await watch.cluster.get(_GLANCE if watch.cluster.is_current else _PATIENCE):
+            active = [agent["id"] for agent in cluster["agents"] if agent["state"] == "active"]
+            reports = await watch.agents_gpus.get(0 if watch.agents_gpus.is_current else _PATIENCE, active)
+            known = reports if reports and watch.agents_gpus.is_current else {}
+            agents = [
+                agent | {"withheld": peers.withheld(agent, known[agent["id"]])}
+                if agent["id"] in known
+                else agent
+                for agent in cluster["agents"]
+            ]
+            cluster = cluster | {"agents": agents}
+        return as_json(_with_its_age(watch.cluster, cluster) | {"master": watch.master, "port": watch.port})
+
+    async def report_to_peer(self, request: web.Request) -> web.Response:
+        return web.Response(
+            body=msgspec.json.encode(await self._watch.own_report()), content_type="application/json"
+        )
 
     async def metrics(self, request: web.Request) -> web.Response:
-        await self._watch.gpus.get(_SCRAPE_PATIENCE, await self._quarantines())
-        found = _gpus_in(self._watch.gpus) or HostGpus(problem="the driver has not answered")
+        found = await self._watch.host_gpus(_SCRAPE_PATIENCE) or HostGpus(trouble=Trouble("no answer yet"))
 
         def render() -> bytes:
             tasks = live_tasks(self._state_dir)

@@ -3,11 +3,11 @@
 It reads them as `gpuexec cp` does, but follows no link out of the sandbox.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -19,7 +19,7 @@ from executor.results.tree import Node, resolve
 from executor.state.history import Summary
 from isolators.errors import Failure, one_line
 
-MOST_NAMES, PREVIEW_BYTES = 2000, 128 << 10
+PAGE_NAMES, PREVIEW_BYTES = 500, 128 << 10
 
 
 def _in_an_address(path: str) -> str:
@@ -66,21 +66,33 @@ def _entry(tree: FolderTree, folder: Node, path: str, node: Node) -> dict[str, A
     return {"name": one_line(name), "link": link} | _facts(target, os.path.join(path, name))
 
 
-def _listing(tree: FolderTree, folder: Node, path: str) -> dict[str, Any]:
-    children = tree.children(folder)
-    entries = [_entry(tree, folder, path, node) for node in islice(children, MOST_NAMES)]
-    entries.sort(key=lambda entry: (entry["kind"] != "folder", entry["name"]))
-    return {"entries": entries, "is_cut": next(children, None) is not None}
+def _names_in(tree: FolderTree, folder: Node) -> list[bytes]:
+    """Returns a folder's names in order, with its folders first. It looks at none of the files."""
+    with os.scandir(b"/proc/self/fd/%d" % tree.cursor.at(folder)) as entries:
+        found = sorted((not entry.is_dir(follow_symlinks=False), entry.name) for entry in entries)
+    # For the folder that a volume was mounted on, the tree raises an error that says so.
+    return [name for _, name in found] or [node.name for node in tree.children(folder)]
 
 
-def describe(task: Summary, path: str) -> dict[str, Any]:
-    """Describes what is at `path`, with a folder's entries or the start of a file's text."""
+def _listing(tree: FolderTree, folder: Node, path: str, page: int) -> dict[str, Any]:
+    names = _names_in(tree, folder)
+    page = min(page, pages := max(math.ceil(len(names) / PAGE_NAMES), 1))
+    nodes = [tree.child(folder, name) for name in names[(page - 1) * PAGE_NAMES : page * PAGE_NAMES]]
+    entries = [_entry(tree, folder, path, node) for node in nodes if node]
+    return {"entries": entries, "count": len(names), "page": page, "pages": pages}
+
+
+def describe(task: Summary, path: str, page: int) -> dict[str, Any]:
+    """Describes what is at `path`, with a page of a folder's entries or the start of a file's text."""
     with sandbox_of(task) as tree:
         facts = _facts(node := _found(tree, path), path)
-        if not node.is_file:
-            return facts | (_listing(tree, node, path) if node.is_folder else {})
-        with tree.opened(node) as fd:
-            data = os.pread(fd, PREVIEW_BYTES, 0)
+        try:
+            if not node.is_file:
+                return facts | (_listing(tree, node, path, page) if node.is_folder else {})
+            with tree.opened(node) as fd:
+                data = os.pread(fd, PREVIEW_BYTES, 0)
+        except OSError as error:
+            raise Absent(f"this cannot be read: {error.strerror}", "") from error
     text = None if b"\0" in data else data.decode(errors="replace")
     return facts | {"text": text, "is_cut": node.entry.size > len(data)}
 

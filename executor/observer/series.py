@@ -1,12 +1,14 @@
 """Turns samples into the series that charts draw. No I/O."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from executor.state.traces import Point
 
 STEPS = 120
+# A busy host may delay a sample by this long.
+_LATE_SECONDS = 3
 
 
 class Span(NamedTuple):
@@ -33,15 +35,31 @@ def _utilization(earlier: Point, later: Point, index: int) -> float | None:
     )
 
 
+def is_fresh(point: Point, now: float) -> bool:
+    """Says whether a sample can stand for the present. It cannot once its sampler has fallen silent."""
+    return now <= _fresh_until(point)
+
+
+def _fresh_until(point: Point) -> float:
+    return point.at + 2 * point.interval + _LATE_SECONDS
+
+
+def quiet_seconds(all_spans: Iterable[Span], below: float, since: float) -> float:
+    """Returns for how long a GPU's use has stayed under `below` percent, in the spans after `since`."""
+    ordered = sorted((span for span in all_spans if span.began >= since), key=lambda span: -span.ended)
+    quiet = list(takewhile(lambda span: span.utilization is not None and span.utilization < below, ordered))
+    return quiet[0].ended - min(span.began for span in quiet) if quiet else 0
+
+
 def spans(points: Sequence[Point], index: int, until: float) -> list[Span]:
-    """Returns the use over time of the task's GPU at `index`. The last point stands for up to two
-    intervals."""
+    """Returns the use over time of the task's GPU at `index`. The last point stands for as long as it is
+    fresh."""
     if not points:
         return []
     last, gpu = points[-1], points[-1].gpus[index]
     return [
         *(Span(a.at, b.at, _utilization(a, b, index), b.gpus[index].memory) for a, b in pairwise(points)),
-        Span(last.at, min(until, last.at + 2 * last.interval), gpu.utilization, gpu.memory),
+        Span(last.at, min(until, _fresh_until(last)), gpu.utilization, gpu.memory),
     ]
 
 

@@ -11,14 +11,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from executor.handles.contract import Absent
-from executor.observer.gate import Gate
+from executor.observer.gate import Gate, key_for_peers
 from executor.observer.routes import STATIC, Routes, as_json
 from executor.observer.watch import Watch
+from executor.scheduler.protocol import Away
 from executor.scheduler.store.records import Destination
 from isolators.base import log
 from isolators.errors import Failure, Invalid, as_failure, describe_os_error, printable
 
 _THREADS = 8
+_STATUSES = {Absent: 404, Invalid: 400, Away: 503}
 _HEADERS = {
     # With this policy, a task's text could run nothing and reach nobody even if it did become markup.
     "Content-Security-Policy": "default-src 'self'; object-src 'none'; base-uri 'none'; form-action 'self'; "
@@ -49,7 +51,7 @@ async def _as_messages(request: web.Request, handler: Handler) -> web.StreamResp
         raise
     except Exception as error:
         failure = as_failure(error, "read it")
-        status = 404 if isinstance(failure, Absent) else 400 if isinstance(failure, Invalid) else 500
+        status = next((code for kind, code in _STATUSES.items() if isinstance(failure, kind)), 500)
         if status == 500:
             log.trace(f"serve {request.path!r}", error)
             log.warning("%r: %s", request.path, failure)
@@ -66,7 +68,8 @@ async def _serve(options: Options, announce: Callable[[int], None]) -> None:
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, stopped.set)
-    routes = Routes(options.state_dir, Watch(options.state_dir, options.config_files, options.master))
+    watch = Watch(options.state_dir, options.config_files, options.master, key_for_peers(options.token))
+    routes = Routes(options.state_dir, watch)
     gate = Gate(options.token, [options.host, *options.allowed_hosts], (STATIC / "locked.html").read_bytes())
     application = web.Application(middlewares=[gate.admit, _as_messages])
     application.add_routes(routes.table())
@@ -80,7 +83,8 @@ async def _serve(options: Options, announce: Callable[[int], None]) -> None:
             f"cannot listen on {options.host}:{options.port}: {describe_os_error(error).rpartition(': ')[2]}"
         )
         raise Failure(problem, "Choose another address with --listen.") from error
-    announce(runner.addresses[0][1])
+    watch.port = runner.addresses[0][1]
+    announce(watch.port)
     # The ledger is read now, so that the first page need not wait for it. That page reports any failure.
     loop.run_in_executor(None, routes.catalog.rows).add_done_callback(asyncio.Future.exception)
     await stopped.wait()

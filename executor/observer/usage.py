@@ -7,22 +7,34 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct, structs
 
 from executor.handles.task.live import live_tasks
+from executor.job.owner import Owner
 from executor.observer.users_ledgers import entries_of_users
 from executor.scheduler.whereabouts import Where, may_have_jobs
 from executor.state import accounts, records, tenants
 from executor.state.history import History
 from executor.state.ledger import Entry, Ledger
+from isolators.base import log
 from isolators.base.units import Duration
 from isolators.errors import EXIT_USAGE, Invalid, brief, one_line
 from isolators.leasing.leases import Leases
 
 _HOUR = 3600
-_GROUPINGS: dict[str, Callable[[Entry], str | None]] = {
+
+
+class Groupable(Protocol):
+    """What `--by` can ask of a task."""
+
+    name: str | None
+    image: str | None
+    owner: Owner
+
+
+_GROUPINGS: dict[str, Callable[[Groupable], str | None]] = {
     "name": lambda entry: entry.name,
     "user": lambda entry: entry.owner.user,
     "role": lambda entry: entry.owner.role,
@@ -68,7 +80,7 @@ def moment(text: str, now: float) -> float:
             raise Invalid(f"{brief(text, 80)!r} is not a time", remedy, EXIT_USAGE) from None
 
 
-def grouping(by: str) -> Callable[[Entry], str | None]:
+def grouping(by: str) -> Callable[[Groupable], str | None]:
     if by.startswith(_LABEL) and (key := by.removeprefix(_LABEL)):
         return lambda entry: entry.owner.labels.get(key)
     if by not in _GROUPINGS:
@@ -107,24 +119,45 @@ def entries(ledger: Ledger, state_dir: str, since: float, now: float) -> Iterato
     yield from not_in_ledger.values()
 
 
-def from_everywhere(ledger: Ledger, state_dir: str, since: float, where: Where) -> Iterator[Entry]:
-    """Yields this host's tasks, for root those of its other users too, and then the scheduler's tasks that
-    ran elsewhere. With --scheduler, only that scheduler's tasks are yielded."""
+def with_this_hosts(
+    ledger: Ledger, state_dir: str, since: float, elsewhere: Iterable[Entry]
+) -> Iterator[Entry]:
+    """Yields this host's tasks, for root those of its other users too, and then those of a scheduler's tasks
+    in `elsewhere` that did not run here."""
 
     def of_folder(folder: str) -> Iterator[Entry]:
         return entries(Ledger(folder), folder, since, time.time())
 
     counted = set[str | None]()
-    if where.scheduler in (None, "local"):
-        of_users = entries_of_users(of_folder) if os.geteuid() == 0 else ()
-        for entry in entries(ledger, state_dir, since, time.time()):
-            counted.add(entry.mesos_task_id)
-            yield entry
-        yield from of_users
+    for entry in entries(ledger, state_dir, since, time.time()):
+        counted.add(entry.mesos_task_id)
+        yield entry
+    if os.geteuid() == 0:
+        yield from entries_of_users(of_folder)
+    yield from (entry for entry in elsewhere if entry.id not in counted)
+
+
+def _of_schedulers(where: Where, since: float) -> Iterator[Entry]:
     if may_have_jobs(where):
         from executor.handles.job import overview
 
-        yield from (entry for entry in overview.ledger(where, max(since, 0)) if entry.id not in counted)
+        yield from overview.ledger(where, max(since, 0))
+
+
+def from_everywhere(ledger: Ledger, state_dir: str, since: float, where: Where) -> Iterator[Entry]:
+    """Yields all that `gpuexec usage` counts. With --scheduler, that is only that scheduler's tasks."""
+    elsewhere = _of_schedulers(where, since)
+    is_local = where.scheduler in (None, "local")
+    return with_this_hosts(ledger, state_dir, since, elsewhere) if is_local else elsewhere
+
+
+def warn_of_damage(ledger: Ledger) -> None:
+    if ledger.unreadable:
+        log.warning(
+            "%d lines in %s are damaged or from a later gpuexec, and are not counted",
+            ledger.unreadable,
+            ledger.folder,
+        )
 
 
 def share_of(entry: Entry, since: float, until: float) -> float | None:
@@ -164,7 +197,7 @@ class Timeline:
     def __init__(self, since: float, until: float, offset: int = 0) -> None:
         steps = 300, _HOUR, 24 * _HOUR, 7 * 24 * _HOUR
         self.step = next((step for step in steps if (until - since) / step <= 100), (until - since) / 100)
-        self._since, self._first = since, since - (since + offset) % self.step
+        self._since, self._until, self._first = since, until, since - (since + offset) % self.step
         self.steps = [Hours() for _ in range(math.ceil((until - self._first) / self.step))]
         self.starts = [self._first + index * self.step for index in range(len(self.steps))]
 
@@ -173,7 +206,8 @@ class Timeline:
             int((at - self._first) // self.step) for at in (entry.ended - entry.usage.seconds, entry.ended)
         )
         for index in range(max(first, 0), min(last + 1, len(self.steps))):
-            if share := share_of(entry, max(self.starts[index], self._since), self.starts[index] + self.step):
+            start = self.starts[index]
+            if share := share_of(entry, max(start, self._since), min(start + self.step, self._until)):
                 self.steps[index].add(entry, share)
 
 

@@ -129,6 +129,9 @@ def test_each_alert_fires_on_its_trouble_alone(tmp_path):
     troubles = {
         "GpuOutOfUse": ('gpuexec_gpu_state{state="quarantined"}', "0x99 1x200"),
         "GpuDriverDown": ("gpuexec_driver_up", "1x99 0x200"),
+        "GpuConfigBroken": ("gpuexec_config_valid", "1x99 0x200"),
+        "GpuSchedulerDown": ("gpuexec_queue_up", "1x99 0x200"),
+        "GpusIdleWhileJobsWait": ('gpuexec_queue_gpus{pool="host",state="waiting"}', "0x99 2x200"),
         "GpuTaskUnkillable": ("gpuexec_task_unkillable", "0x99 1x200"),
         "GpuHeldButIdle": ("gpuexec_task_gpu_quiet_seconds", "0x99 0+60x200"),
         "GpuHostFailsTasks": ('gpuexec_task_ends_total{state="failed",cause="host"}', "0x99 0+1x200"),
@@ -147,6 +150,28 @@ def test_each_alert_fires_on_its_trouble_alone(tmp_path):
             {"expr": count, "eval_time": "90m", "exp_samples": []},
             {"expr": count, "eval_time": "280m", "exp_samples": firing},
         ],
+    }
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.yml")
+
+
+@pytest.mark.parametrize(
+    ("queue", "idle_on", "fires"),
+    [
+        ('instance="a",pool="host",state="waiting"', "a", True),
+        ('instance="a",pool="host",state="waiting"', "b", False),
+        ('instance="a",pool="host",state="held_back"', "a", False),
+        ('instance="a",pool="master:5050",state="waiting"', "b", True),
+    ],
+)
+def test_free_gpus_are_an_alert_only_beside_a_queue_that_could_use_them(tmp_path, queue, idle_on, fires):
+    series = f"gpuexec_queue_gpus{{{queue}}}", f'gpuexec_gpu_state{{instance="{idle_on}",state="free"}}'
+    firing = [{"labels": f'{{instance="{idle_on}"}}', "value": 1}] if fires else []
+    count = 'count by (instance) (ALERTS{alertname="GpusIdleWhileJobsWait",alertstate="firing"})'
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": "1x60"} for name in series],
+        "promql_expr_test": [{"expr": count, "eval_time": "40m", "exp_samples": firing}],
     }
     (tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
     promtool("test", "rules", tmp_path / "test.yml")

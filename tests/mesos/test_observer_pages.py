@@ -3,7 +3,6 @@
 With SCREENSHOTS=FOLDER, each page is also saved there at both widths.
 """
 
-import os
 import pwd
 import re
 from pathlib import Path
@@ -14,11 +13,10 @@ from support import eventually
 from support.cluster import MASTER, Fleet
 from support.images import put
 from support.ledger import ledger_of
-from support.observer import Observer, chromium, visit
+from support.observer import DESKTOP, Observer, chromium, fits, link, visit
 
 pytestmark = pytest.mark.timeout(400)
 
-DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 PIPELINE = r'''
 name = "pipeline"
 gpus = 2
@@ -78,21 +76,6 @@ def browser(fleet):
 def page(browser, observer):
     with visit(browser, observer.link, viewport=DESKTOP) as page:
         yield page
-
-
-def fits(page, name):
-    """At neither width may the page scroll sideways."""
-    for device, size in ("phone", PHONE), ("desktop", DESKTOP):
-        page.set_viewport_size(size)
-        eventually(
-            lambda size=size: page.evaluate("document.documentElement.scrollWidth") <= size["width"], name
-        )
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{device}.png", full_page=True)
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name, exact=True)
 
 
 def test_an_empty_host_says_what_to_do(page):

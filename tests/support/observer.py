@@ -2,16 +2,24 @@
 
 import http.client
 import json
+import os
 import shutil
 from contextlib import closing, contextmanager
 from urllib.parse import urlencode, urlsplit
 
-from support import need
+from support import eventually, need
+
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
+# Lists the text that an ellipsis or a box's edge cuts off. Only an image's name may be cut.
+_CUT_TEXT = """() => [...document.querySelectorAll("main *:not(.clipped, .unseen, .log, pre, gx-chart, gx-chart *, .scroll:has(.matrix))")]
+  .filter((one) => getComputedStyle(one).overflowX !== "visible" && !one.matches("input, select") && one.scrollWidth > one.clientWidth + 1)
+  .map((one) => one.textContent)"""
 
 
 class Observer:
-    def __init__(self, host, *flags):
-        self.host, self.process = host, host.spawn("gpuexec", "observer", "--listen=127.0.0.1:0", *flags)
+    def __init__(self, host, *flags, **options):
+        self.host = host
+        self.process = host.spawn("gpuexec", "observer", "--listen=127.0.0.1:0", *flags, **options)
         self.link = self.process.stdout.readline().strip()
         assert self.link, self.process.stderr.read()
         self.port, self.token = urlsplit(self.link).port, self.link.partition("token=")[2]
@@ -69,7 +77,29 @@ def visit(browser, link, **options):
         page.on("console", lambda said: troubles.append(said.text) if _is_trouble(said.text) else None)
         page.goto(link)
         yield page
-        assert not troubles
+        assert not troubles, troubles
+
+
+def fits(page, name):
+    """At neither width may the page scroll sideways, or cut any text off.
+
+    With SCREENSHOTS=FOLDER, the page is also saved there at both widths."""
+    for device, size in ("phone", PHONE), ("desktop", DESKTOP):
+        page.set_viewport_size(size)
+        eventually(
+            lambda size=size: page.evaluate("document.documentElement.scrollWidth") <= size["width"], name
+        )
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{device}.png", full_page=True)
+        assert not page.evaluate(_CUT_TEXT), (name, device)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def stat(page, label):
+    return page.locator(".stat").filter(has=page.get_by_text(label, exact=True))
 
 
 def _is_trouble(text):

@@ -75,6 +75,34 @@ def test_a_search_finds_each_line_once_wherever_blocks_end(tmp_path, opened, mon
         assert log.after(log.position(hits[5]["at"]))["text"].startswith(hits[5]["text"])
 
 
+def test_a_search_finds_a_word_anywhere_in_a_line_that_is_longer_than_a_block(tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(log_window, "_BLOCK", 64)
+    for before in range(200):
+        (tmp_path / "stdout").write_text("." * before + "nee\x1b[31mdle" + "." * (200 - before))
+        with opened() as log:
+            assert len(log.search(b"needle", log.size)["hits"]) == 1, before
+
+
+def test_a_cursor_does_not_lead_into_another_file_that_has_its_inode(tmp_path, opened):
+    (path := tmp_path / "stdout").write_text("one\ntwo\n")
+    with opened() as log:
+        cursor = log.cursor(4)
+    path.write_text("six\nten\n")
+    with opened() as log:
+        piece = log.after(log.position(cursor))
+    assert (piece["has_gap"], piece["text"]) == (True, "six\nten\n")
+
+
+def test_a_log_says_when_it_leaves_older_files_out(tmp_path, opened):
+    for number in range(1, 65):
+        (tmp_path / f"stdout.{number}").write_text("x")
+    with opened() as log:
+        assert (log.size, log.has_older) == (64, False)
+    (tmp_path / "stdout").write_text("x")
+    with opened() as log:
+        assert (log.size, log.has_older) == (64, True)
+
+
 def test_a_log_that_is_a_link_or_a_pipe_is_empty(tmp_path, opened):
     (tmp_path / "private").write_text("x"), (tmp_path / "stdout").symlink_to("private")
     os.mkfifo(tmp_path / "stdout.1")

@@ -92,6 +92,16 @@ def _as_it_ended(attempt: Instance) -> Instance:
     return replace(attempt, state=State.KILLED if is_killed else State.FAILED)
 
 
+def with_attempts(job: SubmittedJob, instance: Instance) -> dict[str, Any]:
+    """Returns an instance's entry in `ps JOB --json`, with an entry for each attempt under `history`."""
+    history = [
+        _instance_entry(job, _as_it_ended(each))
+        | {"launched": each.launched, "ended": (each.ending.at or None) if each.ending else None}
+        for each in job.attempts.get(instance.number, {}).values()
+    ]
+    return _instance_entry(job, instance) | {"history": history}
+
+
 def of_instances(
     job: SubmittedJob, chosen: Sequence[Instance], number: int | None, attempt: int | None
 ) -> Status:

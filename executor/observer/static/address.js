@@ -9,6 +9,12 @@ export function address(path, values = {}) {
 
 export const changed = (values) => address(location.pathname, { ...query(), ...values });
 export const taskPath = (id, tab = "") => `/task/${encodeURIComponent(id)}${tab && `/${tab}`}`;
+export const jobPath = (id) => `/job/${encodeURIComponent(id)}`;
+
+/** Gives the address of an agent's observer, which is taken to listen on the same port as this page's. */
+export function observerOf(hostname, port) {
+  return /^[\w.:-]+$/.test(hostname ?? "") ? `${location.protocol}//${hostname.includes(":") ? `[${hostname}]` : hostname}:${port}` : null;
+}
 
 export function go(to, { replace = false } = {}) {
   history[replace ? "replaceState" : "pushState"](null, "", to);

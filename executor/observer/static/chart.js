@@ -10,8 +10,8 @@ function timeTicks(plot, ticks, axis, space, step) {
   return ticks.map((at) => (Number.isInteger(at) ? label(at) : ""));
 }
 
-/** A chart. Its `spec` has `at`, `height`, and `series` of {label, values, colour, format, scale, fill}. It may have `max`,
- * `isBytes`, `barStep` for bars that are that many seconds wide, and `isBare` for no axes. */
+/** A chart. Its `spec` has `at`, `height`, and `series` of {label, values, colour, format, scale, fill, part}. It may
+ * have `max`, `isBytes`, `barStep` for bars that are that many seconds wide, and `isBare` for no axes. */
 class Chart extends HTMLElement {
   #spec; #plot; #shape; #tip;
   #redraw = () => this.#draw(true);
@@ -86,8 +86,8 @@ class Chart extends HTMLElement {
     const known = index == null ? [] : series.filter(({ values }) => values[index] != null);
     if ((this.#tip.hidden = !known.length)) return;
     const when = barStep >= DAY ? day(at[index]) : `${day(at[index])}, ${clock(at[index], !barStep)}`;
-    show(this.#tip, h(".soft", when), known.map(({ label, values, colour, format }) =>
-      h("", h("i.swatch", { style: `background:var(--${colour})` }), `${label} `, h("b", format(values[index])))));
+    show(this.#tip, h(".soft", when), known.map(({ label, values, part = values, colour, format }) =>
+      h("", h("i.swatch", { style: `background:var(--${colour})` }), `${label} `, h("b", format(part[index])))));
     const x = over.offsetLeft + left, width = this.#tip.offsetWidth;
     this.#tip.style.left = `${Math.max(x > this.clientWidth / 2 ? x - width - 12 : x + 12, 0)}px`;
   }

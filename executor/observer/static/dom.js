@@ -36,12 +36,28 @@ function update(old, fresh) {
   Object.assign(old, (old.given = fresh.given));
   const value = fresh.value;
   // The gx-* elements look after their own children.
-  if (!old.localName.startsWith("gx-")) show(old, ...fresh.childNodes);
+  if (!old.localName.startsWith("gx-")) setChildren(old, [...fresh.childNodes]);
   if (old.matches("input, select") && old !== document.activeElement) old.value = value;
 }
 
+const FOCUSABLE = "a[href], button, input, select, [tabindex='0']";
+const canTakeFocus = (element) => element.isConnected && element.checkVisibility();
+
+/** Makes a change without losing the keyboard's place. If the focused element goes, the first one near it gets the focus. */
+export function keepingFocus(change) {
+  const focused = document.activeElement, ancestors = [];
+  for (let node = focused?.parentElement; node; node = node.parentElement) ancestors.push(node);
+  change();
+  if (!focused || focused === document.body || (focused === document.activeElement && canTakeFocus(focused))) return;
+  const near = (node) => (node.isConnected ? [...(node.matches(FOCUSABLE) ? [node] : []), ...node.querySelectorAll(FOCUSABLE)] : []);
+  const heir = canTakeFocus(focused) ? focused : ancestors.values().flatMap(near).find(canTakeFocus);
+  heir?.focus({ preventScroll: true });
+}
+
 /** Makes `nodes` the children of `parent`. It reuses the nodes that are there, which keeps the focus, the selection and the scrolling. */
-export function show(parent, ...nodes) {
+export const show = (parent, ...nodes) => keepingFocus(() => setChildren(parent, nodes));
+
+function setChildren(parent, nodes) {
   const fresh = present(nodes).map((node) => (node instanceof Node ? node : new Text(node)));
   const unused = [...parent.childNodes];
   const kept = fresh.map((node) => {

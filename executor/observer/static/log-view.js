@@ -1,17 +1,23 @@
-// <gx-log> follows a log, and <gx-search> lists its lines that hold some words. Neither keeps much of the log in memory.
-import { Refusal, ask, changed } from "./address.js";
-import { h, show } from "./dom.js";
-import { bytes, count, sentence } from "./format.js";
-import { lastDrawn, lineParts } from "./log-lines.js";
+// <gx-log> shows and follows a log, without keeping much of it in memory.
+import { Refusal, ask } from "./address.js";
+import { h, keepingFocus, show } from "./dom.js";
+import { bytes, sentence } from "./format.js";
+import { Terminal, partsOf } from "./terminal.js";
 
-const FOLLOW_MILLISECONDS = 1000, MOST_LINES = 6000, MOST_CHARACTERS = 1 << 20, LONGEST_LINE = 1 << 16, FAR_BEHIND = 1 << 20;
+const FOLLOW_MILLISECONDS = 1000, MOST_ROWS = 6000, MOST_CHARACTERS = 1 << 20;
+// Megabytes of progress bars may come to a single row, so reading goes on until there are enough rows, within a limit.
+const ENOUGH_ROWS = 100, LONG_READ = 1 << 20, MOST_READS = 32;
+const ROTATED_AWAY = "Lines are missing here: the log was rotated, and its oldest files are gone";
+const NOT_OPENED = "The log has older files, which only the command gpuexec logs shows";
 const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
-/** Shows and follows a log. Its `spec` has `path` and `log`, which name the log, and `isLive`. It may have `at`, a line to
- * open at, and `words` to highlight. */
+/** Its `spec` has `path` and `log`, which name the log. It may have `at`, a line to open at, and `words` to highlight. */
 class LogView extends HTMLElement {
-  // Each piece is one answer of the server's, with its lines. `#open` is a last line that has not ended.
-  #pieces = []; #open = ""; #queue = Promise.resolve(); #isFollowing; #size = 0; #problem = "";
+  #terminal; #queue = Promise.resolve(); #isFollowing; #problem = "";
+  // Each mark ties a place on the terminal to a cursor in the log. Rows are dropped only at a mark, so that they can be read again.
+  #marks = [];
+  // `#end` is the cursor after the last text that is shown, and `#unread` counts the bytes that follow it.
+  #end; #unread = 0; #size = 0; #isComplete = false;
   #box; #text; #earlier; #later; #status;
 
   async connectedCallback() {
@@ -20,20 +26,21 @@ class LogView extends HTMLElement {
     this.#box = h(".log", { tabindex: 0, role: "region", "aria-label": "Log", onscroll: () => this.#scrolled() }, this.#earlier, (this.#text = h("")), this.#later);
     this.replaceChildren(this.#box, (this.#status = h(".log-status")));
     this.#isFollowing = !this.spec.at;
-    // The log is read once more after the task's end, for what the task wrote last.
-    for (let wasLive = true; this.isConnected; await pause(FOLLOW_MILLISECONDS)) {
-      const { isLive } = this.spec;
-      if (document.hidden && this.#pieces.length) continue;
-      if (!this.#pieces.length) await this.#do(() => (this.#isFollowing ? this.#readEnd() : this.#readAt(this.spec.at)));
-      else if (this.#isFollowing && (wasLive || this.#pieces.at(-1).after)) await this.#do(() => this.#readLater());
-      wasLive = isLive || Boolean(this.#problem);
+    for (; this.isConnected; await pause(FOLLOW_MILLISECONDS)) {
+      if (!this.#terminal) await this.#do(() => (this.spec.at ? this.#readAt(this.spec.at) : this.#readEnd()));
+      else if (this.#isFollowing && !this.#hasAll && !document.hidden) await this.#do(() => this.#follow());
     }
+  }
+
+  /** Whether the log's last line is shown. Only a read that began after the task's end can say so. */
+  get #hasAll() {
+    return this.#isComplete && !this.#unread;
   }
 
   #do(work) {
     return (this.#queue = this.#queue.then(work).then(
       () => (this.#problem = ""),
-      (error) => (this.#problem = error instanceof Refusal ? `${sentence(error.message)} ${error.remedy}` : "The observer does not answer."),
+      (error) => (this.#problem = error instanceof Refusal ? `${sentence(error.message)} ${error.remedy}` : (console.warn(error), "The observer does not answer.")),
     ).then(() => this.#showStatus()));
   }
 
@@ -43,111 +50,137 @@ class LogView extends HTMLElement {
     return piece;
   }
 
-  #fill(piece, text) {
-    const lines = text.split("\n").map(lastDrawn), open = lines.pop();
-    piece.lines = [...lines, ...(open ? [open] : [])].map((line) => h("", lineParts(line, this.spec.words)));
-    return open;
+  #begin(piece) {
+    [this.#terminal, this.#marks] = [new Terminal(!piece.before), []];
+    this.#append({ ...piece, has_gap: false });
+    if (piece.has_gap || (piece.has_older && !piece.before)) this.#terminal.noteAbove(piece.has_gap ? ROTATED_AWAY : NOT_OPENED);
   }
 
   #append(piece) {
-    const last = this.#pieces.at(-1);
-    if (last && !piece.text) return Object.assign(last, { end: piece.end, after: piece.after });
-    if (this.#open.length > LONGEST_LINE) this.#open = "";
-    if (this.#open) last.lines.pop().remove();
-    this.#open = this.#fill(piece, this.#open + piece.text);
-    this.#pieces.push(piece);
-    this.#text.append(...piece.lines);
+    const terminal = this.#terminal;
+    if (piece.has_gap) terminal.noteBelow(ROTATED_AWAY);
+    const last = terminal.rows.lastIndexOf(this.#marks.at(-1)?.place.row);
+    if (terminal.rows.lastIndexOf(terminal.place.row) > last) this.#marks.push({ cursor: piece.start, hasEarlier: piece.before > 0, place: terminal.place });
+    terminal.write(piece.text);
+    // A task's own erasing may have taken the row of a mark away.
+    const rows = new Set(terminal.rows);
+    this.#marks = this.#marks.filter(({ place }, index) => !index || rows.has(place.row));
+    [this.#end, this.#unread, this.#isComplete] = [piece.end, piece.after, piece.is_complete];
   }
 
-  /** Drops pieces from the end that is not being read. */
-  #trim(take) {
-    const isLarge = () => this.#text.childElementCount > MOST_LINES || this.#pieces.reduce((all, { text }) => all + text.length, 0) > MOST_CHARACTERS;
-    while (this.#pieces.length > 2 && isLarge()) for (const line of take().lines) line.remove();
+  #prepend(piece) {
+    const terminal = this.#terminal;
+    if (piece.has_gap) {
+      this.#marks[0].hasEarlier = false;
+      return terminal.noteAbove(ROTATED_AWAY);
+    }
+    terminal.prepend(new Terminal(!piece.before).write(piece.text));
+    if (terminal.origin.row === this.#marks[0].place.row) this.#marks.shift();
+    this.#marks.unshift({ cursor: piece.start, hasEarlier: piece.before > 0, place: terminal.origin });
+    if (piece.has_older && !piece.before) terminal.noteAbove(NOT_OPENED);
   }
 
-  async #readEnd() {
-    const piece = await this.#read({});
-    [this.#pieces, this.#open, this.#isFollowing] = [[], "", true];
-    this.#text.replaceChildren();
-    this.#append(piece);
+  get #isTooLarge() {
+    const { rows } = this.#terminal;
+    return this.#marks.length > 2 && (rows.length > MOST_ROWS || rows.reduce((all, { text }) => all + text.length, 0) > MOST_CHARACTERS);
+  }
+
+  /** Brings the elements up to date with the rows. Those on the screen stay where they are, unless the end is being followed. */
+  #draw() {
+    const { rows } = this.#terminal, shown = rows.slice(0, rows.findLastIndex(({ text, note }) => text || note) + 1);
+    const anchor = shown.find(({ element }) => element?.isConnected)?.element, top = anchor?.offsetTop, { scrollTop } = this.#box;
+    for (const row of shown.filter(({ isChanged }) => isChanged)) {
+      (row.element ??= h(row.note ? ".gap" : "")).replaceChildren(...[row.note ?? partsOf(row, this.spec.words)].flat(Infinity));
+      row.isChanged = false;
+    }
+    const wanted = new Set(shown.map(({ element }) => element));
+    for (const element of [...this.#text.children]) if (!wanted.has(element)) element.remove();
+    let next = this.#text.firstChild;
+    for (const element of wanted) element === next ? (next = next.nextSibling) : this.#text.insertBefore(element, next);
     this.#showStatus();
-    this.#box.scrollTop = this.#box.scrollHeight;
+    if (this.#isFollowing) this.#box.scrollTop = this.#box.scrollHeight;
+    else if (anchor) this.#box.scrollTop = scrollTop + anchor.offsetTop - top;
   }
 
-  async #readAt(at) {
-    this.#append(await this.#read({ after: at }));
-    const [line] = this.#pieces[0].lines;
-    if (this.#pieces[0].before) await this.#readEarlier();
-    line?.classList.add("chosen");
-    if (line) this.#box.scrollTop = line.offsetTop - this.#box.clientHeight / 3;
+  /** Calls `readMore` with the length to ask for, until the terminal has gained enough rows or `readMore` returns false. */
+  async #untilEnough(readMore, rowsBefore = this.#terminal.rows.length) {
+    for (let reads = 0; reads < MOST_READS && this.#terminal.rows.length - rowsBefore < ENOUGH_ROWS; reads++) {
+      if (!this.isConnected || !(await readMore(reads ? LONG_READ : null))) return;
+      this.#draw();
+    }
   }
 
-  async #readEarlier() {
-    const piece = await this.#read({ before: this.#pieces[0].start }), first = this.#text.firstChild, top = first?.offsetTop;
-    this.#fill(piece, piece.text);
-    this.#pieces.unshift(piece);
-    this.#text.prepend(...piece.lines);
-    this.#showStatus();
-    if (first) this.#box.scrollTop += first.offsetTop - top;
-    this.#trim(() => ((this.#open = ""), (this.#pieces.at(-2).after ||= 1), this.#pieces.pop()));
+  async #readEarlier(rowsBefore) {
+    await this.#untilEnough(async (length) => {
+      if (!this.#marks[0].hasEarlier) return false;
+      this.#prepend(await this.#read({ before: this.#marks[0].cursor, length }));
+      return true;
+    }, rowsBefore);
+    while (!this.#isFollowing && this.#isTooLarge) {
+      const { cursor, place } = this.#marks.pop();
+      this.#terminal.rewind(place);
+      [this.#end, this.#unread] = [cursor, Infinity];
+    }
+    this.#draw();
+  }
+
+  async #readOn(length) {
+    this.#append(await this.#read({ after: this.#end, length }));
+    while (this.#isTooLarge) {
+      this.#marks.shift();
+      this.#terminal.dropBefore(this.#marks[0].place);
+    }
+    this.#draw();
   }
 
   async #readLater() {
-    const piece = await this.#read({ after: this.#pieces.at(-1).end });
-    if (this.#isFollowing && piece.after > FAR_BEHIND) return this.#readEnd();
-    this.#append(piece);
-    this.#trim(() => this.#pieces.shift());
-    if (!this.#isFollowing) return;
-    this.#box.scrollTop = this.#box.scrollHeight;
-    if (piece.after && piece.text) await this.#readLater();
+    await this.#untilEnough(async (length) => {
+      const { row } = this.#terminal.place;
+      await this.#readOn(length);
+      return this.#unread > 0 && this.#terminal.rows.length - this.#terminal.rows.lastIndexOf(row) < ENOUGH_ROWS;
+    });
+  }
+
+  async #follow() {
+    await this.#readOn();
+    if (this.#unread > LONG_READ) await this.#readEnd();
+    else if (this.#unread) await this.#readOn(LONG_READ);
+  }
+
+  async #readEnd() {
+    this.#begin(await this.#read({}));
+    this.#isFollowing = true;
+    this.#draw();
+    await this.#readEarlier(0);
+  }
+
+  async #readAt(at) {
+    const piece = await this.#read({ after: at });
+    this.#begin(piece);
+    const row = piece.has_gap ? this.#terminal.rows[0] : this.#terminal.origin.row;
+    await this.#readEarlier();
+    row.element?.classList.add("chosen");
+    if (row.element) this.#box.scrollTop = row.element.offsetTop - this.#box.clientHeight / 3;
   }
 
   #scrolled() {
     const { scrollTop, scrollHeight, clientHeight } = this.#box;
-    const isAtEnd = scrollHeight - scrollTop - clientHeight < 30 && (this.#isFollowing || !this.#pieces.at(-1)?.after);
-    if (isAtEnd !== this.#isFollowing) (this.#isFollowing = isAtEnd), this.#showStatus();
+    const isAtEnd = scrollHeight - scrollTop - clientHeight < 30 && (this.#isFollowing || !this.#unread);
+    if (isAtEnd === this.#isFollowing) return;
+    this.#isFollowing = isAtEnd;
+    this.#showStatus();
   }
 
   #showStatus() {
-    const { isLive } = this.spec, toEnd = h("button", { onclick: () => this.#do(() => this.#readEnd()) }, isLive ? "Follow" : "Go to the end");
-    this.#earlier.hidden = !this.#pieces[0]?.before;
-    this.#later.hidden = this.#isFollowing || !this.#pieces.at(-1)?.after;
-    this.#text.dataset.empty = this.#problem || (isLive ? "Nothing has been written here yet." : "Nothing was written here.");
-    show(this.#status, h("span.soft", this.#problem || bytes(this.#size)), this.#isFollowing ? h("span.soft", { class: isLive && "following" }, isLive ? "Following" : "The task has ended") : toEnd);
-  }
-}
-
-/** Lists the lines of a log that hold some words. Its `spec` has `path`, `log` and `words`. The server searches from the
- * log's end, for a moment at a time. */
-class LogSearch extends HTMLElement {
-  #hits = [];
-
-  connectedCallback() {
-    this.#search();
-  }
-
-  async #search(before) {
-    const { path, log, words } = this.spec, enough = this.#hits.length + 100;
-    try {
-      let isSearching = true;
-      while (isSearching && this.isConnected) {
-        const { hits, resume, left, size } = await ask(`${path}/search`, { ...log, q: words, before });
-        this.#hits.push(...hits);
-        isSearching = Boolean((before = resume)) && this.#hits.length < enough;
-        const found = `${count(this.#hits.length, "line")}${resume ? ` in the last ${bytes(size - left)} of ${bytes(size)}` : ""}, newest first`;
-        this.#show(isSearching ? `Searching… ${found}` : found, !isSearching && resume);
-      }
-    } catch (error) {
-      this.#show(error instanceof Refusal ? sentence(error.message) : "The observer does not answer.");
-    }
-  }
-
-  #show(status, resume) {
-    const lines = this.#hits.map(({ at, text }) => h("a", { href: changed({ at }) }, lineParts(text, this.spec.words)));
-    show(this, h(".log", h("", { "data-empty": "No line holds those words." }, lines)),
-      h(".log-status", h("span.soft", { role: "status" }, status), resume && h("button", { onclick: () => this.#search(resume) }, "Find more")));
+    const toEnd = h("button", { onclick: () => this.#do(() => this.#readEnd()) }, this.spec.isLive ? "Follow" : "Go to the end");
+    const following = this.#hasAll ? h("span.soft", "The task has ended") : !this.#problem && h("span.soft.following", "Following");
+    keepingFocus(() => {
+      this.#earlier.hidden = !this.#marks[0]?.hasEarlier;
+      this.#later.hidden = this.#isFollowing || !this.#unread;
+    });
+    this.#text.dataset.empty = this.#problem || (!this.#terminal ? "Reading…" : this.#hasAll ? "Nothing was written here." : "Nothing has been written here yet.");
+    show(this.#status, h("span.soft", this.#problem || bytes(this.#size)), this.#isFollowing ? following : toEnd);
   }
 }
 
 customElements.define("gx-log", LogView);
-customElements.define("gx-search", LogSearch);

@@ -2,34 +2,28 @@
 import { Refusal, address, ask, changed, query, taskPath } from "../address.js";
 import { h } from "../dom.js";
 import { NONE, bytes, sentence, visible } from "../format.js";
-import { empty, prose, since, table } from "../parts.js";
+import { empty, pager, prose, since, table } from "../parts.js";
 
 const download = (task, path) => address(`/download/${task.row.id}/file`, { path });
 
 function trail(path) {
   const names = path.split("/").filter(Boolean);
-  return h("nav.trail", { "aria-label": "Folders" }, h("a", { href: changed({ path: null }) }, "sandbox"),
-    names.map((name, index) => [h("span.soft", "/"), h("a", { href: changed({ path: names.slice(0, index + 1).join("/") }) }, visible(name.replaceAll("%25", "%")))]));
+  return h("nav.trail", { "aria-label": "Folders" }, h("a", { href: changed({ path: null, page: null }) }, "sandbox"),
+    names.map((name, index) => [h("span.soft", "/"), h("a", { href: changed({ path: names.slice(0, index + 1).join("/"), page: null }) }, visible(name.replaceAll("%25", "%")))]));
 }
 
-function folder(task, { entries, is_cut, path }) {
-  if (!entries.length) {
-    const isRemoved = !path && task.row.ended != null && !task.has_mesos_sandbox;
-    return isRemoved ? empty("The sandbox has been emptied", "Without Mesos, it goes when the task ends.") : empty("This folder is empty", !path && prose("What the task writes to `$MESOS_SANDBOX` appears here."));
-  }
+function folder(task, { entries, path }) {
+  if (!entries.length) return empty("This folder is empty", path === "output" && prose("What the task writes to `$GPUEXEC_OUTPUT` appears here."));
   const name = (entry) => [
-    entry.kind === "other" ? h("span.entry.other", entry.name) : h("a.entry", { class: entry.kind, href: changed({ path: entry.path }) }, entry.name),
+    entry.kind === "other" ? h("span.entry.other", entry.name) : h("a.entry", { class: entry.kind, href: changed({ path: entry.path, page: null }) }, entry.name),
     entry.link != null && h("span.soft", ` → ${entry.link}${entry.size == null ? " (not in the sandbox)" : ""}`),
   ];
-  return [
-    table([
-      ["Name", name, "grow"],
-      ["Size", (entry) => (entry.kind === "file" ? bytes(entry.size) : h("span.soft", NONE)), "number"],
-      ["Changed", (entry) => entry.modified && since(entry.modified), "wide number soft"],
-      [h("span.unseen", "Download"), (entry) => entry.kind === "file" && h("a", { href: download(task, entry.path), download: true, "aria-label": `Download ${entry.name}` }, "Download"), "wide number"],
-    ], entries, (entry) => entry.path),
-    is_cut && h("p.padded.soft", prose(`Only ${entries.length.toLocaleString()} of its entries are shown. \`gpuexec cp\` copies them all.`)),
-  ];
+  return table([
+    ["Name", name, "grow"],
+    ["Size", (entry) => (entry.kind === "file" ? bytes(entry.size) : h("span.soft", NONE)), "number"],
+    ["Changed", (entry) => entry.modified && since(entry.modified), "wide number soft"],
+    [h("span.unseen", "Download"), (entry) => entry.kind === "file" && h("a", { href: download(task, entry.path), download: true, "aria-label": `Download ${entry.name}` }, "Download"), "wide number"],
+  ], entries, (entry) => entry.path);
 }
 
 function file(task, { text, is_cut, path, size, modified }) {
@@ -41,12 +35,14 @@ function file(task, { text, is_cut, path, size, modified }) {
 }
 
 export async function filesTab(task) {
-  const { path = "" } = query();
-  const found = await ask(`${taskPath(task.row.id)}/files`, { path }).catch((error) => (error instanceof Refusal ? error : Promise.reject(error)));
+  const { path = "", page } = query();
+  const found = await ask(`${taskPath(task.row.id)}/files`, { path, page }).catch((error) => (error instanceof Refusal ? error : Promise.reject(error)));
   const content = found instanceof Refusal ? empty(sentence(found.message), prose(found.remedy))
     : found.kind === "folder" ? folder(task, found) : found.kind === "file" ? file(task, found) : empty("This is neither a file nor a folder");
   return [
-    h(".toolbar", trail(path), found.kind === "file" && [h("span.soft", bytes(found.size)), h("a.button", { href: download(task, path), download: true }, "Download")]),
+    h(".toolbar", trail(path), found.kind === "folder" && h("span.soft", `${found.count.toLocaleString()} ${found.count === 1 ? "entry" : "entries"}`),
+      found.kind === "file" && [h("span.soft", bytes(found.size)), h("a.button", { href: download(task, path), download: true }, "Download")]),
     h(".card", { key: path }, content),
+    found.kind === "folder" && pager("Pages of the folder", found),
   ];
 }

@@ -2,14 +2,16 @@
 import { address, changed, go, query, taskPath } from "../address.js";
 import { h } from "../dom.js";
 import { visible } from "../format.js";
+import "../log-search.js";
 import "../log-view.js";
 import { choices } from "../parts.js";
 
 const STREAMS = { stdout: "Output", stderr: "Errors", executor: "gpuexec's own" };
+const CONSOLE = "-", MOST_RUNS = 1000;
 let typing;
 
 const menu = (label, current, options, change) =>
-  h("select", { "aria-label": label, onchange: ({ target }) => go(changed({ ...change(target.value), at: null })) },
+  h("select", { key: label, "aria-label": label, onchange: ({ target }) => go(changed({ ...change(target.value), at: null })) },
     options.map(([value, text]) => h("option", { value, selected: `${value}` === `${current}` }, visible(text))));
 
 function searchSoon({ target }) {
@@ -17,22 +19,28 @@ function searchSoon({ target }) {
   typing = setTimeout(() => target.isConnected && go(changed({ q: target.value, at: null }), { replace: true }), 250);
 }
 
-export function logsTab({ row, processes }) {
-  const { stream = "stdout", q: words, at, ...chosen } = query();
-  const isRunning = ({ runs }) => runs.length && !runs.at(-1).ended;
-  const usual = processes.find(({ runs }) => row.state === "failed" && runs.at(-1)?.exit_code) ?? processes.find(isRunning) ?? processes[0];
-  const process = stream === "executor" ? null : chosen.process === "-" ? null : (processes.find(({ name }) => name === chosen.process) ?? usual);
-  const log = { stream, process: process?.name, run: process && (chosen.run ?? process.runs.at(-1)?.run ?? 0) };
-  // The chosen run goes into the address, so that the page does not switch logs when the process ends.
-  if (process && chosen.run == null) history.replaceState(null, "", changed({ process: log.process, run: log.run }));
+function runMenu({ runs, count }, current) {
+  const newest = Array.from({ length: Math.min(count, MOST_RUNS) }, (_, index) => count - 1 - index);
+  const notes = new Map(runs.map(({ run, state, exit_code: code }) => [run, state === "failed" ? `, exit ${code}` : state === "stopped" ? ", stopped" : ""]));
+  return menu("Run", current, [...new Set([...newest, Number(current)])].map((run) => [run, `run ${run}${notes.get(run) ?? ""}`]), (run) => ({ run }));
+}
+
+export function logsTab({ row, processes: all, first_log: first }) {
+  const { q: words, at, ...chosen } = query(), processes = all.filter(({ has_logs }) => has_logs);
+  const stream = chosen.stream ?? (chosen.process ? "stdout" : first.stream), name = chosen.process ?? first.process;
+  const process = stream === "executor" ? null : processes.find((one) => one.name === name);
+  const log = { stream, process: process?.name, run: process && (chosen.run ?? Math.max(process.count - 1, 0)) };
+  // The choice goes into the address, so that the page does not switch logs when the process or the task ends.
+  const pinned = changed(process ? log : { stream });
+  if (pinned !== changed({})) history.replaceState(null, "", pinned);
   const spec = { path: taskPath(row.id), log, words, at, isLive: row.ended == null };
-  const names = [...processes.map(({ name }) => [name, name]), ["-", "(the console)"]];
-  const later = process?.runs.at(-1)?.run > log.run && h("a", { href: changed({ run: null, at: null }) }, "A later run has begun");
+  const names = [...processes.map((one) => [one.name, one.name]), [CONSOLE, "(the console)"]];
+  const later = process?.count - 1 > log.run && h("a", { href: changed({ run: null, at: null }) }, "A later run has begun");
   return [
     h(".toolbar",
       stream !== "executor" && processes.length > 0 && h("span.tools", { key: "process" },
-        menu("Process", process?.name ?? "-", names, (name) => ({ process: name, run: null })),
-        process?.runs.length > 1 && menu("Run", log.run, process.runs.map(({ run, exit_code: code }) => [run, `run ${run}${code ? `, exit ${code}` : ""}`]), (run) => ({ run })),
+        menu("Process", process?.name ?? CONSOLE, names, (value) => ({ process: value, run: null })),
+        process?.count > 1 && runMenu(process, log.run),
         later),
       choices("Stream", "stream", stream, STREAMS, { at: null }),
       h("input", { type: "search", value: words ?? "", maxlength: 200, placeholder: "Search the whole log", "aria-label": "Search the log", oninput: searchSoon }),

@@ -1,14 +1,14 @@
 // One task: why it ended, what it used, and its processes over time. Its logs and files are further tabs.
-import { address, ask, now, taskPath } from "../address.js";
+import { address, ask, jobPath, now, taskPath } from "../address.js";
 import { chart, legend } from "../chart.js";
 import { h } from "../dom.js";
-import { NONE, bytes, clock, count, duration, hours, moment, percent, sum, visible } from "../format.js";
-import { card, empty, heading, isIdle, nameOf, notice, prose, stat, statePill, toneOf } from "../parts.js";
+import { NONE, bytes, clock, count, duration, hours, moment, percent, sentence, sum, visible } from "../format.js";
+import { card, empty, factList, heading, labelTags, nameOf, notice, prose, stat, statePill, toneOf } from "../parts.js";
 import { filesTab } from "./files.js";
 import { logsTab } from "./logs.js";
 
 const COLOURS = ["accent", "violet", "amber", "blue", "rose", "lime", "slate", "brown"];
-const RUN_STATES = [{ label: "Running", colour: "good" }, { label: "Succeeded", colour: "done" }, { label: "Failed", colour: "bad" }];
+const RUN_STATES = [{ label: "Running", colour: "good" }, { label: "Succeeded", colour: "done" }, { label: "Failed", colour: "bad" }, { label: "Stopped", colour: "soft" }];
 const BLAME = {
   gpu_fault: "A GPU failed, through no fault of the task's",
   oom: "It ran out of memory",
@@ -19,17 +19,18 @@ const BLAME = {
   unknown: "Its container has ended",
 };
 
-function verdict({ row, entry }) {
+function verdict({ row }) {
   if (row.state === "unkillable") return notice("bad", "a process of it cannot be killed", "Its GPUs stay held until that ends. Look in `dmesg`.");
-  if (isIdle(row)) return notice("warn", `its GPUs have been idle for ${duration(Math.round(row.quiet_seconds))}`, row.is_idle ? "This host's idle policy has flagged it." : null);
+  if (row.idle_seconds != null) return notice("warn", `its GPUs have been idle for ${duration(Math.round(row.idle_seconds))}`);
   if (row.ended == null) return null;
+  if (row.missing && row.state === "finished") return notice("bad", "it finished, but its results are missing", sentence(row.missing));
   const title = BLAME[row.cause] ?? (row.state === "finished" ? "It finished" : `It failed with exit code ${row.exit_code}`);
-  return notice(toneOf(row.state), title, entry?.message && `${entry.message[0].toUpperCase()}${entry.message.slice(1).replace(/\.?$/, ".")}`);
+  return notice(toneOf(row.state), title, [row.message, row.missing].map((text) => text && sentence(text)));
 }
 
-function stats({ row, entry, series }) {
+function stats({ row, entry, series, is_sampled }) {
   const usage = entry?.usage ?? { gpus: [] }, held = (row.seconds * row.gpus.length) / 3600, isLive = row.ended == null;
-  const cpus = isLive ? series.cpus.at(-1) : null, memory = isLive ? series.memory.at(-1) : null;
+  const latest = (values) => (isLive && is_sampled ? values.at(-1) : null), cpus = latest(series.cpus), memory = latest(series.memory);
   return h(".stats",
     stat(isLive ? "Running for" : "Ran for", duration(row.seconds), usage.estimated ? "at a guess: nobody saw it end" : entry?.started ? `launched in ${duration(entry.started - row.created)}` : isLive ? "it is being launched" : ""),
     stat(isLive ? "GPU use now" : "Mean GPU use", percent(row.utilization), row.gpus.length ? `${count(row.gpus.length, "GPU")}, ${hours(held)} GPU-hours held` : "it has no GPU"),
@@ -54,46 +55,51 @@ function charts({ row, series: { at, cpus, memory, gpus }, gpus: known }) {
 
 function timeline({ row, entry, processes, is_kept }) {
   if (!entry?.started && !processes.length) return null;
-  const end = row.ended ?? now, started = entry.started ?? end, length = Math.max(end - row.created, 0.001);
-  const share = (at) => Math.min(Math.max((at - row.created) / length, 0), 1) * 100;
+  const end = row.ended ?? now, started = entry.started ?? end;
+  // Where a process has more runs than are shown, the time line begins with the first that is.
+  const firsts = processes.filter(({ runs, count: all }) => runs.length && runs.length < all).map(({ runs }) => runs[0].began);
+  const begin = firsts.length ? Math.min(...firsts) : row.created, length = Math.max(end - begin, 0.001);
+  const share = (at) => Math.min(Math.max((at - begin) / length, 0), 1) * 100;
   const place = (began, ended) => `left:min(${share(began)}%,100% - 5px);width:${share(ended) - share(began)}%`;
-  const bar = (process, { run, began = started, ended = end, exit_code: code, ending }) => {
-    const text = `${process ? `${process}, run ${run}` : "The command"}: ${ending ?? (row.ended == null ? "running" : "ended with the task")}, ${duration(ended - began)}`;
-    const tone = code == null ? (row.ended == null ? "good" : null) : code === 0 ? "done" : row.state === "killed" && end - ended < 1 ? null : "bad";
-    const href = is_kept && address(taskPath(row.id, "logs"), process ? { process, run, stream: code ? "stderr" : null } : {});
-    return h(href ? "a.run" : "span.run", { key: run, href, class: tone, style: place(began, ended), title: text, "aria-label": href && text });
+  const bar = ({ name, has_logs }, { run, state, began, ended = end, ending }) => {
+    const how = state === "stopped" ? `stopped${ending ? `, and ${ending}` : " with the task"}` : (ending ?? state);
+    const text = `${run == null ? "The command" : `${name}, run ${run}`}: ${how}, ${duration(ended - began)}`;
+    const href = is_kept && address(taskPath(row.id, "logs"), { ...(has_logs && { process: name, run }), stream: state === "failed" ? "stderr" : "stdout" });
+    return h(href ? "a.run" : "span.run", { key: run, href, class: toneOf(state), style: place(began, ended), title: text, "aria-label": href && text });
   };
-  const lane = (name, bars, note) => h(".lane", h("span.line", visible(name)), h(".track", bars), h("span.soft.small.wide", note));
-  const whole = { exit_code: row.state === "killed" ? null : row.exit_code, ending: row.exit_code == null ? undefined : `exit code ${row.exit_code}` };
+  const lane = (name, bars, note) => h(".lane", { key: name }, h("span.line", visible(name)), h(".track", bars), h("span.soft.small", note));
+  const runsOf = ({ runs, count: all }) => (!all ? (row.ended == null ? "waiting" : "never ran") : runs.length && runs.length < all ? `last ${runs.length} of ${count(all, "run")}` : count(all, "run"));
+  // gpuexec itself stops a task that is killed or whose GPU fails, and nobody knows how a lost one ended.
+  const state = row.ended == null ? "running" : row.state === "killed" || row.cause === "gpu_fault" ? "stopped" : row.state === "finished" ? "succeeded" : row.state;
+  const whole = { state, began: started, ending: state === "failed" ? `exit code ${row.exit_code}` : null };
   return card("Processes", legend(RUN_STATES), h(".lanes",
-    lane("launch", h("span.run.launch", { style: place(row.created, started) }), duration(started - row.created)),
+    !firsts.length && lane("launch", h("span.run.launch", { style: place(row.created, started) }), duration(started - row.created)),
     processes.length
-      ? processes.map(({ name, runs }) => lane(name, runs.map((run) => bar(name, run)), runs.length ? count(runs.at(-1).run + 1, "run") : row.ended == null ? "waiting" : "never ran"))
-      : lane("command", bar(null, whole), duration(end - started)),
-    h(".lane.soft.small", h("span"), h(".ends", h("span", clock(row.created, true)), h("span", row.ended == null ? "now" : clock(end, true))), h("span.wide"))));
+      ? processes.map((process) => lane(process.name, process.runs.map((run) => bar(process, run)), runsOf(process)))
+      : lane("command", bar({}, whole), duration(end - started)),
+    h(".lane.soft.small", h("span.wide"), h(".ends", h("span", clock(begin, true)), h("span", row.ended == null ? "now" : clock(end, true))), h("span.wide"))));
 }
 
-function details({ row, entry, ports, gpus }) {
-  const list = (items, make) => items.length > 0 && items.map(make);
-  const facts = {
-    Id: h("code", row.id), "Mesos task": row.mesos_task_id, Image: row.image, User: row.user, Role: row.role, Framework: row.framework,
-    Created: moment(row.created), Ended: row.ended && moment(row.ended), Driver: entry?.driver,
-    GPUs: list(row.gpus, (uuid) => h("", gpus[uuid] && `${gpus[uuid].label} · `, h("span.soft", uuid))),
+function details({ row, entry, job, ports, gpus }) {
+  const { user, role, framework, labels } = row.owner;
+  return card("Details", null, factList({
+    Id: h("code", row.id), Job: job && h("a", { href: jobPath(job) }, job), "Mesos task": row.mesos_task_id, Image: row.image, User: user, Role: role, Framework: framework,
+    Created: moment(row.created), Ended: row.ended && moment(row.ended), Keeps: row.size != null && bytes(row.size), Driver: entry?.driver,
+    GPUs: row.gpus.length > 0 && row.gpus.map((uuid) => h("", gpus[uuid] && `${gpus[uuid].label} · `, h("span.soft", uuid))),
     Ports: Object.entries(ports).map(([name, port]) => `${name} ${port}`).join(", "),
-    Labels: list(Object.entries(entry?.owner.labels ?? {}), ([key, value]) => h("a.tag", { href: address("/tasks", { q: `${key}=${value}` }) }, visible(`${key}=${value}`))),
-  };
-  return card("Details", null, h("dl", Object.entries(facts).map(([name, value]) => value && h("", h("dt", name), h("dd", typeof value === "string" ? visible(value) : value)))));
+    Labels: labelTags(labels),
+  }));
 }
 
 export async function taskPage(name, tab = "") {
   const task = await ask(taskPath(name), { series: tab ? null : 1 }), { row } = task;
-  const gone = h(".card", empty("Its logs and files are not kept", prose(row.framework === "another engine" ? "Another engine's container has them there." : "`history` in the config says how many ended tasks keep theirs.")));
+  const gone = h(".card", empty("Its logs and files are not kept", prose(row.owner.framework === "another engine" ? "Another engine's container has them there." : "`history` in the config says how many ended tasks keep theirs.")));
   const content = !tab ? [h(".notices", verdict(task)), stats(task), timeline(task), charts(task), details(task)]
     : !task.is_kept ? gone : tab === "logs" ? logsTab(task) : await filesTab(task);
   return {
     title: nameOf(row),
     content: [
-      heading([h("span.line", nameOf(row)), statePill(row)], visible([row.user, row.framework, row.image].filter(Boolean).join(" · ")) || NONE),
+      heading([h("span.line", nameOf(row)), statePill(row)], visible([row.owner.user, row.owner.framework, row.image].filter(Boolean).join(" · ")) || NONE),
       h("nav.tabs", { "aria-label": "Parts of the task" }, Object.entries({ "": "Overview", logs: "Logs", files: "Files" }).map(([key, text]) =>
         h("a", { href: taskPath(name, key), "aria-current": key === tab && "page" }, text))),
       h("", { key: tab }, content),
