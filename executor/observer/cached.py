@@ -25,6 +25,8 @@ class Cached(Generic[T]):
         self._doing, self._fetch, self._lifetime, self._interest = doing, fetch, lifetime, interest
         self._asked = self._tried = self._came = -math.inf
         self._key = object()
+        self.tried_for = object()
+        """The `key` for which the last try was made."""
         self._renewal: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.value: T | None = None
@@ -58,6 +60,6 @@ class Cached(Generic[T]):
             self._came = time.monotonic()
         except Exception as error:
             self.failure = as_failure(error, self._doing)
-        self._tried, self._renewal = time.monotonic(), None
+        self._tried, self.tried_for, self._renewal = time.monotonic(), self._key, None
         if self._tried - self._asked < self._interest:
             self._timer = asyncio.get_running_loop().call_later(self._lifetime, self._begin_renewal)

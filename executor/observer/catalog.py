@@ -48,6 +48,8 @@ class Row(Struct, gc=False):
     ended: float | None
     seconds: float
     gpus: tuple[str, ...]
+    gpu_count: float
+    """A share counts as a fraction."""
     utilization: float | None
     """The GPUs' use in percent: the latest sample of a live task, or the mean of an ended one."""
     idle_seconds: float | None = None
@@ -83,7 +85,8 @@ def _shared(text: str | None) -> str | None:
 
 def row_of(entry: Entry) -> Row:
     use = entry.usage
-    busy = [gpu.busy_seconds for gpu in use.gpus if gpu.busy_seconds is not None]
+    sampled = [gpu for gpu in use.gpus if gpu.busy_seconds is not None]
+    measured = sum(use.seconds - gpu.unmeasured_seconds for gpu in sampled)
     outcome = {key: getattr(entry, key) for key in ("state", "cause", "signal", "exit_code")}
     return Row(
         id=entry.id,
@@ -100,7 +103,8 @@ def row_of(entry: Entry) -> Row:
         ended=entry.ended,
         seconds=use.seconds,
         gpus=tuple(sys.intern(gpu.uuid) for gpu in use.gpus),
-        utilization=100 * sum(busy) / len(busy) / use.seconds if busy and use.seconds else None,
+        gpu_count=round(sum(gpu.part for gpu in use.gpus), 3),
+        utilization=100 * sum(gpu.busy_seconds or 0 for gpu in sampled) / measured if measured > 0 else None,
     )
 
 

@@ -50,7 +50,7 @@ class _Sighting(NamedTuple):
 
 
 def _absent(agent: dict[str, Any], state: str, seen: float | None) -> dict[str, Any]:
-    return agent | {"state": state, "seen": seen, "free_gpus": 0}
+    return agent | {"state": state, "seen": seen, "free_gpus": 0, "free_gpu_memory": {}}
 
 
 def _recovered(info: AgentInfo) -> dict[str, Any]:

@@ -27,7 +27,14 @@ def _spans(catalog: Catalog, rows: list[Row], since: float, now: float) -> dict[
             # If a task's samples have been pruned, the ledger still has their mean.
             mean = [Span(row.ended - row.seconds, row.ended, row.utilization, None)] if row.ended else []
             spans[uuid] += series.spans(points, index, row.ended or now) or mean
-    return spans
+    return defaultdict(list, {uuid: series.summed(each) for uuid, each in spans.items()})
+
+
+def _use_of_share(share: Mapping[str, Any], catalog: Catalog, now: float) -> dict[str, Any]:
+    """Returns what a share's task uses now. That is not known of a task in another user's state folder."""
+    point = traces.last_point(catalog.history.folder_of(share["task_id"]))
+    use = point.gpus[0] if point and point.gpus and series.is_fresh(point, now) else None
+    return {"utilization": use and use.utilization, "memory_used": use and use.memory}
 
 
 def _victims(gpu: Mapping[str, Any], rows: list[Row]) -> list[Row]:
@@ -66,11 +73,15 @@ def host(
         # Another user's lease has no task id to link to, only the description in `holder`.
         leased = {lease.task_id for lease in leases if gpu["uuid"] in lease.held}
         holders = [row for row in live if row.id in leased]
+        share_use = [_use_of_share(share, catalog, now) for share in gpu["shares"]]
+        if any(use["memory_used"] is None for use in share_use):
+            latest = None
         quiet = 0.0
         if latest and holders:
             quiet = series.quiet_seconds(all_spans, found.idle_below, min(row.created for row in holders))
         gpu |= {
             "holders": [row.id for row in holders],
+            "share_use": share_use,
             "victims": _victims(gpu, rows),
             "utilization": latest and latest.utilization,
             "memory_used": latest and latest.memory,

@@ -1,6 +1,5 @@
 """Asks the driver for the host's GPUs, and says what state each is in."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -14,7 +13,7 @@ from isolators.gpu.driver.locate import locate
 from isolators.gpu.inventory import gpu_list, kernel, topology
 from isolators.gpu.model import Gpu, Link
 from isolators.gpu.settings import GpuSettings, IdleSettings
-from isolators.leasing.quarantine import Quarantine
+from isolators.leasing.quarantine import Drains, Quarantine
 
 UNKNOWN = "unknown"
 """The state of a GPU that would be free, if the driver's last answer and the config could be trusted."""
@@ -54,11 +53,14 @@ class HostGpus(Struct, kw_only=True):
 
 def _read(settings: GpuSettings, state_dir: str, *, asks_afresh: bool) -> HostGpus:
     # A task's monitor reports the faults of its GPUs. Only the driver can tell that any other still answers.
-    watched = {uuid for task in live_tasks(state_dir) for uuid in task.gpus}
+    # A drained GPU is left alone, so that it can be reset.
+    left_alone = {uuid for task in live_tasks(state_dir) for uuid in task.gpus} | Drains(
+        state_dir
+    ).reasons().keys()
     try:
         driver = locate(settings, state_dir, capabilities.DEFAULT)
         found = grant.take_inventory(
-            settings, state_dir, driver, afresh=lambda gpu: asks_afresh and gpu.uuid not in watched
+            settings, state_dir, driver, afresh=lambda gpu: asks_afresh and gpu.uuid not in left_alone
         )
     except (Failure, OSError) as error:
         return HostGpus(
@@ -90,14 +92,6 @@ def read_inventory(config_flags: ConfigFlags, state_dir: str) -> HostGpus:
     return _read(settings, state_dir, asks_afresh=True)
 
 
-def _state_of(entry: Mapping[str, Any]) -> str:
-    if entry["fault"]:
-        return "faulty"
-    if entry["holder"] or entry["promised_to"]:
-        return "held" if entry["holder"] else "promised"
-    return "mig" if entry["mig_enabled"] else "free" if entry["leasable"] else "not_leasable"
-
-
 def listing(host: HostGpus, state_dir: str) -> list[dict[str, Any]]:
     """Returns the entries of `gpuexec gpus --json`, with the leases and quarantines as they are now.
 
@@ -106,7 +100,6 @@ def listing(host: HostGpus, state_dir: str) -> list[dict[str, Any]]:
     entries = gpu_listing.entries(gpus, [gpu for gpu in gpus if gpu.uuid in host.leasable], state_dir)
     quarantined = Quarantine(state_dir).times()
     for gpu, entry in zip(gpus, entries, strict=True):
-        entry["state"] = _state_of(entry)
         if entry["state"] == "free" and (host.config_trouble or not host.is_current):
             entry["state"] = UNKNOWN
         names = gpu.uuid, gpu.board_uuid, f"PCI-{gpu.pci}"

@@ -41,7 +41,10 @@ _FAMILIES = {
     "queue_longest_wait_seconds": "How long ago the oldest job that waits for room was submitted",
     "queue_median_wait_seconds": "The median of that time, over the jobs that wait for room",
 }
-_GPU_STATES = "free", "held", "promised", "quarantined", "faulty", "partitioned", "not_leasable", UNKNOWN
+_GPU_STATES = (
+    *("free", "held", "shared", "promised", "occupied", "drained"),
+    *("quarantined", "faulty", "partitioned", "not_leasable", UNKNOWN),
+)
 _HISTOGRAM = "task_launch_seconds"
 # These counters are exported from the start, or Prometheus's `increase` would miss their first rise.
 _USUAL_ENDS = (

@@ -27,6 +27,7 @@ PATH = "/peer/gpus"
 _ANSWER_SECONDS, _AT_ONCE, _LARGEST_ANSWER = 5.0, 256, 1 << 20
 # gpu.leasable keeps `run` off a GPU, and often does so to leave that GPU to Mesos.
 _OPEN_TO_MESOS = "free", "not_leasable"
+_BAD = "faulty", "drained", "occupied"
 
 
 class GpuReport(Struct):
@@ -65,7 +66,7 @@ def report(host: HostGpus, state_dir: str) -> list[GpuReport]:
             id=gpu["id"],
             state=gpu["state"],
             quarantined=bool(gpu["quarantined"]),
-            why=gpu["fault"] or gpu["holder"] or gpu["promised_to"],
+            why=gpu["fault"] or gpu["holder"] or gpu["drained"] or gpu["occupied_by"] or gpu["promised_to"],
             mesos_tasks=[mesos_ids[lease.task_id] for lease in of_mesos if gpu["uuid"] in lease.held],
         )
         for gpu in gpus
@@ -76,7 +77,11 @@ def report(host: HostGpus, state_dir: str) -> list[GpuReport]:
 def withheld(agent: Mapping[str, Any], gpus: Sequence[GpuReport]) -> list[GpuReport]:
     """Returns those of an agent's GPUs that no task can have, although none of its own tasks holds them."""
     own_tasks = {task.task_id for task in agent["holders"]}
-    return [gpu for gpu in gpus if gpu.state not in _OPEN_TO_MESOS and own_tasks.isdisjoint(gpu.mesos_tasks)]
+    found = [gpu for gpu in gpus if gpu.state not in _OPEN_TO_MESOS and own_tasks.isdisjoint(gpu.mesos_tasks)]
+    # The master has allocated a bad GPU that a scheduler's placeholder holds, although that has no lease.
+    placeholders = sum(task.bad_gpu is not None for task in agent["holders"])
+    allocated = [gpu for gpu in found if gpu.state in _BAD][:placeholders]
+    return [gpu for gpu in found if gpu not in allocated]
 
 
 def _is_this_host(ip: str) -> bool:

@@ -24,7 +24,7 @@ _SAMPLE_SECONDS = 5.0
 
 
 def _sample_the_rest(host: "HostGpus", state_dir: str) -> list["Sample"]:
-    """Samples the GPUs that no task's monitor samples, except any that is faulty or would have to be
+    """Samples the GPUs that no task's monitor samples, except any that is out of use or would have to be
     woken."""
     from executor.handles.task.live import live_tasks
     from isolators.gpu.health.judgement import Sample
@@ -34,7 +34,9 @@ def _sample_the_rest(host: "HostGpus", state_dir: str) -> list["Sample"]:
 
     watched = {uuid for task in live_tasks(state_dir) for uuid in task.gpus}
     held = Leases(state_dir).holders()
-    healthy = (gpu for gpu in host.gpus if not (gpu.fault or gpu.mig_enabled or gpu.uuid in watched))
+    healthy = (
+        gpu for gpu in host.gpus if not (gpu.fault or gpu.drained or gpu.mig_enabled or gpu.uuid in watched)
+    )
     gpus = [gpu for gpu in healthy if gpu.persistence_mode or gpu.uuid in held]
     questions = [partial(sample_once, host.nvml, gpu) for gpu in gpus]
     answers = fan_out(questions, "sample a GPU", Sample, _SAMPLE_SECONDS)

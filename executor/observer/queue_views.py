@@ -4,7 +4,7 @@ The schedulers are asked with the observer's own ids, so they decide whose jobs 
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from executor.handles.job import onlooker, overview, status
 from executor.handles.job.showing.wording import tally_of
 from executor.scheduler import protocol
 from executor.scheduler.client.job import SubmittedJob
+from executor.scheduler.policy.situation import gpus_of
 from executor.scheduler.protocol import Found, Listed, QueueRow
 from executor.scheduler.store.records import Standing
 from isolators.errors import Failure, Invalid
@@ -66,7 +67,7 @@ def _page_of(count: int, page: int) -> tuple[slice, dict[str, int]]:
 
 
 def _users(found: Queue) -> list[dict[str, Any]]:
-    gpus, jobs = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    gpus, jobs = defaultdict[tuple[str, str], float](int), Counter[tuple[str, str]]()
     for row in found.rows:
         gpus[row.user, row.state] += row.instances * row.gpus
         jobs[row.user, row.state] += 1
@@ -134,7 +135,7 @@ def job(state_dir: str, name: str, page: int, tasks_here: Container[str | None])
         **{key: getattr(stored, key) for key in facts},
         **_outcome(replace(found.view.standing, counts=counts)),
         "master": stored.destination and stored.destination.master,
-        "gpus": int(stored.demand.needs.get("gpus", 0)),
+        "gpus": round(gpus_of(stored.demand.needs), 3),
         "count": len(instances),
         "trouble": found.view.trouble,
         "instances": entries,

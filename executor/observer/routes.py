@@ -168,15 +168,19 @@ class Routes:
     async def host(self, request: web.Request) -> web.Response:
         watch = self._watch
         await watch.tasks.get()
-        if found := await watch.host_gpus(_GLANCE):
-            faults = [gpu.fault for gpu in found.gpus]
-            await watch.doctor.get(key=(found.driver, found.trouble, found.config_trouble, faults))
+        found = await watch.host_gpus(_GLANCE)
         spans = {uuid: list(each) for uuid, each in watch.spans.items()}
         seconds = _number(request, "range", 300, 60, 86400)
         view = await to_thread(
             host_view.host, self.catalog, self._state_dir, found or HostGpus(), spans, seconds
         )
-        doctor = _with_its_age(watch.doctor, watch.doctor.value)
+        findings = None
+        if found:
+            # Findings from before a fault would contradict the rest of the page.
+            faults = [gpu["fault"] for gpu in view["gpus"]]
+            await watch.doctor.get(key=(key := (found.driver, found.trouble, found.config_trouble, faults)))
+            findings = watch.doctor.value if watch.doctor.tried_for == key else None
+        doctor = _with_its_age(watch.doctor, findings)
         return as_json(view | {"is_pending": found is None, "read_at": watch.gpus.at, "doctor": doctor})
 
     async def tasks(self, request: web.Request) -> web.Response:

@@ -63,6 +63,23 @@ def spans(points: Sequence[Point], index: int, until: float) -> list[Span]:
     ]
 
 
+def summed(all_spans: Iterable[Span]) -> list[Span]:
+    """Returns spans in order that do not overlap. Where tasks have shared the GPU, their use is added up."""
+    waiting = sorted((span for span in all_spans if span.began < span.ended), key=lambda span: -span.began)
+    times = sorted({at for span in waiting for at in (span.began, span.ended)})
+    result, active = [], list[Span]()
+    for began, ended in pairwise(times):
+        active = [span for span in active if span.ended > began]
+        while waiting and waiting[-1].began <= began:
+            active.append(waiting.pop())
+        if active:
+            uses = [span.utilization for span in active if span.utilization is not None]
+            sizes = [span.memory for span in active if span.memory is not None]
+            use = min(sum(uses), 100) if len(uses) == len(active) else None
+            result.append(Span(began, ended, use, sum(sizes) if len(sizes) == len(active) else None))
+    return result
+
+
 def in_steps(all_spans: Iterable[Span], since: float, step: float) -> dict[str, list[float | None]]:
     """Returns the mean utilisation and the most memory in each of STEPS steps, or None where they are
     unknown."""

@@ -111,6 +111,7 @@ def test_a_fault_names_the_task_that_it_hit_and_no_other(opened, host, rootfs):
         host.sh("gpuexec-sim lose 0")
         expect(later := page.get_by_role("alert").filter(has_text="GPU 0")).to_contain_text("fallen off")
         expect(later).not_to_contain_text("trainer")
+        assert "6 healthy" not in page.locator("main").inner_text()
         fits(page, "fault")
         link(alert, "trainer").click()
         expect(page.get_by_role("alert")).to_contain_text("A GPU failed")
@@ -155,6 +156,43 @@ def test_gpus_are_counted_one_by_one(opened, host):
         expect(stat(page, "GPUs held")).to_have_text("GPUs held4 / 61 free, 1 not leasable")
         assert state_in_metrics(page.observer, 5) == "not_leasable"
         fits(page, "idle")
+
+
+def test_shares_drains_and_foreign_processes(opened, host, rootfs):
+    for name, share, size, percent in ("notebook", "8g", "2g", 10), ("serving", "24g", "20g", 60):
+        flags = f"--image={rootfs}", f"--name={name}", f"--gpu-memory={share}", "--gpus=device=0"
+        host.output("gpuexec", "run", "-d", *flags, "--", "allocate", size, f"busy={percent}", "hold")
+    host.output("gpuexec", "run", "-d", "--name=last", "--gpus=device=1", "--", "sleep", "999")
+    host.output("gpuexec", "gpus", "drain", "1", "2", "--reason=<b>new fan</b>")
+    with opened() as page:
+        expect(gpu(page, 3)).to_contain_text("free")
+        pid = host.occupy_gpu(3, "30g", name="mining", uid=65534)
+        states = ["shared", "held", "drained", "occupied", "free", "free"]
+        expect(page.locator(".gpu .pill")).to_have_text(states)
+        parts = gpu(page, 0).locator(".share")
+        expect(parts.filter(has_text="notebook")).to_contain_text(re.compile(r"2(\.\d)? GiB of 8 GiB · 10%"))
+        expect(parts.filter(has_text="serving")).to_contain_text(re.compile(r"20(\.\d)? GiB of 24 GiB · 60%"))
+        expect(gpu(page, 0)).to_contain_text(re.compile(r"8 GiB left to share70%22(\.\d)? GiB of 40 GiB"))
+        expect(gpu(page, 1)).to_contain_text(re.compile("last.*Draining: <b>new fan</b>"))
+        expect(gpu(page, 2)).to_contain_text("Drained: <b>new fan</b>")
+        expect(gpu(page, 3)).to_contain_text(f"mining · nobody · pid {pid} · 30 GiB")
+        expect(
+            page.get_by_role("row", name="notebook").get_by_role("cell", name="0.2", exact=True)
+        ).to_be_visible()
+        expect(page.locator(".matrix th")).to_have_text([*"012345"] * 2)
+        assert [state_in_metrics(page.observer, number) for number in range(6)] == states
+        assert [entry["state"] for entry in host.json("gpus")["gpus"]] == states
+        fits(page, "shares")
+        host.vacate_gpu(3)
+        expect(gpu(page, 3)).to_contain_text("free")
+
+
+def test_an_ended_task_shows_the_size_of_what_it_keeps(opened, host, rootfs):
+    host.says(rootfs, "head -c 3m /dev/zero > $GPUEXEC_OUTPUT/model", "--name=keeper")
+    with opened("/tasks?q=keeper") as page:
+        expect(page.get_by_role("row", name="keeper")).to_contain_text(re.compile(r"3(\.\d)? MiB"))
+        link(page, "keeper").click()
+        expect(page.locator("dl")).to_contain_text(re.compile(r"Keeps3(\.\d)? MiB"))
 
 
 def test_the_use_of_a_task_whose_supervisor_is_silent_is_not_known(opened, host, rootfs):
@@ -273,7 +311,8 @@ def test_long_names_can_be_read_on_a_phone(opened, host):
     with opened() as page:
         for path in "/", "/tasks", "/usage?by=name", f"/task/{LONG_NAME}":
             page.goto(page.observer.origin + path)
-            expect(name := page.get_by_text(LONG_NAME).first).to_be_visible()
+            name = (gpu(page, 0) if path == "/" else page).get_by_text(LONG_NAME).first
+            expect(name).to_be_visible()
             fits(page, f"long-{re.sub('[^a-z]', '', path)[:5]}")
             page.set_viewport_size(PHONE)
             assert (box := name.bounding_box())["x"] + box["width"] <= PHONE["width"] and box["width"] > 100
@@ -307,3 +346,22 @@ def test_the_keyboards_focus_stays(opened, host, rootfs):
         expect(page.locator("main")).to_contain_text("This folder is empty")
         expect(page.locator("main :focus")).to_have_count(1)
     first.communicate("\n")
+
+
+def test_a_users_own_scheduler_is_neither_started_nor_kept_running(opened, host):
+    def schedulers():
+        return [line for line in host.processes().values() if "scheduler.server.main" in line]
+
+    with opened("/queue") as page:
+        expect(page.locator("main")).to_contain_text("No job runs or waits")
+        host.output("gpuexec", "submit", "--name=mine", "--gpus=1", "--param=n=1,2", "--", "true")
+        eventually(lambda: not schedulers(), "the scheduler to leave")
+        link(page, "mine").click()
+        expect(page.locator("tbody .tag")).to_have_text(["n=1", "n=2"])
+        assert page.observer.api("/usage", by="name")["rows"][0]["tasks"] == 2 and not schedulers()
+        job = host.output("gpuexec", "submit", "-d", "--", "sleep", "999").strip()
+        host.kill_scheduler()
+        link(page, "Queue").click()
+        expect(page.get_by_role("alert")).to_contain_text("not running, and has unfinished jobs")
+        assert not schedulers()
+        host.gpuexec("kill", job)

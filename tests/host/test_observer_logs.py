@@ -165,6 +165,7 @@ def test_a_process_with_600_runs_shows_its_latest_and_crowds_out_no_other(page, 
         lefts == sorted(lefts) and lefts[-1] - lefts[0] > lane.locator(".track").bounding_box()["width"] / 2
     )
     expect(page.get_by_role("link", name="once, run 0: exited with status 0")).to_be_visible()
+    expect(page.locator(".lane", has_text="once")).to_contain_text("1 run, earlier")
     expect(page.get_by_role("link", name="steady, run 0: stopped")).to_be_visible()
     fits(page, "runs")
     page.goto(f"{observer.origin}/task/many/logs?process=often")

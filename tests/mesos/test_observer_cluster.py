@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import re
 import subprocess
 import uuid
 from contextlib import closing, contextmanager
@@ -86,6 +87,17 @@ def test_another_machine_learns_that_from_each_agents_observer_or_says_that_it_c
         statuses = [page.observer.get(path, key).status for path in ("/peer/gpus", "/api/tasks", "/metrics")]
         assert statuses == [200, 401, 401] and page.observer.get("/peer/gpus", {}).status == 401
     peer.close()
+
+
+@pytest.mark.default_allocation
+def test_a_bad_gpu_that_a_placeholder_holds_is_counted_once(new_cluster):
+    host = (cluster := new_cluster(gpus=3)).host
+    host.output("gpuexec", "gpus", "drain", "1", "--reason=new fan")
+    cluster.submit("-d", "--gpus=3", "--", "true")
+    eventually(lambda: "bad: " in host.output("gpuexec", "gpus", "--master", MASTER), "the placeholder")
+    with opened(host, "--master", MASTER) as page:
+        expect(page.locator(".agent")).to_contain_text("2 of 3 free")
+        expect(page.locator(".agent li")).to_have_text([re.compile("new fan.*out of use")])
 
 
 def test_an_agent_that_dies_is_lost_and_a_new_masters_agents_are_returning(new_fleet):

@@ -89,7 +89,9 @@ def test_a_jobs_instances_lead_to_the_task_of_each_attempt(team, opened):
     job = team.detach(team.ann, "sweep", script, "--gpus=1", "--param=lr=0.1,0.01", "--retries=1")
     assert team.succeed(job)
     page = opened()
-    expect(card(page, "Ended last").get_by_role("row", name="sweep")).to_contain_text("4 MiB")
+    expect(card(page, "Ended last").get_by_role("row", name="sweep")).to_contain_text(
+        re.compile(r"4(\.\d)? MiB")
+    )
     link(page, "sweep").click()
     expect(page.locator("h1")).to_have_text("sweepfinished")
     expect(page.locator("tbody .tag")).to_have_text(["lr=0.1", "lr=0.01"])

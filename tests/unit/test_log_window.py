@@ -110,6 +110,13 @@ def test_a_log_that_is_a_link_or_a_pipe_is_empty(tmp_path, opened):
         assert log.size == 0
 
 
+def test_the_use_of_tasks_that_share_a_gpu_is_added_up():
+    spans = [(0, 4, 30, 1), (2, 6, 80, 2), (5, 7, None, 4), (9, 10, 5, 8)]
+    assert series.summed(series.Span(*span) for span in spans) == [
+        *[(0, 2, 30, 1), (2, 4, 100, 3), (4, 5, 80, 2), (5, 6, None, 6), (6, 7, None, 4), (9, 10, 5, 8)]
+    ]
+
+
 def test_a_chart_keeps_the_mean_of_points_that_were_dropped():
     points = [Point(at, at, 5, 0, 0, 0, 0, [GpuPoint(100, at, busy, 0)]) for at, busy in ((0, 0), (60, 15))]
     steps = series.in_steps(series.spans(points, 0, until=65), since=-10, step=10)

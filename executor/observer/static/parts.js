@@ -99,7 +99,7 @@ export const taskTable = (tasks) =>
     ], "grow"],
     ["State", statePill, "wide"],
     ["User", userOf, "wide user"],
-    ["GPUs", (task) => task.gpus.length || h("span.soft", NONE), "number"],
+    ["GPUs", (task) => task.gpu_count || h("span.soft", NONE), "number"],
     ["GPU use", (task) => (task.utilization == null ? h("span.soft", NONE) : h("span.gauge", meter(task.utilization / 100), percent(task.utilization))), "wide"],
     ["Time", (task) => duration(task.seconds), "number"],
     tasks.some((task) => task.size != null) && ["Keeps", (task) => bytes(task.size), "wide number"],

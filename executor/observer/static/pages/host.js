@@ -14,12 +14,28 @@ const MOST_TASKS = 20;
 
 const taskAndUser = (task) => [h("a.name", { href: taskPath(task.id) }, nameOf(task)), h("span.soft", ` · ${userOf(task)}`)];
 
+function shares({ shares, share_use, memory }, tasks) {
+  const line = (share, { utilization, memory_used: used }) => {
+    const task = tasks.find(({ id }) => id === share.task_id);
+    return h(".share", { key: share.task_id }, h(".line", task ? taskAndUser(task) : prose(share.holder)),
+      h(".soft.small", used == null ? `${bytes(share.memory)}, use not known` : `${bytes(used)} of ${bytes(share.memory)} · ${percent(utilization)}`));
+  };
+  const left = Math.max(memory - sum(shares.map((share) => share.memory)), 0);
+  return [shares.map((share, index) => line(share, share_use[index])), h(".soft.small", `${bytes(left)} left to share`)];
+}
+
+const occupant = ({ pid, user, name, memory }) =>
+  h(".line", { key: pid }, visible(name ?? "A process"), h("span.soft", ` · ${visible(user ?? "owner not known")} · pid ${pid}${memory ? ` · ${bytes(memory)}` : ""}`));
+
 /** Says who has the GPU, or why nobody can. */
 function whoHas(gpu, tasks) {
   const known = tasks.filter((task) => gpu.holders.includes(task.id)), line = (text) => h(".soft.line", prose(text));
+  if (gpu.shares.length) return shares(gpu, tasks);
   if (known.length) return known.map((task) => h(".line", { key: task.id }, taskAndUser(task)));
   if (gpu.holder) return h(".line", prose(gpu.holder));
   if (gpu.fault) return line(gpu.fault);
+  if (gpu.occupied_by) return gpu.occupants.length ? gpu.occupants.map(occupant) : line(gpu.occupied_by);
+  if (gpu.drained) return null;
   if (gpu.promised_to) return line(`Kept for ${gpu.promised_to}`);
   return line(UNHELD[gpu.state] ?? (gpu.utilization >= 5 ? "Busy outside gpuexec" : "No holder"));
 }
@@ -29,7 +45,7 @@ function gpuCard(gpu, { tasks, at }) {
   const isIdle = !gpu.fault && gpu.idle_seconds != null;
   return h("article.card.gpu", { key: gpu.uuid, class: gpu.fault ? "bad" : gpu.holder && "held", "aria-label": `GPU ${gpu.id}` },
     h("header", h("h2", { title: `${gpu.model}\n${gpu.uuid}\n${gpu.pci}` }, `${gpu.mig_parent ? "MIG" : "GPU"} ${gpu.id}`), isIdle ? idlePill(gpu.idle_seconds) : pill(gpuState(gpu))),
-    h(".holders", whoHas(gpu, tasks)),
+    h(".holders", whoHas(gpu, tasks), gpu.drained && h(".soft.line", `${gpu.holder ? "Draining" : "Drained"}: ${visible(gpu.drained)}`)),
     h(".figures", h("strong", percent(gpu.utilization)), h("span.soft.small", gpu.memory_used == null ? bytes(gpu.memory || null) : `${bytes(gpu.memory_used)} of ${bytes(gpu.memory)}`)),
     chart(`Utilisation and memory of GPU ${gpu.id} over time`, { at, series, max: 100, height: 64, isBare: true }));
 }
@@ -46,7 +62,7 @@ function stats({ gpus, waiting, is_current, config_trouble }) {
     stat("GPUs held", [held.length, h("span.soft", ` / ${units.length}`)], [...rest, waiting && `${count(waiting, "task")} waiting`].filter(Boolean).join(", ")),
     stat("Utilisation", percent(measured.length ? sum(measured.map((gpu) => gpu.utilization)) / measured.length : null), unmeasured ? `of the ${measured.length} held and measured` : "of those held"),
     stat("Held but idle", held.length && !measured.length ? NONE : idle.length, idlers, idle.length ? "warn" : null),
-    stat("Faulty", broken || (isKnown ? 0 : NONE), broken ? "and out of use" : isKnown ? "every GPU is healthy" : "not known just now", broken ? "bad" : null));
+    stat("Faulty", broken || (isKnown ? 0 : NONE), broken ? "and out of use" : isKnown ? (units.some((gpu) => gpu.drained) ? "drained GPUs are not checked" : "every GPU is healthy") : "not known just now", broken ? "bad" : null));
 }
 
 function faultNotice(gpu) {
@@ -73,8 +89,8 @@ function topology({ gpus, links }) {
   const cell = (link) => (link ? h("td", { class: link.nvlinks ? "nvlink" : link.pcie, title: meaning(link) }, word(link)) : h("td.self"));
   return card("Topology", "how each pair is connected",
     h(".scroll.padded", h("table.matrix", { style: `--columns:${linked.length + 1}` },
-      h("tr", h("td.self"), linked.map((gpu) => h("th", { scope: "col" }, gpu.label))),
-      linked.map((a) => h("tr", h("th", { scope: "row" }, a.label), linked.map((b) => cell(between.get(a.uuid + b.uuid))))))),
+      h("tr", h("td.self"), linked.map((gpu) => h("th", { scope: "col" }, gpu.id))),
+      linked.map((a) => h("tr", h("th", { scope: "row" }, a.id), linked.map((b) => cell(between.get(a.uuid + b.uuid))))))),
     h("p.padded.soft.small.legend", [...new Map(links.map((link) => [word(link), meaning(link)]))].map(([name, text]) => h("span", h("b", name), `: ${text}`))));
 }
 

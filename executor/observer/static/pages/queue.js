@@ -38,8 +38,8 @@ function usersTable(users) {
   return table([
     ["User", ({ user }) => h("a.name", { href: changed({ q: user, page: null }) }, visible(user)), "fill"],
     ["Share of recent use", share, "wraps"],
-    ["GPUs held", (user) => user.running_gpus, "number wraps"],
-    ["GPUs asked for", (user) => user.waiting_gpus, "number wide"],
+    ["GPUs held", (user) => user.running_gpus.toLocaleString(), "number wraps"],
+    ["GPUs asked for", (user) => user.waiting_gpus.toLocaleString(), "number wide"],
     ["Jobs waiting", (user) => user.waiting_jobs, "number wraps"],
   ], users.toSorted((a, b) => (b.share ?? 0) - (a.share ?? 0)), ({ user }) => user);
 }

@@ -29,11 +29,11 @@ function verdict({ row }) {
 }
 
 function stats({ row, entry, series, is_sampled }) {
-  const usage = entry?.usage ?? { gpus: [] }, held = (row.seconds * row.gpus.length) / 3600, isLive = row.ended == null;
+  const usage = entry?.usage ?? { gpus: [] }, held = (row.seconds * row.gpu_count) / 3600, isLive = row.ended == null;
   const latest = (values) => (isLive && is_sampled ? values.at(-1) : null), cpus = latest(series.cpus), memory = latest(series.memory);
   return h(".stats",
     stat(isLive ? "Running for" : "Ran for", duration(row.seconds), usage.estimated ? "at a guess: nobody saw it end" : entry?.started ? `launched in ${duration(entry.started - row.created)}` : isLive ? "it is being launched" : ""),
-    stat(isLive ? "GPU use now" : "Mean GPU use", percent(row.utilization), row.gpus.length ? `${count(row.gpus.length, "GPU")}, ${hours(held)} GPU-hours held` : "it has no GPU"),
+    stat(isLive ? "GPU use now" : "Mean GPU use", percent(row.utilization), row.gpus.length ? `${count(row.gpu_count, "GPU")}, ${hours(held)} GPU-hours held` : "it has no GPU"),
     cpus == null ? stat("CPU time", duration(usage.cpu_seconds), "over all of its processes") : stat("CPUs in use", cpus.toFixed(2), usage.cpu_seconds == null ? "now" : `${duration(usage.cpu_seconds)} in all`),
     memory == null ? stat("Peak memory", bytes(usage.peak_memory), row.gpus.length ? `${bytes(sum(usage.gpus.map((gpu) => gpu.peak_memory)) || null)} on its GPUs` : "with its page cache")
       : stat("Memory", bytes(memory), usage.peak_memory == null ? "now" : `${bytes(usage.peak_memory)} at its peak`));
@@ -65,10 +65,11 @@ function timeline({ row, entry, processes, is_kept }) {
     const how = state === "stopped" ? `stopped${ending ? `, and ${ending}` : " with the task"}` : (ending ?? state);
     const text = `${run == null ? "The command" : `${name}, run ${run}`}: ${how}, ${duration(ended - began)}`;
     const href = is_kept && address(taskPath(row.id, "logs"), { ...(has_logs && { process: name, run }), stream: state === "failed" ? "stderr" : "stdout" });
-    return h(href ? "a.run" : "span.run", { key: run, href, class: toneOf(state), style: place(began, ended), title: text, "aria-label": href && text });
+    return h(href ? "a.run" : "span.run", { key: run, href, class: [toneOf(state), ended < begin && "earlier"].filter(Boolean).join(" "), style: place(began, ended), title: text, "aria-label": href && text });
   };
   const lane = (name, bars, note) => h(".lane", { key: name }, h("span.line", visible(name)), h(".track", bars), h("span.soft.small", note));
-  const runsOf = ({ runs, count: all }) => (!all ? (row.ended == null ? "waiting" : "never ran") : runs.length && runs.length < all ? `last ${runs.length} of ${count(all, "run")}` : count(all, "run"));
+  const runsOf = ({ runs, count: all }) => (!all ? (row.ended == null ? "waiting" : "never ran") : runs.length && runs.length < all ? `last ${runs.length} of ${count(all, "run")}`
+    : `${count(all, "run")}${runs.at(-1)?.ended < begin ? ", earlier" : ""}`);
   // gpuexec itself stops a task that is killed or whose GPU fails, and nobody knows how a lost one ended.
   const state = row.ended == null ? "running" : row.state === "killed" || row.cause === "gpu_fault" ? "stopped" : row.state === "finished" ? "succeeded" : row.state;
   const whole = { state, began: started, ending: state === "failed" ? `exit code ${row.exit_code}` : null };

@@ -23,7 +23,7 @@ export async function tasksPage() {
     content: [
       heading("Tasks", `${is_cut ? "The newest " : ""}${count(known, "task")} on this host, live ones first`, days()),
       h(".toolbar",
-        searchField("Search tasks", "Search by name, id, user, label or how it ended"),
+        searchField("Search tasks", "Name, id, user, label or outcome"),
         choices("State", "state", state, labels, { page: null }),
         h("a.button", { key: "gpus", href: changed({ gpus: gpus ? null : 1, page: null }), "aria-current": Boolean(gpus) && "true" }, "With GPUs"),
         by && chip("by", `${visible(by)} is ${is ? visible(is) : "not known"}`, { by: null, is: null }),
