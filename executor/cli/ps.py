@@ -49,7 +49,7 @@ def _print_metrics(status: Status, args: argparse.Namespace) -> None:
     if status.measurements is None:
         raise Invalid("--prometheus is for this host's tasks", "Use --json.", EXIT_USAGE)
     host = inventory.read_inventory(args.config, state_dir := state_folder())
-    print(metrics.render(state_dir, host, *status.measurements), end="")
+    print(metrics.render(state_dir, host, metrics.ask_queue(state_dir), *status.measurements), end="")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -74,7 +74,7 @@ class ClusterWatch:
         return None
 
     def read(self) -> dict[str, Any]:
-        """Returns the agents of `gpus --master`, and then those that are `lost` or `returning`."""
+        """Returns the agents of `gpus --master`, with those that are `lost` or `returning`."""
         present, now = read_cluster(self.master), time.time()
         leader = self.master.ask({"type": "GET_MASTER"}, _LeaderAnswer).get_master
         is_new = now - (leader.elected_time or leader.start_time) < _RETURN_SECONDS
@@ -97,4 +97,5 @@ class ClusterWatch:
                 _absent(asdict(sighting.agent), "returning" if is_returning else "lost", sighting.at)
             )
         agents += (_recovered(info) for agent_id, info in awaited.items() if agent_id not in self._seen)
+        agents.sort(key=lambda agent: agent["hostname"])
         return {"agents": agents, "is_master_new": is_new, "unreachable": self._unreachable()}

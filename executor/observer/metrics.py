@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from statistics import median
 
@@ -105,14 +106,17 @@ def _of_gpus(host: HostGpus, state_dir: str) -> Iterator[_Sample]:
         )
 
 
-def _of_queue(state_dir: str) -> Iterator[_Sample]:
-    try:
-        with onlooker.schedulers(state_dir) as schedulers:
-            rows = overview.queue_of(schedulers)
-    except Failure:
-        yield "queue_up", {}, 0
+def ask_queue(state_dir: str) -> list[QueueRow] | None:
+    """Returns the queue's rows, or None if a scheduler cannot be asked."""
+    with suppress(Failure), onlooker.schedulers(state_dir) as schedulers:
+        return overview.queue_of(schedulers)
+    return None
+
+
+def _of_queue(rows: Sequence[QueueRow] | None) -> Iterator[_Sample]:
+    yield "queue_up", {}, int(rows is not None)
+    if rows is None:
         return
-    yield "queue_up", {}, 1
     for master in dict.fromkeys([None, *(row.master for row in rows)]):
         labels = {"pool": master or "host"}
         groups: dict[str, list[QueueRow]] = {"running": [], "waiting": [], "held_back": []}
@@ -132,12 +136,18 @@ def _quoted(value: object) -> str:
     return '"' + one_line(str(value or "")).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def render(state_dir: str, host: HostGpus, tasks: Sequence[Summary], usages: Mapping[str, TaskUsage]) -> str:
+def render(
+    state_dir: str,
+    host: HostGpus,
+    queue: Sequence[QueueRow] | None,
+    tasks: Sequence[Summary],
+    usages: Mapping[str, TaskUsage],
+) -> str:
     history = History(state_dir)
     samples: list[_Sample] = [("tasks", {}, len(tasks))]
     for task in tasks:
         samples += _of_task(task, usages.get(task.id), history.folder_of(task.id))
-    samples += *_of_ledger(Ledger(state_dir).totals()), *_of_gpus(host, state_dir), *_of_queue(state_dir)
+    samples += *_of_ledger(Ledger(state_dir).totals()), *_of_gpus(host, state_dir), *_of_queue(queue)
     lines = {}
     for family, text in _FAMILIES.items():
         kind = "histogram" if family == _HISTOGRAM else "counter" if family.endswith("_total") else "gauge"

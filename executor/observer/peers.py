@@ -55,9 +55,11 @@ class _FlagsAnswer(Struct):
 
 
 def report(host: HostGpus, state_dir: str) -> list[GpuReport]:
-    """Describes this host's GPUs, or none of them if it cannot be sure which are free."""
+    """Describes this host's GPUs, or none of them if it cannot be sure which are free.
+
+    Only root can tell which leases are those of an agent's tasks."""
     leases, gpus = Leases(state_dir), listing(host, state_dir)
-    if any(gpu["state"] == UNKNOWN for gpu in gpus) or not (os.geteuid() == 0 or leases.is_shared):
+    if any(gpu["state"] == UNKNOWN for gpu in gpus) or os.geteuid() != 0:
         return []
     mesos_ids = {task.id: task.mesos_task_id for task in live_tasks(state_dir) if task.mesos_task_id}
     of_mesos = [lease for lease in leases.all() if lease.task_id in mesos_ids]

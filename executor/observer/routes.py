@@ -312,11 +312,14 @@ class Routes:
 
     async def metrics(self, request: web.Request) -> web.Response:
         found = await self._watch.host_gpus(_SCRAPE_PATIENCE) or HostGpus(trouble=Trouble("no answer yet"))
+        # A scheduler that is stuck must not cost the scrape its other metrics.
+        queue = await self._watch.queue.get(_PATIENCE)
+        rows = queue.rows if queue and self._watch.queue.is_current else None
 
         def render() -> bytes:
             tasks = live_tasks(self._state_dir)
             usages, _ = ask_usage([task.id for task in tasks], self._state_dir)
-            return metrics.render(self._state_dir, found, tasks, usages).encode()
+            return metrics.render(self._state_dir, found, rows, tasks, usages).encode()
 
         return web.Response(
             body=await to_thread(render), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

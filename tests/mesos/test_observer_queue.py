@@ -73,6 +73,10 @@ def test_who_runs_who_waits_and_why_and_who_may_look(team, opened):
 
     link(page, "Queue").click()
     expect(waiting).to_have_count(3)
+    [pid] = [pid for pid, line in team.host.processes().items() if "gpuexec scheduler" in line]
+    team.host.sh(f"kill -STOP {pid}")
+    expect(page.locator(".notices")).to_contain_text("The scheduler is slow to answer")
+    assert checked_metrics(page.observer.get("/metrics").body.decode())["gpuexec_queue_up"] == 0
     team.kill()
     expect(page.get_by_role("alert")).to_contain_text("systemctl start gpuexec-scheduler")
     expect(page.locator(".stale")).to_contain_text("train")
@@ -82,9 +86,7 @@ def test_who_runs_who_waits_and_why_and_who_may_look(team, opened):
 
 
 def test_a_jobs_instances_lead_to_the_task_of_each_attempt(team, opened):
-    script = (
-        "echo lr is {{lr}}; [ {{lr}} = 0.1 ] || [ -e /w/tried ] || { touch /w/tried; echo diverged; exit 3; }"
-    )
+    script = "echo lr is $GPUEXEC_PARAM_LR; [ $GPUEXEC_PARAM_LR = 0.1 ] || [ -e /w/tried ] || { touch /w/tried; echo diverged; exit 3; }"
     script += "; head -c 2m /dev/zero > $GPUEXEC_OUTPUT/model"
     job = team.detach(team.ann, "sweep", script, "--gpus=1", "--param=lr=0.1,0.01", "--retries=1")
     assert team.succeed(job)
@@ -186,4 +188,4 @@ def test_the_pages_data_is_that_of_the_commands_on_a_busy_host_with_faults(team,
         assert {row[by]: row for row in ours} == {row[by]: pytest.approx(row, abs=1e-4) for row in theirs}
         assert len(theirs) > 1
     waiter.terminate(), waiter.wait(), local.communicate("\n")
-    host.sh("gpuexec-sim reset 3; gpuexec gpus clear")
+    host.sh("gpuexec-sim heal 3; gpuexec gpus clear")

@@ -12,8 +12,8 @@ function nameOf(job, ...details) {
 }
 
 function expected({ starts, ends }) {
-  const at = starts ?? ends;
-  return at == null ? NONE : `${starts ? "starts" : "ends"} by ${at - now < HALF_A_DAY ? "" : `${day(at)}, `}${clock(at)}`;
+  const at = Math.ceil((starts ?? ends) / 60) * 60;
+  return !at ? NONE : `${starts ? "starts" : "ends"} by ${at - now < HALF_A_DAY ? "" : `${day(at)}, `}${clock(at)}`;
 }
 
 function rowsTable(rows, hasSeveralPools) {
@@ -69,7 +69,7 @@ function queue(found) {
     part("Waiting", "waiting", "in the queue's order"),
     !rows.length && h(".card", { key: "none" }, isEmpty ? empty("No job runs or waits", prose("Submit one with `gpuexec submit -d --gpus 1 -- nvidia-smi`.")) : empty("No job fits", "Try fewer words.")),
     pager("Pages of the queue", found),
-    users.length > 0 && card("Fair share", "within a priority, the least recent use goes first", usersTable(users)),
+    users.length > 0 && card("Fair share", "within a priority, the smallest share goes first", usersTable(users)),
     ended.length > 0 && card("Ended last", null, endedTable(ended)),
   ];
 }
