@@ -113,12 +113,14 @@ def entries(ledger: Ledger, state_dir: str, since: float, now: float) -> Iterato
 
     The live tasks are looked up first, so that a task that ends meanwhile is neither missed nor counted
     twice."""
-    others = [*_unended(state_dir, now), *accounts.entries_with_no_usage(state_dir)]
-    not_in_ledger = {entry.id: entry for entry in others}
+    unended = {entry.id: entry for entry in _unended(state_dir, now)}
+    uncounted = set(History(state_dir).ids()) - unended.keys()
     for entry in ledger.entries(since):
-        not_in_ledger.pop(entry.id, None)
+        unended.pop(entry.id, None)
+        uncounted.discard(entry.id)
         yield entry
-    yield from not_in_ledger.values()
+    yield from unended.values()
+    yield from accounts.entries_with_no_usage(state_dir, sorted(uncounted))
 
 
 def with_this_hosts(

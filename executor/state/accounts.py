@@ -1,6 +1,7 @@
 """Records a task's end in its summary and in the ledger, whether it came in good order or by a crash."""
 
 import time
+from collections.abc import Iterable
 
 from executor.state import traces
 from executor.state.history import LOST, History, Summary
@@ -38,9 +39,10 @@ def entry_of_ended(summary: Summary) -> Entry:
     return entry_of(summary, summary.ended, summary.usage or whole_life)
 
 
-def entries_with_no_usage(state_dir: str) -> list[Entry]:
-    """Returns the ended tasks whose summaries have no usage. The ledger is likely to lack them."""
-    summaries = History(state_dir).all()
+def entries_with_no_usage(state_dir: str, task_ids: Iterable[str]) -> list[Entry]:
+    """Returns those of the tasks that have ended with no usage in their summaries. The ledger is likely to
+    lack them."""
+    summaries = filter(None, map(History(state_dir).get, task_ids))
     return [entry_of_ended(task) for task in summaries if task.ended is not None and task.usage is None]
 
 

@@ -48,11 +48,13 @@ function stats({ agents, unreachable }) {
   const active = agents.filter((agent) => agent.state === "active"), checked = active.filter(isChecked);
   const surelyFree = sum(checked.map(free)), unsure = sum(active.map(free)) - surelyFree, mostFree = Math.max(0, ...checked.map(free));
   const others = [...Map.groupBy(agents.filter((agent) => agent.state !== "active"), ({ state }) => state)].map(([state, same]) => `${same.length} ${state}`);
+  const total = sum(agents.map((agent) => agent.gpus)), outOfReach = sum(agents.filter(isAway).map((agent) => agent.gpus));
   // The master counts the agents that it has lost, even those that this observer has never seen.
   const unseen = unreachable - agents.filter(({ state }) => state === "lost").length;
   if (unseen > 0) others.push(`${unseen} lost earlier`);
   return h(".stats",
-    stat("GPUs allocated", [sum(agents.map(allocated)), h("span.soft", ` / ${sum(agents.map((agent) => agent.gpus))}`)], `to ${count(holders.length, "task")}`),
+    stat("GPUs allocated", [sum(agents.map(allocated)), h("span.soft", ` / ${total - outOfReach}`)],
+      `to ${count(holders.length, "task")}${outOfReach ? `; ${outOfReach} more are out of reach` : ""}`),
     stat("GPUs free", unsure && !checked.length ? NONE : surelyFree,
       unsure ? `${unsure} not allocated, on agents whose observers do not answer` : mostFree ? `up to ${mostFree} on one agent` : "new tasks will wait"),
     stat("Users", new Set(holders.map((task) => task.user)).size, "who hold GPUs"),
