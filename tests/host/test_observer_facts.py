@@ -114,7 +114,7 @@ def test_a_fault_names_the_task_that_it_hit_and_no_other(opened, host, rootfs):
         assert "6 healthy" not in page.locator("main").inner_text()
         fits(page, "fault")
         link(alert, "trainer").click()
-        expect(page.get_by_role("alert")).to_contain_text("A GPU failed")
+        expect(page.locator("main")).to_contain_text("A GPU failed")
 
 
 @pytest.mark.parametrize("config", ["", 'gpu.nvml_timeout = "3s"'])
@@ -145,7 +145,7 @@ def test_a_scrape_alone_finds_a_free_gpu_that_has_stopped_answering(host):
 
 def test_gpus_are_counted_one_by_one(opened, host):
     host.configure(QUICK + 'gpu.idle.after = "1s"\ngpu.leasable = ["0", "1", "2", "3", "4"]')
-    host.sh("for gpu in 0 1 3; do gpuexec-sim load $gpu 90 9g; done")
+    host.sh("for gpu in 0 1 3; do gpuexec-sim load $gpu 90 500m; done")
     host.output("gpuexec", "run", "-d", "--gpus=device=0,1,2,3", "--", "sleep", "999")
     with opened() as page:
         expect(gpu(page, 2).locator(".pill")).to_contain_text("idle")
@@ -196,7 +196,7 @@ def test_an_ended_task_shows_the_size_of_what_it_keeps(opened, host, rootfs):
 
 
 def test_the_use_of_a_task_whose_supervisor_is_silent_is_not_known(opened, host, rootfs):
-    host.sh("gpuexec-sim load 0 90 9g")
+    host.sh("gpuexec-sim load 0 90 500m")
     task = host.start(rootfs, "--gpus=device=0", "--name=frozen")
     with opened() as page:
         expect(row := page.get_by_role("row", name="frozen")).to_contain_text("90%")

@@ -39,7 +39,7 @@ until [ -e go ]; do sleep 0.2; done; printf 'half'; sleep 2; echo ' and whole'; 
 def fleet(boot_for_module, agent_images):
     fleet = Fleet(boot_for_module("--cgroup-v1", gpus=4, nvlinks=[[0, 1, 4]]), agent_images)
     fleet.host.configure('gpu.health.sample_interval = "500ms"')
-    fleet.host.sh("for gpu in 0 1 2 3; do gpuexec-sim load $gpu 75 20g; done")
+    fleet.host.sh("for gpu in 0 1 2 3; do gpuexec-sim load $gpu 75 500m; done")
     fleet.master = fleet.spawn_master("master")
     attributes = fleet.host.output("gpuexec", "gpus", "--mesos-attributes").strip()
     fleet.start_agent("a", attributes=attributes), fleet.start_agent("b", attributes=attributes)
