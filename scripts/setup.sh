@@ -162,6 +162,17 @@ prometheus_tool() {
   mv "$download/usr/bin/promtool" .lab/promtool && rm -r "$download"
 }
 
+# Unpacks Prometheus itself, which a test starts on a simulated host to scrape the observer.
+prometheus_server() {
+  [ -x .lab/prometheus ] && return
+  local download
+  apt-cache show prometheus >/dev/null 2>&1 || as_root apt-get update -qq
+  say "unpacking Prometheus in .lab"
+  mkdir -p .lab && download=$(mktemp -d "$PWD/.lab/download-XXXXXX")
+  (cd "$download" && apt-get -qq download prometheus 2>/dev/null && dpkg -x ./*.deb .)
+  mv "$download/usr/bin/prometheus" .lab/prometheus && rm -r "$download"
+}
+
 # Installs NVIDIA's forward-compatible CUDA driver, as NGC's images carry it.
 cuda_compat() {
   [ -d .lab/cuda-compat-595/cuda-compat ] || [ "$(uname -m)" != x86_64 ] && return

@@ -254,6 +254,8 @@ class Outcome(Struct, frozen=True):
     cpu_seconds: float | None = None
     wait_status: int | None = None
     """The command's own exit status, or the negated number of the signal that ended it."""
+    process: str | None = None
+    """The process whose end failed the task."""
 
     @classmethod
     def of(cls, failure: Failure) -> "Outcome":

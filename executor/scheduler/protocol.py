@@ -275,6 +275,13 @@ class QueueRow(Struct, array_like=True):
     why: str | None = None
     starts: float | None = None
     ends: float | None = None
+    is_held_back: bool = False
+    """Whether the instances wait for something other than room, such as another job."""
+
+
+class ListShares(Request):
+    """Is answered with the fraction of recent use that fair share counts against each user. A caller who is
+    not privileged is told only their own."""
 
 
 class ListUsage(Request):
@@ -338,6 +345,7 @@ AnyRequest = (
     | Enter
     | ListJobs
     | ListQueue
+    | ListShares
     | ListUsage
     | ReadFile
     | ReadOn

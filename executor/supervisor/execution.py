@@ -210,6 +210,5 @@ class Execution:
         summary = f"{who} {ending}, on run {runs}" if runs > 1 else f"{who} {ending}"
         # A daemon that has reached Thermos's limit on runs has failed, although it exited with 0.
         code = ending.exit_code or int(not succeeded)
-        return Outcome(
-            Cause.TASK, code, summary, stderr_tail=ending.stderr_tail if code else "", signal=ending.signal
-        )
+        tail, process = (ending.stderr_tail, ending.name) if code else ("", None)
+        return Outcome(Cause.TASK, code, summary, stderr_tail=tail, signal=ending.signal, process=process)

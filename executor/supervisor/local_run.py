@@ -30,7 +30,7 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
         from executor.job.resuming import Checkpoints
 
         checkpoint = Checkpoints(job, task_id).of(job.instance)
-    sandbox = SANDBOX_PATH if job.image or job.files or job.code else None
+    sandbox = SANDBOX_PATH if job.image or job.files or job.code or job.processes else None
     # With no image, a command should mean what it means in the caller's shell.
     given = {"MESOS_SANDBOX": sandbox, "PATH": None if job.image else os.environ.get("PATH")}
     return TaskRequest(

@@ -68,7 +68,7 @@ class Wiring(NamedTuple):
     tty: bool
     masked: Callable[[str, slice], str]
     runs: TraceFile | None = None
-    """Takes each run's start and end, for a job of several processes."""
+    """Takes each run's start and end, for a job of several processes or one that may restart."""
     waits_for_reader: bool = True
     """Whether to hold back new runs while much output is waiting for the console's reader."""
 
@@ -145,7 +145,8 @@ class ProcessRunner:
 
     def _note_run(self, name: str, exit_code: int | None = None, ending: str | None = None) -> None:
         if self._wiring.runs:
-            self._wiring.runs.add(RunEvent(time.time(), name, self.planner.runs[name] - 1, exit_code, ending))
+            run = self.planner.runs[name] - 1
+            self._wiring.runs.add(RunEvent(time.time(), name, run, exit_code, ending, self._halted))
 
     def _spawn(self, spec: ProcessSpec) -> None:
         log.info("starting %s, run %d", spec.name, self.planner.runs[spec.name])

@@ -68,6 +68,7 @@ class Registration:
             folder_is_the_sandbox=bool(workspace and workspace.is_the_sandbox),
             is_forgotten=request.is_forgotten,
             volumes_in_sandbox=request.volumes_in_sandbox,
+            sandbox_path=request.sandbox_path,
             created=self.record.created,
             stamp=storage.next_stamp(state_dir),
             output_offsets={"stdout": os.fstat(1).st_size, "stderr": os.fstat(2).st_size}
@@ -125,6 +126,7 @@ class Registration:
             message=outcome.message,
             usage=usage,
             signal=outcome.signal,
+            failed_process=outcome.process,
         )
         if not self._request.dry_run:
             record_end(self._request.state_dir, summary)

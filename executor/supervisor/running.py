@@ -66,6 +66,7 @@ class RunningTask:
         logs = request.job.logs or config.logs
         keeps_copy = request.workspace is None and logs.destination not in ("console", "none")
         history = History(request.state_dir).folder_of(record.id)
+        has_runs = request.job.processes or request.job.restart != "no"
         wiring = Wiring(
             streams,
             self.sandbox_fd,
@@ -73,7 +74,7 @@ class RunningTask:
             self._open_folder(history) if keeps_copy else None,
             is_single_command=not request.job.processes,
             tty=request.tty,
-            runs=TraceFile(f"{history}/{RUNS}", newest) if request.job.processes else None,
+            runs=TraceFile(f"{history}/{RUNS}", newest) if has_runs else None,
             masked=request.masked,
         )
         self.meter = Meter(container)
@@ -174,6 +175,7 @@ class RunningTask:
                 f"the task ran out of memory and was killed: {facts}",
                 "Give it more memory.",
                 signal=signal.SIGKILL.name,
+                process=outcome.process if outcome else None,
             )
         if failure := self.container.ended_by_another():
             return Outcome.of(failure)

@@ -89,6 +89,10 @@ class Quarantine(_List):
             if entry.boot_id == linux.boot_id()
         }
 
+    def times(self) -> dict[str, float]:
+        """Returns when each GPU was quarantined."""
+        return {entry.uuid: entry.since for entry in self._entries() if entry.boot_id == linux.boot_id()}
+
 
 class Drains(_List):
     """The GPUs that someone has taken out of use. They stay so until cleared."""

@@ -215,6 +215,8 @@ class _Connection:
                 return listing.jobs(core, uid, ended_too=request.ended_too)
             case protocol.ListQueue():
                 return listing.queue(core)
+            case protocol.ListShares():
+                return listing.shares(core, None if caller.is_privileged else caller.name)
             case protocol.ListUsage():
                 return listing.ledger(core, caller.only_uid, request.since, request.after)
             case protocol.ReadOn():

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from executor.scheduler.policy.order import in_order
 from executor.scheduler.policy.outlook import forecast
@@ -93,7 +94,19 @@ def queue(core: Core) -> list[QueueRow]:
             if count := job.progress.waiting:
                 waiting.append(row := _row(job, "waiting", count, job.stored.created))
                 row.why, row.starts = line.why(job)[0], starts.get(job.id)
+                row.is_held_back = job.id not in line.waiting
     return sorted(running, key=lambda row: row.since) + waiting
+
+
+def shares(core: Core, user: str | None) -> dict[str, float]:
+    """Returns one user's fraction of all recent use, or with no `user` that of each."""
+
+    def up_to_now() -> dict[str, float]:
+        (now := replace(core.shares)).advance(time.time(), {}, core.config.queue.half_life)
+        return {job.stored.submitter: 0.0 for job in core.jobs.values()} | now.used
+
+    total = sum((used := core.ask(up_to_now)).values())
+    return {name: used.get(name, 0) / (total or 1) for name in ([user] if user else used)}
 
 
 def ledger(core: Core, uid: int | None, since: float, after: int) -> list[tuple[int, bytes]]:

@@ -57,7 +57,7 @@ class Row(NamedTuple):
 
 
 class Database:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, is_read_only: bool = False) -> None:
         self._path, self._turn = path, threading.RLock()
         with self._using():
             self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -66,6 +66,9 @@ class Database:
                     f"{path} has format {stored}, and this gpuexec reads formats up to {FORMAT}",
                     "Upgrade gpuexec, or give this one its own GPUEXEC_STATE_DIR.",
                 )
+            if is_read_only:
+                self._sql.execute("PRAGMA query_only = ON")
+                return
             self._sql.execute("PRAGMA journal_mode = WAL")
             self._sql.execute("PRAGMA synchronous = FULL")
             if not stored:
