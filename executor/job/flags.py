@@ -207,6 +207,8 @@ def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping
     changes |= {key: getattr(job, key) | changes[key] for key in ("env", "secrets", "rlimits", "labels")}
     changes["after"] = job.awaited_jobs + flags.awaited_jobs
     changes["volumes"] = volumes
+    if given.get("network") == "host":
+        changes["publish"] = ()
     if args.command:
         changes |= {"processes": (), "order": ()}
     return replace(job, **changes)

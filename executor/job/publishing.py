@@ -24,10 +24,6 @@ class Published(NamedTuple):
     inner: int
     protocol: str
 
-    @property
-    def needs_own_network(self) -> bool:
-        return bool(self.address) or self.outer != self.inner
-
     def __str__(self) -> str:
         return f"{self.address}:{self.outer or ''}:{self.inner}/{self.protocol}".lstrip(":")
 
@@ -74,13 +70,6 @@ def parse(entries: Iterable[str]) -> list[Published]:
         if len(found) > MAX_PUBLISHED:
             raise ValueError(f"a job can publish {MAX_PUBLISHED} ports at most; use the host's network")
     return list(found)
-
-
-def needs_own_network(entries: Sequence[str]) -> bool:
-    """Whether the entries can be honoured only on a private network.
-
-    On the host's network, a port is already published under its own number on every address."""
-    return EXPOSED in entries or any(port.needs_own_network for port in parse(entries))
 
 
 def inner_numbers(entries: Iterable[str], ports: Mapping[str, int]) -> dict[str, int]:

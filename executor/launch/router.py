@@ -11,24 +11,51 @@ import socket
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
 from executor.backends.oci.installed import find_router
-from isolators.base import programs, storage
+from isolators.base import linux, log, programs, storage
 from isolators.base.child import end_process, wait_readable
 from isolators.edits import Forward
 from isolators.errors import Failure, brief, describe_os_error, step
 
-# The address that slirp4netns gives the task, and the one at which it answers for the host's resolver.
-ADDRESS, DNS = "10.0.2.100", "10.0.2.3"
-
+# A task cannot reach a real machine whose address is in its own network. RFC 5737 keeps these ranges for
+# examples, so no site or cloud gives them out.
+_PREFIXES = "198.51.100", "203.0.113", "192.0.2"
 _TUN, _TUN_NUMBERS = "/dev/net/tun", (10, 200)
 _PATIENCE = 60.0
 _FLAGS = "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-sandbox", "--enable-seccomp"
 # A scheduler may send these to every process of its job, and the task needs its network through its grace.
 _UNHEARD = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
-_USE_THE_HOSTS = "Use the host's network, where each port keeps its number."
+_USE_THE_HOSTS = "With --network host, every port of the task's is open under its own number."
+
+
+class Subnet(NamedTuple):
+    """The 256 addresses of a task's own network, which start with `prefix`."""
+
+    prefix: str
+
+    @property
+    def address(self) -> str:
+        """The address that slirp4netns gives the task."""
+        return f"{self.prefix}.100"
+
+    @property
+    def resolver(self) -> str:
+        """The address at which slirp4netns answers for the host's resolver."""
+        return f"{self.prefix}.3"
+
+
+def free_subnet() -> Subnet:
+    """Returns a range in which the host has no address and no route, as it would if it were itself a task."""
+    known = storage.read_text("/proc/net/fib_trie")
+    for prefix in _PREFIXES:
+        if f"|-- {prefix}." not in known:
+            return Subnet(prefix)
+    ranges = ", ".join(f"{prefix}.0/24" for prefix in _PREFIXES)
+    raise Failure(f"this host uses every range that a private network can have: {ranges}", _USE_THE_HOSTS)
 
 
 def check_host() -> None:
@@ -61,7 +88,26 @@ def _publish(forward: Forward, api: str) -> None:
             )
 
 
-def start(init: int, forwards: Sequence[Forward], scratch: str, lifeline: int) -> int:
+def _lengthen_queues(router: int) -> None:
+    """Lets a burst of new connections wait at the router's ports.
+
+    slirp4netns listens with a queue of one. The kernel drops the rest, which try again a second later."""
+    pidfd, folder = os.pidfd_open(router), f"/proc/{router}/fd"
+    try:
+        for name in os.listdir(folder):
+            # The router closes connections meanwhile, and not every descriptor is a socket.
+            with suppress(FileNotFoundError):
+                if stat.S_ISSOCK(os.stat(f"{folder}/{name}").st_mode):
+                    with socket.socket(fileno=linux.descriptor_of(pidfd, int(name))) as each:
+                        if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                            each.listen(socket.SOMAXCONN)
+    except OSError as error:
+        log.info("published ports will take new connections a few at a time: %s", describe_os_error(error))
+    finally:
+        os.close(pidfd)
+
+
+def start(init: int, subnet: Subnet, forwards: Sequence[Forward], scratch: str, lifeline: int) -> int:
     """Starts the router for the container whose init has that pid, and returns the router's pid.
 
     The router outlives the launcher, and ends when the supervisor closes its end of `lifeline`."""
@@ -74,7 +120,8 @@ def start(init: int, forwards: Sequence[Forward], scratch: str, lifeline: int) -
         passed = told, os.dup(lifeline)
         for fd in passed:
             os.set_inheritable(fd, True)
-        argv = [find_router(), *_FLAGS, f"--ready-fd={passed[0]}", f"--exit-fd={passed[1]}"]
+        argv = [find_router(), *_FLAGS, f"--cidr={subnet.prefix}.0/24"]
+        argv += [f"--ready-fd={passed[0]}", f"--exit-fd={passed[1]}"]
         argv += [f"--api-socket={api.replace('/self/', f'/{os.getpid()}/')}", str(init), "eth0"]
         pid = os.posix_spawn(
             argv[0],
@@ -97,6 +144,7 @@ def start(init: int, forwards: Sequence[Forward], scratch: str, lifeline: int) -
                 )
             for forward in forwards:
                 _publish(forward, api)
+            _lengthen_queues(pid)
         except (Failure, OSError):
             end_process(pid)
             raise

@@ -33,6 +33,7 @@ _MOUNT_ATTRIBUTES = {"ro": 1, "nosuid": 2, "nodev": 4, "noexec": 8}
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _FS_CLOEXEC = 1
 _SYS_MOVE_MOUNT, _MOVE_MOUNT_SET_GROUP = 429, 0x100
+_SYS_PIDFD_GETFD = 438
 _SYS_BPF = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}
 _BPF_PROG_QUERY = 16
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
@@ -138,6 +139,11 @@ def suspend_as_tracer(pid: int) -> None:
     """Stops a process until the caller ends. Only SIGKILL acts on it, and the caller must reap it."""
     for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
         _checked(_libc.ptrace(request, pid, None, None), "ptrace")
+
+
+def descriptor_of(pidfd: int, fd: int) -> int:
+    """Returns a copy of another process's descriptor. It needs Linux 5.6, and the right to trace it."""
+    return _syscall("pidfd_getfd", _SYS_PIDFD_GETFD, pidfd, fd, 0)
 
 
 def refusal_of(number: int) -> int:

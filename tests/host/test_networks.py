@@ -3,6 +3,7 @@
 import shutil
 import socket
 import threading
+from contextlib import ExitStack, suppress
 
 import pytest
 from support import assert_refused, eventually, need
@@ -23,9 +24,11 @@ def page(host, port, address="127.0.0.1"):
             connection = socket.create_connection((address, port), 30)
         except ConnectionRefusedError:
             return None
-    with connection:
+    # The router takes a connection before it knows whether the task will.
+    with connection, suppress(ConnectionError, IndexError):
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
         return connection.makefile().read().split()[-1]
+    return None
 
 
 def test_two_tasks_listen_on_one_port(host, rootfs, runtime):
@@ -43,15 +46,57 @@ def test_two_tasks_listen_on_one_port(host, rootfs, runtime):
     assert page(host, 8081) is None
 
 
-def test_a_port_under_its_own_number_stays_on_the_hosts_network_unless_the_operator_says_otherwise(
-    host, rootfs
-):
+def test_only_the_published_port_is_open_and_any_user_may_have_a_low_one(host, rootfs, runtime):
+    before = f"{SERVE.format('served', 80)}; httpd -h /tmp/www -p 5678; httpd -h /tmp/www -p 127.0.0.1:81"
+    task = host.start(rootfs, "-p", "80:80", "-p", "81:81", "-u", "alice", before=before)
+    assert [page(host, 80), page(host, 5678), page(host, 81)] == ["served", None, None]
+    task.communicate("\n")
+
+
+def test_the_hosts_network_is_had_by_asking_unless_the_operator_says_otherwise(host, rootfs, folder):
     script, hosts = "readlink /proc/self/ns/net", host.sh("readlink /proc/self/ns/net").split()
-    assert host.says(rootfs, script, "-p", "8000:8000") == hosts
+    (job := folder / "job.toml").write_text('publish = ["8000:8000"]')
+    assert host.says(rootfs, script, "-p", "8000:8000", "--network", "host") == hosts
+    assert host.says(rootfs, script, job, "--network", "host") == hosts != host.says(rootfs, script, job)
     host.configure('filesystem.network = "private"')
     assert host.says(None, script, "-p", "8000:8000", "--network", "host") != hosts
     host.configure('filesystem.network = "none"')
     assert_refused(host.run(rootfs, ":", "-p", "8000:8000"), "filesystem.network")
+
+
+def test_a_taken_port_is_refused_before_the_wait_for_a_gpu_and_a_waiting_task_keeps_its_own(host, rootfs):
+    holder = host.start(rootfs, "--gpus=all", "-p", "8000:8000")
+    queued = "--gpus=1", "--wait=1h"
+    assert_refused(host.run(rootfs, ":", *queued, "-p", "8000:8000"), "cannot publish 0.0.0.0:8000/tcp")
+    waiter = host.spawn("gpuexec", "run", *queued, "-p", "8001:80", rootfs, "echo", "ran")
+    assert "waiting" in waiter.stderr.readline()
+    assert_refused(host.run(rootfs, ":", "-p", "8001:80"), "cannot publish 0.0.0.0:8001/tcp")
+    holder.communicate("\n")
+    assert waiter.communicate()[0] == "ran\n"
+
+
+@pytest.mark.parametrize("uid", [0, 4000])
+def test_a_burst_of_connections_waits_for_the_router_and_is_not_dropped(boot, base_layer, folder, uid):
+    host, image = boot(), docker_archive(folder / "image.tar", [base_layer])
+    task = (host.as_user(uid) if uid else host).start(image, "-p", "8000:8000")
+    [router] = [pid for pid, line in host.processes().items() if "slirp4netns" in line]
+    host.sh(f"kill -STOP {router}")
+    with host.network(), ExitStack() as connections:
+        peers = [
+            connections.enter_context(socket.create_connection(("127.0.0.1", 8000), 20)) for _ in range(100)
+        ]
+        assert {each.getpeername() for each in peers} == {("127.0.0.1", 8000)}
+    task.communicate("\n")
+
+
+def test_the_tasks_own_range_hides_no_machine(boot, rootfs):
+    host, machines = boot(), ["10.0.2.50", "10.0.2.3", "198.51.100.50"]
+    host.sh("; ".join(f"busybox ip addr add {address}/24 dev lo" for address in machines))
+    with host.network():
+        server = socket.create_server(("0.0.0.0", 9000))
+    script = f"hostname -i; for to in {' '.join(machines)}; do nc -w 5 $to 9000 -e true; echo $?; done"
+    with server:
+        assert host.says(rootfs, script, "--network=private") == ["203.0.113.100", "0", "0", "0"]
 
 
 def test_the_way_out_reaches_the_hosts_addresses_and_resolver_but_not_its_loopback(boot, rootfs):
@@ -67,12 +112,19 @@ def test_the_way_out_reaches_the_hosts_addresses_and_resolver_but_not_its_loopba
         question, asker = resolver.recvfrom(512)
         resolver.sendto(question.upper(), asker)
 
-    script = """cat /etc/resolv.conf; hostname -i; for to in 192.0.2.1 10.0.2.2; do nc -w 5 $to 9000 -e true && echo open || echo closed; done
-        exec 3<>/dev/udp/10.0.2.3/53; echo asked >&3; head -c 6 <&3"""
+    script = """cat /etc/resolv.conf; hostname -i; for to in 192.0.2.1 198.51.100.2; do nc -w 5 $to 9000 -e true && echo open || echo closed; done
+        exec 3<>/dev/udp/198.51.100.3/53; echo asked >&3; head -c 6 <&3"""
     with server, resolver:
         threading.Thread(target=answer, daemon=True).start()
         said = host.output("gpuexec", "run", "--net=bridge", rootfs, "bash", "-c", script).splitlines()
-    assert said == ["search example.test", "nameserver 10.0.2.3", "10.0.2.100", "open", "closed", "ASKED"]
+    assert said == [
+        "search example.test",
+        "nameserver 198.51.100.3",
+        "198.51.100.100",
+        "open",
+        "closed",
+        "ASKED",
+    ]
 
 
 def test_exposed_and_named_ports_get_free_numbers_and_checks_go_inside(host, base_layer, folder):

@@ -72,8 +72,8 @@ def find_router() -> str:
         return found
     raise Failure(
         f"a network of the task's own needs {_ROUTER}, which was not found",
-        f"Install it (`apt-get install {_ROUTER}`) and build any bundle again, or use the host's network, "
-        "where each port keeps its number.",
+        f"Install it (`apt-get install {_ROUTER}`) and build any bundle again. With --network host, "
+        "every port of the task's is open under its own number.",
     )
 
 

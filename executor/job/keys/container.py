@@ -72,10 +72,5 @@ class ContainerKeys(ProgramKeys, frozen=True):
     def network_under(self, operators: Network) -> Network:
         """Returns the kind of network that the task gets on a host whose config asks for `operators`.
 
-        Publishing a port under another number, or on a single address, needs a private network."""
-        if self.publish:
-            from executor.job import publishing
-
-            if publishing.needs_own_network(self.publish):
-                return network_of(self.network, operators, "private")
-        return network_of(self.network, operators)
+        Only a private network can keep closed the ports that the job does not publish."""
+        return network_of(self.network, operators, "private" if self.publish else "host")

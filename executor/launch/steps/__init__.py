@@ -29,6 +29,7 @@ from isolators.contract import ContainerConfig, Isolator
 from isolators.edits import Edits, Mount, User
 
 if TYPE_CHECKING:
+    from executor.launch.steps.network import NetworkIsolator
     from isolators.gpu.isolator import Grant
 
 # /dev is the one place where a task on the host's own filesystem can be given a mount point without harm.
@@ -58,13 +59,13 @@ class Launch:
     def __init__(
         self, request: TaskRequest, config: Config, record: TaskRecord, lifeline: int, lock_socket: int | None
     ) -> None:
-        """`lifeline` and `lock_socket` are the launcher's ends of two sockets to the supervisor. The first
-        keeps the container up, and the second takes the lock on a resume folder."""
+        """`lifeline` and `lock_socket` are the launcher's ends of a pipe and a socket to the supervisor. The
+        first keeps the container up, and the second takes the lock on a resume folder."""
         self.request, self.job, self.config, self.record = request, request.job, config, record
         self.lifeline, self.lock_socket = lifeline, lock_socket
         # These stay as they are for a task that has no plugins, no network of its own, or no driver.
         self.plugins: Sequence[Isolator] = ()
-        self.network: Isolator | None = None
+        self.network: NetworkIsolator | None = None
         self.grant: Grant | None = None
 
     @property

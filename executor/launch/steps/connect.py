@@ -10,7 +10,8 @@ UNDONE_BY = ()
 
 
 def run(launch: Launch) -> None:
-    forwards = launch.edits.forwards
-    assert forwards is not None
-    pid = router.start(launch.launched.pid, forwards, launch.record.scratch, launch.lifeline)
+    forwards, network = launch.edits.forwards, launch.network
+    assert network and forwards is not None
+    network.release_ports()
+    pid = router.start(launch.launched.pid, network.subnet, forwards, launch.record.scratch, launch.lifeline)
     launch.launched = replace(launch.launched, router=pid, forwards=forwards)

@@ -24,7 +24,7 @@ from isolators.errors import Failure, Invalid
 from isolators.filesystem import Network
 
 UNDONE_BY = ()
-"""This step only describes. The `connect` step opens the ports."""
+"""The ports that this step reserves go with the launcher. The `connect` step opens them."""
 
 _EVERY_ADDRESS = "0.0.0.0"
 _SIOCGIFADDR = 0x8915
@@ -47,10 +47,8 @@ def _exposed(image: Image | None) -> Iterator[Published]:
 
 
 def _reserve(port: Published, number: int, held: ExitStack) -> int:
-    """Binds a port of the host's to prove that it is free, and returns its number. The number 0 finds a free
-    port.
-
-    The router would fail on a taken port too, but would not say why."""
+    """Binds a port of the host's until `held` closes, and returns its number. The number 0 finds a free
+    port."""
     is_tcp, address = port.protocol == "tcp", port.address or _EVERY_ADDRESS
     probe = held.enter_context(socket.socket(type=socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM))
     try:
@@ -85,9 +83,11 @@ class NetworkIsolator:
     name = "network"
 
     def __init__(self, request: TaskRequest, network: Network, image: Image | None) -> None:
-        """Refuses at once a network that this host cannot give, before the task has waited for GPUs."""
+        """Reserves the task's ports, and refuses a network that this host cannot give. Both happen before
+        the task waits for a GPU or takes one."""
         self._request, self._job, self._image = request, request.job, image
-        self._is_private = network == "private"
+        self._is_private, self._reserved = network == "private", ExitStack()
+        self._published: tuple[Forward, ...] | None = None
         if network == "none" and self._job.publish:
             raise Invalid(
                 "this host gives tasks no network", "The operator decides that with filesystem.network."
@@ -96,6 +96,11 @@ class NetworkIsolator:
             router.check_host()
             if image and publishing.EXPOSED in self._job.publish:
                 image.require_whole_config("publish the image's ports")
+            self.subnet, self._published = router.free_subnet(), self._forwards()
+
+    def release_ports(self) -> None:
+        """Lets go of the reserved ports, for the router to take."""
+        self._reserved.close()
 
     def _wanted(self) -> list[Published]:
         asked = publishing.parse(self._job.publish)
@@ -133,14 +138,16 @@ class NetworkIsolator:
         if len(wanted) > MAX_PUBLISHED:
             raise Invalid(f"a task's own network takes {MAX_PUBLISHED} ports at most", "Use the host's.")
         programs.allow_more_files(len(wanted))
-        with ExitStack() as held:
-            # Fixed numbers go first, so that none of them is picked as a free one.
-            return tuple(
-                Forward(
-                    p.address or _EVERY_ADDRESS, _reserve(p, int(p.outer or 0), held), p.inner, p.protocol
-                )
-                for p in sorted(wanted, key=lambda port: port.outer is None)
+        # Fixed numbers go first, so that none of them is picked as a free one.
+        return tuple(
+            Forward(
+                p.address or _EVERY_ADDRESS,
+                _reserve(p, int(p.outer or 0), self._reserved),
+                p.inner,
+                p.protocol,
             )
+            for p in sorted(wanted, key=lambda port: port.outer is None)
+        )
 
     def _hosts(self, hostname: str) -> Iterator[str]:
         """Yields the lines of the task's /etc/hosts."""
@@ -155,13 +162,13 @@ class NetworkIsolator:
             if len(kept) > 1:
                 yield "\t".join(kept)
         if is_moved:
-            yield f"{router.ADDRESS if self._is_private else '127.0.1.1'}\t{hostname}"
+            yield f"{self.subnet.address if self._is_private else '127.0.1.1'}\t{hostname}"
 
     def _resolver(self) -> Iterator[str]:
         """Yields the lines of the task's /etc/resolv.conf: the host's, with the job's settings in their
         place."""
         job = self._job
-        servers = job.dns or ([router.DNS] if self._is_private else [])
+        servers = job.dns or ([self.subnet.resolver] if self._is_private else [])
         own = {"nameserver": [[server] for server in servers]}
         if job.dns_search:
             own["search"] = [[domain for domain in job.dns_search if domain != "."]]
@@ -188,7 +195,7 @@ class NetworkIsolator:
             },
             hostname=self._job.hostname,
             no_network=self._is_private,
-            forwards=self._forwards() if self._is_private else None,
+            forwards=self._published,
         )
 
 
