@@ -33,12 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("oci", "docker", "host"),
         help="by default the config's with an image, and host without",
     )
-    add(
-        "-i",
-        "--interactive",
-        action="store_true",
-        help="with -d, keep standard input open; else it always is",
-    )
+    add("-i", "--interactive", action="store_true", help="pass standard input on; with -d, keep it open")
     add("-t", "--tty", action="store_true", help="give the command a terminal")
     add("--dry-run", action="store_true", help="show what would be mounted, allowed and set")
 
@@ -74,6 +69,7 @@ def main(args: argparse.Namespace) -> int:
     request = replace(
         local_request(job, holder, state_folder()),
         tty=args.tty,
+        takes_input=args.interactive,
         scheduler=scheduler_of(os.environ),
         backend=args.backend,
         wait=args.wait,

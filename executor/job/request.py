@@ -167,6 +167,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """Where a process's output goes if neither the job nor the config says."""
     dry_run: bool = False
     tty: bool = False
+    takes_input: bool = True
+    """Whether the command gets the supervisor's standard input. Otherwise it reads /dev/null."""
 
     @property
     def kill_grace(self) -> float:

@@ -47,6 +47,7 @@ def local_request(job: Job, holder: str, state_dir: str) -> TaskRequest:
         starts_in_sandbox=bool(job.processes),
         base_env={name: value for name, value in given.items() if value},
         checks_command=not job.processes,
+        takes_input=False,
     )
 
 

@@ -71,6 +71,7 @@ class Wiring(NamedTuple):
     """Takes each run's start and end, for a job of several processes."""
     waits_for_reader: bool = True
     """Whether to hold back new runs while much output is waiting for the console's reader."""
+    takes_input: bool = False
 
 
 class ProcessRunner:
@@ -132,7 +133,8 @@ class ProcessRunner:
         if wiring.is_single_command:
             files = [self._command_log(name) for name in _STREAMS[: 1 if wiring.streams.are_one_file else 2]]
             outputs, relays = wiring.streams.outputs(True, files)
-            return [wiring.streams.input(), *outputs], relays
+            stdin = wiring.streams.input() if wiring.takes_input else os.open(os.devnull, os.O_RDONLY)
+            return [stdin, *outputs], relays
         settings = spec.logs or wiring.logs
         destination = settings.destination or wiring.logs.destination
         folders = LOGS_FOLDER, spec.name, str(self.planner.runs[spec.name] - 1)
@@ -158,9 +160,9 @@ class ProcessRunner:
 
         def started(process: Exec) -> None:
             if process.terminal is not None:
-                relays.append(
-                    self._wiring.streams.attach_terminal(process.terminal, self._command_log("stdout"))
-                )
+                streams, with_input = self._wiring.streams, self._wiring.takes_input
+                log_file = self._command_log("stdout")
+                relays.append(streams.attach_terminal(process.terminal, log_file, with_input=with_input))
             self._on_started()
 
         argv = None if self._wiring.is_single_command else argv_of(spec.command)

@@ -75,6 +75,7 @@ class RunningTask:
             tty=request.tty,
             runs=TraceFile(f"{history}/{RUNS}", newest) if request.job.processes else None,
             masked=request.masked,
+            takes_input=request.takes_input,
         )
         self.meter = Meter(container)
 

@@ -11,6 +11,7 @@ import termios
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from executor.supervisor.file_input import FileInput
 from executor.supervisor.logs import LogFile
 from executor.supervisor.outlet import Outlet
 from isolators.base import log
@@ -117,7 +118,7 @@ class Streams:
         self.outlets = Outlet(loop, 1), Outlet(loop, 1 if is_detached else 2)
         self._messages = Outlet(loop, 2) if is_detached else self.outlets[1]
         self._outputs: set[Relay] = set()
-        self._inputs: list[Relay] = []
+        self._inputs: list[Relay | FileInput] = []
         self._terminal: int | None = None
         self._terminal_mode: list[object] | None = None
 
@@ -137,7 +138,14 @@ class Streams:
 
     def input(self, *, as_pipe: bool = False) -> int:
         """Returns a descriptor for a process's standard input, which the caller closes."""
-        if not as_pipe and not stat.S_ISREG(os.fstat(0).st_mode):
+        # A command that is run again goes on from where its last run stopped reading.
+        self._stop_feeding()
+        if stat.S_ISREG(os.fstat(0).st_mode):
+            # A few filesystems have regular files that cannot seek.
+            with suppress(OSError):
+                self._inputs.append(file := FileInput(self._loop, 0))
+                return os.dup(file.reader)
+        elif not as_pipe:
             return os.dup(0)
         reader, writer = os.pipe()
         self._feed(writer)

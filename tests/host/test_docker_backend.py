@@ -41,7 +41,7 @@ def test_an_image_that_only_docker_has(docker, host, base_layer, folder):
     docker("import", *(f"--change={line}" for line in changes), put(folder, "root.tar", base_layer), "mine:1")
     script = "echo $A $PWD; whoami; env -i /bin/probe cuda; echo ready; read _"
     task = host.spawn(
-        "gpuexec", "run", *DOCKER, *GPU, "--image=mine:1", "-e", "TOKEN=hunter2", "--", script, stdin=-1
+        "gpuexec", "run", "-i", *DOCKER, *GPU, "--image=mine:1", "-e", "TOKEN=hunter2", "--", script, stdin=-1
     )
     assert [task.stdout.readline() for _ in range(4)] == [
         "image /new\n",

@@ -73,7 +73,7 @@ def test_a_node_made_for_another_gpu_cannot_be_opened(host, runtime, either_root
 
 
 def test_streams_and_exit_code_pass_through(host, runtime, either_root):
-    result = host.run(either_root, "cat; echo oops >&2; exit 42", input="hello\n")
+    result = host.run(either_root, "cat; echo oops >&2; exit 42", "-i", input="hello\n")
     assert (result.returncode, result.stdout, result.stderr) == (42, "hello\n", "oops\n")
 
 
@@ -82,7 +82,7 @@ def test_files_as_streams_are_not_given_to_the_task(host, runtime, rootfs, folde
     (folder / "out").write_text("earlier\n")
     script = "wc -c; echo two > /dev/stderr; echo three; echo spoilt > /proc/self/fd/0"
     with open(folder / "in") as stdin, open(folder / "out", "a") as stdout:
-        host.run(rootfs, script, "--user", "alice", stdin=stdin, stdout=stdout, stderr=stdout)
+        host.run(rootfs, script, "-i", "--user", "alice", stdin=stdin, stdout=stdout, stderr=stdout)
     assert (folder / "out").read_text() == "earlier\n300000\ntwo\nthree\n"
     assert (folder / "in").read_text() == "x" * 300_000
     assert (folder / "out").stat().st_uid == 0
@@ -91,7 +91,7 @@ def test_files_as_streams_are_not_given_to_the_task(host, runtime, rootfs, folde
 def test_the_callers_terminal_keeps_its_owner(host, runtime, rootfs):
     ours, theirs = pty.openpty()
     os.write(ours, b"typed\n")
-    assert host.says(rootfs, "head -1", "--user", "alice", stdin=theirs) == ["typed"]
+    assert host.says(rootfs, "head -1", "-i", "--user", "alice", stdin=theirs) == ["typed"]
     assert os.fstat(theirs).st_uid == 0
     os.close(ours), os.close(theirs)
 
@@ -101,7 +101,7 @@ def test_the_hosts_null_device_is_never_given_to_the_tasks_user(host, runtime, r
     before = null.stat().st_ctime_ns
     with null.open() as stdin:
         script = "cat; stat -L -c %t:%T /proc/self/fd/0"
-        assert host.says(rootfs, script, "--user", "alice", stdin=stdin) == ["1:3"]
+        assert host.says(rootfs, script, "-i", "--user", "alice", stdin=stdin) == ["1:3"]
     assert null.stat().st_ctime_ns == before
 
 

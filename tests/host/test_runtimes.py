@@ -91,7 +91,7 @@ def test_a_signal_to_every_process_leaves_the_grace_and_comes_once(host, runtime
     host.configure(f'{runtime}runtime.init = "{init}"')
     before = set(host.processes())
     script = f"trap 'echo signal' {number:d}; echo ready; until read _; do :; done; echo saved"
-    command = "gpuexec", "run", "--image", rootfs, "--kill-grace=10m", "--", "sh", "-c", script
+    command = "gpuexec", "run", "-i", "--image", rootfs, "--kill-grace=10m", "--", "sh", "-c", script
     task = host.spawn(*command, stdin=-1)
     assert task.stdout.readline() == "ready\n"
     eventually(

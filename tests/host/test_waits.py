@@ -54,7 +54,7 @@ def frozen(host):
 def test_a_follower_that_falls_behind_misses_no_rotated_file(host, rootfs, folder):
     script = "while read n; do seq $((1000000 + n * 512)) $((1000511 + n * 512)) >/t; cat /t; done"
     job = job_file(folder, name="rotating", logs={"max_size": "4k", "backups": 5}, command=script)
-    task = host.spawn("gpuexec", "run", job, "--image", rootfs, stdin=-1)
+    task = host.spawn("gpuexec", "run", "-i", job, "--image", rootfs, stdin=-1)
     eventually(lambda: state_of(host, "rotating") == "running")
     follower = host.spawn("gpuexec", "logs", "-f", "rotating")
 

@@ -1,0 +1,32 @@
+"""A task takes standard input only with -i, and takes no more of a file than it reads."""
+
+import pytest
+from support.images import put
+
+LOOP = 'while read -r line; do gpuexec {} sh -c "$0" "$line"; done'
+
+
+@pytest.mark.parametrize("source", ["exec < lines;", "cat lines |"])
+@pytest.mark.parametrize("flags", ["", "-t"])
+def test_a_loop_keeps_its_input_from_a_task_that_has_no_i(host, rootfs, source, flags):
+    put(host.folder, "lines", "a\nb\nc\n")
+    script = "[ -t 0 ] || cat; echo $0"
+    assert host.output(
+        "sh", "-c", f"{source} {LOOP.format(f'run {flags} {rootfs}')}", script
+    ).split() == list("abc")
+
+
+def test_with_i_a_file_is_consumed_only_as_far_as_it_is_read(host, rootfs, runtime):
+    put(host.folder, "lines", "a\nb\nc\nd\n")
+    task = host.start(rootfs, "--name=entered")
+    for words in (f"run -i {rootfs}", "exec -i entered"):
+        said = host.output("sh", "-c", f"{LOOP.format(words)} < lines", "read next; echo $0$next")
+        assert said.split() == ["ab", "cd"]
+    task.communicate("\n")
+
+
+def test_a_command_that_is_run_again_reads_on_in_a_large_file(host, rootfs):
+    host.sh("seq 100000 > lines")
+    flags = f"-i --restart on-failure:1 {rootfs}"
+    said = host.sh(f"{{ gpuexec run {flags} sh -c 'read n; echo $n; [ $n = 2 ]'; wc -l; }} < lines")
+    assert said.split() == ["1", "2", "99998"]
