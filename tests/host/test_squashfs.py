@@ -101,6 +101,14 @@ def test_a_sif_from_a_docker_image_keeps_its_config(caller, sif):
     assert said(caller, sif, "-e", "ODD=mine", "--", "$PATH") == "it's $PATH in /tmp with mine\n"
 
 
+def test_a_sif_has_the_path_that_apptainer_gives_it(boot, sif):
+    # Apptainer runs as it does for a cluster's users, without root.
+    user = (host := boot()).as_user(4321)
+    host.sh(f"echo sam:x:4321:4321::{user.folder}:/bin/sh >> /etc/passwd; echo sam:x:4321: >> /etc/group")
+    theirs = apptainer(user, "exec", "--unsquash", "--cleanenv", sif, "sh", "-c", "echo $PATH")
+    assert said(host, sif, "--entrypoint", "", "--", "sh", "-c", "echo $PATH") == theirs != "/opt/bin:/bin\n"
+
+
 def test_a_sif_from_a_definition_has_the_environment_that_apptainer_gives(host, layout, folder):
     definition = f"""Bootstrap: oci\nFrom: {layout}
 %environment

@@ -25,11 +25,14 @@ _KEYS_WITH_WORDS = ("errors", "message", "details", "code", "error_description",
 def read_up_to(response: Response, limit: int, seconds: float) -> bytes:
     with response:
         try:
-            with deadline(seconds):
+            with deadline(seconds) as renew:
                 data = b""
                 # Only a further read shows whether a short answer is whole.
-                while len(data) < limit and (more := response.read(limit - len(data), decode_content=True)):
+                while (rest := limit - len(data)) > 0 and (
+                    more := response.read(min(rest, SMALL), decode_content=True)
+                ):
                     data += more
+                    renew()
                 return data
         except (HTTPError, OSError) as error:
             raise Transient(f"the answer broke off: {error}") from error

@@ -63,9 +63,9 @@ def _ask(
     return transport.request("POST", realm, form, urlencode(fields).encode())
 
 
-def _token(transport: Transport, bearer: dict[str, str], repository: str, login: Credentials | None) -> str:
+def _token(transport: Transport, bearer: dict[str, str], scope: str, login: Credentials | None) -> str:
     # A proxy may know the repository by another name, which the scope in its challenge gives.
-    scopes = list(dict.fromkeys([*bearer.get("scope", "").split(), f"repository:{repository}:pull"]))
+    scopes = list(dict.fromkeys([*bearer.get("scope", "").split(), scope]))
     first, second = ("POST", "GET") if login and login.identity_token else ("GET", "POST")
     response = _ask(transport, first, bearer, scopes, login)
     if login and response.status in _WRONG_METHOD[first]:
@@ -81,9 +81,11 @@ def _token(transport: Transport, bearer: dict[str, str], repository: str, login:
 
 
 def authorization(
-    transport: Transport, challenges: Challenges, repository: str, login: Credentials | None
+    transport: Transport, challenges: Challenges, scope: str, login: Credentials | None
 ) -> dict[str, str]:
-    """Returns the header that meets a challenge. It is empty if a password is wanted and there is none."""
+    """Returns the header that meets a challenge. It is empty if a password is wanted and there is none.
+
+    `scope` says all that a token will be used for, since a registry need not say what one lacks."""
     if "bearer" in challenges:
-        return {"Authorization": f"Bearer {_token(transport, challenges['bearer'], repository, login)}"}
+        return {"Authorization": f"Bearer {_token(transport, challenges['bearer'], scope, login)}"}
     return {"Authorization": _basic(login)} if login else {}

@@ -2,8 +2,9 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 
 class _Expired(BaseException):
@@ -15,19 +16,23 @@ def _expire(*_: object) -> None:
 
 
 @contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError if the block takes longer than `seconds`, however steadily its bytes arrive.
+def deadline(seconds: float) -> Iterator[Callable[[], object]]:
+    """Raises TimeoutError if the block takes longer than `seconds`, however steadily its bytes arrive. The
+    block gets a function that starts the time again, to call when it has made real progress.
 
     It works by a signal, which interrupts only the main thread. In any other thread it does nothing, and the
     main thread must bound its own wait for that thread."""
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield lambda: None
         return
-    earlier = signal.signal(signal.SIGALRM, _expire)
+    earlier, renew = (
+        signal.signal(signal.SIGALRM, _expire),
+        partial(signal.setitimer, signal.ITIMER_REAL, seconds),
+    )
     try:
         try:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            yield
+            renew()
+            yield renew
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except _Expired:

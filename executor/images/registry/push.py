@@ -24,6 +24,8 @@ _MEDIA = "application/vnd.oci.image"
 class _Writable(Repository):
     """A repository that is pushed to, as the OCI distribution spec says: POST, and then one PUT."""
 
+    _ACTIONS = "pull,push"
+
     def _checked(self, response: Response) -> Response:
         if response.status in (201, 202):
             response.drain_conn()

@@ -38,6 +38,8 @@ class Repository:
     `manifest`, `config` and `digest` try once, so that a caller can turn to another host. `source`,
     `check_blob` and the blobs' streams wait out an outage."""
 
+    _ACTIONS = "pull"
+
     def __init__(
         self,
         place: str,
@@ -54,6 +56,8 @@ class Repository:
         self._connections = settings.connections_to(self.host.partition("/")[0])
         self._logging_in = threading.Lock()
         self._authorization: dict[str, str] = {}
+        self._scope = f"repository:{reference.repository}:{self._ACTIONS}"
+        self._challenges: auth.Challenges = {}
         self._query = ""
         self._has_answered = self._has_served = self.used_credentials = False
         self._notices: set[str] = set()
@@ -82,16 +86,18 @@ class Repository:
         return response
 
     def _log_in(self, challenges: auth.Challenges) -> None:
+        # Harbor meets an expired token with a Basic challenge, so a token service once named is remembered.
+        self._challenges = challenges = self._challenges | challenges
         # Credentials come first where there are any, since registries limit anonymous pulls.
-        login, name = self._find_credentials(self.host), self._reference.repository
+        login, scope = self._find_credentials(self.host), self._scope
         self.used_credentials |= login is not None
         try:
-            self._authorization = auth.authorization(self.transport, challenges, name, login)
+            self._authorization = auth.authorization(self.transport, challenges, scope, login)
         except auth.Refused:
             # A public image needs no login, so an expired login must not stand in its way.
             with suppress(auth.Refused):
                 if login:
-                    self._authorization = auth.authorization(self.transport, challenges, name, None)
+                    self._authorization = auth.authorization(self.transport, challenges, scope, None)
                     return
             raise
 
@@ -115,7 +121,7 @@ class Repository:
         if response.status == 401 and origin_of(url := response.url or "") != origin_of(self._url(path)):
             # A redirect has led to another registry, which may have a token for anyone but gets no login.
             challenges = auth.challenges_of(response)
-            if token := auth.authorization(self.transport, challenges, self._reference.repository, None):
+            if token := auth.authorization(self.transport, challenges, self._scope, None):
                 response.close()
                 response = self.transport.request(method, url, {**headers, **token})
         return response

@@ -7,14 +7,14 @@ import socket
 import ssl
 import threading
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import urllib3
-from urllib3.exceptions import HTTPError, MaxRetryError, ResponseError
+from urllib3.exceptions import HTTPError, MaxRetryError, ProxyError, ResponseError
 
 from executor import __version__
 from executor.config.images import ImageSettings
@@ -37,6 +37,13 @@ _ONLY_REDIRECTS = urllib3.Retry(
     respect_retry_after_header=False,
     remove_headers_on_redirect=("Authorization", "Host"),
 )
+# A socket's time limit is for the whole of one write, so a body goes in pieces. The kernel must not take in
+# much more than it has sent, or a slow upload's last megabytes would count as waiting for the answer.
+_PIECE = 1 << 16
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _PIECE),
+]
 _PASSING = {408, 429, *range(500, 600)} - {501, 505}
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
 _REFUSED_TLS = "ALERT.*(CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE)"
@@ -72,7 +79,31 @@ def _plain_http_remedy(host: str) -> str:
     return f'To allow it, set plain_http = true under [images.registries."{host}"] in the config.'
 
 
-def _failure(error: BaseException, host: str) -> Failure:
+def _split_proxy(proxy: str) -> tuple[str, str | None]:
+    """Returns a proxy's address and its login. No error repeats the login."""
+    scheme, _, rest = proxy.partition("://") if "://" in proxy else ("http", "", proxy)
+    login, _, place = rest.rpartition("@")
+    if re.search("[/?#]", login):
+        raise Failure(
+            "the proxy's login has a /, ? or #, which ends the host's name in an address",
+            "In images.proxy or https_proxy, write those as %2F, %3F and %23, and an @ in it as %40.",
+        )
+    try:
+        return urllib3.util.parse_url(f"{scheme}://{place}").url, unquote(login) or None
+    except ValueError:
+        remedy = "Write images.proxy or https_proxy as http://[USER:PASSWORD@]HOST:PORT."
+        raise Failure("the proxy's address is malformed", remedy) from None
+
+
+def _in_pieces(body: bytes, on_progress: Callable[[], object]) -> Iterator[bytes]:
+    for start in range(0, len(body), _PIECE):
+        yield body[start : start + _PIECE]
+        on_progress()
+
+
+def _failure(error: BaseException, host: str, proxy: str | None = None) -> Failure:
+    """Explains why a request to `host` has failed. `proxy` is the host and port that it went through."""
+    is_the_proxys = isinstance(error, MaxRetryError) and isinstance(error.reason, ProxyError)
     if isinstance(error, MaxRetryError) and isinstance(error.reason, ResponseError):
         return Failure(f"{host} redirects more than {_MAX_REDIRECTS} times", "Tell its operator.")
     # urllib3 wraps the system's own error, sometimes twice.
@@ -90,7 +121,8 @@ def _failure(error: BaseException, host: str) -> Failure:
             f"{host} refuses the connection ({error.reason})",
             f"If it wants a client certificate, put NAME.cert and NAME.key in /etc/docker/certs.d/{host}.",
         )
-    problem = f"cannot reach {host}: {getattr(error, 'strerror', None) or error}"
+    whom = f"the proxy {proxy}, on the way to {host}" if is_the_proxys else host
+    problem = f"cannot reach {whom}: {getattr(error, 'strerror', None) or error}"
     if isinstance(error, ssl.SSLEOFError):
         # With TLS 1.3 a server's refusal can be lost as it hangs up.
         problem = f"{host} hung up, as it would if it were down or wanted a client certificate"
@@ -117,7 +149,7 @@ class _Connections(urllib3.PoolManager):
         except (HTTPError, OSError) as error:
             if isinstance(error, ValueError):
                 raise
-            raise _failure(error, urlsplit(url).netloc) from error
+            raise _failure(error, urlsplit(url).netloc, self.proxy and self.proxy.netloc) from error
         # urllib3 notes only the path, and a caller needs to know who answered in the end.
         if (response.url or "/").startswith("/"):
             response.url = url
@@ -138,7 +170,7 @@ class Transport:
         self._connections: dict[tuple[int, int], dict[tuple[str, str], _Connections]] = {}
         self._tls_of = cache(lambda host: tls.context_for((registry, host), settings))
         self.longest_step = _TIMEOUTS_IN_A_STEP * settings.timeout
-        """The time limit of a request, a document or a piece of a layer, even if bytes trickle in."""
+        """The time limit of a request, or of one piece of a transfer, even if bytes trickle in."""
         self.is_known_to_exist = False
 
     def allows_plain_http(self, host: str) -> bool:
@@ -150,14 +182,14 @@ class Transport:
         return None if _is_exempt_from_proxy(host) else self._settings.proxy or inherited
 
     def _new_connections(self, scheme: str, host: str) -> _Connections:
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"socket_options": _SOCKET_OPTIONS}
         if scheme == "https":
             options["ssl_context"] = self._tls_of(host)
         if not (proxy := self._proxy(scheme, host)):
             return _Connections(**options)
-        address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-        login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
-        return _ProxiedConnections(address._replace(auth=None).url, proxy_headers=login, **options)
+        address, login = _split_proxy(proxy)
+        headers = urllib3.make_headers(proxy_basic_auth=login)
+        return _ProxiedConnections(address, proxy_headers=headers, **options)
 
     def _own_connections(self) -> dict[tuple[str, str], _Connections]:
         """Returns the calling thread's connections, by scheme and host.
@@ -183,14 +215,15 @@ class Transport:
         return own[key]
 
     def _send(self, method: str, url: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+        length = {} if body is None else {"Content-Length": str(len(body))}
         try:
-            with deadline(self.longest_step):
+            with deadline(self.longest_step) as renew:
                 return self._connections_of(url).urlopen(
                     method,
                     url,
                     redirect=body is None,
-                    body=body,
-                    headers={"User-Agent": f"gpuexec/{__version__}", **headers},
+                    body=None if body is None else _in_pieces(body, renew),
+                    headers={"User-Agent": f"gpuexec/{__version__}", **length, **headers},
                     retries=_ONLY_REDIRECTS,
                     timeout=float(self._settings.timeout),
                     preload_content=False,

@@ -25,6 +25,12 @@ def _docker_config(data: bytes | None) -> ImageConfig | None:
         raise ImageError(f"its oci-config.json is bad: {error}", "Build it again.") from error
 
 
+def _with_system_folders(path: str) -> str:
+    """Adds the usual folders that a Docker image's PATH lacks to its end, as Apptainer does."""
+    folders = path.split(":") if path else []
+    return ":".join(folders + [folder for folder in SYSTEM_PATH.split(":") if folder not in folders])
+
+
 def _environment(rootfs: Root, docker: ImageConfig | None) -> tuple[dict[str, str], list[str]]:
     """Returns the image's variables, and the scripts that are left for a shell in the task to run.
 
@@ -41,6 +47,8 @@ def _environment(rootfs: Root, docker: ImageConfig | None) -> tuple[dict[str, st
             variables = after
         else:
             return variables, paths[index:]
+        if name in _FROM_DOCKER:
+            variables["PATH"] = _with_system_folders(variables.get("PATH", ""))
     return variables, []
 
 
