@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from executor.backends.oci.spec import mount_spec
 from executor.config import STATE_FOLDER, load_config
-from executor.integrations.cdi_files import CdiDevice, CdiMount, ContainerEdits, DeviceNode, Hook, Spec
+from executor.integrations.cdi_files import KIND, CdiDevice, CdiMount, ContainerEdits, DeviceNode, Hook, Spec
 from executor.integrations.engine_containers import edits_for
 from executor.integrations.installation import HOOKS_MODULE, Installation
 from executor.launch.gpu_setup import GpuSetup
@@ -26,7 +26,6 @@ from isolators.gpu.requirements import Needs
 
 # The last that Podman 4.3 reads, and the first in which a name may start with a digit.
 _VERSION = "0.5.0"
-_KIND = "nvidia.com/gpu"
 _UNNARROWED = "usual"
 GRANT_PREFIX = "GPUEXEC_CDI_GPU_"
 """Starts the name of each variable that grants a GPU. Engines let one device's variable replace another's, so
@@ -102,7 +101,12 @@ def generate(installation: Installation, requested: str) -> Spec:
         f"{name}={value}" for name, value in (common.env | {"NVIDIA_VISIBLE_DEVICES": "void"}).items()
     )
     shared = ContainerEdits(env, _nodes(common.devices), tuple(map(_mount, common.mounts)), hooks)
-    return Spec(_VERSION, _KIND, tuple(devices), shared)
+    return Spec(_VERSION, KIND, tuple(devices), shared)
+
+
+def devices_of(spec: Spec) -> list[edits.Device]:
+    parts = spec.container_edits, *(device.container_edits for device in spec.devices)
+    return [edits.Device(node.path, node.major, node.minor) for part in parts for node in part.device_nodes]
 
 
 def why_stale(spec: Spec) -> str | None:

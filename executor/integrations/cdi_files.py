@@ -13,6 +13,7 @@ from executor.integrations.installation import HOOKS_MODULE
 from isolators.base import storage
 from isolators.errors import step
 
+KIND = "nvidia.com/gpu"
 _FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 
@@ -63,6 +64,10 @@ class Spec(_Part, frozen=True):
     container_edits: ContainerEdits
 
 
+class _AnySpec(Struct):
+    kind: str = ""
+
+
 class _Written(storage.Record):
     path: str
 
@@ -100,14 +105,29 @@ def _our_spec(path: str, content: bytes, *, was_written: bool) -> Spec | None:
     return spec if any(HOOKS_MODULE in hook.args for hook in spec.container_edits.hooks) else None
 
 
+def _read_by_engines() -> list[str]:
+    return [path for folder in _FOLDERS for end in ("json", "yaml") for path in glob(f"{folder}/*.{end}")]
+
+
+def of_others() -> list[str]:
+    """Returns the paths of the specs that engines read, and that offer NVIDIA's GPUs with no lease."""
+    found = []
+    for path in filter(os.path.isfile, _read_by_engines()):
+        # An engine passes over a spec that it cannot read.
+        with suppress(OSError, msgspec.DecodeError, RecursionError), open(path, "rb") as file:
+            decode, content = (msgspec.yaml if path.endswith(".yaml") else msgspec.json).decode, file.read()
+            if HOOKS_MODULE.encode() not in content and decode(content, type=_AnySpec).kind == KIND:
+                found.append(path)
+    return found
+
+
 def installed(state_dir: str) -> Installed:
     """Finds gpuexec's specs: those in the engines' folders, and those that `write` put elsewhere."""
     names = storage.list_folder(notes := f"{state_dir}/cdi")
     records = filter(None, (storage.read_record(f"{notes}/{name}", _Written) for name in names))
     written = [os.path.realpath(record.path) for record in records]
-    paths = [path for folder in _FOLDERS for end in ("json", "yaml") for path in glob(f"{folder}/*.{end}")]
     found = Installed({}, [])
-    for path in filter(os.path.isfile, dict.fromkeys([*map(os.path.realpath, paths), *written])):
+    for path in filter(os.path.isfile, dict.fromkeys([*map(os.path.realpath, _read_by_engines()), *written])):
         try:
             with suppress(OSError), open(path, "rb") as file:
                 if spec := _our_spec(path, file.read(), was_written=path in written):

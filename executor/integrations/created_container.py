@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from executor.backends import systemd_devices
 from isolators.base import linux
 from isolators.base.cgroups import host_cgroups
 from isolators.base.rootfs import Root
@@ -45,11 +46,12 @@ def _make_node(rootfs: Root, device: Device) -> None:
         os.mknod(at.name, stat.S_IFCHR | 0o666, os.makedev(device.major, device.minor), dir_fd=at.folder_fd)
 
 
-def allow(pid: int, devices: Sequence[Device]) -> None:
+def allow(pid: int, container_id: str, devices: Sequence[Device]) -> None:
     """Adds the devices to the container's rules. That works only on cgroup v1: on v2 the rules are a program,
     which only the runtime can write."""
     own = next(path for name, path in host_cgroups.own_cgroups(pid).items() if "devices" in name.split(","))
     with step("allow the container its devices"):
+        systemd_devices.add_to_unit(own, container_id, devices)
         for device in devices:
             with open(f"{host_cgroups.TOP}/devices{own}/devices.allow", "w") as rules:
                 rules.write(f"c {device.major}:{device.minor} rw")

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from executor import cleanup
+from executor.backends import systemd_devices
 from executor.config import Config
 from executor.integrations.oci_bundle import OciBundle
 from executor.integrations.wanted_gpus import WantedGpus
@@ -15,16 +16,19 @@ from isolators.base.rootfs import Root
 from isolators.contract import ContainerConfig
 from isolators.edits import Edits, Mount
 from isolators.errors import step
-from isolators.gpu import capabilities
+from isolators.gpu import allocator, capabilities
+from isolators.gpu.devices import is_gpu
 from isolators.gpu.driver.locate import MOUNT_POINT
 from isolators.gpu.extra_devices import Trust
 from isolators.gpu.grant import Claim
 from isolators.gpu.isolator import GpuIsolator, Grant
+from isolators.gpu.model import Gpu
 from isolators.gpu.requirements import Needs
 from isolators.leasing.leases import Busy
 from isolators.leasing.record import ProcessId, Tenant
 
 _SHORT_ID = 12
+_MIG_NODES = "/dev/nvidia-caps/"
 
 
 def edits_for(
@@ -48,13 +52,30 @@ class EngineContainer:
         self._rootfs, self._bundle, self._config, self._state_dir = rootfs, bundle, config, state_dir
         self.lease_id = storage.random_name()
 
-    def lease(self, wanted: WantedGpus, pid: int, cdi_capabilities: str | None = None) -> Grant:
-        """Leases the container's GPUs for as long as the process `pid` lives.
+    def _behind_its_nodes(self, setup: GpuSetup) -> WantedGpus:
+        """Returns the leasable GPUs and MIG instances that the container's nodes open."""
+        numbers = {(device.major, device.minor) for device in self._bundle.devices}
+
+        def is_open(gpu: Gpu) -> bool:
+            own = (d for d in setup.grant_of([gpu]).devices if is_gpu(d) or d.path.startswith(_MIG_NODES))
+            return all((device.major, device.minor) in numbers for device in own)
+
+        leasable = allocator.leasable_gpus(setup.found.gpus, self._config.gpu.leasable)
+        minors = {device.minor for device in self._bundle.devices if is_gpu(device)}
+        uuids = [gpu.uuid for gpu in leasable if gpu.minor in minors and not gpu.mig_enabled and is_open(gpu)]
+        return WantedGpus("the container's devices", uuids, count=0)
+
+    def lease(self, wanted: WantedGpus | None, pid: int, cdi_capabilities: str | None = None) -> Grant:
+        """Leases the container's GPUs for as long as the process `pid` lives. With nothing `wanted`, they are
+        those whose nodes the container has already.
 
         `cdi_capabilities` is given under CDI, where the spec has settled the nodes, whatever the container's
         variables."""
         state_dir, bundle, env = self._state_dir, self._bundle, dict(self._bundle.env)
-        if cdi_capabilities is not None:
+        if wanted is None:
+            # The container does not get our driver, so what its image asks of a driver is not ours to judge.
+            env = {}
+        elif cdi_capabilities is not None:
             # Unlike other capabilities, compat32 needs no node, so an unnarrowed spec can add it.
             named = capabilities.DEFAULT | capabilities.requested(env) & {"compat32"}
             env[capabilities.VARIABLE] = cdi_capabilities or ",".join(named)
@@ -75,7 +96,7 @@ class EngineContainer:
             claim = Claim(
                 task_id=self.lease_id,
                 holder=self._holder,
-                request=wanted.request(setup.found.gpus),
+                request=(wanted or self._behind_its_nodes(setup)).request(setup.found.gpus),
                 unmet=setup.unmet,
                 tenant=Tenant(
                     ProcessId.of(pid),
@@ -91,6 +112,7 @@ class EngineContainer:
                 raise Busy(
                     busy.problem, "Stop the holder, or let containers share GPUs with wrapper.share."
                 ) from busy
+        systemd_devices.link(grant.devices)
         # A privileged container can open every GPU, so a position would count among all of the host's.
         return replace(grant, as_uuids=True) if bundle.is_privileged else grant
 

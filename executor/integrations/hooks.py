@@ -95,7 +95,7 @@ def _serve_docker(arguments: Sequence[str]) -> None:
         edits.files.pop(rootfs.resolved(SHARED_VULKAN_ICD), None)
         edits.mounts += container.write(edits)
     if not bundle.is_privileged:
-        created_container.allow(state.pid, grant.devices)
+        created_container.allow(state.pid, state.id, grant.devices)
     created_container.add(state.pid, bundle.rootfs, edits.mounts, grant.devices)
 
 

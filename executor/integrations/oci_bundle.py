@@ -110,6 +110,12 @@ class OciBundle:
         rules = spec.linux.resources.devices if spec.linux.resources else None
         self.is_privileged = any(rule.allow and (rule.type or "a") == "a" for rule in rules or ())
 
+    @property
+    def has_gpu_nodes(self) -> bool:
+        """Whether the engine has been asked for a GPU's node, by name or through another vendor's CDI spec. A
+        privileged container has every node unasked."""
+        return not self.is_privileged and any(map(is_gpu, self.devices))
+
     def refuse_other_gpus(self, granted: Collection[Device]) -> None:
         """Refuses a container that also asks for GPU nodes outside its grant, since another task may hold
         those. A privileged container is let through, because nothing can keep it from any GPU."""

@@ -17,7 +17,13 @@ asks for them, and passes all other arguments to PROGRAM: by default runc, else 
 `gpuexec gpus --docker-config` prints what Docker needs to use it.
 
 example: docker run --runtime gpuexec -e NVIDIA_VISIBLE_DEVICES=0 ubuntu:24.04 nvidia-smi"""
-_MARKS = (b"DOCKER_RESOURCE_", b"NVIDIA_VISIBLE_DEVICES=", b'"CUDA_VERSION=', DOCKER_HOOK.encode())
+_MARKS = (
+    b"DOCKER_RESOURCE_",
+    b"NVIDIA_VISIBLE_DEVICES=",
+    b'"CUDA_VERSION=',
+    b'"/dev/nvidia',
+    DOCKER_HOOK.encode(),
+)
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 

@@ -43,7 +43,7 @@ def _serve(call: RuntimeCall, runtime: str) -> int | None:
         return None
     installation = Installation.current(call.configs, call.flags.get("gpuexec-state-dir"))
     config = load_config(installation.config)
-    if (wanted := _wanted_by(bundle, call.words[-1], config)) is None:
+    if (wanted := _wanted_by(bundle, call.words[-1], config)) is None and not bundle.has_gpu_nodes:
         return None
     from executor.integrations.engine_containers import EngineContainer
     from isolators.base.rootfs import Root
@@ -59,13 +59,15 @@ def _serve(call: RuntimeCall, runtime: str) -> int | None:
             grant = container.lease(wanted, os.getpid())
         except DriverAbsent:
             # Schedulers set NVIDIA_VISIBLE_DEVICES=none on hosts with no driver too.
-            if wanted.count == 0:
+            if wanted and wanted.count == 0:
                 return None
             raise
-        bundle.refuse_other_gpus(grant.devices)
-        edits = container.edits(grant)
-        edits.mounts += container.write(edits)
-        bundle.apply(edits)
+        # A container that came with its nodes has brought a driver too, and needs only the lease.
+        if wanted:
+            bundle.refuse_other_gpus(grant.devices)
+            edits = container.edits(grant)
+            edits.mounts += container.write(edits)
+            bundle.apply(edits)
         bundle.add_hook("poststop", *installation.hook("release", container.lease_id))
         bundle.save()
         if call.words[0] == "run" and not {"d", "detach"} & set(call.flags):
