@@ -12,10 +12,11 @@ from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
 from executor.job.keys.supervision import DockerCheck
 from executor.job.model import Job
-from executor.job.request import Outcome
+from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
 from isolators.base.cgroups.host_cgroups import is_v2
+from isolators.base.storage import read_text
 from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 
@@ -48,6 +49,18 @@ def _is_news(outcome: Outcome, job: Job, *, is_detached: bool) -> bool:
     return bool(outcome.remedy or is_signalled or (has_failed and (job.processes or is_detached)))
 
 
+def _with_dockers_proxies(request: TaskRequest) -> TaskRequest:
+    """Gives a task with an image the proxies that `docker run` would give it."""
+    path = f"{os.environ.get('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json"
+    if not request.has_image or '"proxies"' not in (content := read_text(path)).lower():
+        return request
+    from executor.job import docker_proxies
+
+    proxies = docker_proxies.variables(path, content, os.environ)
+    passwords = tuple(docker_proxies.passwords_in(proxies.values()))
+    return replace(request, base_env={**request.base_env, **proxies}, passwords=passwords)
+
+
 def main(args: argparse.Namespace) -> int:
     job, config = packing.packed(with_project(job_from(args), args)), load_config(args.config)
     if args.has_docker_flags:
@@ -67,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
         detach = into_background(keeps_input_open=args.interactive)
     holder = f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})"
     request = replace(
-        local_request(job, holder, state_folder()),
+        _with_dockers_proxies(local_request(job, holder, state_folder())),
         tty=args.tty,
         takes_input=args.interactive,
         scheduler=scheduler_of(os.environ),

@@ -130,6 +130,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     """How many seconds the task may wait for another task to let go of that checkpoint."""
     base_env: Mapping[str, str] = {}
     """Variables that override the image's, and that the job's own override."""
+    passwords: Sequence[str] = ()
+    """Secrets in `base_env`, which are hidden wherever the job's own are."""
     account: User | None = None
     """An account of the host's to run as, in place of looking the job's user up in the image."""
     ambient_capabilities: Sequence[str] = ()
@@ -169,6 +171,8 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     tty: bool = False
     takes_input: bool = True
     """Whether the command gets the supervisor's standard input. Otherwise it reads /dev/null."""
+    first_streams: Sequence[int | None] = ()
+    """The standard descriptors of the container's PID 1, which the supervisor fills in for the launcher."""
 
     @property
     def kill_grace(self) -> float:
@@ -200,7 +204,7 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     def masked(self, said: str, shown: slice = slice(None)) -> str:
         """Returns `said[shown]` with the job's secrets hidden, so that a status or a log can repeat it."""
         secrets = (source.partition(":")[2] for source in self.job.secrets.values())
-        return masking.masked(said, secrets, shown)
+        return masking.masked(said, (*secrets, *self.passwords), shown)
 
     @property
     def inner_ports(self) -> Mapping[str, int]:

@@ -198,20 +198,27 @@ class TaskVolumes:
         os.rmdir(staging)
         _take_after(files, found[1])
 
-    def home(self, home: str, user: User) -> Mount | None:
-        """Returns an empty folder to be the user's home, or None if the user can write to `home` or a volume
-        covers it."""
-        has_image, found = self._request.has_image, self._rootfs.find(home)
-        if any(is_within(plain_path(home), path) for path in self._covered()):
+    def _place_for_home(self, home: str, user: User) -> str | None:
+        """Returns where the user needs an empty folder as a home, or None if `home` is to stay as it is."""
+        found = self._rootfs.find(home)
+        if not self._request.has_image:
+            is_usable = found and found[0] != "/" and _may_write(found[1], self._owner)
+            return None if is_usable else _HOME_ON_THE_HOST
+        if plain_path(home) == "/":
+            return f"/home/user{user.uid}"
+        # Programs and volumes count on a home that has been named, so it is only ever made, and never moved.
+        is_special = not home.startswith("/") or any(is_within(home, path) for path in _NO_VOLUMES_IN)
+        return None if found or is_special else plain_path(home)
+
+    def home(self, named: str, user: User) -> Mount | None:
+        """Returns an empty folder to be the user's home, or None if the home that is `named` will do."""
+        home, covered = self._place_for_home(named, user), self._covered()
+        if home is None or any(
+            is_within(each, path) for each in (home, plain_path(named)) for path in covered
+        ):
             return None
-        is_read_only = self._request.job.read_only or self._config.filesystem.read_only
-        if found and found[0] != "/" and not is_read_only and _may_write(found[1], self._owner):
-            return None
-        if not has_image:
-            home = _HOME_ON_THE_HOST
-        elif found or not is_within(plain_path(home), "/home"):
-            home = f"/home/user{user.uid}"
-        if any(is_within(home, path) for path in self._covered()):
+        # A job of the team's scheduler may have no mount inside another.
+        if self._request.submitter and any(is_within(path, home) for path in covered):
             return None
         with step("make the task's home"):
             os.chown(folder := self._new_folder(), self._owner.uid, self._owner.gid)

@@ -1,5 +1,6 @@
 """Finds a task's user in the image's own passwd and group files, which are read as text, never by NSS."""
 
+import os
 import re
 
 from isolators.base.rootfs import Root
@@ -35,6 +36,14 @@ def resolve_user(rootfs: Root, spec: str) -> User:
         # The main group is listed too, or a setgid program would let the task shed it.
         return User(uid, gid, tuple(sorted({gid, *others})), home)
     return User(uid, gid := resolve_group(rootfs, group), (gid,), home)
+
+
+def home_in(passwd: str, uid: int) -> str:
+    """Returns the home that a passwd file of the host's gives the user, or / if it gives none."""
+    folder, name = os.path.split(os.path.realpath(passwd))
+    with Root(folder) as files:
+        accounts = _table(files, name, 6) if files.is_file(name) else []
+    return next((row[5] for row in accounts if int(row[2]) == uid), "") or "/"
 
 
 def resolve_group(rootfs: Root, group: str) -> int:

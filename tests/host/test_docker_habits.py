@@ -1,11 +1,12 @@
-"""What someone who knows `docker run` types, on a simulated host. test_networks.py has the ports."""
+"""What someone who knows `docker run` types, on a simulated host. test_like_docker.py compares it with Docker."""
 
+import json
 import os
 
 import pytest
 from support import assert_refused, eventually
 from support.host import STATE
-from support.images import docker_archive, entry, symlink, tar_of
+from support.images import docker_archive, entry, put, symlink, tar_of
 
 
 @pytest.fixture(scope="module")
@@ -191,15 +192,37 @@ def test_without_root(boot, image):
     eventually(lambda: user.gpuexec("volume", "rm", "data").returncode == 0)
 
 
-@pytest.mark.parametrize(
-    "flags", ["", "--read-only", "-u alice --group-add 7 -w /new -v same:/seed", "-h box"]
-)
-def test_a_task_finds_what_the_real_docker_gives_it(host, image, shared_dockerd, flags):
-    script = """env | cut -d= -f1 | grep -v -e NVIDIA -e MESOS -e GPUEXEC | sort; id -u; id -G; pwd; umask
-        [ $HOSTNAME = $(hostname) ] && [ $HOSTNAME = $(cat /etc/hostname) ] && echo named; ls /.dockerenv; readlink /etc/mtab
-        stat -c '%u:%g %a' /seed /seed/f /tmp /dev/shm; touch /seed/new && rm /seed/new && echo writable; ls -d /declared
-        ls /dev | grep -v -e init -e core; cat /proc/sys/net/ipv4/ip_unprivileged_port_start"""
-    name = shared_dockerd("load", "-qi", image).split()[-1]
-    words = "--rm", "--network=none", *flags.split()
-    theirs = shared_dockerd("run", "--cgroup-parent=/", *words, name, "sh", "-c", script).splitlines()
-    assert run(host, *words, image, "sh", "-c", script) == theirs
+def test_a_home_that_is_named_is_kept(host, base_layer, folder, runtime):
+    put(folder, "home/token", "found\n", 0o644)
+    passwd = put(folder, "passwd", "root:x:0:0::/admin:/bin/sh\nsam:x:1234:1234::/home/sam:/bin/sh\n", 0o644)
+    image = docker_archive(folder / "i.tar", [base_layer, tar_of(entry("app"))], {"Env": ["HOME=/app"]})
+    plain = docker_archive(folder / "plain.tar", [base_layer])
+    script, mounted = "echo $HOME; cat ~/.cache/token", f"--volume={passwd}:/etc/passwd:ro"
+    assert host.says(image, script, "-u", "1234", "-v", f"{folder}/home:/app/.cache") == ["/app", "found"]
+    flags = "-u", "1234", mounted, "-v", f"{folder}/home:/home/sam/.cache"
+    assert host.says(plain, f"touch ~/new && {script}", *flags) == ["/home/sam", "found"]
+    assert host.says(plain, "echo $HOME", mounted) == ["/admin"]
+
+
+def test_the_clients_proxies_reach_the_task_and_their_password_reaches_no_record(host, image, folder):
+    proxy = "http://sam:open-sesame@proxy.test:3128"
+    tables = {"default": {"httpsProxy": proxy, "noProxy": ".test"}, "tcp://far": {"ftpProxy": "far"}}
+    put(folder, "config.json", json.dumps({"proxies": tables}))
+    env, script = {"DOCKER_CONFIG": str(folder)}, 'echo "$https_proxy|$no_proxy|$NO_PROXY|$FTP_PROXY"'
+    assert host.says(image, script, "-e", "no_proxy=own", env=env) == [f"{proxy}|own|.test|"]
+    assert host.says(image, script, env=env | {"DOCKER_HOST": "tcp://far"}) == ["|||far"]
+    assert host.says(None, script, env=env) == ["|||"]
+    flags = "--name=proxied", "--log-driver=none", "--health-cmd=false"
+    host.sh(f"rm -r {STATE}/history/*")
+    failed = host.run(image, "echo cannot reach $HTTPS_PROXY >&2; exit 1", *flags, env=env)
+    assert failed.returncode == 1 and host.call("grep", "-rl", "open-sesame", STATE).stdout == ""
+    dry = host.run(image, ":", "--dry-run", env=env)
+    assert "open-sesame" not in dry.stdout + dry.stderr
+    put(folder, "config.json", '{"proxies": {"default": "open-sesame"}}')
+    result = host.run(image, script, env=env)
+    assert result.stdout == "|||\n" and "malformed" in result.stderr and "open-sesame" not in result.stderr
+
+
+def test_a_current_folder_that_is_gone_is_named(host):
+    result = host.call("sh", "-c", "mkdir gone; cd gone; rmdir ../gone; exec gpuexec run -- true")
+    assert_refused(result, "the current folder has been removed")
