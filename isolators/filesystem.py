@@ -1,18 +1,17 @@
 """The files, devices and network that a task sees besides its image."""
 
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from isolators.base.cgroups.host_cgroups import is_forbidden
+from msgspec.structs import replace
+
 from isolators.base.paths import is_within
 from isolators.base.users import passwd_with
 from isolators.base.volumes import Tmpfs, Volume, split_device
 from isolators.contract import ContainerConfig, Settings
 from isolators.edits import Device, Edits, Mount, merge
-from isolators.errors import Failure, Invalid, blamed_on_the_host
-from isolators.gpu.inventory.kernel import character_majors
+from isolators.errors import Invalid, blamed_on_the_host
 
 SANDBOX_PATH = "/mnt/mesos/sandbox"
 INFINIBAND = "/dev/infiniband"
@@ -20,7 +19,6 @@ INFINIBAND = "/dev/infiniband"
 Network = Literal["host", "private", "none"]
 
 NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
-_NVIDIA_MAJOR = 195
 
 
 class FilesystemSettings(Settings, frozen=True):
@@ -36,7 +34,8 @@ class FilesystemSettings(Settings, frozen=True):
         if not all(path.startswith("/") for path in (*self.devices, *(v.host_path for v in self.volumes))):
             raise ValueError("devices and volumes must have absolute paths")
         for entry in self.devices:
-            _parts(entry)
+            if entry.startswith("/dev/"):
+                split_device(entry)
 
 
 def network_of(*asked: Network) -> Network:
@@ -47,41 +46,6 @@ def network_of(*asked: Network) -> Network:
 def check_root(*, read_only: bool, has_image: bool) -> None:
     if read_only and not has_image:
         raise Invalid("a read-only root needs an image", "Give the job one.")
-
-
-def _parts(entry: str) -> tuple[str, str, str]:
-    return split_device(entry) if entry.startswith("/dev/") else (entry, entry, "rw")
-
-
-def _devices_at(entry: str) -> Iterator[Device]:
-    """Yields the devices that an entry names. A folder stands for its character devices alone."""
-    path, inner, access = _parts(entry)
-    inside = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in sorted(names)]
-    gpu_majors = {_NVIDIA_MAJOR, *(major for name, major in character_majors().items() if "nvidia" in name)}
-    for node in inside if os.path.isdir(path) else [path]:
-        found = os.stat(node) if os.path.exists(node) else None
-        is_block = found is not None and node == path and stat.S_ISBLK(found.st_mode)
-        if not found or not (is_block or stat.S_ISCHR(found.st_mode)):
-            if node == path:
-                raise Invalid(
-                    f"{path} is not a character device, a folder of them or a block device",
-                    "Correct the path.",
-                )
-        elif not is_block and os.major(found.st_rdev) in gpu_majors:
-            raise Invalid(
-                f"{node} is the NVIDIA driver's, and comes only with a grant", "Ask for GPUs instead."
-            )
-        elif is_forbidden(node):
-            raise Failure(
-                f"the cgroup that gpuexec runs in does not allow {node}",
-                "Add it to the agent's --allowed_devices.",
-            )
-        else:
-            numbers = os.major(found.st_rdev), os.minor(found.st_rdev)
-            moved = node if inner != path else None
-            yield Device(
-                f"{inner}/{node.removeprefix(path)}", *numbers, "b" if is_block else "c", access, moved
-            )
 
 
 def _present(mounts: Sequence[Mount]) -> list[Mount]:
@@ -112,18 +76,41 @@ class FilesystemIsolator:
         read_only: bool,
         network: Network,
         network_files: Sequence[str] = NETWORK_FILES,
+        *,
+        granted: Sequence[Device] = (),
+        privileged: bool = False,
     ) -> None:
-        """A job can tighten the operator's settings, but not loosen them."""
+        """A job can tighten the operator's settings, but not loosen them. `granted` are the devices that come
+        with the task's GPUs."""
+        self._granted, self._privileged = granted, privileged
         self._settings, self._devices, self._network_files = settings, devices, network_files
         self._read_only = read_only or settings.read_only
         self._no_network = "none" in (network, settings.network)
 
     def _operators(self) -> Edits:
         volumes = _present([volume.mount() for volume in self._settings.volumes])
+        return merge({self.name: Edits(mounts=volumes, devices=self._operators_devices())})
+
+    def _operators_devices(self) -> list[Device]:
+        """Returns the devices that the operator gives every task, and which every task's user may open."""
+        if not self._settings.devices:
+            return []
+        from isolators import host_devices
+
         # One config may serve hosts with and without a device.
-        paths = (entry for entry in self._settings.devices if os.path.exists(_parts(entry)[0]))
-        devices = [device for path in paths for device in _devices_at(path)]
-        return merge({self.name: Edits(mounts=volumes, devices=devices)})
+        entries = (entry for entry in self._settings.devices if os.path.exists(host_devices.parts(entry)[0]))
+        found = (device for entry in entries for device in host_devices.named_by(entry))
+        return [replace(device, mode=0o666, uid=0, gid=0) for device in found]
+
+    def _with_the_jobs(self, operators: list[Device]) -> list[Device]:
+        if not (self._devices or self._privileged):
+            return operators
+        from isolators import host_devices
+
+        named = [device for entry in self._devices for device in host_devices.named_by(entry, self._granted)]
+        taken = {device.path for device in (*operators, *named)}
+        rest = host_devices.all_but_gpus() if self._privileged else ()
+        return [*operators, *named, *(device for device in rest if device.path not in taken)]
 
     def prepare(self, container: ContainerConfig) -> Edits:
         with blamed_on_the_host():
@@ -135,7 +122,7 @@ class FilesystemIsolator:
         mounts += [tmpfs.mount() for tmpfs in self._settings.tmpfs if tmpfs.path not in taken]
         edits = Edits(
             mounts=mounts,
-            devices=operators.devices + [device for path in self._devices for device in _devices_at(path)],
+            devices=self._with_the_jobs(operators.devices),
             read_only_root=self._read_only,
             no_network=self._no_network,
         )

@@ -72,10 +72,11 @@ class SecurityIsolator:
         *,
         host_ipc: bool = False,
         ambient: Iterable[str] = (),
+        privileged: bool = False,
     ) -> None:
         """As in Docker, a capability that is added by name stays whatever is dropped."""
         self._settings, self._host_ipc = settings, host_ipc
-        self._ambient = spelt_out(ambient)
+        self._ambient, self._privileged = spelt_out(ambient), privileged
         added, gone = list(map(plain_name, added_capabilities)), set(spelt_out(dropped))
         kept = (name for name in spelt_out((*settings.capabilities, *added)) if name not in gone)
         self._names = dict.fromkeys((*kept, *(name for name in added if name != "ALL")))
@@ -84,9 +85,16 @@ class SecurityIsolator:
         settings = self._settings
         capabilities = tuple(f"CAP_{name}" for name in self._names)
         ambient = tuple(f"CAP_{name}" for name in self._ambient if name in self._names)
+        masked, read_only = ((), ()) if self._privileged else (_MASKED, _READ_ONLY)
         return Edits(
             host_ipc=self._host_ipc,
             privileges=Privileges(
-                capabilities, settings.no_new_privileges, settings.seccomp, _MASKED, _READ_ONLY, ambient
+                capabilities,
+                settings.no_new_privileges,
+                settings.seccomp,
+                masked,
+                read_only,
+                ambient,
+                writable_sys=self._privileged,
             ),
         )

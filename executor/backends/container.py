@@ -96,6 +96,14 @@ class Exec:
             self.signal(signal.SIGKILL)
 
 
+def _terminal_from(listener: socket.socket) -> int | None:
+    """Returns the terminal that the runtime has sent, if it has, and closes the listener."""
+    with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:
+        connection.setblocking(False)
+        return socket.recv_fds(connection, 4096, 1)[1][0]
+    return None
+
+
 class Container:
     """A running container, as the supervisor sees it.
 
@@ -123,6 +131,9 @@ class Container:
         if launched.router:
             self._held.callback(self._end_router, launched.router, self._hold(os.pidfd_open(launched.router)))
         self._keepers = list(map(os.stat, launched.keepers))
+        self.has_init = bool(launched.keepers)
+        """Whether PID 1 is an init. Otherwise it is the job's command, which `start_first` starts."""
+        self._on_first_exit: Callable[[int, Callable[[], None]], None] = lambda _, then: then()
         self._numbers = itertools.count()
         self._execs: set[Exec] = set()
         self._runtimes: set[int] = set()
@@ -141,13 +152,14 @@ class Container:
         """Calls `callback` when the container has ended. Calls `on_unkillable` if the container outlasts
         `kill`, after which it may still end."""
 
-        def ended(_: int = 0) -> None:
+        def ended(code: int = 0) -> None:
             self._gone = True
-            callback()
+            self._on_first_exit(code, callback)
 
         self._on_unkillable = on_unkillable
         self._await_init(ended)
-        self.keeper.hold()
+        if self.has_init:
+            self.keeper.hold()
 
     def when_cut_off(self, callback: Callable[[], None]) -> None:
         """Calls back if the router of the task's own network dies. The launcher must have ended, so that the
@@ -244,6 +256,52 @@ class Container:
             command, streams.fds, self._enter_views, [spec_fd], nofile_of(base), open_workdir
         )
 
+        def returned(code: int) -> None:
+            os.close(spec_fd)
+            streams.take_back()
+            command = Process(list(spec["args"]), variables, base["cwd"], self._user())
+            self._adopt(process, command, f"{self._scratch}/{name}", code, listener)
+
+        self._await_runtime(runtime, process, returned)
+        return process
+
+    def start_first(
+        self, listener: socket.socket | None, on_exit: Callable[[int], None], on_start: Callable[[Exec], None]
+    ) -> Exec:
+        """Starts the job's command as PID 1, in a container with no init. The launcher has given it its
+        streams, or has had its terminal sent to `listener`."""
+        process = Exec(on_start, on_exit, self.task_processes)
+        # A quick command ends before the runtime returns, and its start must still be reported first.
+        held_back: list[Callable[[], None]] = []
+
+        def exited(code: int, then: Callable[[], None]) -> None:
+            if runtime in self._runtimes:
+                held_back.append(partial(exited, code, then))
+                return
+            self._ended(process, EXIT_LAUNCH_FAILED if process.error else code)
+            then()
+
+        def returned(code: int) -> None:
+            if code and not self._gone:
+                errors = runtime_errors(f"{self._scratch}/first.log")
+                process.error = process.error or errors or f"the runtime exited with status {code}"
+                self.kill()
+                return
+            process.pid, process.ended = self.launched.pid, self._gone
+            process.terminal = _terminal_from(listener) if listener else None
+            self._announce(process)
+            for report in held_back:
+                report()
+
+        command = [*self.launched.runtime, "--log", "first.log", "start", self.launched.name]
+        runtime = programs.spawn(command, [self._null] * 3, self._enter_views)
+        self._on_first_exit = exited
+        self._await_runtime(runtime, process, returned)
+        return process
+
+    def _await_runtime(self, runtime: int, process: Exec, on_return: Callable[[int], None]) -> None:
+        """Waits, for a bounded time, for the runtime that is starting a process."""
+
         def give_up() -> None:
             process.error = f"the runtime did not start it within {seconds:g} s"
             if runtime in self._runtimes:
@@ -256,15 +314,11 @@ class Container:
         def returned(code: int) -> None:
             limit.cancel()
             self._runtimes.remove(runtime)
-            os.close(spec_fd)
-            streams.take_back()
-            command = Process(list(spec["args"]), variables, base["cwd"], self._user())
-            self._adopt(process, command, f"{self._scratch}/{name}", code, listener)
+            on_return(code)
 
         self._execs.add(process)
         self._runtimes.add(runtime)
         self._loop.on_exit(runtime, returned)
-        return process
 
     def _user(self) -> User:
         """Returns the task's user, as the supervisor sees the owners of the task's files. Without root every
@@ -281,9 +335,7 @@ class Container:
         for suffix in ("pid", "log", "tty"):
             storage.remove_file(f"{files}.{suffix}")
         if listener:
-            with listener, suppress(OSError, IndexError), listener.accept()[0] as connection:
-                connection.setblocking(False)
-                process.terminal = socket.recv_fds(connection, 4096, 1)[1][0]
+            process.terminal = _terminal_from(listener)
         if code or not pid:
             how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
             process.error = process.error or f"the runtime {how}"
@@ -317,6 +369,10 @@ class Container:
                 )
 
         self._loop.on_exit(process.pid, exited, before_reaping)
+        self._announce(process)
+
+    def _announce(self, process: Exec) -> None:
+        """Reports that a process has started, once it has had the signals that came for it earlier."""
         for number in process.early_signals:
             if process.is_being_stopped and number != signal.SIGKILL:
                 process.stop(number)
@@ -341,9 +397,8 @@ class Container:
         return False
 
     def _all_but_init(self) -> list[LiveProcess]:
-        return [
-            p for p in map(process_tree.read, self.processes.members()) if p and p.pid != self.launched.pid
-        ]
+        init = self.launched.pid if self.has_init else None
+        return [p for p in map(process_tree.read, self.processes.members()) if p and p.pid != init]
 
     def _keeper_among(self, processes: Sequence[LiveProcess]) -> int | None:
         # The task may run the init's program too, but not as its first child.
@@ -361,7 +416,9 @@ class Container:
         """Returns the processes whose parent has died, and which the init has therefore adopted.
 
         A process whose parent has only just died may have been read before its adoption, so a dead parent
-        counts too."""
+        counts too. A command that is PID 1 looks after every process itself."""
+        if not self.has_init:
+            return []
         # A parent outside our own PID namespace shows as 0.
         unknown = {process.parent for process in processes} - {0, *(process.pid for process in processes)}
         gone = {pid for pid in unknown if pid == self.launched.pid or not process_tree.read(pid)}
@@ -421,7 +478,9 @@ class Container:
             self._end_children(self.launched.pid)
 
     def close(self) -> None:
-        self._end_children(*self._runtimes, *filter(None, [p.pid for p in self._execs if not p.ended]))
+        # PID 1 goes last, because it cannot finish dying until the others are reaped.
+        others = (p.pid for p in self._execs if p.pid and not p.ended and p.pid != self.launched.pid)
+        self._end_children(*self._runtimes, *others)
         self._runtimes.clear()
         self.keeper.close()
         self._end_init()

@@ -57,7 +57,9 @@ class Backend(Protocol):
         """Returns the owner of that user's files, as the launcher sees them."""
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
-        """Starts the container with only its init in it. A backend must not change `edits`."""
+        """Starts the container with only its init in it. For a job with no init, it only makes the container.
+
+        A backend must not change `edits`."""
 
     # In the supervisor, once the launcher has reported.
 

@@ -9,6 +9,9 @@ from isolators.base.child import Message
 from isolators.edits import Device, Forward, User
 from isolators.gpu.model import Gpu
 
+TERMINAL_SOCKET = "first.tty"
+"""The socket in the task's scratch folder to which the runtime sends PID 1's terminal."""
+
 
 class Process(NamedTuple):
     """The task's command, as it will be started."""
@@ -30,7 +33,8 @@ class Launched(Message, kw_only=True):
     process: dict[str, Any]
     """The OCI spec of a process in this container. Its arguments are the job's first command."""
     keepers: tuple[str, ...]
-    """The host's paths of the init and, under Docker, its loader. They run inside, but are not the task's."""
+    """The host's paths of the init and its keeper, which run inside but are not the task's. With none, PID 1
+    is the task's command, and waits for the supervisor to start it."""
     written: dict[str, str]
     """The folders that take what the task writes and that end with it, by their paths in the task."""
     has_own_network: bool

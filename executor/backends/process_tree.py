@@ -1,15 +1,16 @@
 """A container's processes as a family tree, and which of them a signal is meant for.
 
-`read` and `send` ask the kernel. The rest decides, with no I/O.
+`families` and `receivers` decide, with no I/O. The rest asks the kernel.
 """
 
 import os
 import signal
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from isolators.base.storage import read_text
+from isolators.errors import LOOK_IN_DMESG, Failure
 
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"))
 # A shell holds SIGINT back until its foreground program has ended, and pausing a shell pauses no work.
@@ -44,6 +45,18 @@ def read(pid: int) -> LiveProcess | None:
     if not stat or (stat[3] in "ZX" and int(stat[20]) <= 1):
         return None
     return LiveProcess(pid, int(stat[4]), int(stat[22]), False, int(stat[34]), int(stat[33]), int(stat[32]))
+
+
+@contextmanager
+def needing_init(pid: int) -> Iterator[None]:
+    """Explains an error in the block by the death of the container's PID 1, if that process has died."""
+    try:
+        yield
+    except (OSError, Failure) as error:
+        # A dying process loses its root before it shows as ended.
+        if os.path.exists(f"/proc/{pid}/root"):
+            raise
+        raise Failure("the container's init died as the task was being launched", LOOK_IN_DMESG) from error
 
 
 def has_started_a_program(pid: int) -> bool:

@@ -18,7 +18,7 @@ _PLAIN_FLAGS = (
     *("image", "pull", "name", "gpus", "cpus", "cpu_shares", "memory", "swap", "pids", "shm_size", "disk"),
     *("user", "workdir", "entrypoint", "kill_grace", "network", "read_only", "near_gpus", "deadline"),
     *("instances", "gang", "retries", "placement", "priority", "stop_all", "warn_signal", "inherit"),
-    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart"),
+    *("ipc", "hostname", "cpuset_cpus", "cpuset_mems", "stop_signal", "restart", "init", "privileged"),
 )
 _ADDED_TO_THE_FILES = (
     *("tmpfs", "devices", "capabilities", "files", "constraints", "publish", "groups", "drop_capabilities"),
@@ -56,6 +56,10 @@ def add_rare_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--group-add", dest="groups", action="append", metavar="GROUP")
     add("--cap-drop", dest="drop_capabilities", action="append", metavar="NAME")
     add("--security-opt", action="append", metavar="seccomp=unconfined|no-new-privileges[=false]")
+    add(
+        "--privileged", action="store_const", const=True, help="every capability and device, but no other GPU"
+    )
+    add("--init", action=argparse.BooleanOptionalAction, help="without an init, the command is PID 1")
     add("--cpuset-cpus", metavar="LIST", help="the CPUs to keep to, such as 0-3,8")
     add("--cpuset-mems", metavar="LIST", help="the NUMA nodes whose memory to use")
     add("--hostname", metavar="NAME", help="by default the host's")
@@ -87,7 +91,7 @@ def add_job_flags(parser: argparse.ArgumentParser, *, with_rare: bool = True) ->
     add("--device", dest="devices", action="append", default=[], metavar="HOST[:PATH][:rw]")
     add("--cap-add", dest="capabilities", action="append", default=[], metavar="NAME")
     add("--read-only", action="store_const", const=True, help="mount the image read-only")
-    add("--network", "--net", metavar="host|private|none", help="by default the host's")
+    add("--network", "--net", metavar="host|private|none", help="by default the host's; with -p, private")
     add("-p", "--publish", action="append", metavar="[[ADDRESS:]HOST_PORT:]PORT[/udp]")
     add("--ipc", metavar="private|host", help="host shares the host's IPC and /dev/shm")
     add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes on your own value")

@@ -55,6 +55,14 @@ class Job(SchedulingKeys, frozen=True, omit_defaults=True):
         self._check_devices()
         self._check_resources()
         self._check_stopping()
+        self._check_init()
+
+    def _check_init(self) -> None:
+        if not self.init and (self.processes or self.restart != "no"):
+            raise ValueError(
+                "with `init` false the container ends with its one command, so the job can have neither "
+                "`processes` nor `restart`"
+            )
 
     def _check_texts(self) -> None:
         for key, value in zip(self.__struct_fields__, astuple(self), strict=True):

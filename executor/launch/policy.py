@@ -16,7 +16,7 @@ from executor.job.model import Job
 from executor.job.request import PRIVATE_FOLDER, Confinement
 from isolators.base.paths import is_within
 from isolators.base.volumes import split_device
-from isolators.errors import Invalid
+from isolators.errors import EXIT_USAGE, Invalid
 from isolators.resources import SHM, inherited_limit
 from isolators.security import plain_name
 
@@ -89,6 +89,25 @@ def _check_device(path: str, allowed: Sequence[str]) -> None:
         raise _refusal(f"the device {path}", "policy.devices")
 
 
+def _check_privileged(config: Config) -> None:
+    """Refuses `privileged` unless the operator has opened each of the powers that it stands for."""
+    policy = config.policy
+    has_all = "ALL" in map(plain_name, (*policy.capabilities, *config.security.capabilities))
+    if not (has_all and policy.unconfined and "/dev" in map(os.path.normpath, policy.devices)):
+        raise _refusal(
+            "`privileged`", "ALL in policy.capabilities, /dev in policy.devices, and policy.unconfined"
+        )
+
+
+def _check_submitters_job(job: Job) -> None:
+    """Refuses what would lend root's rights to a job of the team's scheduler, whatever the policy says."""
+    if job.privileged:
+        raise Invalid("on the team's scheduler only root may use `privileged`", "Leave it out.", EXIT_USAGE)
+    # The runtime enters a first process's working folder as root, and so could enter one that is closed.
+    if not job.init:
+        raise Invalid("on the team's scheduler only root may do without `init`", "Leave it on.", EXIT_USAGE)
+
+
 def check_job(job: Job, has_image: bool, config: Config) -> None:
     """Checks the job's registries, privileges, devices, named volumes and limits."""
     policy = config.policy
@@ -97,6 +116,8 @@ def check_job(job: Job, has_image: bool, config: Config) -> None:
     _check_registry(job.image, config)
     if job.project:
         _check_registry(job.project.image, config)
+    if job.privileged:
+        _check_privileged(config)
     allowed = set(map(plain_name, (*policy.capabilities, *config.security.capabilities)))
     for name in () if "ALL" in allowed else set(map(plain_name, job.capabilities)) - allowed:
         raise _refusal(f"the capability {name}", "policy.capabilities")
@@ -183,6 +204,8 @@ def check_as_written(
     job: Job, has_image: bool, confinement: Confinement, config: Config, state_dir: str
 ) -> None:
     """Makes every check that needs no image. It opens none of the job's paths."""
+    if confinement.submitter:
+        _check_submitters_job(job)
     check_job(job, has_image, config)
     for path, writable in host_paths(job):
         real = os.path.realpath(full_path(path, confinement))

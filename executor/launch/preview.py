@@ -46,6 +46,8 @@ def _mounts(job: Job, config: Config) -> Iterator[Fact]:
 
 def _devices(job: Job, config: Config) -> Iterator[Fact]:
     yield from (("device", os.path.normpath(path)) for path in (*config.filesystem.devices, *job.devices))
+    if job.privileged:
+        yield "device", "all but the GPUs of others"
     if job.gpus and config.gpu.nvswitch:
         yield "device", "/dev/nvidia-nvswitch*"
 

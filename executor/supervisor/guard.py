@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-from contextlib import suppress
 
 from isolators.base.child import end_process
 from isolators.errors import step
@@ -15,24 +14,21 @@ _PASSED_ON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME", "LD_LIBRARY_
 class Lifeline:
     """Keeps a container up for only as long as its supervisor lives.
 
-    The lifeline is a socket that is kept full. The init's one child is the init's own program, asked for its
-    version, and blocks writing that to the socket. So the container stays up with no shell in it, and ends
-    when the supervisor's end closes.
+    The lifeline is a pipe that nobody writes to. The init's one child waits to read from it, so the container
+    stays up with no shell in it, and ends when the supervisor's end closes. A container with no init is ended
+    by the guard instead.
     """
 
     def __init__(self) -> None:
-        self._ours, self._theirs = socket.socketpair()
-        self._theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
-        with suppress(BlockingIOError):
-            while True:
-                self._theirs.send(bytes(1024), socket.MSG_DONTWAIT)
-        self.far_end = self._theirs.fileno()
+        self.far_end, self._ours = os.pipe()
+        # The init's child opens the pipe again by name, as the task's user.
+        os.fchmod(self.far_end, 0o444)
 
     def handed_over(self) -> None:
-        self._theirs.close()
+        os.close(self.far_end)
 
     def close(self) -> None:
-        self._ours.close()
+        os.close(self._ours)
 
 
 class LockSocket:

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from executor.backends.launched import Launched
 from executor.config import Config
 from executor.job.request import Outcome, TaskRequest
+from executor.supervisor.first_streams import FirstStreams
 from executor.supervisor.guard import Lifeline, LockSocket
 from executor.supervisor.registration import Registration
+from executor.supervisor.streams import Streams
 from isolators.base.child import Send, WatchedChild
 from isolators.base.loop import Loop
 from isolators.errors import LOOK_IN_DMESG, Cause, Failure
@@ -21,10 +25,13 @@ class LauncherChild:
         request: TaskRequest,
         config: Config,
         registration: Registration,
+        streams: Streams,
         tell: Callable[[Launched | Outcome], None],
     ) -> None:
         self._tell, self._is_dry_run = tell, request.dry_run
         self.lifeline = Lifeline()
+        self.first_streams = FirstStreams(streams, request, registration.record.scratch)
+        request = replace(request, first_streams=self.first_streams.given)
         self._lock_socket = LockSocket() if request.job.resume else None
         lock_socket = self._lock_socket.far_end if self._lock_socket else None
 
@@ -33,7 +40,7 @@ class LauncherChild:
 
             launch(request, config, registration.record, self.lifeline.far_end, lock_socket, send)
 
-        kept = [fd for fd in (self.lifeline.far_end, registration.lock, lock_socket) if fd is not None]
+        kept = self.lifeline.far_end, registration.lock, lock_socket, *self.first_streams.given
         self.child = WatchedChild(
             loop,
             work,
@@ -41,7 +48,7 @@ class LauncherChild:
             Launched,
             on_messages=lambda reports: tell(reports[0]),
             on_end=self._ended,
-            keep=kept,
+            keep=[fd for fd in kept if fd is not None],
         )
         self.lifeline.handed_over()
 
@@ -57,5 +64,6 @@ class LauncherChild:
     def close_sockets(self) -> None:
         """Closes what had to last as long as the task: its lifeline, and the lock on its resume folder."""
         self.lifeline.close()
+        self.first_streams.close()
         if self._lock_socket:
             self._lock_socket.close()

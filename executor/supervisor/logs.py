@@ -51,6 +51,7 @@ class LogFile:
                 self._fd = os.open(
                     name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644, dir_fd=self._folder_fd
                 )
+                os.fchmod(self._fd, 0o644)
                 self._size = os.fstat(self._fd).st_size
             else:
                 self._create()

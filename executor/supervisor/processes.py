@@ -12,6 +12,7 @@ from executor.job.keys.program import argv_of
 from executor.job.keys.supervision import LogSettings, ProcessSpec
 from executor.state.history import LOGS_FOLDER
 from executor.state.traces import RunEvent, TraceFile
+from executor.supervisor.first_streams import FirstStreams
 from executor.supervisor.logs import LogFile
 from executor.supervisor.planner import Planner
 from executor.supervisor.streams import Relay, Streams
@@ -67,6 +68,7 @@ class Wiring(NamedTuple):
     is_single_command: bool
     tty: bool
     masked: Callable[[str, slice], str]
+    first_streams: FirstStreams
     runs: TraceFile | None = None
     """Takes each run's start and end, for a job of several processes."""
     waits_for_reader: bool = True
@@ -122,18 +124,25 @@ class ProcessRunner:
 
     def _command_log(self, name: str) -> LogFile | None:
         folder = self._wiring.command_logs_fd
-        return (
-            None
-            if folder is None
-            else LogFile(folder, (), name, self._wiring.logs, goes_on=bool(self.endings))
-        )
+        return None if folder is None else LogFile(folder, (), name, self._wiring.logs, goes_on=True)
+
+    def _relay_the_inits_output(self) -> None:
+        """Passes on what is written to the init's streams, if no command shares them."""
+        wiring = self._wiring
+        if pipes := wiring.first_streams.take_pipes():
+            files = [self._command_log(name) if wiring.tty else None for name in _STREAMS[: len(pipes)]]
+            to_console = wiring.tty or wiring.logs.destination in ("console", "both")
+            for fd in wiring.streams.outputs(to_console, files, pipes)[0]:
+                os.close(fd)
 
     def _connect(self, spec: ProcessSpec) -> tuple[list[int], list[Relay]]:
         wiring = self._wiring
         if wiring.is_single_command:
             files = [self._command_log(name) for name in _STREAMS[: 1 if wiring.streams.are_one_file else 2]]
-            outputs, relays = wiring.streams.outputs(True, files)
-            stdin = wiring.streams.input() if wiring.takes_input else os.open(os.devnull, os.O_RDONLY)
+            outputs, relays = wiring.streams.outputs(True, files, wiring.first_streams.take_pipes())
+            # A command that is PID 1 has its input already.
+            needs_input = wiring.takes_input and self._container.has_init
+            stdin = wiring.streams.input() if needs_input else os.open(os.devnull, os.O_RDONLY)
             return [stdin, *outputs], relays
         settings = spec.logs or wiring.logs
         destination = settings.destination or wiring.logs.destination
@@ -153,6 +162,7 @@ class ProcessRunner:
         log.info("starting %s, run %d", spec.name, self.planner.runs[spec.name])
         self._note_run(spec.name)
         stdio, relays = (None, []) if self._wiring.tty else self._connect(spec)
+        self._relay_the_inits_output()
 
         # An earlier process's relays stay open for as long as a child that it left behind holds the pipes.
         self._shown_by_closed += sum(relay.shown for relay in self.relays if not relay.is_open)
@@ -168,9 +178,12 @@ class ProcessRunner:
         argv = None if self._wiring.is_single_command else argv_of(spec.command)
         try:
             on_exit = partial(self._ended, spec.name, relays)
-            self.running[spec.name] = self._container.spawn(
-                argv, stdio, on_exit, env=spec.env, on_start=started
-            )
+            if self._container.has_init:
+                process = self._container.spawn(argv, stdio, on_exit, env=spec.env, on_start=started)
+            else:
+                listener = self._wiring.first_streams.terminal_listener
+                process = self._container.start_first(listener, on_exit, started)
+            self.running[spec.name] = process
         finally:
             for fd in stdio or ():
                 os.close(fd)

@@ -18,6 +18,7 @@ from executor.state.traces import RUNS, TraceFile, newest
 from executor.state.usage import Use
 from executor.supervisor import disk_use
 from executor.supervisor.execution import Execution
+from executor.supervisor.first_streams import FirstStreams
 from executor.supervisor.meter import Meter
 from executor.supervisor.processes import ProcessEnding, Wiring
 from executor.supervisor.stages import Stage
@@ -54,6 +55,7 @@ class RunningTask:
         record: TaskRecord,
         container: Container,
         streams: Streams,
+        first_streams: FirstStreams,
         *,
         on_started: Callable[[], None],
         on_stopping: Callable[[], None],
@@ -76,6 +78,7 @@ class RunningTask:
             runs=TraceFile(f"{history}/{RUNS}", newest) if request.job.processes else None,
             masked=request.masked,
             takes_input=request.takes_input,
+            first_streams=first_streams,
         )
         self.meter = Meter(container)
 

@@ -25,6 +25,9 @@ _KEPT_BYTES = 2 * _TAIL_BYTES
 _MOST_CHUNKS_DRAINED = 32
 _READER_SECONDS = 5.0
 
+Pipe = tuple[int, int]
+"""A pipe's reading end and its writing end."""
+
 
 class Relay:
     """Copies a descriptor, which it owns, to an outlet and a log."""
@@ -172,11 +175,15 @@ class Streams:
         self._outputs.add(relay := Relay(self._loop, source, outlet, log_file, self._outputs.discard))
         return relay
 
-    def outputs(self, to_console: bool, log_files: Sequence[LogFile | None]) -> tuple[list[int], list[Relay]]:
-        """Returns a process's stdout and stderr, which the caller closes, and their relays."""
+    def outputs(
+        self, to_console: bool, log_files: Sequence[LogFile | None], pipes: Sequence[Pipe] = ()
+    ) -> tuple[list[int], list[Relay]]:
+        """Returns a process's stdout and stderr, which the caller closes, and their relays.
+
+        They are new pipes, unless the caller gives one for each log."""
+        pipes = pipes or [os.pipe() for _ in log_files]
         writers, relays = [], []
-        for outlet, log_file in zip(self.outlets, log_files, strict=False):
-            reader, writer = os.pipe()
+        for outlet, log_file, (reader, writer) in zip(self.outlets, log_files, pipes, strict=False):
             writers.append(writer)
             relays.append(self._collect(reader, outlet if to_console else None, log_file))
         # Given one log, the two streams share a pipe and so stay in order.

@@ -169,11 +169,12 @@ class Task:
         loop, request, config, record = self._loop, self._request, self._config, registration.record
 
         # Launch. The launcher takes longest, so it goes first, and the rest is imported meanwhile.
-        launcher = LauncherChild(loop, request, config, registration, self._tell)
+        launcher = LauncherChild(loop, request, config, registration, self._streams, self._tell)
         connections.callback(launcher.close_sockets)
         processes.callback(launcher.child.cancel)
         self._awaited_children.append(launcher.child)
         record.cgroups.expect_moves(registration.guard.pid)
+        from executor.backends.process_tree import needing_init
         from executor.supervisor import control, handover, running, watchers
 
         if request.job.gpus:
@@ -191,7 +192,8 @@ class Task:
 
         # Start the job's processes. From here on nothing is imported, so an upgrade cannot hurt.
         registration.note_launched(launched)
-        container = registration.backend.attach(loop, launched, launcher.child.pid, record)
+        with needing_init(launched.pid):
+            container = registration.backend.attach(loop, launched, launcher.child.pid, record)
         processes.callback(container.close)
         container.when_ended(
             lambda: self._tell(_Progress.CONTAINER_ENDED), lambda: self._tell(_Progress.OUTLASTED_KILL)
@@ -203,6 +205,7 @@ class Task:
             record,
             container,
             self._streams,
+            launcher.first_streams,
             on_started=lambda: self._tell(_Progress.PROCESS_STARTED),
             on_stopping=lambda: self._tell(_Progress.STOPPING),
             on_idle=registration.note_idle,

@@ -91,3 +91,9 @@ def test_a_refusal_tells_nothing_of_a_closed_folder(team, closed):
         team.submit(team.ann, ":", f"-v={closed}/{name}:/x").stderr for name in ("notes", "absent", "link")
     ]
     assert "cannot read" in said[0] and "cannot read" in said[1] and "/etc/ssl" not in said[2]
+
+
+@pytest.mark.parametrize("flag", ["--privileged", "--no-init"])
+def test_no_policy_opens_what_would_lend_roots_rights(team, flag):
+    team.configure('policy.capabilities = ["ALL"]\npolicy.devices = ["/dev"]\npolicy.unconfined = true')
+    assert_never_ran(team.submit(team.ann, "echo ran", flag), "only root may")

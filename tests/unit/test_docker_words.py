@@ -127,28 +127,28 @@ def test_each_spelling_of_gpus(text, plain):
 
 
 @pytest.mark.parametrize(
-    ("entry", "ports", "is_private"),
+    ("entry", "ports"),
     [
-        ("80:80", ["80:80/tcp"], False),
-        ("0.0.0.0:7-8:7-8/UDP", ["7:7/udp", "8:8/udp"], False),
-        ("80", ["80/tcp"], True),
-        ("0:80", ["80/tcp"], True),
-        ("127.0.0.1:80:80", ["127.0.0.1:80:80/tcp"], True),
-        ("10.0.0.0::80", ["10.0.0.0::80/tcp"], True),
-        ("http:80", ["http:80/tcp"], True),
-        ("published=81,target=80,protocol=udp", ["81:80/udp"], True),
+        ("80:80", ["80:80/tcp"]),
+        ("0.0.0.0:7-8:7-8/UDP", ["7:7/udp", "8:8/udp"]),
+        ("80", ["80/tcp"]),
+        ("0:80", ["80/tcp"]),
+        ("127.0.0.1:80:80", ["127.0.0.1:80:80/tcp"]),
+        ("10.0.0.0::80", ["10.0.0.0::80/tcp"]),
+        ("http:80", ["http:80/tcp"]),
+        ("published=81,target=80,protocol=udp", ["81:80/udp"]),
     ],
 )
-def test_each_spelling_of_a_port(entry, ports, is_private):
+def test_each_spelling_of_a_port(entry, ports):
     assert list(map(str, publishing.parse([entry]))) == ports
     assert publishing.parse(ports) == publishing.parse([entry])
-    assert publishing.needs_own_network([entry]) == is_private
+    assert Job(publish=(entry,)).network_under("host") == "private"
 
 
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--privileged", "--cap-add"),
+        ("--init=false --restart always", "neither"),
         ("--pid=host", "gpuexec exec"),
         ("--sig-proxy=false", "Use -d"),
         ("--gpus 2,device=0", "not a GPU request"),
@@ -191,7 +191,7 @@ def test_every_flag_of_dockers_own_help_works_or_is_refused_by_name_and_is_on_th
     flags = set(re.findall(r"-[\w-]+", " ".join(re.findall(r"(?m)^ {2,6}((?:-\w, )?--[\w-]+)", text))))
     [parser] = [parser for parser in main.every_parser() if parser.prog == "gpuexec run"]
     refused = flags - set(parser._option_string_actions)
-    assert len(flags) > 90 and "--privileged" in refused
+    assert len(flags) > 90 and "--sysctl" in refused
     assert [
         flag for flag in refused if f"{flag} is not supported" not in str(docker_flags.refusal(flag))
     ] == []
@@ -224,3 +224,12 @@ def test_each_new_power_is_closed_to_a_frameworks_job_until_the_operator_opens_i
     with pytest.raises(Failure, match=f"policy.{key}"):
         policy.check_job(job, True, Config())
     policy.check_job(job, True, documents.convert({"policy": {key: value}}, Config, "the config"))
+
+
+def test_privileged_needs_every_power_that_it_stands_for():
+    opened = {"capabilities": ["ALL"], "devices": ["/dev"], "unconfined": True}
+    for left_out in opened:
+        config = documents.convert({"policy": {k: v for k, v in opened.items() if k != left_out}}, Config, "")
+        with pytest.raises(Failure, match="`privileged` is not open"):
+            policy.check_job(Job(privileged=True), True, config)
+    policy.check_job(Job(privileged=True), True, documents.convert({"policy": opened}, Config, ""))

@@ -5,12 +5,11 @@ import os
 import re
 import socket
 import stat
-import sys
-from contextlib import suppress
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from executor.backends import systemd_devices
 from executor.backends.docker import images, leftovers, shim
 from executor.backends.docker.container import DockerContainer, lifeline_of
 from executor.backends.docker.engine import LOOK_IN_ITS_LOG, STATE_LABEL, TASK_LABEL, Engine
@@ -19,8 +18,9 @@ from executor.backends.launched import Launched, Process
 from executor.backends.oci import overlay
 from executor.backends.oci.binds import FOLLOW_HOST, with_automounts
 from executor.backends.oci.host import file_mount
-from executor.backends.oci.installed import find_init
-from executor.backends.oci.spec import DOCKER_LIFELINE, INIT_PATH, process_spec, resources_spec
+from executor.backends.oci.installed import find_init, find_loader
+from executor.backends.oci.spec import DOCKER_LIFELINE, INIT_PATH, LOADER_PATH, process_spec, resources_spec
+from executor.backends.process_tree import needing_init
 from executor.backends.with_cgroups import WithCgroups
 from executor.config import Config
 from executor.images.model import Image
@@ -29,7 +29,7 @@ from executor.images.resolve import resolve_image
 from executor.job.keys.program import is_local_image
 from executor.job.request import TaskRequest
 from executor.state import records
-from isolators.base import elf, linux, log, mount_table, storage
+from isolators.base import linux, log, mount_table, storage
 from isolators.base.cgroups import caller_limits, host_cgroups, placement
 from isolators.base.loop import Loop
 from isolators.base.paths import is_within
@@ -38,22 +38,10 @@ from isolators.contract import ContainerConfig
 from isolators.edits import Edits, Mount
 from isolators.errors import Failure, step
 
-# The init's one child is the host's dynamic loader, asked to load a FIFO that the supervisor holds open.
-# So the container stays up whatever the image has, and falls with the supervisor, even if Docker is down.
-_LOADER_PATH = "/dev/keeper"
 _DOCKERS_OWN_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/hostname")
 _USE_OCI = "Use the oci backend."
 _HOSTS_INIT = 1
 _RESTRICTIONS = {"nosuid": os.ST_NOSUID, "nodev": os.ST_NODEV, "noexec": os.ST_NOEXEC}
-
-
-def _loader() -> str:
-    """Returns the path of the host's dynamic loader."""
-    for path in ("/bin/sh", sys.executable):
-        with suppress(OSError, elf.ElfError), open(path, "rb") as program:
-            if interpreter := elf.read_elf(program.fileno()).interpreter:
-                return os.path.realpath(interpreter)
-    raise Failure("this host has no dynamic loader, which the docker backend needs", _USE_OCI)
 
 
 def _cgroup_parent(is_confined: bool) -> str:
@@ -71,11 +59,12 @@ def _is_read_only(path: str) -> bool:
     return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
 
 
-def _restrict(pid: int, mounts: list[Mount]) -> None:
+def _restrict(pid: int, edits: Edits) -> None:
     """Applies the mounts' restrictions inside the running container.
 
     Docker has no word for nosuid or nodev on a bind, and before version 25 it leaves a bind's submounts
-    writable."""
+    writable. Its only word for a writable /sys is Privileged, which would open every GPU."""
+    mounts = edits.mounts
     ours, theirs = (os.open(f"/proc/{who}/ns/mnt", os.O_RDONLY) for who in ("self", pid))
     linux.setns(theirs)
     try:
@@ -91,6 +80,8 @@ def _restrict(pid: int, mounts: list[Mount]) -> None:
         # The recursive change has also reached writable volumes that are inside a read-only volume.
         for path in filter(_is_read_only, writable):
             linux.make_writable(path)
+        if edits.privileges and edits.privileges.writable_sys:
+            linux.make_writable("/sys")
     finally:
         linux.setns(ours)
 
@@ -149,7 +140,13 @@ class DockerBackend(WithCgroups):
             raise Failure(
                 "Docker cannot mount the files of an executor that has its own root filesystem", _USE_OCI
             )
-        self._keepers = find_init(settings), _loader()
+        if not request.job.init:
+            raise Failure(
+                "the docker backend always has an init, because Docker would show a first process's secrets "
+                "to its clients and keep its output",
+                "Use --backend oci.",
+            )
+        self._keepers = find_init(settings), find_loader()
         self._engine = engine = Engine(settings.docker_socket, settings.docker_timeout)
         with engine.doing("describe itself"):
             self._info = engine.api.info()
@@ -171,6 +168,7 @@ class DockerBackend(WithCgroups):
             cgroup_folders=leftovers.folders_made_for(self._parent),
         )
         self._note(self._left)
+        # Docker can pass on no descriptor, so the keeper reads a FIFO that the supervisor holds open.
         self._lifeline = lifeline_of(record)
         os.mkfifo(self._lifeline, 0o400)
         # The FIFO stays open until this process ends, which is after the supervisor has opened it too.
@@ -208,10 +206,10 @@ class DockerBackend(WithCgroups):
         """Creates and starts a container, and returns Docker's description of it. `asked` goes in its
         HostConfig."""
         engine, task_id = self._engine, self._record.id
-        own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, _LOADER_PATH, DOCKER_LIFELINE))
+        own_mounts = map(bind, (*self._keepers, self._lifeline), (INIT_PATH, LOADER_PATH, DOCKER_LIFELINE))
         config = {
             "Image": self._image,
-            "Entrypoint": [INIT_PATH, "--", _LOADER_PATH],
+            "Entrypoint": [INIT_PATH, "--", LOADER_PATH],
             "Cmd": [DOCKER_LIFELINE],
             "User": "0:0",
             "WorkingDir": workdir,
@@ -271,7 +269,8 @@ class DockerBackend(WithCgroups):
         for device in edits.devices:
             kind = stat.S_IFBLK if device.kind == "b" else stat.S_IFCHR
             os.mknod(nodes[device.path], kind, os.makedev(device.major, device.minor))
-            os.chmod(nodes[device.path], 0o666)
+            os.chown(nodes[device.path], device.uid, device.gid)
+            os.chmod(nodes[device.path], device.mode)
         return nodes
 
     def _complete(self, pid: int, files: dict[str, bytes], links: dict[str, str], binds: list[Mount]) -> None:
@@ -307,18 +306,20 @@ class DockerBackend(WithCgroups):
         if self._image_container:
             self._engine.remove(self._image_container)
         log.info("starting container gpuexec-%s with Docker", self._record.id)
-        resources = resources_spec(edits, self._info["SwapLimit"])
+        resources = resources_spec(edits, self._info["SwapLimit"], has_init=True)
         asked = host_config(edits, resources, sources, nodes)
+        if not self._parent:
+            systemd_devices.link(edits.devices)
         details = self._run("", process.cwd, asked, edits.hostname)
         pid = details["State"]["Pid"]
         if host_cgroups.is_v2() and not is_within(
             host_cgroups.own_cgroups(pid)[host_cgroups.UNIFIED], placement.home()
         ):
             caller_limits.warn_of_loss(placement.home(), "Docker's container", _USE_OCI)
-        with step("complete the task's filesystem"):
+        with needing_init(pid), step("complete the task's filesystem"):
             self._complete(pid, files, edits.links, binds)
             if linux.kernel_at_least(5, 12):
-                _restrict(pid, edits.mounts)
+                _restrict(pid, edits)
         if (upper := _upper_folder(pid, details)) is None and self._has_disk_limit:
             raise Failure(f"a disk limit cannot be kept on Docker's {self._info['Driver']} storage", _USE_OCI)
         if upper is None and self._request.keeps_files:

@@ -19,6 +19,8 @@ _LIMITS = {
     "CpusetMems": ("cpu", "mems"),
     "PidsLimit": ("pids", "limit"),
 }
+# Docker 20.10 refuses these. The task's processes get them all the same, since runc is told each one's own.
+_TOO_NEW = "CAP_PERFMON", "CAP_BPF", "CAP_CHECKPOINT_RESTORE"
 
 
 def bind(source: str, target: str, read_only: bool = True) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def host_config(
             }
             for device in edits.devices
         ],
-        "CapAdd": list(privileges.capabilities),
+        "CapAdd": [name for name in privileges.capabilities if name not in _TOO_NEW],
         "SecurityOpt": security,
         "MaskedPaths": list(privileges.masked_paths),
         "ReadonlyPaths": list(privileges.read_only_paths),

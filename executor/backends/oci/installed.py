@@ -1,4 +1,4 @@
-"""Finds the programs that containers need: an OCI runtime, an init, and for a private network the router.
+"""Finds the programs that containers need: an OCI runtime, an init, its keeper, and a network's router.
 
 A bundle brings its own copies. Those stand in for a configured path that only the host has, so that one
 config serves both a host and a bundle.
@@ -65,6 +65,14 @@ def find_init(settings: RuntimeSettings) -> str:
         f"no statically linked init was found (looked for {settings.init or ', '.join(_INITS)})",
         _remedy("catatonit", "init"),
     )
+
+
+def find_loader() -> str:
+    """Returns the path of the dynamic loader that this Python runs under."""
+    with open("/proc/self/exe", "rb") as program:
+        interpreter = elf.read_elf(program.fileno()).interpreter
+    # The single-file executor starts the loader by name, and so has that as its program.
+    return os.path.realpath(interpreter or "/proc/self/exe")
 
 
 def find_router() -> str:

@@ -80,6 +80,8 @@ def _add_dockers_files(rootfs: Root) -> None:
     programs list mounts."""
     with suppress(OSError):
         rootfs.make_file("/.dockerenv")
+        with rootfs.open("/.dockerenv") as marker:
+            os.fchmod(marker, 0o755)
         with rootfs.locate("/etc/mtab", follow=False, create=True) as at:
             os.symlink("/proc/mounts", at.name, dir_fd=at.folder_fd)
 

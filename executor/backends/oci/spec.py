@@ -1,6 +1,6 @@
 """Writes Edits as an OCI runtime spec."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from executor.backends.launched import Process
@@ -8,10 +8,10 @@ from executor.backends.oci.binds import FOLLOW_HOST
 from executor.backends.oci.seccomp import default_profile
 from executor.backends.runtime_files import identity_spec
 from isolators.base.storage import read_text
-from isolators.edits import Device, Edits, Limits, Mount
+from isolators.edits import Device, Edits, Limits, Mount, User
 from isolators.errors import Failure
 
-INIT_PATH = "/dev/init"
+INIT_PATH, LOADER_PATH = "/dev/init", "/dev/keeper"
 DOCKER_LIFELINE = "/dev/lifeline"
 PING_GROUPS = "net.ipv4.ping_group_range"
 
@@ -23,14 +23,14 @@ _KERNEL_MOUNTS = (
     ("/dev", "tmpfs", ["nosuid", "strictatime", "mode=755", "size=65536k"]),
     ("/dev/pts", "devpts", ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]),
     ("/dev/mqueue", "mqueue", _HARDENED),
-    ("/sys", "sysfs", [*_HARDENED, "ro"]),
 )
 
 
 class HostFeatures(NamedTuple):
     """What the spec must know of this host, beyond the task's Edits."""
 
-    init: str
+    keepers: tuple[str, ...]
+    """The host's paths of the init and of the dynamic loader, or none if the command is to be PID 1."""
     cgroups_path: str
     cgroup_mounts: Mapping[str, str]
     swap_accounting: bool
@@ -51,7 +51,8 @@ def mount_spec(mount: Mount) -> dict[str, Any]:
 
 def device_spec(device: Device) -> dict[str, Any]:
     numbers = {"major": device.major, "minor": device.minor}
-    return {"path": device.path, "type": device.kind, **numbers, "fileMode": 0o666, "uid": 0, "gid": 0}
+    rights = {"fileMode": device.mode, "uid": device.uid, "gid": device.gid}
+    return {"path": device.path, "type": device.kind, **numbers, **rights}
 
 
 def device_rule(device: Device) -> dict[str, Any]:
@@ -59,17 +60,19 @@ def device_rule(device: Device) -> dict[str, Any]:
     return {"allow": True, "type": device.kind, **numbers, "access": device.access}
 
 
-def _own_mounts(host: HostFeatures) -> list[Mount]:
-    mounts = [Mount(INIT_PATH, host.init, read_only=True)]
+def _own_mounts(host: HostFeatures, writable_sys: bool) -> list[Mount]:
+    keepers = zip((INIT_PATH, LOADER_PATH), host.keepers, strict=False)
+    mounts = [Mount(path, source, read_only=True) for path, source in keepers]
     if "/sys/fs/cgroup" not in host.cgroup_mounts:
         mounts.append(Mount("/sys/fs/cgroup", options=(*_HARDENED, "mode=755", "size=64k")))
-    # Programs size their thread pools and heaps from these.
+    # Programs size their thread pools and heaps from these. The rules in `devices` keep others' GPUs closed.
     return mounts + [
-        Mount(path, source, True, tuple(_HARDENED)) for path, source in host.cgroup_mounts.items()
+        Mount(path, source, not writable_sys or path.endswith("/devices"), tuple(_HARDENED))
+        for path, source in host.cgroup_mounts.items()
     ]
 
 
-def resources_spec(edits: Edits, swap_accounting: bool) -> dict[str, Any]:
+def resources_spec(edits: Edits, swap_accounting: bool, *, has_init: bool) -> dict[str, Any]:
     limits = edits.limits or Limits()
     rules = map(device_rule, edits.devices)
     resources: dict[str, Any] = {"devices": [{"allow": False, "access": "rwm"}, *rules]}
@@ -88,7 +91,7 @@ def resources_spec(edits: Edits, swap_accounting: bool) -> dict[str, Any]:
     if cpu := {key: value for key, value in cpu.items() if value}:
         resources["cpu"] = cpu
     if limits.pids:
-        resources["pids"] = {"limit": limits.pids + _INIT_PROCESSES}
+        resources["pids"] = {"limit": limits.pids + (_INIT_PROCESSES if has_init else 0)}
     return resources
 
 
@@ -107,9 +110,23 @@ def process_spec(process: Process, edits: Edits) -> dict[str, Any]:
     }
 
 
-def container_spec(root: str, edits: Edits, groups: Sequence[int], host: HostFeatures) -> dict[str, Any]:
-    """Returns the container's OCI spec. `groups` are those of the task's user. The init is given them,
-    because crun 0.17 gives every process the init's groups."""
+def init_spec(user: User) -> dict[str, Any]:
+    """Returns the process that keeps a container up while the task's own are started one by one.
+
+    The init's one child, the keeper, is the dynamic loader. It is asked to load the lifeline, which is its
+    descriptor 3, and so waits until the supervisor closes that. It needs nothing of the image's."""
+    return {
+        "args": [INIT_PATH, "--", LOADER_PATH, "/proc/self/fd/3"],
+        "cwd": "/",
+        "user": {"uid": user.uid, "gid": user.gid, "additionalGids": user.groups},
+        "env": ["PATH=/dev"],
+        "capabilities": {"bounding": []},
+        "noNewPrivileges": True,
+    }
+
+
+def container_spec(root: str, edits: Edits, first: Mapping[str, Any], host: HostFeatures) -> dict[str, Any]:
+    """Returns the container's OCI spec. `first` is the process that becomes its PID 1."""
     privileges = edits.privileges
     assert privileges
     namespaces = ["mount", "pid", "uts", "cgroup"]
@@ -123,7 +140,7 @@ def container_spec(root: str, edits: Edits, groups: Sequence[int], host: HostFea
         # Otherwise crun cuts every volume off from the host's mounts, whatever its own options are.
         "rootfsPropagation": FOLLOW_HOST,
         "cgroupsPath": host.cgroups_path,
-        "resources": resources_spec(edits, host.swap_accounting),
+        "resources": resources_spec(edits, host.swap_accounting, has_init=bool(host.keepers)),
         "maskedPaths": privileges.masked_paths,
         "readonlyPaths": privileges.read_only_paths,
     }
@@ -132,23 +149,17 @@ def container_spec(root: str, edits: Edits, groups: Sequence[int], host: HostFea
     if edits.no_network:
         # As in Docker, any user may listen on a low port of the task's own, and ping.
         linux["sysctl"] = {"net.ipv4.ip_unprivileged_port_start": "0", PING_GROUPS: "0 2147483647"}
+    sysfs = "/sys", "sysfs", [*_HARDENED, "rw" if privileges.writable_sys else "ro"]
     kernel_mounts = [
         {"destination": path, "type": kind, "source": kind, "options": options}
-        for path, kind, options in _KERNEL_MOUNTS
+        for path, kind, options in (*_KERNEL_MOUNTS, sysfs)
     ]
-    mounts = list(map(mount_spec, (*_own_mounts(host), *edits.mounts)))
-    # The task's processes are started one by one later. The supervisor's Lifeline blocks this command.
-    keeper: dict[str, Any] = {
-        "args": [INIT_PATH, "--", INIT_PATH, "--version"],
-        "cwd": "/",
-        "user": {"uid": 0, "gid": 0, "additionalGids": groups},
-    }
-    keeper |= {"env": ["PATH=/dev"], "capabilities": {"bounding": []}, "noNewPrivileges": True}
+    mounts = list(map(mount_spec, (*_own_mounts(host, privileges.writable_sys), *edits.mounts)))
     return {
         "ociVersion": "1.0.2",
         "root": {"path": root, "readonly": edits.read_only_root},
         **({"hostname": edits.hostname} if edits.hostname else {}),
-        "process": keeper,
+        "process": first,
         "mounts": kernel_mounts + mounts,
         "linux": linux,
     }

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -121,12 +121,12 @@ class RootlessBackend(OciBackend):
         in the container."""
         return User()
 
-    def _spec(self, root: str, edits: Edits, groups: Sequence[int]) -> dict[str, Any]:
+    def _spec(self, root: str, edits: Edits, first: dict[str, Any]) -> dict[str, Any]:
         # Where cgroups are delegated, runc would otherwise make one that nothing removes.
         with suppress(OSError):
             linux.restrict_mount(TOP, ["ro"], recursive=True)
-        host = HostFeatures(self.init, "", {}, False)
-        spec = container_spec(root, edits, groups, host)
+        host = HostFeatures(self.keepers, "", {}, False)
+        spec = container_spec(root, edits, first, host)
         for key in ("cgroupsPath", "resources", "devices"):
             del spec["linux"][key]
         for mount in spec["mounts"]:
@@ -134,7 +134,7 @@ class RootlessBackend(OciBackend):
                 mount["options"] = [option for option in mount["options"] if not option.startswith("gid=")]
             elif mount["type"] == "sysfs":
                 # Only the owner of the network namespace may mount a new one.
-                mount |= _bind("/sys", *mount["options"])
+                mount |= _bind("/sys", "nosuid", "noexec", "nodev", "ro")
         if edits.host_ipc:
             # Only the owner of the IPC namespace may mount its queues.
             spec["mounts"] = [mount for mount in spec["mounts"] if mount["type"] != "mqueue"]
@@ -146,14 +146,13 @@ class RootlessBackend(OciBackend):
             spec["linux"]["namespaces"].append({"type": "user"})
             for key, number in (("uid", self._user.uid), ("gid", self._user.gid)):
                 spec["linux"][f"{key}Mappings"] = [{"containerID": number, "hostID": 0, "size": 1}]
-                spec["process"]["user"][key] = number
         return spec
 
     def _init_input(self) -> int:
         return pid_namespace.make_init_lock(self._record.folder)
 
     def _created(self, init: int) -> None:
-        ending.note_init(self._record.folder, init)
+        ending.note_init(self._record.folder, init, holds_lock=bool(self.keepers))
         self._name_when_created = _name_of(init)
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
@@ -163,7 +162,9 @@ class RootlessBackend(OciBackend):
         https://github.com/containers/crun/issues/1264"""
         launched = super().start(container, edits, process, lifeline)
         deadline = time.monotonic() + _INIT_SECONDS
-        while _name_of(launched.pid) == self._name_when_created and time.monotonic() < deadline:
+        while (
+            self.keepers and _name_of(launched.pid) == self._name_when_created and time.monotonic() < deadline
+        ):
             time.sleep(_LOOK_SECONDS)
         return launched
 

@@ -5,6 +5,7 @@ kernel kills the rest of its PID namespace, and exits only after that. So its ex
 """
 
 import os
+import signal
 import time
 from contextlib import suppress
 
@@ -18,10 +19,12 @@ _INIT_FILE = "init.json"
 
 class _Init(storage.Record):
     process: ProcessId
+    holds_lock: bool = True
+    """This is False for a command that is PID 1, which could close the lock at any time."""
 
 
-def note_init(folder: str, pid: int) -> None:
-    storage.write_record(f"{folder}/{_INIT_FILE}", _Init(process=ProcessId.of(pid)))
+def note_init(folder: str, pid: int, *, holds_lock: bool) -> None:
+    storage.write_record(f"{folder}/{_INIT_FILE}", _Init(process=ProcessId.of(pid), holds_lock=holds_lock))
 
 
 def rootless_task_has_ended(folder: str, seconds: float) -> bool:
@@ -36,7 +39,9 @@ def rootless_task_has_ended(folder: str, seconds: float) -> bool:
             if ProcessId.of(init.process.pid) == init.process:
                 pidfd = os.pidfd_open(init.process.pid)
                 try:
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
                     return wait_readable(pidfd, deadline - time.monotonic())
                 finally:
                     os.close(pidfd)
+        return init.holds_lock or init.process.has_ended()
     return True

@@ -29,11 +29,6 @@ _BY_PORT = "Publish ports with -p, and use the host's address."
 # Each entry has some flags, why they cannot work, and what to do instead.
 _REFUSED = (
     (
-        "--privileged",
-        "it would open every GPU, whoever holds it",
-        "Give what the task needs with --cap-add, --device and --security-opt seccomp=unconfined.",
-    ),
-    (
         "--device-cgroup-rule",
         "a rule could open GPUs that the task does not hold",
         "Name each with --device.",
@@ -150,7 +145,7 @@ def add_docker_flags(parser: argparse.ArgumentParser) -> None:
     add("--log-opt", action="append", default=[], metavar="max-size=SIZE|max-file=N")
     add("--platform", type=argument_type(_own_platform), metavar="linux/ARCH", help="must be this host's")
     add("-q", "--quiet", action="store_true", help="show no warnings")
-    for flag in ("--init", "--sig-proxy", "--disable-content-trust"):
+    for flag in ("--sig-proxy", "--disable-content-trust"):
         add(flag, action="store_true", help=argparse.SUPPRESS)
     for flag in _AS_IT_IS:
         add(flag, help=argparse.SUPPRESS)

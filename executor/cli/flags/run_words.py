@@ -63,6 +63,8 @@ class _Flags:
         if not self._takes_value(name):
             if value is None or self._truth(name, value):
                 yield name
+            elif (opposite := f"--no-{name[2:]}") in self._parser._option_string_actions:
+                yield opposite
         elif value is None and rest[:1] in ([], ["--"]):
             yield name
         else:

@@ -24,6 +24,8 @@ class ContainerKeys(ProgramKeys, frozen=True):
     drop_capabilities: tuple[str, ...] = ()
     seccomp: Literal["default", "unconfined"] | None = None
     no_new_privileges: bool | None = None
+    privileged: bool = False
+    init: bool = True
 
     network: Network = "host"
     ports: tuple[str, ...] = ()
@@ -43,6 +45,8 @@ class ContainerKeys(ProgramKeys, frozen=True):
 
     def security(self, defaults: SecuritySettings) -> SecuritySettings:
         """Returns the config's security settings, with those that the job sets laid over them."""
+        if self.privileged:
+            defaults = replace(defaults, capabilities=("ALL",), seccomp="unconfined", no_new_privileges=False)
         own = {"seccomp": self.seccomp, "no_new_privileges": self.no_new_privileges}
         return replace(defaults, **{key: value for key, value in own.items() if value is not None})
 

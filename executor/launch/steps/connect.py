@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from executor.backends.process_tree import needing_init
 from executor.launch import router
 from executor.launch.steps import Launch
 
@@ -13,5 +14,8 @@ def run(launch: Launch) -> None:
     forwards, network = launch.edits.forwards, launch.network
     assert network and forwards is not None
     network.release_ports()
-    pid = router.start(launch.launched.pid, network.subnet, forwards, launch.record.scratch, launch.lifeline)
+    with needing_init(launch.launched.pid):
+        pid = router.start(
+            launch.launched.pid, network.subnet, forwards, launch.record.scratch, launch.lifeline
+        )
     launch.launched = replace(launch.launched, router=pid, forwards=forwards)

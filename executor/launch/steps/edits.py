@@ -22,7 +22,13 @@ def _built_in(launch: Launch) -> list[Isolator]:
     job, config, network = launch.job, launch.config, launch.network
     return [
         FilesystemIsolator(
-            config.filesystem, job.devices, job.read_only, job.network, () if network else NETWORK_FILES
+            config.filesystem,
+            job.devices,
+            job.read_only,
+            job.network,
+            () if network else NETWORK_FILES,
+            granted=launch.grant.devices if launch.grant else (),
+            privileged=job.privileged,
         ),
         *([network] if network else []),
         ResourcesIsolator(
@@ -36,6 +42,7 @@ def _built_in(launch: Launch) -> list[Isolator]:
             job.drop_capabilities,
             host_ipc=job.ipc == "host",
             ambient=launch.request.ambient_capabilities,
+            privileged=job.privileged,
         ),
     ]
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from executor import cleanup
 from executor.backends.command import check_command
 from executor.backends.launched import Launched
+from executor.backends.process_tree import needing_init
 from executor.job.keys.supervision import DockerCheck, signal_named
 from executor.launch.steps import Launch
 from executor.state import records
@@ -66,6 +67,6 @@ def _report(launch: Launch, started: Launched) -> Launched:
 def run(launch: Launch) -> None:
     started = launch.backend.start(launch.container, launch.edits, launch.process, launch.lifeline)
     if launch.request.checks_command:
-        with Root(f"/proc/{started.pid}/root") as mounted:
+        with needing_init(started.pid), Root(f"/proc/{started.pid}/root") as mounted:
             check_command(mounted, launch.process._replace(user=launch.owner))
     launch.launched = _report(launch, started)
