@@ -108,6 +108,26 @@ ROWS = {
 }
 
 
+class Way(NamedTuple):
+    """One way to run gpuexec: its config, the rows that it runs, and the page's heading for what differs."""
+
+    heading: str
+    config: str = ""
+    rows: tuple[str, ...] = tuple(ROWS)
+
+
+SOME_ROWS = (
+    *("no flags", "a user by name", "a read-only root", "names", "a terminal", "a tmpfs", "input"),
+    *("a device that only its owner may open", "a port under its own number"),
+)
+WAYS = {
+    "root": Way("What a program sees"),
+    "user": Way("Without root"),
+    "runc": Way("With runc", 'runtime.program = "runc"', SOME_ROWS),
+    "backend": Way("On the docker backend", 'runtime.backend = "docker"', SOME_ROWS),
+}
+
+
 class Site:
     """A simulated host with Docker, each image, and the files that the rows name."""
 
@@ -159,6 +179,7 @@ class Site:
 
     def _facts(self, who, name):
         row, host = ROWS[name], self.user if who == "user" else self.host
+        self.host.configure(WAYS[who].config if who in WAYS else "")
         env = {"PASSED": "on"} | ({"DOCKER_CONFIG": f"{self.files}/client"} if "proxies" in name else {})
         process, lines = host.spawn(*self._command(who, row), env=env, stdin=subprocess.PIPE), []
         if "ready" in row.command and process.stdout.readline() == "ready\n":
@@ -206,15 +227,9 @@ def site(boot_for_module, base_layer):
         yield site
 
 
-def listed_for(who):
-    always = differences.listed_under("What a program sees")
-    return always if who == "root" else always + differences.listed_under("Without root")
-
-
-@pytest.mark.parametrize("who", ["root", "user"])
-@pytest.mark.parametrize("name", ROWS)
-def test_each_difference_is_on_the_page(site, name, who):
-    listed = listed_for(who)
+@pytest.mark.parametrize(("who", "name"), [(who, name) for who in WAYS for name in WAYS[who].rows])
+def test_each_difference_is_on_the_page(site, who, name):
+    listed = differences.listed_under(WAYS["root"].heading) + differences.listed_under(WAYS[who].heading)
     found = site.differences(who, name)
     assert [each for each in found if not any(row.covers(each) for row in listed)] == []
 
@@ -228,8 +243,8 @@ def test_the_probe_sees_something(site):
     }
 
 
-@pytest.mark.parametrize(("who", "heading"), [("root", "What a program sees"), ("user", "Without root")])
-def test_the_page_lists_no_difference_that_is_gone(site, who, heading):
-    found = {each for name in ROWS for each in site.differences(who, name)}
-    listed = differences.listed_under(heading)
+@pytest.mark.parametrize("who", WAYS)
+def test_the_page_lists_no_difference_that_is_gone(site, who):
+    found = {each for name in WAYS[who].rows for each in site.differences(who, name)}
+    listed = differences.listed_under(WAYS[who].heading)
     assert listed and [row for row in listed if not any(map(row.covers, found))] == []
