@@ -12,10 +12,11 @@ from executor.job import packing
 from executor.job.flags import add_job_arguments, duration, job_from
 from executor.job.keys.supervision import DockerCheck
 from executor.job.model import Job
-from executor.job.request import Outcome
+from executor.job.request import Outcome, TaskRequest
 from executor.supervisor.local_run import LocalRun, local_request
 from isolators.base import log
 from isolators.base.cgroups.host_cgroups import is_v2
+from isolators.base.storage import read_text
 from isolators.errors import EXIT_USAGE, Cause, Invalid
 
 
@@ -33,12 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("oci", "docker", "host"),
         help="by default the config's with an image, and host without",
     )
-    add(
-        "-i",
-        "--interactive",
-        action="store_true",
-        help="with -d, keep standard input open; else it always is",
-    )
+    add("-i", "--interactive", action="store_true", help="pass standard input on; with -d, keep it open")
     add("-t", "--tty", action="store_true", help="give the command a terminal")
     add("--dry-run", action="store_true", help="show what would be mounted, allowed and set")
 
@@ -51,6 +47,18 @@ def _is_news(outcome: Outcome, job: Job, *, is_detached: bool) -> bool:
     has_failed = outcome.exit_code and outcome.cause is not Cause.KILLED
     is_signalled = outcome.signal not in (None, "SIGINT", "SIGPIPE")
     return bool(outcome.remedy or is_signalled or (has_failed and (job.processes or is_detached)))
+
+
+def _with_dockers_proxies(request: TaskRequest) -> TaskRequest:
+    """Gives a task with an image the proxies that `docker run` would give it."""
+    path = f"{os.environ.get('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json"
+    if not request.has_image or '"proxies"' not in (content := read_text(path)).lower():
+        return request
+    from executor.job import docker_proxies
+
+    proxies = docker_proxies.variables(path, content, os.environ)
+    passwords = tuple(docker_proxies.passwords_in(proxies.values()))
+    return replace(request, base_env={**request.base_env, **proxies}, passwords=passwords)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -72,8 +80,9 @@ def main(args: argparse.Namespace) -> int:
         detach = into_background(keeps_input_open=args.interactive)
     holder = f"`gpuexec run`{f' {job.name!r}' if job.name else ''} (pid {os.getpid()})"
     request = replace(
-        local_request(job, holder, state_folder()),
+        _with_dockers_proxies(local_request(job, holder, state_folder())),
         tty=args.tty,
+        takes_input=args.interactive,
         scheduler=scheduler_of(os.environ),
         backend=args.backend,
         wait=args.wait,

@@ -48,6 +48,8 @@ def _devices(job: Job, config: Config) -> Iterator[Fact]:
     yield from (("device", os.path.normpath(path)) for path in (*config.filesystem.devices, *job.devices))
     if job.rdma == "all" or (job.gpus and job.rdma == "auto"):
         yield from (("device", f"RDMA {pattern}") for pattern in config.filesystem.rdma)
+    if job.privileged:
+        yield "device", "all but the GPUs of others"
     if job.gpus and config.gpu.nvswitch:
         yield "device", "/dev/nvidia-nvswitch*"
 

@@ -11,6 +11,7 @@ import termios
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from executor.supervisor.file_input import FileInput
 from executor.supervisor.logs import LogFile
 from executor.supervisor.outlet import Outlet
 from isolators.base import log
@@ -23,6 +24,9 @@ _KEPT_BYTES = 2 * _TAIL_BYTES
 # More than a pipe or a terminal holds, so that a writer who never stops cannot keep a drain going.
 _MOST_CHUNKS_DRAINED = 32
 _READER_SECONDS = 5.0
+
+Pipe = tuple[int, int]
+"""A pipe's reading end and its writing end."""
 
 
 class Relay:
@@ -117,7 +121,7 @@ class Streams:
         self.outlets = Outlet(loop, 1), Outlet(loop, 1 if is_detached else 2)
         self._messages = Outlet(loop, 2) if is_detached else self.outlets[1]
         self._outputs: set[Relay] = set()
-        self._inputs: list[Relay] = []
+        self._inputs: list[Relay | FileInput] = []
         self._terminal: int | None = None
         self._terminal_mode: list[object] | None = None
 
@@ -137,7 +141,14 @@ class Streams:
 
     def input(self, *, as_pipe: bool = False) -> int:
         """Returns a descriptor for a process's standard input, which the caller closes."""
-        if not as_pipe and not stat.S_ISREG(os.fstat(0).st_mode):
+        # A command that is run again goes on from where its last run stopped reading.
+        self._stop_feeding()
+        if stat.S_ISREG(os.fstat(0).st_mode):
+            # A few filesystems have regular files that cannot seek.
+            with suppress(OSError):
+                self._inputs.append(file := FileInput(self._loop, 0))
+                return os.dup(file.reader)
+        elif not as_pipe:
             return os.dup(0)
         reader, writer = os.pipe()
         self._feed(writer)
@@ -164,11 +175,15 @@ class Streams:
         self._outputs.add(relay := Relay(self._loop, source, outlet, log_file, self._outputs.discard))
         return relay
 
-    def outputs(self, to_console: bool, log_files: Sequence[LogFile | None]) -> tuple[list[int], list[Relay]]:
-        """Returns a process's stdout and stderr, which the caller closes, and their relays."""
+    def outputs(
+        self, to_console: bool, log_files: Sequence[LogFile | None], pipes: Sequence[Pipe] = ()
+    ) -> tuple[list[int], list[Relay]]:
+        """Returns a process's stdout and stderr, which the caller closes, and their relays.
+
+        They are new pipes, unless the caller gives one for each log."""
+        pipes = pipes or [os.pipe() for _ in log_files]
         writers, relays = [], []
-        for outlet, log_file in zip(self.outlets, log_files, strict=False):
-            reader, writer = os.pipe()
+        for outlet, log_file, (reader, writer) in zip(self.outlets, log_files, pipes, strict=False):
             writers.append(writer)
             relays.append(self._collect(reader, outlet if to_console else None, log_file))
         # Given one log, the two streams share a pipe and so stay in order.

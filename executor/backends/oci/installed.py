@@ -1,4 +1,4 @@
-"""Finds the programs that containers need: an OCI runtime, an init, and for a private network the router.
+"""Finds the programs that containers need: an OCI runtime, an init, its keeper, and a network's router.
 
 A bundle brings its own copies. Those stand in for a configured path that only the host has, so that one
 config serves both a host and a bundle.
@@ -67,13 +67,21 @@ def find_init(settings: RuntimeSettings) -> str:
     )
 
 
+def find_loader() -> str:
+    """Returns the path of the dynamic loader that this Python runs under."""
+    with open("/proc/self/exe", "rb") as program:
+        interpreter = elf.read_elf(program.fileno()).interpreter
+    # The single-file executor starts the loader by name, and so has that as its program.
+    return os.path.realpath(interpreter or "/proc/self/exe")
+
+
 def find_router() -> str:
     if found := next(_candidates(_ROUTER, _ROUTER, ()), None):
         return found
     raise Failure(
         f"a network of the task's own needs {_ROUTER}, which was not found",
-        f"Install it (`apt-get install {_ROUTER}`) and build any bundle again, or use the host's network, "
-        "where each port keeps its number.",
+        f"Install it (`apt-get install {_ROUTER}`) and build any bundle again. With --network host, "
+        "every port of the task's is open under its own number.",
     )
 
 

@@ -24,6 +24,8 @@ class ContainerKeys(ProgramKeys, frozen=True):
     drop_capabilities: tuple[str, ...] = ()
     seccomp: Literal["default", "unconfined"] | None = None
     no_new_privileges: bool | None = None
+    privileged: bool = False
+    init: bool = True
 
     network: Network = "host"
     ports: tuple[str, ...] = ()
@@ -43,6 +45,8 @@ class ContainerKeys(ProgramKeys, frozen=True):
 
     def security(self, defaults: SecuritySettings) -> SecuritySettings:
         """Returns the config's security settings, with those that the job sets laid over them."""
+        if self.privileged:
+            defaults = replace(defaults, capabilities=("ALL",), seccomp="unconfined", no_new_privileges=False)
         own = {"seccomp": self.seccomp, "no_new_privileges": self.no_new_privileges}
         return replace(defaults, **{key: value for key, value in own.items() if value is not None})
 
@@ -72,10 +76,5 @@ class ContainerKeys(ProgramKeys, frozen=True):
     def network_under(self, operators: Network) -> Network:
         """Returns the kind of network that the task gets on a host whose config asks for `operators`.
 
-        Publishing a port under another number, or on a single address, needs a private network."""
-        if self.publish:
-            from executor.job import publishing
-
-            if publishing.needs_own_network(self.publish):
-                return network_of(self.network, operators, "private")
-        return network_of(self.network, operators)
+        Only a private network can keep closed the ports that the job does not publish."""
+        return network_of(self.network, operators, "private" if self.publish else "host")

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from executor.backends.process_tree import needing_init
 from executor.launch import router
 from executor.launch.steps import Launch
 
@@ -10,7 +11,11 @@ UNDONE_BY = ()
 
 
 def run(launch: Launch) -> None:
-    forwards = launch.edits.forwards
-    assert forwards is not None
-    pid = router.start(launch.launched.pid, forwards, launch.record.scratch, launch.lifeline)
+    forwards, network = launch.edits.forwards, launch.network
+    assert network and forwards is not None
+    network.release_ports()
+    with needing_init(launch.launched.pid):
+        pid = router.start(
+            launch.launched.pid, network.subnet, forwards, launch.record.scratch, launch.lifeline
+        )
     launch.launched = replace(launch.launched, router=pid, forwards=forwards)
