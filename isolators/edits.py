@@ -38,6 +38,9 @@ class Device(Struct, frozen=True):
     access: str = "rw"
     host_path: str | None = None
     """Where the host has the node, if not at `path`."""
+    mode: int = 0o666
+    uid: int = 0
+    gid: int = 0
 
     def __post_init__(self) -> None:
         force_setattr(self, "path", plain_path(self.path))
@@ -101,6 +104,7 @@ class Privileges(Struct, frozen=True):
     read_only_paths: tuple[str, ...]
     ambient: tuple[str, ...] = ()
     """The capabilities that a user other than root holds too."""
+    writable_sys: bool = False
 
 
 class Edits(Struct):
@@ -162,10 +166,14 @@ def merge(by_isolator: Mapping[str, Edits], resolved: Callable[[str], str] = pla
             raise Invalid(f"{who} ask for different things at {place}", "Remove or move one of them.")
         return False
 
-    merged = Edits()
+    merged, devices = Edits(), dict[str, Device]()
     for name, edits in by_isolator.items():
         merged.mounts += [m for m in edits.mounts if is_new(resolved(m.container_path), name, m)]
-        merged.devices += [device for device in edits.devices if is_new(device.path, name, device)]
+        for device in edits.devices:
+            # A node that two ask for is open to every user if either wants it so.
+            if not is_new(device.path, name, (device.kind, device.major, device.minor, device.access)):
+                device = max(devices[device.path], device, key=lambda each: each.mode & 0o006)
+            devices[device.path] = device
         files = ((plain_path(path), data) for path, data in edits.files.items())
         merged.files |= {path: data for path, data in files if is_new(path, name, data)}
         merged.links |= {path: to for path, to in edits.links.items() if is_new(path, name, to)}
@@ -183,5 +191,6 @@ def merge(by_isolator: Mapping[str, Edits], resolved: Callable[[str], str] = pla
             merged.limits = edits.limits
         if edits.privileges and is_new("the privileges", name, edits.privileges):
             merged.privileges = edits.privileges
+    merged.devices = list(devices.values())
     merged.mounts.sort(key=lambda mount: mount.container_path.count("/"))
     return merged

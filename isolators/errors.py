@@ -61,7 +61,8 @@ _REMEDIES = {
 
 
 def describe_os_error(error: OSError) -> str:
-    where = f" ({error.filename})" if isinstance(error.filename, str) else ""
+    is_named = isinstance(error.filename, str | bytes | os.PathLike)
+    where = f" ({os.fsdecode(error.filename)})" if is_named else ""
     return f"{error.strerror or error}{where}"
 
 
@@ -74,10 +75,19 @@ def not_text(value: str) -> Invalid:
     return Invalid(f"{what} is not UTF-8 text", "Rename it, or bind-mount it under a name that is.")
 
 
+def _has_current_folder() -> bool:
+    try:
+        return bool(os.getcwd())
+    except FileNotFoundError:
+        return False
+
+
 def as_failure(error: Exception, doing: str) -> Failure:
     """Turns any exception into a Failure with a remedy. `doing` completes the words "cannot ..."."""
     if isinstance(error, Failure):
         return error
+    if isinstance(error, FileNotFoundError) and error.filename is None and not _has_current_folder():
+        return Failure(f"cannot {doing}: the current folder has been removed", "Go to one that exists.")
     if isinstance(error, OSError):
         remedy = _REMEDIES.get(error.errno or 0, ASK_DOCTOR)
         return Failure(f"cannot {doing}: {describe_os_error(error)}", remedy)

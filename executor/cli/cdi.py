@@ -3,9 +3,10 @@
 import argparse
 import sys
 
-from executor.integrations import cdi, cdi_files
+from executor.backends import systemd_devices
+from executor.integrations import bypasses, cdi, cdi_files
 from executor.integrations.installation import Installation
-from isolators.base import storage
+from isolators.base import log, storage
 from isolators.errors import EXIT_USAGE, Invalid, require_root
 
 
@@ -32,4 +33,8 @@ def main(args: argparse.Namespace) -> int:
             cdi_files.write(spec, args.output, installation.state_dir)
         else:
             sys.stdout.buffer.write(cdi_files.render(spec))
+    # A spec's hook runs too late for this, once the runtime has made the container's unit.
+    systemd_devices.link(cdi.devices_of(spec))
+    for bypass in bypasses.find(has_own_spec=True):
+        log.warning("%s. %s", bypass.problem, bypass.remedy)
     return 0

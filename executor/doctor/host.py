@@ -12,7 +12,7 @@ from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
 from executor.doctor import fabric, restrictions, scheduler
 from executor.doctor.findings import Finding, attempt, fault
-from executor.integrations import cdi, cdi_files
+from executor.integrations import bypasses, cdi, cdi_files
 from executor.job.model import Job
 from executor.packaging import launcher_dir
 from executor.results.retention import ended_tasks
@@ -174,6 +174,8 @@ class Doctor:
 
     def _cdi(self) -> Iterator[Finding]:
         specs, damaged = cdi_files.installed(self._state_dir)
+        for bypass in bypasses.find(has_own_spec=bool(specs)):
+            yield Finding("cdi", "fault" if bypass.defeats_us else "warning", bypass.problem, bypass.remedy)
         for path in damaged:
             remedy = f"Write it again with `gpuexec cdi -o {shlex.quote(path)}`, or remove it."
             yield Finding("cdi", "fault", f"{path} is damaged", remedy)

@@ -77,7 +77,7 @@ def test_a_task_and_its_monitor_open_only_their_own_gpus(host, image):
 
 def test_without_root_too(host):
     task = host.user.spawn(
-        "gpuexec", "run", "--gpus", "device=2", "--", "sh", "-c", "echo; read _", stdin=PIPE
+        "gpuexec", "run", "-i", "--gpus", "device=2", "--", "sh", "-c", "echo; read _", stdin=PIPE
     )
     assert task.stdout.readline(), task.stderr.read()
     assert eventually(lambda: held_gpus(host)) == {2}

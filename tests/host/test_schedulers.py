@@ -62,7 +62,7 @@ def test_indices_count_what_the_cgroup_allows_and_the_task_stays_in_it(host, roo
     confine(job)
     enter = 'echo 0 > /sys/fs/cgroup/devices/job/cgroup.procs; exec "$@"'
     script = f"{SEES} $(probe cuda 2> /dev/null); read _"
-    command = "gpuexec", "run", "--image", rootfs, "--gpus", "all", "--", "sh", "-c", script
+    command = "gpuexec", "run", "-i", "--image", rootfs, "--gpus", "all", "--", "sh", "-c", script
     task = host.spawn(
         "sh", "-c", enter, "-", *command, env={"CUDA_VISIBLE_DEVICES": "1"}, stdin=subprocess.PIPE
     )

@@ -44,7 +44,9 @@ def users(workstation):
 
 def start(user, *flags, **options):
     script = f"{NODES}; read _"
-    return user.spawn("gpuexec", "run", *flags, "--", "sh", "-c", script, stdin=subprocess.PIPE, **options)
+    return user.spawn(
+        "gpuexec", "run", "-i", *flags, "--", "sh", "-c", script, stdin=subprocess.PIPE, **options
+    )
 
 
 def holders(user):

@@ -95,7 +95,7 @@ class Host(GpuHost):
         """A task that has run `before`, and now waits for a line on its standard input."""
         script = f"{before}; echo ready; {after}"
         process = self.spawn(
-            "gpuexec", "run", "--image", image, *flags, "--", "sh", "-c", script, stdin=subprocess.PIPE
+            "gpuexec", "run", "-i", "--image", image, *flags, "--", "sh", "-c", script, stdin=subprocess.PIPE
         )
         process.lines = []
         while (line := process.stdout.readline()) != "ready\n":

@@ -113,7 +113,7 @@ def serving(host, respond, tls=None, port=0):
             with suppress(ConnectionError):
                 respond(self)
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_POST = do_PUT = do_CONNECT = do_GET
 
         def log_message(self, *_):
             pass
@@ -165,6 +165,13 @@ class Dockerd:
 
     def __call__(self, *argv, **options):
         return self._host.output(*self._client, *argv, **options)
+
+
+class BridgedDockerd(Dockerd):
+    """A daemon with Docker's usual bridge, in the simulated host's own network. Its proxy serves the ports."""
+
+    def start(self, *more_flags):
+        super().start("--bridge=", *more_flags)
 
 
 class ZooKeeper:
