@@ -102,6 +102,9 @@ class MesosTask:
             self._report(statuses.status(self.info.task_id, state, problem, labels={"unkillable": "true"}))
         return has_gpus
 
+    def task_released(self) -> None:
+        """Reports nothing, because Mesos takes a task's resources back only with its last update."""
+
     def task_ended(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self._on_end()

@@ -81,6 +81,9 @@ class LocalRun:
     def waits_for_unkillable(self, problem: str) -> bool:
         return False
 
+    def task_released(self) -> None:
+        """Does nothing, because the tasks that wait watch the leases."""
+
     def task_ended(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self._loop.stop()

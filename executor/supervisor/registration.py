@@ -34,7 +34,7 @@ class Registration:
     def __init__(self, request: TaskRequest, config: Config, at_last: ExitStack) -> None:
         """Registers the task, and adds to `at_last` the steps that remove its files and dismiss its guard."""
         self._request, self._config, self._history = request, config, History(request.state_dir)
-        self._is_released = False
+        self.is_released = False
         state_dir, workspace, job = request.state_dir, request.workspace, request.job
         if not request.dry_run:
             check_room(
@@ -136,14 +136,14 @@ class Registration:
 
     def release_at_once(self) -> None:
         """Frees the task's GPUs if its processes can be proved gone with no wait, as is usual."""
-        self._is_released = cleanup.release(self._request.state_dir, self.record, 0, is_own=True) is None
+        self.is_released = cleanup.release(self._request.state_dir, self.record, 0, is_own=True) is None
 
     def release(self, loop: Loop, wake: Callable[[], None]) -> Generator[None, object, None]:
         """Frees the task's GPUs if `release_at_once` could not, or else marks the task as unkillable.
 
         The proof may have to wait for the kernel, for Docker or for a lock, so a child gets it. Each of those
         waits has a limit of its own."""
-        if self._is_released:
+        if self.is_released:
             return
         has_waited = self._history.is_unkillable(self.record.id)
         patience = cleanup.GLANCE if has_waited else cleanup.OWN_PATIENCE
@@ -155,7 +155,7 @@ class Registration:
         result = yield from WatchedChild(loop, work, "clean up after the task", _Release).result(wake)
         if not isinstance(result, _Release):
             raise result or Failure("the task's clean-up ended with no word", LOOK_IN_DMESG)
-        self._is_released = result.obstacle is None
+        self.is_released = result.obstacle is None
         if result.obstacle:
             self.note_unkillable()
             log.at(log.INFO if has_waited else log.WARNING, "%s", result.obstacle)
@@ -167,7 +167,7 @@ class Registration:
         if self._request.dry_run:
             # A dry run has no summary, so its folder would pass for a task whose record is damaged.
             storage.remove_tree(self._history.folder_of(self.record.id))
-        if self._is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
+        if self.is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
             try:
                 cleanup.remove_files(state_dir, self.record)
             except Failure as failure:

@@ -54,6 +54,9 @@ class Listener(Protocol):
 
         If the answer is False, the task ends now, and its GPUs stay leased until a later recovery."""
 
+    def task_released(self) -> None:
+        """Called when a task has succeeded and its GPUs are free, before its files are listed or copied."""
+
     def task_ended(self, outcome: Outcome) -> None:
         """Called once, when the task has ended and its files are where its user will look for them.
 
@@ -137,6 +140,8 @@ class Task:
                 yield from registration.release(self._loop, self._wake)
                 if task:
                     task.execution.drain_output()
+                if registration.is_released and outcome.cause is Cause.TASK and not outcome.exit_code:
+                    self._listener.task_released()
                 registration.note_end(outcome, usage)
         if self._handover:
             outcome = yield from self._handover.hand_over(outcome, has_run=task is not None)

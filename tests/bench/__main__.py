@@ -9,7 +9,7 @@ from bench import chart
 
 PARTS = (
     *("launch", "opening", "mesos", "results", "pull", "ranges", "squashfs"),
-    *("scaling", "placement", "scheduler", "observer", "network"),
+    *("scaling", "placement", "scheduler", "handover", "observer", "network"),
 )
 # It installs several GB first.
 ONLY_BY_NAME = ("pytorch",)

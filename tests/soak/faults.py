@@ -137,7 +137,7 @@ _VICTIMS = {
     "executor": r"\S+ \S+/gpuexec-executor ",
     "run": r"\S+ \S+/gpuexec run ",
     "own-scheduler": r"\S+ -Pm executor.scheduler.server.main ",
-    "queued-task": r"\S+ -Pm executor.scheduler.pools.host.supervisor ",
+    "queued-task": r"\S+ -Pm executor.scheduler.pools.host.supervisor\b",
     "runtime": r"(\S*/)?(crun|runc) ",
     "init": r"\S*(catatonit|tini|init)\S* ",
     "guard": r"sh -c .* gpuexec-guard ",

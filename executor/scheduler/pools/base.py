@@ -48,6 +48,9 @@ class Board(Protocol):
     def touch(self, job: ActiveJob) -> None:
         """Notes that a job has changed, so that the change is recorded."""
 
+    def is_followed(self, job_id: str) -> bool:
+        """Whether another job waits for this one's success."""
+
     def when_saved(self, effect: Callable[[], object]) -> None:
         """Does `effect` once all changes so far are on disk."""
 
@@ -115,6 +118,10 @@ class Pool(ABC):
 
     def is_ready_for(self, job: ActiveJob) -> bool:
         return True
+
+    def has_released(self, job: ActiveJob, instance: Instance) -> bool:
+        """Whether a task that has yet to report its end has given its room back already."""
+        return False
 
     def on_bad_gpu(self, job: ActiveJob, instance: Instance, why: str) -> None:
         """Is told that one of the job's tasks has ended because a GPU was not fit for use."""

@@ -45,6 +45,9 @@ class Chains:
         job.standing.is_released = not is_held
         self._touch(job)
 
+    def is_followed(self, job_id: str) -> bool:
+        return job_id in self._followers
+
     def note_end(self, job_id: str) -> None:
         for follower in self._followers.pop(job_id, {}).values():
             self.check(follower)

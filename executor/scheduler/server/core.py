@@ -117,6 +117,9 @@ class Core:
     def touch(self, job: ActiveJob) -> None:
         self._touched[job.id] = job
 
+    def is_followed(self, job_id: str) -> bool:
+        return self.chains.is_followed(job_id)
+
     def when_saved(self, effect: Callable[[], object]) -> None:
         self._effects.append(effect)
 

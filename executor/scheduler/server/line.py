@@ -82,7 +82,8 @@ class Line:
             for each in job.progress.live.values():
                 assert each.agent and each.launched is not None
                 ends = (each.started or time.time()) + stored.longest_run
-                facts = job.id, each.number, stored.submitter, rank, each.agent.id, stored.demand.needs
+                needs = {} if self.pool.has_released(job, each) else stored.demand.needs
+                facts = job.id, each.number, stored.submitter, rank, each.agent.id, needs
                 yield Running(*facts, each.launched, ends, job.progress.is_leaving(each), stored.gang)
 
     def _make_launcher(self, job_id: str, sealed: bytes | None) -> Launcher:

@@ -25,7 +25,8 @@ from executor.scheduler.policy.situation import LOW, Machine, Situation, Waiting
 from executor.scheduler.pools.base import Board, Launcher, Pool
 from executor.scheduler.pools.host import demand
 from executor.scheduler.pools.host.promises import Promises
-from executor.scheduler.pools.host.supervisor import Orders
+from executor.scheduler.pools.host.spares import Spares
+from executor.scheduler.pools.host.supervisor import RELEASED, Orders
 from executor.scheduler.pools.host.survey import Survey, take_survey
 from executor.scheduler.pools.host.tasks import HostTask, local_id_of, workspace_of
 from executor.scheduler.pools.instances import Instances, gang_variables
@@ -42,7 +43,7 @@ from isolators.gpu.request import GpuRequest
 from isolators.leasing.leases import Leases, packed
 
 _SURVEY_SECONDS, _OCCUPANT_SECONDS, _RECOVERY_SECONDS = 60.0, 3.0, 5.0
-_REWATCH_SECONDS = 30.0
+_REWATCH_SECONDS, _LAUNCH_SECONDS = 30.0, 1.0
 
 
 class HostPool(Pool):
@@ -52,7 +53,9 @@ class HostPool(Pool):
         super().__init__(board)
         self._agent = Agent(HOST, hostname := os.uname().nodename, f"{hostname}:0")
         self._tasks: dict[str, HostTask] = {}
-        self._promises = Promises(board.state_dir)
+        self._released = set[str]()
+        """The ids of the tasks that have succeeded, and whose supervisors are listing their files."""
+        self._promises, self._spares = Promises(board.state_dir), Spares()
         self.survey: Survey | None = None
         self.surveyed_at, self._recovery_due, self._is_surveying = 0.0, 0.0, False
         self._units: list[Gpu] = []
@@ -98,6 +101,10 @@ class HostPool(Pool):
     def _live_instances(self) -> Iterator[tuple[ActiveJob, Instance]]:
         return ((job, instance) for job in self.live.values() for instance in job.progress.live.values())
 
+    def has_released(self, job: ActiveJob, instance: Instance) -> bool:
+        # The room is kept until the job's end is known if another job follows it, and so may be next.
+        return task_id_of(job.id, instance) in self._released and not self.board.is_followed(job.id)
+
     def _count(self, gpus: Collection[Gpu], shared: Collection[Gpu] = ()) -> Amounts:
         """Counts the whole `gpus`. A share must fit in one GPU, so only the emptiest of `shared` adds a
         part."""
@@ -118,6 +125,8 @@ class HostPool(Pool):
         self._promises.look(set(map(local_id_of, self._tasks)))
         taken, self._shares, free = set(self._promises.held), self._promises.shares.copy(), total
         for job, instance in self._live_instances():
+            if self.has_released(job, instance):
+                continue
             if job.stored.gpu_memory:
                 self._shares.update(dict.fromkeys(instance.gpus, job.stored.gpu_memory))
             else:
@@ -145,14 +154,18 @@ class HostPool(Pool):
 
     def _new_task(self, job: ActiveJob, task_id: str) -> HostTask:
         def hear(status: TaskStatus) -> None:
-            if fate := self.hear(job, status):
+            if status.label(RELEASED):
+                self._released.add(task_id)
+                self.is_stale = True
+            elif fate := self.hear(job, status):
                 del self._tasks[task_id]
+                self._released.discard(task_id)
                 self._promises.withdraw_from_task(local_id_of(task_id))
                 if fate in (Fate.GPU_FAULT, Fate.HOST):
                     self.look_again()
 
         self._tasks[task_id] = HostTask(
-            self.board.state_dir, task_id, lambda s: self.board.post(partial(hear, s))
+            self.board.state_dir, task_id, self._spares, lambda s: self.board.post(partial(hear, s))
         )
         return self._tasks[task_id]
 
@@ -195,7 +208,6 @@ class HostPool(Pool):
             job = replace(job, gpus=GpuRequest(int(needs["gpus"]), (), job.gpus.capabilities))
         instances = Instances(job, stored.id, resumes_by_name=True)
         choices = demand.choices_of(needs)
-        environ = {**os.environ, **({"CUDA_VISIBLE_DEVICES": ",".join(choices)} if choices else {})}
 
         def launch(active: ActiveJob, agents: Sequence[str]) -> None:
             if stored.gpu_memory:
@@ -228,6 +240,7 @@ class HostPool(Pool):
                     ports=instance.ports,
                     config=stored.surroundings.config,
                     path=stored.surroundings.variables.get("PATH"),
+                    visible_gpus=None if choices is None else list(choices),
                     checkpoint=checkpoint,
                     code_archive=job.project.archive if job.project and stored.has_own_archive else None,
                     submitter=stored.account if stored.is_confined else None,
@@ -236,7 +249,7 @@ class HostPool(Pool):
                     self._promises.promise_to_task(
                         orders.local_id, f"{task_id} of {stored.submitter}", uuids, stored.gpu_memory
                     )
-                self.board.when_saved(partial(self._new_task(active, task_id).start, orders, environ))
+                self.board.when_saved(partial(self._new_task(active, task_id).start, orders))
 
         return launch
 
@@ -252,6 +265,8 @@ class HostPool(Pool):
         """Stops the low tasks that keep a `run --wait`, or another user's queue, from starting."""
         low, leaving = dict[str, tuple[ActiveJob, Instance]](), set[str]()
         for job, instance in sorted(self._live_instances(), key=lambda pair: -(pair[1].launched or 0)):
+            if task_id_of(job.id, instance) in self._released:
+                continue
             if job.progress.is_leaving(instance):
                 leaving.update(instance.gpus)
             elif job.stored.priority == "low":
@@ -261,7 +276,16 @@ class HostPool(Pool):
             job.progress.preempt(instance.number, "a task from outside this queue")
             self.board.touch(job)
 
+    def _keep_spares(self, situation: Situation) -> None:
+        """Has supervisors started for the next tasks, but not while that would slow a launch."""
+        recently = situation.now - _LAUNCH_SECONDS
+        if not any(
+            not each.has_run and (each.launched or 0) > recently for _, each in self._live_instances()
+        ):
+            self._spares.keep(sum(job.instances for job in situation.waiting))
+
     def after_decision(self, situation: Situation, decision: Decision) -> None:
+        self._keep_spares(situation)
         self._promises.note_starts([job.job_id for job, _ in decision.starts])
         waiting = [*(job for job, _ in decision.claims), *([decision.kept.job] if decision.kept else [])]
         if first := next((job for job in waiting if job.gpus and job.rank != LOW), None):

@@ -1,6 +1,7 @@
 """The process that supervises one of the scheduler's tasks on its own host, as an executor does on an agent.
 
-It is started in the task's workspace, with its orders on standard input and a listening socket. It adds each
+It is started before it has a task. Its standard input is a socket, which brings it four descriptors: a
+listening socket, its orders, and its standard output and error. It adds each
 status to the file `statuses`, and sends it to whichever scheduler is connected. So it needs no scheduler, and
 the next one finds all that has happened.
 """
@@ -8,7 +9,6 @@ the next one finds all that has happened.
 import os
 import signal
 import socket
-import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -26,9 +26,11 @@ from executor.mesos import statuses, wire
 from executor.mesos.mesos_task import MesosTask
 from executor.mesos.task_info import RESUME_WAIT, ParsedTask
 from executor.results.folder import open_to_owner
+from executor.scheduler.pools.host.read_ahead import read_ahead
 from executor.state.history import LOG_FILE
 from executor.supervisor.streams import Streams
 from isolators.base import log, process
+from isolators.base.child import wait_readable
 from isolators.base.host_view import HostView
 from isolators.base.loop import Loop
 from isolators.base.units import LONGEST_SECONDS
@@ -38,6 +40,8 @@ from isolators.filesystem import SANDBOX_PATH
 
 STATUSES, SOCKET = "statuses", "socket"
 LARGEST_MESSAGE = 1 << 16
+RELEASED = "released"
+"""The label of the status which says that the task has succeeded, and that only its files remain to list."""
 
 
 class Orders(msgspec.Struct, kw_only=True):
@@ -53,6 +57,8 @@ class Orders(msgspec.Struct, kw_only=True):
     ports: dict[str, int]
     config: list[str]
     path: str | None = None
+    visible_gpus: list[str] | None = None
+    """The UUIDs of the only GPUs that suit the job, or None if all do."""
     checkpoint: Checkpoint | None = None
     code_archive: str | None = None
     submitter: User | None = None
@@ -98,6 +104,13 @@ def _request(orders: Orders) -> TaskRequest:
         wait=LONGEST_SECONDS,
         config_flags=orders.config,
     )
+
+
+class _QueuedTask(MesosTask):
+    """Also tells the scheduler when the next task may have the GPUs, which Mesos has no way to be told."""
+
+    def task_released(self) -> None:
+        self._send(statuses.status(self.info.task_id, "TASK_RUNNING", labels={RELEASED: "true"}))
 
 
 class _Supervisor:
@@ -167,7 +180,7 @@ class _Supervisor:
             with blamed_on_the_host():
                 config = load_config(self._orders.config)
             parsed = ParsedTask(_request(self._orders), config)
-            self._task = task = MesosTask(
+            self._task = task = _QueuedTask(
                 self._loop, self._streams, info, parsed, {}, self._report, self._loop.stop, says_killing=False
             )
         except Exception as error:
@@ -184,11 +197,21 @@ class _Supervisor:
 
 def main() -> NoReturn:
     process.begin()
-    (listener := socket.socket(fileno=int(sys.argv[1]))).set_inheritable(False)
+    read_ahead(until=lambda: wait_readable(0, 0))
+    with socket.socket(fileno=os.dup(0)) as scheduler:
+        fds = socket.recv_fds(scheduler, 1, 4)[1]
+    if not fds:
+        process.end(0)
+    listening, given, stdout, stderr = fds
+    for number, fd in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
+        os.dup2(fd, number)
+        os.close(fd)
+    (listener := socket.socket(fileno=listening)).set_inheritable(False)
     listener.setblocking(False)
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
-    os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
-    os.close(null)
+    with open(given, "rb") as file:
+        orders = msgspec.json.decode(file.read(), type=Orders)
+    if orders.visible_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(orders.visible_gpus)
     _Supervisor(orders, listener).run()
     process.end(0)
 

@@ -4,16 +4,15 @@ import hashlib
 import os
 import socket
 import subprocess
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 import msgspec
 
 from executor.mesos import statuses
 from executor.mesos.wire import TERMINAL_STATES, Id, TaskStatus
-from executor.scheduler.pools.host import supervisor
+from executor.scheduler.pools.host.spares import Spares
 from executor.scheduler.pools.host.supervisor import LARGEST_MESSAGE, SOCKET, STATUSES, Halt, Orders
 from executor.scheduler.store.records import folder_of
 from isolators.base import linux, storage
@@ -38,16 +37,19 @@ class HostTask:
     The scheduler makes the supervisor's socket before it starts it. So if nobody listens there, the
     supervisor has ended or will never start, whenever a scheduler may have been killed."""
 
-    def __init__(self, state_dir: str, task_id: str, tell: Callable[[TaskStatus], None]) -> None:
+    def __init__(
+        self, state_dir: str, task_id: str, spares: Spares, tell: Callable[[TaskStatus], None]
+    ) -> None:
+        self._spares = spares
         self._id, self._workspace, self._tell = task_id, workspace_of(state_dir, task_id), tell
         self._turn = threading.Lock()
         self._connection: socket.socket | None = None
         self._halt: Halt | None = None
         self._has_begun = self._has_ended = False
 
-    def start(self, orders: Orders | None = None, environ: Mapping[str, str] = {}) -> None:
+    def start(self, orders: Orders | None = None) -> None:
         """Starts the supervisor, or with no `orders` looks for the one that an earlier scheduler started."""
-        threading.Thread(target=self._live, args=[orders, environ], daemon=True).start()
+        threading.Thread(target=self._live, args=[orders], daemon=True).start()
 
     def halt(self, grace: float | None) -> None:
         with self._turn:
@@ -60,7 +62,7 @@ class HostTask:
             with suppress(OSError):
                 self._connection.send(msgspec.json.encode(self._halt), socket.MSG_DONTWAIT)
 
-    def _spawn(self, orders: Orders, environ: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    def _spawn(self, orders: Orders) -> "subprocess.Popen[bytes]":
         storage.make_folder(os.path.dirname(self._workspace))
         storage.write_atomically(f"{storage.make_folder(self._workspace)}/{_BOOT}", linux.boot_id().encode())
         with ExitStack() as stack:
@@ -71,16 +73,11 @@ class HostTask:
             given = stack.enter_context(open(os.memfd_create("orders"), "w+b"))
             given.write(msgspec.json.encode(orders))
             given.seek(0)
-            return subprocess.Popen(
-                [sys.executable, "-Pm", supervisor.__name__, str(listener.fileno()), self._id],
-                stdin=given,
-                stdout=stack.enter_context(open(f"{self._workspace}/stdout", "ab")),
-                stderr=stack.enter_context(open(f"{self._workspace}/stderr", "ab")),
-                pass_fds=[listener.fileno()],
-                env=environ,
-                cwd="/",
-                start_new_session=True,
-            )
+            logs = [
+                stack.enter_context(open(f"{self._workspace}/{name}", "ab")) for name in ("stdout", "stderr")
+            ]
+            fds = [listener.fileno(), *(file.fileno() for file in (given, *logs))]
+            return self._spares.start(fds, stderr=fds[-1])
 
     def _hear(self, message: bytes) -> None:
         with suppress(msgspec.DecodeError):
@@ -123,10 +120,10 @@ class HostTask:
             message = f"its supervisor ended with no word. {LOOK_IN_DMESG}"
         return statuses.status(Id(self._id), "TASK_FAILED", message, labels=labels)
 
-    def _live(self, orders: Orders | None, environ: Mapping[str, str]) -> None:
+    def _live(self, orders: Orders | None) -> None:
         child, problem = None, None
         try:
-            child = orders and self._spawn(orders, environ)
+            child = orders and self._spawn(orders)
         except (OSError, ValueError) as error:
             problem = as_failure(error, "start it").problem
         is_over = False
