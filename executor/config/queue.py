@@ -25,12 +25,15 @@ class QueueSettings(UserLimits, frozen=True):
     longest_grace: Duration = Duration(300)
     half_life: Duration = Duration(86400)
     session_timeout: Duration = Duration(60)
+    prefetch: int = 4
     roles: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.half_life < 1 or self.session_timeout < 1:
             raise ValueError("half_life and session_timeout must be at least 1s")
+        if self.prefetch < 0:
+            raise ValueError("prefetch cannot be negative")
         if self.longest_deadline and (self.default_deadline or 0) > self.longest_deadline:
             raise ValueError("default_deadline is longer than longest_deadline")
 

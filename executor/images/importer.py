@@ -33,6 +33,8 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _DOUBTS_KEPT = 20
+# An early download may take this much of the free space. It unpacks to two or three times its size.
+_EARLY_SHARE = 0.2
 
 
 class Importer:
@@ -70,6 +72,12 @@ class Importer:
                 "Raise it in the config, or wait for other tasks to end.",
             )
 
+    def _check_plenty_of_room(self, incoming: int) -> None:
+        disk = os.statvfs(self._request.state_dir)
+        if incoming > (free := disk.f_bavail * disk.f_frsize) * _EARLY_SHARE:
+            problem = f"it is {Size(incoming)}, and only {Size(free)} is free, so it is not fetched early"
+            raise Failure(problem, "Its job fetches it when it starts.")
+
     def _add(
         self,
         source: ImageSource,
@@ -85,6 +93,8 @@ class Importer:
                 check_blob(layer.blob_digest)
             else:
                 needed.append(layer)
+        if self._request.is_early:
+            self._check_plenty_of_room(sum(layer.size for layer in needed))
         # A layer's size is known only once it is unpacked; until then its download is the best guess.
         self._make_room(
             sum(layer.size for layer in needed if layer.origin and not self._store.layer(layer.diff_id))

@@ -22,6 +22,8 @@ class ImageRequest(Struct, frozen=True, kw_only=True):
     pull: PullPolicy | None = None
     repair: bool = False
     """Whether an image whose stored record is incomplete is imported again, however long that takes."""
+    is_early: bool = False
+    """Whether no task needs the image yet, so that it is fetched only if the disk has plenty of room."""
     auth: RegistryAuth | None = None
     host_credentials: bool = True
     trusted: bool = True

@@ -176,11 +176,18 @@ class TaskRequest(Struct, frozen=True, kw_only=True):
     log_destination: Destination = "both"
     """Where a process's output goes if neither the job nor the config says."""
     dry_run: bool = False
+    only_fetches: bool = False
+    """Whether the launch ends once the job's image and code are in the host's store."""
     tty: bool = False
     takes_input: bool = True
     """Whether the command gets the supervisor's standard input. Otherwise it reads /dev/null."""
     first_streams: Sequence[int | None] = ()
     """The standard descriptors of the container's PID 1, which the supervisor fills in for the launcher."""
+
+    @property
+    def starts(self) -> bool:
+        """Whether the launch makes a container. One that does not leaves no trace in the history."""
+        return not (self.dry_run or self.only_fetches)
 
     @property
     def kill_grace(self) -> float:

@@ -26,10 +26,10 @@ def plan(request: TaskRequest, config: Config) -> dict[str, bool]:
     """Lists every step in order, by the name of its file in steps/, and says whether this task uses it."""
     job, starts = request.job, not request.dry_run
     network = job.network_under(config.filesystem.network)
-    return {
-        "backend": True,
-        "plugins": bool(config.isolators),
-        "policy": request.confinement is not None,
+    checks = {"backend": True, "plugins": bool(config.isolators), "policy": request.confinement is not None}
+    if request.only_fetches:
+        return checks | {"prefetch": True}
+    return checks | {
         "image": True,
         "command": True,
         "root": True,
@@ -63,7 +63,7 @@ def launch(
     lock_socket: int | None,
     send: Send,
 ) -> None:
-    """Sets the container up, sends `Launched`, and waits to be killed. A dry run prints and returns."""
+    """Sets the container up, sends `Launched`, and waits to be killed. A launch that starts none returns."""
     # All are imported before any runs, because gpuexec may be upgraded while a step waits.
     steps = [
         __import__(f"executor.launch.steps.{name}", fromlist=["run"])
@@ -73,7 +73,7 @@ def launch(
     state = Launch(request, config, record, lifeline, lock_socket)
     for step in steps:
         step.run(state)
-    if request.dry_run:
+    if not request.starts:
         return
     send(state.launched)
     # The supervisor takes hold of this process's namespaces, and then kills it.

@@ -11,9 +11,11 @@ OWN_RIGHTS = "gpuexec.own_rights"
 """The label of a task that may name only those paths of the agent's that its own user can read."""
 BAD_GPU = "gpuexec.bad_gpu"
 """The label of a placeholder, which holds its GPU for as long as that is bad. It says what was wrong."""
+PREFETCH = "gpuexec.prefetch"
+"""The label of a task that only fetches its image and code. It names the job that will need them."""
 
 # These labels are for the executor, and are not the user's own.
-_OURS = SUBMITTER, OWN_RIGHTS, BAD_GPU, "gpuexec.checkpoint"
+_OURS = SUBMITTER, OWN_RIGHTS, BAD_GPU, PREFETCH, "gpuexec.checkpoint"
 
 
 def _pairs(labels: wire.Labels | None) -> dict[str, str]:
@@ -22,6 +24,10 @@ def _pairs(labels: wire.Labels | None) -> dict[str, str]:
 
 def is_placeholder(task: wire.TaskInfo) -> bool:
     return BAD_GPU in _pairs(task.labels)
+
+
+def is_prefetch(task: wire.TaskInfo) -> bool:
+    return PREFETCH in _pairs(task.labels)
 
 
 def submitter_of(task: wire.TaskInfo, job: Job) -> User | None:

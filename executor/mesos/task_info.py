@@ -19,7 +19,7 @@ from executor.mesos import inheritance, wire
 from executor.mesos.agent_host import AgentHost
 from executor.mesos.environment import AgentEnvironment
 from executor.mesos.gpu_shares import PREFIX, gpu_of
-from executor.mesos.owner import is_placeholder, owner_of, submitter_of
+from executor.mesos.owner import is_placeholder, is_prefetch, owner_of, submitter_of
 from executor.mesos.payloads import read_payload
 from executor.mesos.payloads.model import SOURCE, Payload
 from executor.mesos.plain_fields import assigned_ports, check_from, offered_ports, with_plain_fields
@@ -199,6 +199,7 @@ def request_for(job: Job, task: wire.TaskInfo, context: ExecutorContext, path_in
         killing_check=check_from(task.health_check),
         reported_check=check_from(task.check),
         log_destination="file",
+        only_fetches=is_prefetch(task),
     )
 
 

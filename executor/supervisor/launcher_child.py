@@ -28,7 +28,7 @@ class LauncherChild:
         streams: Streams,
         tell: Callable[[Launched | Outcome], None],
     ) -> None:
-        self._tell, self._is_dry_run = tell, request.dry_run
+        self._tell, self._starts = tell, request.starts
         self.lifeline = Lifeline()
         self.first_streams = FirstStreams(streams, request, registration.record.scratch)
         request = replace(request, first_streams=self.first_streams.given)
@@ -56,7 +56,7 @@ class LauncherChild:
         """Reports a launcher that has ended with no container. A launcher that makes one is killed first."""
         if failure:
             self._tell(Outcome.of(failure))
-        elif self._is_dry_run:
+        elif not self._starts:
             self._tell(Outcome(Cause.TASK, 0, "nothing was run"))
         else:
             self._tell(Outcome.of(Failure("the launch ended with no word", LOOK_IN_DMESG)))

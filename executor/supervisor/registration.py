@@ -78,7 +78,7 @@ class Registration:
 
     def _save(self, summary: Summary) -> None:
         self._summary = summary
-        if not self._request.dry_run:
+        if self._request.starts:
             self._history.save(summary)
 
     def note_start(self) -> None:
@@ -128,7 +128,7 @@ class Registration:
             signal=outcome.signal,
             failed_process=outcome.process,
         )
-        if not self._request.dry_run:
+        if self._request.starts:
             record_end(self._request.state_dir, summary)
 
     def note_unkillable(self) -> None:
@@ -164,8 +164,8 @@ class Registration:
         from executor.results import retention
 
         state_dir, config = self._request.state_dir, self._config
-        if self._request.dry_run:
-            # A dry run has no summary, so its folder would pass for a task whose record is damaged.
+        if not self._request.starts:
+            # Such a launch has no summary, so its folder would pass for a task whose record is damaged.
             storage.remove_tree(self._history.folder_of(self.record.id))
         if self.is_released or not cleanup.release(state_dir, self.record, 0, is_own=True):
             try:

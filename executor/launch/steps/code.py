@@ -71,7 +71,7 @@ def _unpack(archive: io.BufferedIOBase, digest: str | None, folder: str) -> None
         raise Invalid(f"the archive of the job's code is damaged: {error.problem}", remedy) from error
 
 
-def _pull(launch: Launch, reference: str) -> Image:
+def pull(launch: Launch, reference: str) -> Image:
     """Pulls the image that holds the code. It goes in gpuexec's own store whatever the backend, so an agent
     fetches it once for a whole sweep."""
     from executor.images.reference import Reference
@@ -92,6 +92,7 @@ def _pull(launch: Launch, reference: str) -> Image:
             auth=job.registry_auth if own == Reference.parse(reference).registry else None,
             host_credentials=launch.may_use_host_credentials(reference),
             trusted=launch.is_trusted,
+            is_early=launch.request.only_fetches,
         )
     )
 
@@ -106,7 +107,7 @@ def _deliver(launch: Launch, code: Code, target: str) -> None:
 
         _copy(code.source, chosen_entries(code.source, code.left_out), target, owner, lambda path: path)
     elif code.image is not None:
-        _copy_unpacked(_pull(launch, code.image).layers[0], target, owner)
+        _copy_unpacked(pull(launch, code.image).layers[0], target, owner)
     else:
         path = launch.request.code_archive or (
             code.archive and launch.host_path(code.archive, writable=False)

@@ -38,6 +38,7 @@ def _find(launch: Launch, reference: str) -> Image:
             auth=launch.job.registry_auth,
             host_credentials=launch.may_use_host_credentials(reference),
             trusted=is_trusted,
+            is_early=launch.request.only_fetches,
             scratch=launch.record.scratch,
             permit_mount=None if is_trusted else partial(_permit_mount, launch, reference),
         )

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from operator import attrgetter
 
 from executor.scheduler.policy.shares import CHARGE_SECONDS
@@ -79,13 +80,20 @@ def take_turns(situation: Situation, serve: Serve, least_turn: float = 1) -> Non
                 heapq.heappush(heap, place(user, jobs[-1]))
 
 
-def in_order(situation: Situation) -> list[Waiting]:
-    """Returns the waiting jobs in the order in which they would start if there were room for all."""
-    jobs = []
+class _Enough(Exception):
+    pass
+
+
+def in_order(situation: Situation, most: float = math.inf) -> list[Waiting]:
+    """Returns the first waiting jobs, in the order in which they would start if there were room for all."""
+    jobs = list[Waiting]()
 
     def serve(job: Waiting, left: int, turn: int) -> int:
+        if len(jobs) >= most:
+            raise _Enough
         jobs.append(job)
         return left
 
-    take_turns(situation, serve, math.inf)
+    with suppress(_Enough):
+        take_turns(situation, serve, math.inf)
     return jobs

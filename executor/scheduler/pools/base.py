@@ -15,6 +15,7 @@ from executor.mesos.wire import TaskStatus
 from executor.scheduler.policy import placement
 from executor.scheduler.policy.decision import Decision
 from executor.scheduler.policy.instance import ENDING_STATES, Agent, Fate, Instance, ending_of
+from executor.scheduler.policy.placement import Demand
 from executor.scheduler.policy.situation import Machine, Situation
 from executor.scheduler.protocol import FileEntry
 from executor.scheduler.store.active import ActiveJob, Shun
@@ -104,6 +105,10 @@ class Pool(ABC):
     @abstractmethod
     def launcher(self, stored: StoredJob, job: Job) -> Launcher:
         """`job` has its secrets. The result is kept for the job's further instances."""
+
+    @abstractmethod
+    def as_prefetch(self, job: Job, machine: Machine) -> tuple[Job, Demand]:
+        """Returns a job that only fetches, made to run on that machine, and the room that it takes."""
 
     @abstractmethod
     def after_decision(self, situation: Situation, decision: Decision) -> None: ...

@@ -24,9 +24,19 @@ from executor.scheduler.pools.mesos.pool import MesosPool
 from executor.scheduler.server.accounts import entry_of
 from executor.scheduler.server.chains import Chains
 from executor.scheduler.server.line import Line
+from executor.scheduler.server.prefetcher import Prefetcher
 from executor.scheduler.store.active import ActiveJob
 from executor.scheduler.store.database import Database, Row
-from executor.scheduler.store.records import NO_LOGIN, Destination, Login, Secrets, Standing, Step, StoredJob
+from executor.scheduler.store.records import (
+    NO_LOGIN,
+    Destination,
+    Login,
+    Secrets,
+    Standing,
+    Step,
+    StoredJob,
+    folder_of,
+)
 from executor.scheduler.store.secrets import Seal
 from isolators.base import log, storage
 from isolators.errors import EXIT_USAGE, Failure, Invalid, as_failure
@@ -63,6 +73,7 @@ class Core:
         self.jobs: dict[str, ActiveJob] = {}
         self.instances_by_uid = Counter[int]()
         self.lines: dict[Destination | None, Line] = {}
+        self._prefetchers: list[Prefetcher] = []
         self.sessions: dict[str, float] = {}
         """When each job of `submit -it` was last held by a command."""
         self.being_removed = set[str]()
@@ -134,6 +145,7 @@ class Core:
                 MesosPool(self, destination, login, is_patient=is_patient) if destination else HostPool(self)
             )
             self.lines[destination] = Line(pool)
+            self._prefetchers.append(Prefetcher(self.lines[destination]))
         return self.lines[destination]
 
     def take_login(self, login: Login) -> None:
@@ -211,12 +223,16 @@ class Core:
         self.chains.note_end(job_id)
         self._wake_watchers(job_id)
 
+    def _remove_errand(self, job_id: str) -> None:
+        storage.remove_tree(folder_of(self.state_dir, job_id))
+        self.remove(job_id)
+
     def _write_step(self, job: ActiveJob, step: Step) -> None:
         self._writes.append(partial(self.database.add_step, job.id, msgspec.json.encode(step)))
         for instance in map(msgspec.structs.replace, step.instances):
             if instance.agent:
                 self._writes.append(partial(self.database.add_attempt, job.id, instance))
-            if instance.started and instance.ending and instance.ending.at and not job.stored.holds_bad_gpu:
+            if instance.started and instance.ending and instance.ending.at and not job.stored.is_errand:
                 entry = entry_of(job.stored, instance, time.time())
                 self._writes.append(partial(self.database.add_to_ledger, job.stored.account.uid, entry))
 
@@ -241,7 +257,8 @@ class Core:
     def _count_shares(self) -> None:
         held = defaultdict[str, float](float)
         for job in (job for line in self.lines.values() for job in line.pool.live.values()):
-            held[job.stored.submitter] += weight_of(job.stored.demand.needs) * len(job.progress.live)
+            if not job.stored.is_errand:
+                held[job.stored.submitter] += weight_of(job.stored.demand.needs) * len(job.progress.live)
         if held != self.shares.held:
             self.set_fact("shares", self.shares)
         self.shares.advance(time.time(), held, self.config.queue.half_life)
@@ -253,7 +270,9 @@ class Core:
                     for write in self._writes:
                         write()
                     for job in self._unsaved.values():
-                        flags = {"is_active": job.is_active, "is_dispensable": job.is_dispensable}
+                        # An errand stays active on disk, so that the next scheduler removes it if need be.
+                        is_active = job.is_active or job.stored.is_errand
+                        flags = {"is_active": is_active, "is_dispensable": job.is_dispensable}
                         self.database.update(job.id, job.standing, job.sealed, **flags)
             except Failure as failure:
                 if self.trouble is None:
@@ -270,8 +289,8 @@ class Core:
             if not job.is_active:
                 self._put_away(job)
                 self._keep_ended(job)
-                if job.stored.holds_bad_gpu:
-                    self.post(partial(self.remove, job.id))
+                if job.stored.is_errand:
+                    self.post(partial(self._remove_errand, job.id))
         self.after_saving(saved)
 
     def _end_lost_sessions(self) -> None:
@@ -308,6 +327,10 @@ class Core:
                     line.decide(self.shares, (task for each in others for task in each.running()))
                 self._collect()
         self._save()
+        # This comes after the launches, which must not wait for it.
+        for prefetcher in self._prefetchers if is_tick and not self.trouble else ():
+            with _surviving("fetch for the waiting jobs"):
+                prefetcher.tend()
         answers, self._answers = self._answers, []
         for answer in answers:
             answer()

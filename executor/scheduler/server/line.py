@@ -39,6 +39,7 @@ class Line:
     def __init__(self, pool: Pool) -> None:
         self.pool, self._board = pool, pool.board
         self.waiting: dict[str, Waiting] = {}
+        self.prefetches: dict[str, ActiveJob] = {}
         self.decided: Decided | None = None
         self._shunning = set[str]()
         self._launcher_of = lru_cache(_LAUNCHERS_KEPT)(self._make_launcher)
@@ -47,7 +48,11 @@ class Line:
         """Brings the line up to date with a job that has changed."""
         pool, stored, progress = self.pool, job.stored, job.progress
         pool.is_stale = True
-        for each, belongs in (pool.jobs, not progress.is_over), (pool.live, progress.live):
+        for each, belongs in (
+            (pool.jobs, not progress.is_over),
+            (pool.live, progress.live),
+            (self.prefetches, stored.prefetch and not progress.is_over),
+        ):
             if belongs:
                 each[job.id] = job
             else:
@@ -72,6 +77,7 @@ class Line:
 
     def forget(self, job_id: str) -> None:
         self.pool.jobs.pop(job_id, None)
+        self.prefetches.pop(job_id, None)
         self.waiting.pop(job_id, None)
         self._shunning.discard(job_id)
         self.pool.is_stale = True

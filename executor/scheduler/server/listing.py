@@ -36,6 +36,7 @@ def jobs(core: Core, uid: int | None, *, ended_too: bool) -> list[Listed]:
         return {
             job.id: _listed(job.stored, job.in_brief(time.time()), is_attached=core.is_watched(job.id))
             for job in own
+            if not job.stored.prefetch
         }
 
     active = core.ask(in_memory)
@@ -65,7 +66,8 @@ def _row(job: ActiveJob, state: str, instances: int, since: float) -> QueueRow:
 def _running(line: Line) -> Iterator[QueueRow]:
     by_job = defaultdict(list)
     for task in line.running():
-        by_job[task.job_id].append(task)
+        if task.job_id not in line.prefetches:
+            by_job[task.job_id].append(task)
     for job_id, tasks in by_job.items():
         row = _row(line.pool.jobs[job_id], "running", len(tasks), min(task.started for task in tasks))
         row.ends = ends if (ends := max(task.ends for task in tasks)) < math.inf else None
@@ -91,7 +93,7 @@ def queue(core: Core) -> list[QueueRow]:
         starts = dict(forecast(decided.situation, ordered)) if decided else {}
         placed = [job for each in ordered if (job := unfinished.pop(each.job_id, None))]
         for job in (*placed, *unfinished.values()):
-            if count := job.progress.waiting:
+            if (count := job.progress.waiting) and not job.stored.prefetch:
                 waiting.append(row := _row(job, "waiting", count, job.stored.created))
                 row.why, row.starts = line.why(job)[0], starts.get(job.id)
                 row.is_held_back = job.id not in line.waiting
@@ -103,7 +105,9 @@ def shares(core: Core, user: str | None) -> dict[str, float]:
 
     def up_to_now() -> dict[str, float]:
         (now := replace(core.shares)).advance(time.time(), {}, core.config.queue.half_life)
-        return {job.stored.submitter: 0.0 for job in core.jobs.values()} | now.used
+        return {
+            job.stored.submitter: 0.0 for job in core.jobs.values() if not job.stored.is_errand
+        } | now.used
 
     total = sum((used := core.ask(up_to_now)).values())
     return {name: used.get(name, 0) / (total or 1) for name in ([user] if user else used)}

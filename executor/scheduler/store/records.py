@@ -11,6 +11,8 @@ from executor.scheduler.policy.placement import Demand
 from executor.scheduler.policy.progress import Progress
 from isolators.edits import User
 
+OWN_USER = "gpuexec"
+"""The submitter of the jobs that the scheduler itself makes."""
 _MOST_INSTANCES_NAMED = 10
 
 
@@ -79,6 +81,14 @@ class Surroundings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     umask: int = 0o022
 
 
+class Prefetch(Struct, frozen=True):
+    """What a prefetch is for: the waiting job, the agent, and a key for all that is to be fetched."""
+
+    job_id: str
+    agent_id: str
+    key: str
+
+
 class StoredJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """All that the scheduler needs of a job until it launches it. It never changes.
 
@@ -119,8 +129,15 @@ class StoredJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether the scheduler itself has put the job's code where `code.archive` says."""
     holds_bad_gpu: str | None = None
     """For a placeholder, which the scheduler itself has made, what was wrong with the GPU."""
+    prefetch: Prefetch | None = None
     resumes_by_name: bool = True
     """Whether checkpoints go by the job's name. A job that an older gpuexec stored has them in JOB-ID/N."""
+
+    @property
+    def is_errand(self) -> bool:
+        """Whether the scheduler itself has made the job. Nobody is charged for it, and it leaves no
+        record."""
+        return bool(self.holds_bad_gpu or self.prefetch)
 
     @property
     def longest_run(self) -> float:

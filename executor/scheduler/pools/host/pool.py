@@ -20,7 +20,7 @@ from executor.results.room import shortage
 from executor.scheduler.policy.amounts import Amounts, minus, rounded_down
 from executor.scheduler.policy.decision import Decision
 from executor.scheduler.policy.instance import Agent, Fate, Instance, task_id_of
-from executor.scheduler.policy.placement import HOST, SOME_GPUS, Room
+from executor.scheduler.policy.placement import HOST, SOME_GPUS, Demand, Room
 from executor.scheduler.policy.situation import LOW, Machine, Situation, Waiting
 from executor.scheduler.pools.base import Board, Launcher, Pool
 from executor.scheduler.pools.host import demand
@@ -242,6 +242,7 @@ class HostPool(Pool):
                     path=stored.surroundings.variables.get("PATH"),
                     visible_gpus=None if choices is None else list(choices),
                     checkpoint=checkpoint,
+                    only_fetches=stored.prefetch is not None,
                     code_archive=job.project.archive if job.project and stored.has_own_archive else None,
                     submitter=stored.account if stored.is_confined else None,
                 )
@@ -252,6 +253,9 @@ class HostPool(Pool):
                 self.board.when_saved(partial(self._new_task(active, task_id).start, orders))
 
         return launch
+
+    def as_prefetch(self, job: Job, machine: Machine) -> tuple[Job, Demand]:
+        return job, Demand({"places": 1})
 
     def _promise_to(self, first: Waiting, can_wait: bool) -> None:
         """Keeps GPUs from `run` for the first job that waits: all that suit it, if too few are unheld."""

@@ -61,6 +61,7 @@ class Orders(msgspec.Struct, kw_only=True):
     """The UUIDs of the only GPUs that suit the job, or None if all do."""
     checkpoint: Checkpoint | None = None
     code_archive: str | None = None
+    only_fetches: bool = False
     submitter: User | None = None
     """Is set if the job must have no more rights than this user."""
 
@@ -103,6 +104,7 @@ def _request(orders: Orders) -> TaskRequest:
         # The scheduler has counted the GPUs as free. If a `run` was quicker, the task is next after it.
         wait=LONGEST_SECONDS,
         config_flags=orders.config,
+        only_fetches=orders.only_fetches,
     )
 
 

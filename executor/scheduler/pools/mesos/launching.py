@@ -9,7 +9,7 @@ from typing import Any
 
 from executor.job.model import Job
 from executor.mesos.gpu_shares import gpu_of
-from executor.mesos.owner import BAD_GPU, OWN_RIGHTS, SUBMITTER
+from executor.mesos.owner import BAD_GPU, OWN_RIGHTS, PREFETCH, SUBMITTER
 from executor.mesos.wire import Label, Labels
 from executor.scheduler.policy.instance import Agent, task_id_of
 from executor.scheduler.pools.mesos.api.wire import Offer
@@ -33,6 +33,8 @@ def builder_for(stored: StoredJob, job: Job) -> TaskBuilder:
         labels.append(Label(OWN_RIGHTS, "true"))
     if stored.holds_bad_gpu:
         labels.append(Label(BAD_GPU, stored.holds_bad_gpu))
+    if stored.prefetch:
+        labels.append(Label(PREFETCH, stored.prefetch.job_id))
     return TaskBuilder(job, stored.deployment, labels=Labels(tuple(labels)), stored=stored)
 
 

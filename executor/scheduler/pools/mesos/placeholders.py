@@ -21,12 +21,11 @@ from executor.scheduler.policy.instance import Agent, State
 from executor.scheduler.policy.situation import Machine
 from executor.scheduler.pools.mesos.task_builder import demand_of
 from executor.scheduler.store.active import ActiveJob
-from executor.scheduler.store.records import StoredJob
+from executor.scheduler.store.records import OWN_USER, StoredJob
 from isolators.base import storage
 from isolators.edits import User
 from isolators.errors import brief
 
-_USER = "gpuexec"
 # The GPUs of this long ago may not have been granted yet, so a further fault on that agent is no news.
 _SETTLE_SECONDS = 10.0
 
@@ -50,7 +49,7 @@ class Placeholders:
             name=job.name,
             created=time.time(),
             stamp=0,
-            submitter=_USER,
+            submitter=OWN_USER,
             account=User(os.geteuid(), os.getegid()),
             priority="high",
             instances=gpus,

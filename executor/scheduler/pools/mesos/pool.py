@@ -14,6 +14,7 @@ import msgspec
 from executor.job.model import Job
 from executor.scheduler.policy.decision import Decision
 from executor.scheduler.policy.instance import Instance
+from executor.scheduler.policy.placement import Demand
 from executor.scheduler.policy.situation import Machine, Situation
 from executor.scheduler.pools.base import SHUN_SECONDS, Board, Launcher, Pool
 from executor.scheduler.pools.mesos import launching, locality
@@ -24,11 +25,13 @@ from executor.scheduler.pools.mesos.framework import Birth, Framework
 from executor.scheduler.pools.mesos.offers import Lot, OfferBook
 from executor.scheduler.pools.mesos.placeholders import Placeholders, without_bad_gpus
 from executor.scheduler.pools.mesos.resending import Revivals
+from executor.scheduler.pools.mesos.task_builder import demand_of
 from executor.scheduler.pools.mesos.tracking import Tracker, end_as_removed
 from executor.scheduler.store.active import ActiveJob, Shun
 from executor.scheduler.store.records import Destination, Login, StoredJob
 from isolators.base import log, storage
 from isolators.base.caller import caller
+from isolators.base.units import Size
 from isolators.errors import Failure
 
 # Mesos's guide for frameworks asks for long filters. An agent is still offered again when more of it comes
@@ -38,6 +41,7 @@ _FILTERS = {"refuse_seconds": 3600}
 # what both need, one outlasts the other.
 _HOLD_SECONDS = 1.5, 3.0
 _PLACEHOLDERS_LEAD_SECONDS = 3.0
+_PREFETCH_MEMORY = Size(512 << 20)
 _LISTING_SECONDS, _RESUBSCRIBE_SECONDS, _CLOSE_SECONDS = 3.0, 10.0, 5.0
 
 
@@ -289,6 +293,11 @@ class MesosPool(Pool):
                 self._launches[task["agent_id"]["value"]].append(task)
 
         return launch
+
+    def as_prefetch(self, job: Job, machine: Machine) -> tuple[Job, Demand]:
+        here = f"hostname={machine.room.attributes['hostname']}"
+        job = msgspec.structs.replace(job, memory=_PREFETCH_MEMORY, constraints=(here,))
+        return job, demand_of(job)
 
     def _answer_offers(self, framework: Framework, decision: Decision) -> None:
         for agent_id, lot in self._lots.items():

@@ -91,9 +91,9 @@ class Tracker:
             self._end_waiting_jobs_if_all_are_gone()
             return
         self._is_in_doubt = False
-        if self._pool.hear(job, status):
+        if fate := self._pool.hear(job, status):
             self._book.note_use(instance.agent.id, job.stored.demand.needs, time.monotonic(), has_ended=True)
-        elif instance.has_run and job.stored.demand.image:
+        if (instance.has_run or fate is Fate.FINISHED) and job.stored.demand.image:
             self._book.images[instance.agent.id].add(job.stored.demand.image)
 
     def on_update(self, status: TaskStatus) -> None:
