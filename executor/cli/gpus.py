@@ -70,10 +70,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _print(entries: list[dict[str, Any]]) -> None:
     def use(entry: dict[str, Any]) -> str:
         if shares := entry["shares"]:
-            left = Size(max(entry["memory"] - sum(share["memory"] for share in shares), 0))
+            left, other = Size(entry["left_to_share"]), entry["occupied_by"]
             promised = f", which is promised to {entry['promised_to']}" if entry["promised_to"] else ""
             holders = ", ".join(f"{share['holder']} {Size(share['memory'])}" for share in shares)
-            return f"shared, with {left} left{promised}: {holders}"
+            return f"shared, with {left} left{promised}: {holders}" + (f"; also {other}" if other else "")
         words = {
             "occupied": f"occupied by {entry['occupied_by']}",
             "promised": f"promised to {entry['promised_to']}",
@@ -213,6 +213,7 @@ def main(args: argparse.Namespace) -> int:
     if args.docker_config:
         print_json(daemon_config(leasable, Installation.current(args.config)))
         return 0
+    grant.look_for_occupants(found.gpus, state_dir, driver.nvml, only_shared=True)
     entries = gpu_listing.entries(found.gpus, leasable, state_dir)
     if args.json:
         print_json({"driver": driver.version, "cuda": found.cuda_version, "gpus": entries})

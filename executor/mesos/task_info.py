@@ -406,7 +406,7 @@ def _as_invalid() -> Iterator[None]:
 
 def _placeholder(task: wire.TaskInfo, context: ExecutorContext) -> ParsedTask:
     """Nothing of the framework's runs in a placeholder, so the policy has nothing to judge."""
-    request = request_for(Job(command=("/bin/sh", "-c", ":")), task, context, SANDBOX_PATH)
+    request = request_for(Job(name="bad-gpu", command=("/bin/sh", "-c", ":")), task, context, SANDBOX_PATH)
     request = replace(
         request, is_placeholder=True, confinement=None, rootfs=None, killing_check=None, reported_check=None
     )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from isolators.gpu import allocator
 from isolators.gpu.inventory import occupancy, topology
@@ -39,7 +39,12 @@ def entries(gpus: list[Gpu], leasable: Sequence[Gpu], state_dir: str) -> list[di
     def entry_of(gpu: Gpu) -> dict[str, Any]:
         unfit = None if gpu.mig_enabled else allocator.objection(replace(gpu, drained=None), lambda _: None)
         ends = ((link, {link.first, link.second}) for link in links)
-        found = None if gpu.uuid in holders else noted.get(gpu.uuid)
+        found, left = noted.get(gpu.uuid), None
+        if shared := sum(each.memory for each in every_lease if gpu.uuid in each.held):
+            left = max(gpu.memory - max(shared, found.memory if found else 0), 0)
+            found = found and found.of_strangers
+        elif gpu.uuid in holders:
+            found = None
         entry = {
             "id": gpu.label,
             **{
@@ -59,9 +64,13 @@ def entries(gpus: list[Gpu], leasable: Sequence[Gpu], state_dir: str) -> list[di
                 for each in every_lease
                 if each.memory and gpu.uuid in each.held
             ],
+            "left_to_share": left,
             "promised_to": promises.get(gpu.uuid),
             "occupied_by": str(found) if found else None,
-            "occupants": list(map(asdict, found.occupants)) if found else [],
+            "occupants": [
+                {key: getattr(each, key) for key in ("pid", "user", "name", "memory")}
+                for each in (found.occupants if found else ())
+            ],
             "fault": gpu.fault or (unfit.problem if unfit else None),
             "links": {
                 (pair - {gpu.uuid}).pop(): _connection(link) for link, pair in ends if gpu.uuid in pair

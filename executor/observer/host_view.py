@@ -1,5 +1,6 @@
 """Makes the data of the host's page. This reads files, so the server calls it in a thread."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -74,7 +75,8 @@ def host(
         leased = {lease.task_id for lease in leases if gpu["uuid"] in lease.held}
         holders = [row for row in live if row.id in leased]
         share_use = [_use_of_share(share, catalog, now) for share in gpu["shares"]]
-        if any(use["memory_used"] is None for use in share_use):
+        # The shares' samples add up to the GPU's use only if all are known, and nothing else is on it.
+        if share_use and (gpu["occupied_by"] or any(use["memory_used"] is None for use in share_use)):
             latest = None
         quiet = 0.0
         if latest and holders:
@@ -91,6 +93,7 @@ def host(
     facts = "driver", "cuda", "links", "trouble", "config_trouble", "expects_driver", "is_current"
     return {key: getattr(found, key) for key in facts} | {
         "gpus": gpus,
+        "is_roots": os.geteuid() == 0,
         "at": [since + index * step for index in range(series.STEPS)],
         "tasks": live,
         "waiting": sum(row.state == "waiting" for row in live),

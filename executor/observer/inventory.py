@@ -62,6 +62,7 @@ def _read(settings: GpuSettings, state_dir: str, *, asks_afresh: bool) -> HostGp
         found = grant.take_inventory(
             settings, state_dir, driver, afresh=lambda gpu: asks_afresh and gpu.uuid not in left_alone
         )
+        grant.look_for_occupants(found.gpus, state_dir, driver.nvml, only_shared=True)
     except (Failure, OSError) as error:
         return HostGpus(
             driver=(version := kernel.loaded_version()),

@@ -34,6 +34,7 @@ from executor.observer.catalog import Catalog
 from executor.observer.inventory import HostGpus, Trouble
 from executor.observer.usage_view import Period
 from executor.observer.watch import Watch
+from executor.scheduler.protocol import Away
 from executor.state.history import Summary
 from isolators.base.units import Size
 from isolators.errors import EXIT_USAGE, Invalid, one_line
@@ -285,6 +286,9 @@ class Routes:
 
     async def usage_csv(self, request: web.Request) -> web.Response:
         report = await self._watch.usage(period := _period(request))
+        if report["lacking"]:
+            # A file cannot carry the page's warning.
+            raise Away(report["lacking"], "")
         body = usage.as_csv(period.by, report["rows"]).encode()
         return web.Response(body=body, headers=_attachment("gpu-hours.csv"))
 

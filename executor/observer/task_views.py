@@ -2,6 +2,7 @@
 calls them in threads."""
 
 import math
+import os
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -54,6 +55,7 @@ def tasks(catalog: Catalog, search: Search, page: int) -> dict[str, Any]:
         "tasks": list(map(catalog.in_full, chosen[(page - 1) * PAGE_ROWS : page * PAGE_ROWS])),
         "counts": {name: sum(map(test, rows)) for name, test in FILTERS.items()},
         "known": known,
+        "is_roots": os.geteuid() == 0,
         "is_cut": is_cut,
         "page": page,
         "pages": pages,

@@ -27,22 +27,22 @@ class Period(Struct):
     zone: int
 
 
-def _of_schedulers(state_dir: str, since: float) -> Iterator[Entry]:
+def _of_schedulers(state_dir: str, since: float, lacking: list[str]) -> Iterator[Entry]:
     from executor.handles.job import onlooker, overview
 
     try:
         with onlooker.schedulers(state_dir) as schedulers:
             yield from overview.ledger_of(schedulers, max(since, 0))
     except Failure as failure:
-        log.warning("jobs that ran on other hosts may not be counted: %s", failure)
+        lacking.append(f"the scheduler's jobs may not all be counted: {failure}")
 
 
 def report(state_dir: str, period: Period) -> dict[str, Any]:
     """Sums a period's hours by group and over time. `warnings` says what could not be counted."""
-    ledger, warnings = Ledger(state_dir), list[str]()
+    ledger, warnings, lacking = Ledger(state_dir), list[str](), list[str]()
     hours = usage.Report(period.by, period.since, period.until)
     timeline = usage.Timeline(period.since, min(period.until, time.time()), period.zone * 60)
-    elsewhere = _of_schedulers(state_dir, period.since) if may_have_jobs(_LOCAL) else None
+    elsewhere = _of_schedulers(state_dir, period.since, lacking) if may_have_jobs(_LOCAL) else None
     with log.shown_by(warnings.append):
         for entry in usage.with_this_hosts(ledger, state_dir, period.since, elsewhere or ()):
             hours.add(entry)
@@ -51,7 +51,8 @@ def report(state_dir: str, period: Period) -> dict[str, Any]:
     return {
         "rows": hours.rows(),
         "total": hours.total,
-        "warnings": [line.removeprefix("gpuexec: warning: ") for line in warnings],
+        "warnings": [line.removeprefix("gpuexec: warning: ") for line in warnings] + lacking,
+        "lacking": "; ".join(lacking),
         "has_scheduler": elsewhere is not None,
         "at": timeline.starts,
         "step": timeline.step,

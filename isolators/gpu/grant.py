@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from isolators.base import log
 from isolators.base.child import wait_readable
+from isolators.base.units import LONGEST_SECONDS
 from isolators.errors import Cause, Failure
 from isolators.gpu import allocator, devices
 from isolators.gpu.callers_gpus import CallersGpus
@@ -19,7 +20,7 @@ from isolators.gpu.inventory import gpu_list, kernel, occupancy, topology
 from isolators.gpu.model import Gpu, Inventory, Link
 from isolators.gpu.request import GpuRequest
 from isolators.gpu.settings import GpuSettings, Leasable
-from isolators.leasing.leases import Busy, Leases
+from isolators.leasing.leases import Busy, Leases, shares_in
 from isolators.leasing.record import Tenant
 
 # How often a waiting task looks for a holder that was killed along with its guard. A lease that is released
@@ -80,6 +81,18 @@ def worth_asking_again(claim: Claim, found: Inventory, settings: GpuSettings, st
     return found.in_doubt & {gpu.index for gpu in leasable}
 
 
+def look_for_occupants(
+    gpus: Sequence[Gpu], state_dir: str, library: str, *, only_shared: bool = False
+) -> None:
+    """Brings the notes up to date on what else is on the GPUs that a task could still have, or have a share
+    of."""
+    leases = Leases(state_dir).of_all_users()
+    shares, held = shares_in(leases), {uuid for lease in leases for uuid in lease.held}
+    usable = (gpu for gpu in gpus if not (gpu.fault or gpu.mig_enabled))
+    open_ones = [gpu for gpu in usable if gpu.uuid in shares or not (only_shared or gpu.uuid in held)]
+    occupancy.look(occupancy.suspects(open_ones, state_dir), state_dir, library, shares)
+
+
 def _occupied(gpus: Sequence[Gpu], claim: Claim, state_dir: str, library: str) -> dict[str, str]:
     """Says what is in each of these GPUs that another's process occupies, or has left memory in.
 
@@ -87,11 +100,12 @@ def _occupied(gpus: Sequence[Gpu], claim: Claim, state_dir: str, library: str) -
     the memory for this task's share."""
     if not (gpus := occupancy.suspects(gpus, state_dir)):
         return {}
-    others = (lease for lease in Leases(state_dir).of_all_users() if lease.task_id != claim.task_id)
+    others = [lease for lease in Leases(state_dir).of_all_users() if lease.task_id != claim.task_id]
     held = {uuid for lease in others for uuid in lease.held}
-    found = occupancy.look([gpu for gpu in gpus if claim.memory or gpu.uuid not in held], state_dir, library)
+    asked = [gpu for gpu in gpus if claim.memory or gpu.uuid not in held]
+    found = occupancy.look(asked, state_dir, library, shares_in(others))
     return {
-        gpu.uuid: f"occupied by {what}"
+        gpu.uuid: f"occupied by {(gpu.uuid in held and what.of_strangers) or what}"
         for gpu in gpus
         if (what := found.get(gpu.uuid)) and (gpu.uuid not in held or what.memory + claim.memory > gpu.memory)
     }
@@ -235,7 +249,8 @@ def lease_free(
             if (left := deadline - time.monotonic()) <= 0:
                 raise Busy(f"after waiting {wait:g} s, {busy.problem}", "Try a longer --wait.") from busy
             if not announced:
-                log.warning("waiting up to %g s: %s", wait, busy.problem)
+                limit = f" up to {wait:g} s" if wait < LONGEST_SECONDS else ""
+                log.warning("waiting%s: %s", limit, busy.problem)
                 announced = True
         if wait_readable(changes, min(left, _OCCUPANT_SECONDS if search.occupied else _RECOVERY_SECONDS)):
             os.read(changes, 1 << 16)

@@ -15,6 +15,7 @@ def start(host, rootfs, share, *steps):
     argv = (
         "gpuexec",
         "run",
+        "-i",
         f"--image={rootfs}",
         f"--gpu-memory={share}",
         "--",
@@ -149,6 +150,21 @@ def test_a_share_passes_over_a_shared_gpu_whose_memory_a_stranger_has_taken(boot
     first.communicate("\n")
 
 
+def test_the_queue_and_the_listing_count_a_strangers_memory_on_a_shared_gpu(boot, rootfs):
+    team = Team(host := boot(gpus=1), rootfs)
+    team.detach(team.bob, "first", "echo first >>/w/order; exec allocate 1g sleep=600", "--gpu-memory=8g")
+    team.wait_for_starts(1), host.occupy_gpu(0, "20g")
+    [gpu] = host.json("gpus")["gpus"]
+    assert [each["memory"] >> 30 for each in gpu["occupants"]] == [20] and gpu["left_to_share"] <= 20 << 30
+    assert "; also root's" in host.output("gpuexec", "gpus")
+    large = team.quick(team.ann, "large", "--gpu-memory=22g")
+    team.wait_for_reason("large", "GPU 0 is occupied")
+    host.output("gpuexec-sim", "vacate", "0")
+    assert team.succeed(large)
+    [gpu] = host.json("gpus")["gpus"]
+    assert (gpu["occupants"], gpu["left_to_share"]) == ([], 32 << 30)
+
+
 def test_a_task_that_asks_for_mps_is_the_real_daemons_client_or_is_refused(boot, rootfs):
     host, image = boot(gpus=1, **real_cuda()), cuda_rootfs(rootfs)
     host.configure('gpu.mps_folder = "/run/nvidia-mps"')
@@ -159,6 +175,7 @@ def test_a_task_that_asks_for_mps_is_the_real_daemons_client_or_is_refused(boot,
     argv = (
         "gpuexec",
         "run",
+        "-i",
         f"--image={image}",
         *asks,
         "--ipc=host",

@@ -20,16 +20,8 @@ def slurm(boot_for_module):
     [("all", ["/dev/nvidia0 /dev/nvidia1\n"] * 2), ("1", ["/dev/nvidia0\n", "/dev/nvidia1\n"])],
 )
 def test_ranks_run_together_on_all_the_gpus_or_on_one_each(slurm, rootfs, gpus, seen):
-    script = (
-        "gpuexec",
-        "run",
-        f"--gpus={gpus}",
-        f"--image={rootfs}",
-        "--",
-        "sh",
-        "-c",
-        "echo /dev/nvidia?; read _",
-    )
+    script = "gpuexec", "run", "-i", f"--gpus={gpus}", f"--image={rootfs}"
+    script += "--", "sh", "-c", "echo /dev/nvidia?; read _"
     step = slurm.spawn(
         "srun", "--ntasks=2", "--gres=gpu:2", *script, stdin=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -45,18 +37,8 @@ def test_a_step_holds_its_gpus_until_its_last_rank_ends_and_a_late_rank_passes_t
     host = boot()
 
     def start(env, *flags):
-        argv = (
-            "gpuexec",
-            "run",
-            "--gpus=all",
-            f"--image={rootfs}",
-            *flags,
-            "--",
-            "sh",
-            "-c",
-            "echo up; read _",
-        )
-        return host.spawn(*argv, env=env, stdin=subprocess.PIPE)
+        argv = "gpuexec", "run", "-i", "--gpus=all", f"--image={rootfs}", *flags
+        return host.spawn(*argv, "--", "sh", "-c", "echo up; read _", env=env, stdin=subprocess.PIPE)
 
     first = start(RANK)
     assert first.stdout.readline() == "up\n"

@@ -119,7 +119,9 @@ def test_usage_covers_the_jobs_that_ran_elsewhere(team, opened, folder):
     expect(link(page, "far")).to_be_visible()
     team.kill()
     page.reload()
-    expect(page.locator(".notices")).to_contain_text("Jobs that ran on other hosts may not be counted")
+    expect(page.locator(".notices")).to_contain_text("The scheduler's jobs may not all be counted")
+    expect(page.locator("main")).to_contain_text("No task could be counted")
+    assert page.request.get(f"{page.observer.origin}/usage.csv").status == 503
 
 
 def test_the_pages_data_is_that_of_the_commands_on_a_busy_host_with_faults(team, opened, rootfs):

@@ -28,7 +28,7 @@ def used(job=None, **request):
 
 
 def test_every_file_of_a_step_is_in_the_list():
-    assert sorted(planned()) == sorted(FILES)
+    assert sorted(planned() | planned(only_fetches=True)) == sorted(FILES)
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -9,6 +9,7 @@ from executor.scheduler.policy.decision import decide
 from executor.scheduler.policy.order import in_order
 from executor.scheduler.policy.outlook import Reasons, forecast
 from executor.scheduler.policy.placement import Room
+from executor.scheduler.policy.prefetching import likely_places
 from executor.scheduler.policy.shares import Shares
 from executor.scheduler.policy.situation import Machine, Situation
 
@@ -206,3 +207,24 @@ def test_one_users_limit_does_not_put_off_the_forecast_for_another():
     running = [on("m0", Job("mine", deadline=100)), on("m0", Job("theirs", "cy", gpus=3, deadline=20))]
     state = situation([Job("a"), Job("b", "bob")], running, shares={"bob": 5000}, limits={"ann": 1})
     assert starts_told(state) == {"b": 20, "a": 100}
+
+
+def fetched_ahead(state, most=4):
+    """Each job's image is the first letter of its name."""
+    return list(likely_places(state, decide(state), lambda job: job.job_id[0], most))
+
+
+def test_images_are_fetched_to_where_tasks_end_first_and_to_one_agent_more():
+    ends = {"m0": 300, "m1": 100, "m2": 200, "m3": 400}
+    running = [on(agent, Job(agent, "cy", 0, gpus=4))._replace(ends=end) for agent, end in ends.items()]
+    state = situation([Job("b", "ann", 2, gpus=4), Job("a", "ann", 1, gpus=4)], running, gpus=[4] * 4)
+    assert fetched_ahead(state) == [("m1", "a"), ("m2", "a"), ("m2", "b"), ("m0", "b")]
+    assert fetched_ahead(state, most=1) == [("m1", "a"), ("m2", "a"), ("m0", "b")]
+    assert not fetched_ahead(state, most=0)
+
+
+def test_nothing_is_fetched_for_a_job_that_starts_or_to_an_agent_that_is_too_small():
+    jobs = [Job("now", "ann", 1), Job("large", "ann", 2, gpus=8), Job("larger", "ann", 3, gpus=16)]
+    assert fetched_ahead(situation(jobs, [on("m1", Job("old", "cy", 0, gpus=8))], gpus=[4, 8])) == [
+        ("m1", "l")
+    ]

@@ -105,3 +105,7 @@ export const taskTable = (tasks) =>
     tasks.some((task) => task.size != null) && ["Keeps", (task) => bytes(task.size), "wide number"],
     ["Began", (task) => since(task.created), "wide number soft"],
   ].filter(Boolean), tasks, (task) => task.id);
+
+/** Stands in for an empty list of tasks. An observer that is not root's sees only its user's own. */
+export const noTasks = (isRoots, title) => (isRoots ? empty(title, prose("Start a task with `gpuexec run --gpus 1 -- nvidia-smi`, and it appears here."))
+  : empty("You have no task of your own here", "Only root's observer shows other users' tasks, and those that the team's scheduler runs. Your jobs are in ", h("a", { href: "/queue" }, "the queue"), "."));

@@ -73,6 +73,8 @@ def _running(line: Line) -> Iterator[QueueRow]:
         row.ends = ends if (ends := max(task.ends for task in tasks)) < math.inf else None
         if why := line.pool.jobs[job_id].stored.holds_bad_gpu:
             row.why = f"it keeps a bad GPU from other jobs: {why}"
+        elif not any(each.started for each in line.pool.jobs[job_id].progress.live.values()):
+            row.why = "it is being launched"
         elif leaving := sum(task.is_leaving for task in tasks):
             row.why = "it is stopping" if leaving == len(tasks) else f"{leaving} of its tasks are stopping"
         yield row
@@ -122,7 +124,7 @@ def ledger(core: Core, uid: int | None, since: float, after: int) -> list[tuple[
             for line in core.lines.values()
             for job in line.pool.live.values()
             for instance in job.progress.live.values()
-            if instance.started and uid in (None, job.stored.account.uid)
+            if instance.started and not job.stored.is_errand and uid in (None, job.stored.account.uid)
         ]
 
     return core.ask(unended) if after < 0 else core.database.ledger(uid, since, after, _LEDGER_PAGE)

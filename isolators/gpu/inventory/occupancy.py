@@ -6,7 +6,7 @@ a process outside gpuexec that may be using CUDA, or a note that NVML has found 
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -32,6 +32,8 @@ class Occupant(Struct, frozen=True):
     user: str | None
     name: str | None
     memory: int | None
+    in_container: bool = False
+    """Whether the process has a PID namespace below the caller's, as every task's has."""
 
 
 class Occupancy(storage.Record):
@@ -45,6 +47,12 @@ class Occupancy(storage.Record):
     @property
     def memory(self) -> int:
         return self.leftover + sum(each.memory or 0 for each in self.occupants)
+
+    @property
+    def of_strangers(self) -> "Occupancy | None":
+        """Leaves out the processes that may be those of the GPU's own holders."""
+        strangers = [each for each in self.occupants if not each.in_container]
+        return Occupancy(uuid=self.uuid, occupants=strangers) if strangers else None
 
     def __str__(self) -> str:
         if not self.occupants:
@@ -105,14 +113,20 @@ def suspects(gpus: Sequence[Gpu], state_dir: str) -> Sequence[Gpu]:
     return [gpu for gpu in gpus if gpu.uuid in noted]
 
 
-def look(gpus: Sequence[Gpu], state_dir: str, library: str) -> dict[str, Occupancy]:
-    """Asks NVML what occupies each of these GPUs, and returns that by UUID."""
+def look(
+    gpus: Sequence[Gpu], state_dir: str, library: str, shares: Mapping[str, int]
+) -> dict[str, Occupancy]:
+    """Asks NVML what occupies each of these GPUs, and returns that by UUID.
+
+    `shares` are the bytes that tasks hold of each GPU. What those may account for is not noted, because the
+    note would outlast them."""
     if not gpus:
         return {}
     from isolators.gpu.inventory import processes
 
     notes, answers = Notes(state_dir), processes.ask(library, gpus, _PATIENCE)
     for uuid, found in answers.items():
-        notes.update(uuid, found)
+        is_theirs = found and uuid in shares and found.memory <= shares[uuid] and not found.of_strangers
+        notes.update(uuid, None if is_theirs else found)
     latest = notes.all() | answers
     return {gpu.uuid: found for gpu in gpus if (found := latest.get(gpu.uuid))}

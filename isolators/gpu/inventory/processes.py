@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -48,7 +49,8 @@ def _occupant(pid: int, memory: int | None) -> Occupant:
         user = str(uid := os.stat(f"/proc/{pid}").st_uid)
         name = one_line(storage.read_text(f"/proc/{pid}/comm").removesuffix("\n"))
         user = pwd.getpwuid(uid).pw_name
-    return Occupant(pid, user, name, memory)
+    is_nested = re.search(r"^NSpid:\s+\d+\s+\d", storage.read_text(f"/proc/{pid}/status"), re.MULTILINE)
+    return Occupant(pid, user, name, memory, bool(is_nested))
 
 
 def occupancy_of(gpu: Gpu) -> Occupancy | None:

@@ -3,7 +3,7 @@ import { ask, query, taskPath } from "../address.js";
 import { chart, legend } from "../chart.js";
 import { h } from "../dom.js";
 import { NONE, ago, bytes, count, percent, sentence, sum, visible } from "../format.js";
-import { card, choices, empty, gpuState, heading, idlePill, nameOf, notice, pill, prose, since, stat, taskTable, userOf } from "../parts.js";
+import { card, choices, empty, gpuState, heading, idlePill, nameOf, noTasks, notice, pill, prose, since, stat, taskTable, userOf } from "../parts.js";
 
 const RANGES = { 300: "5m", 900: "15m", 3600: "1h", 21600: "6h", 86400: "24h" };
 const USE = { label: "Utilisation", colour: "accent", format: percent };
@@ -14,14 +14,13 @@ const MOST_TASKS = 20;
 
 const taskAndUser = (task) => [h("a.name", { href: taskPath(task.id) }, nameOf(task)), h("span.soft", ` · ${userOf(task)}`)];
 
-function shares({ shares, share_use, memory }, tasks) {
+function shares({ shares, share_use, left_to_share, occupants }, tasks) {
   const line = (share, { utilization, memory_used: used }) => {
     const task = tasks.find(({ id }) => id === share.task_id);
     return h(".share", { key: share.task_id }, h(".line", task ? taskAndUser(task) : prose(share.holder)),
       h(".soft.small", used == null ? `${bytes(share.memory)}, use not known` : `${bytes(used)} of ${bytes(share.memory)} · ${percent(utilization)}`));
   };
-  const left = Math.max(memory - sum(shares.map((share) => share.memory)), 0);
-  return [shares.map((share, index) => line(share, share_use[index])), h(".soft.small", `${bytes(left)} left to share`)];
+  return [shares.map((share, index) => line(share, share_use[index])), occupants.map(occupant), h(".soft.small", `${bytes(left_to_share)} left to share`)];
 }
 
 const occupant = ({ pid, user, name, memory }) =>
@@ -66,7 +65,7 @@ function stats({ gpus, waiting, is_current, config_trouble }) {
 }
 
 function faultNotice(gpu) {
-  const victims = gpu.victims.map((task) => h("span", "It failed under ", taskAndUser(task)));
+  const victims = gpu.victims.map((task) => h("span", "The fault came under ", taskAndUser(task)));
   return notice("bad", `GPU ${gpu.id} is out of use: ${gpu.fault}`, [...victims, gpu.remedy]);
 }
 
@@ -117,7 +116,7 @@ export async function hostPage() {
       notices(host),
       gpus.length ? [stats(host), h(".gpus", { key: "gpus" }, gpus.map((gpu) => gpuCard(gpu, host)))]
         : h(".card", { key: "none" }, host.is_pending ? empty("Looking for GPUs…") : empty("No GPU is usable here", prose("Tasks that need none still run. To try gpuexec with simulated GPUs, start it under `gpuexec simulate`."))),
-      card("Live tasks", more, tasks.length ? taskTable(tasks.slice(0, MOST_TASKS)) : empty("Nothing is running", prose("Start a task with `gpuexec run --gpus 1 -- nvidia-smi`, and it appears here."))),
+      card("Live tasks", more, tasks.length ? taskTable(tasks.slice(0, MOST_TASKS)) : noTasks(host.is_roots, "Nothing is running")),
       h(".columns", { key: "columns" }, health(host.doctor), topology(host)),
     ],
   };

@@ -19,9 +19,14 @@ const BLAME = {
   unknown: "Its container has ended",
 };
 
-function verdict({ row }) {
+const SILENT_SECONDS = 60;
+
+function verdict({ row, is_sampled }) {
   if (row.state === "unkillable") return notice("bad", "a process of it cannot be killed", "Its GPUs stay held until that ends. Look in `dmesg`.");
   if (row.idle_seconds != null) return notice("warn", `its GPUs have been idle for ${duration(Math.round(row.idle_seconds))}`);
+  if (row.state === "running" && row.gpus.length && !is_sampled && row.seconds > SILENT_SECONDS) {
+    return notice("warn", "its use is not being measured", "Its supervisor or its GPU may not be answering. `gpuexec ps` tells which.");
+  }
   if (row.ended == null) return null;
   if (row.missing && row.state === "finished") return notice("bad", "it finished, but its results are missing", sentence(row.missing));
   const title = BLAME[row.cause] ?? (row.state === "finished" ? "It finished" : `It failed with exit code ${row.exit_code}`);
@@ -31,9 +36,10 @@ function verdict({ row }) {
 function stats({ row, entry, series, is_sampled }) {
   const usage = entry?.usage ?? { gpus: [] }, held = (row.seconds * row.gpu_count) / 3600, isLive = row.ended == null;
   const latest = (values) => (isLive && is_sampled ? values.at(-1) : null), cpus = latest(series.cpus), memory = latest(series.memory);
+  const unmeasured = isLive ? 0 : Math.max(0, ...usage.gpus.map((gpu) => gpu.unmeasured_seconds ?? 0));
   return h(".stats",
     stat(isLive ? "Running for" : "Ran for", duration(row.seconds), usage.estimated ? "at a guess: nobody saw it end" : entry?.started ? `launched in ${duration(entry.started - row.created)}` : isLive ? "it is being launched" : ""),
-    stat(isLive ? "GPU use now" : "Mean GPU use", percent(row.utilization), row.gpus.length ? `${count(row.gpu_count, "GPU")}, ${hours(held)} GPU-hours held` : "it has no GPU"),
+    stat(isLive ? "GPU use now" : "Mean GPU use", percent(row.utilization), row.gpus.length ? `${count(row.gpu_count, "GPU")}, ${hours(held)} GPU-hours held${unmeasured >= 1 ? `; ${duration(unmeasured)} not measured` : ""}` : isLive && !entry?.started ? "it has no GPU yet" : "it has no GPU"),
     cpus == null ? stat("CPU time", duration(usage.cpu_seconds), "over all of its processes") : stat("CPUs in use", cpus.toFixed(2), usage.cpu_seconds == null ? "now" : `${duration(usage.cpu_seconds)} in all`),
     memory == null ? stat("Peak memory", bytes(usage.peak_memory), row.gpus.length ? `${bytes(sum(usage.gpus.map((gpu) => gpu.peak_memory)) || null)} on its GPUs` : "with its page cache")
       : stat("Memory", bytes(memory), usage.peak_memory == null ? "now" : `${bytes(usage.peak_memory)} at its peak`));

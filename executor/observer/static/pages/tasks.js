@@ -3,7 +3,7 @@ import { ask, changed, query } from "../address.js";
 import { days, instants } from "../days.js";
 import { h } from "../dom.js";
 import { count, visible } from "../format.js";
-import { choices, empty, heading, notice, pager, prose, searchField, taskTable } from "../parts.js";
+import { choices, empty, heading, noTasks, notice, pager, searchField, taskTable } from "../parts.js";
 
 const STATES = { all: "All", live: "Live", idle: "Idle", finished: "Finished", failed: "Failed", killed: "Killed" };
 
@@ -17,7 +17,7 @@ export async function tasksPage() {
   const labels = Object.fromEntries(Object.entries(STATES).map(([key, text]) => [key, [text, h("span.count", counts[key].toLocaleString())]]));
   const nothing = known
     ? empty("No task fits", "Try fewer words, or ", h("a", { href: "/tasks" }, "clear the filters"), ".")
-    : empty("No task has run here yet", prose("Start one with `gpuexec run --gpus 1 -- nvidia-smi`, and it appears here."));
+    : noTasks(found.is_roots, "No task has run here yet");
   return {
     title: "Tasks",
     content: [

@@ -30,7 +30,7 @@ function groups(by, rows, period) {
     ["Use", (row) => h("span", { class: (share(row) ?? 100) < 25 ? "low" : null }, percent(share(row))), "number"],
     ["Not measured", (row) => (unmeasured(row) ? hours(unmeasured(row)) : NONE), "wide number"],
     ["Tasks", (row) => row.tasks.toLocaleString(), "wide number"],
-    ["CPU-hours", (row) => hours(row.cpu_hours), "wide number"],
+    ["CPU-hours", (row) => (row.cpu_hours ? hours(row.cpu_hours) : NONE), "wide number"],
   ], rows, (row) => JSON.stringify(row[by]));
 }
 
@@ -65,7 +65,7 @@ export async function usagePage() {
   const asked = hasDays ? instants(from ?? to, to) : { since, until: rest.until };
   const report = await ask("/usage", { ...asked, by, zone }).catch((error) => (error instanceof Refusal ? error : Promise.reject(error)));
   const nothing = report instanceof Refusal ? empty(sentence(report.message), prose(report.remedy))
-    : !report.rows.length && empty("No task ran in this period", "Choose a longer one. Each task is counted from the moment that it starts.");
+    : !report.rows.length && (report.warnings.length ? empty("No task could be counted") : empty("No task ran in this period", "Choose a longer one. Each task is counted from the moment that it starts."));
   return {
     title: "Usage",
     wait: 15000,

@@ -64,6 +64,7 @@ class HostPool(Pool):
         self._free: list[Gpu] = []
         self._shared: list[Gpu] = []
         self._shares, self._occupied = Counter[str](), set[str]()
+        self._crowded = set[str]()
         self._some_gpus = set[str]()
         self._surveyed_with = board.config.gpu
         threading.Thread(target=self._watch_leases, daemon=True).start()
@@ -132,7 +133,11 @@ class HostPool(Pool):
             else:
                 taken.update(instance.gpus)
             free = minus(free, job.stored.demand.needs)
-        self._occupied = Notes(state_dir).all().keys() - taken - self._shares.keys()
+        noted = Notes(state_dir).all()
+        self._occupied = noted.keys() - taken - self._shares.keys()
+        # Another's process on a shared GPU leaves less of it than its shares do.
+        self._crowded = {uuid for uuid in noted if 0 < self._shares[uuid] < noted[uuid].memory}
+        self._shares |= {uuid: noted[uuid].memory for uuid in self._crowded}
         self._units = [
             gpu
             for gpu in gpus
@@ -140,9 +145,15 @@ class HostPool(Pool):
         ]
         self.out_of_use = ", ".join(
             f"GPU {gpu.label} is "
-            + ("drained" if gpu.drained else "occupied" if gpu.uuid in self._occupied else "faulty")
+            + (
+                "drained"
+                if gpu.drained
+                else "occupied"
+                if gpu.uuid in self._occupied | self._crowded
+                else "faulty"
+            )
             for gpu in gpus
-            if gpu not in self._units
+            if gpu not in self._units or gpu.uuid in self._crowded
         )
         self._unheld = {gpu.uuid for gpu in self._units} - taken - self._shares.keys()
         awaited = {uuid for lease in self._promises.earlier for uuid in lease.awaited}
@@ -320,7 +331,7 @@ class HostPool(Pool):
             self._check_disk()
         now, is_config_new = time.monotonic(), self.board.config.gpu != self._surveyed_with
         # Nothing tells when another's process leaves a GPU.
-        due = self.surveyed_at + (_OCCUPANT_SECONDS if self._occupied else _SURVEY_SECONDS)
+        due = self.surveyed_at + (_OCCUPANT_SECONDS if self._occupied or self._crowded else _SURVEY_SECONDS)
         if self.survey is None or is_config_new or now > due:
             self.look_again()
         elif now > self._recovery_due:

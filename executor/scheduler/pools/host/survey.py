@@ -11,9 +11,8 @@ from isolators.base.child import Child, Message, Send
 from isolators.errors import LOOK_IN_DMESG, Failure, as_failure
 from isolators.gpu import allocator, capabilities, grant
 from isolators.gpu.driver.locate import locate
-from isolators.gpu.inventory import occupancy, topology
+from isolators.gpu.inventory import topology
 from isolators.gpu.model import Gpu, Link
-from isolators.leasing.leases import Leases
 
 _PATIENCE = 300.0
 
@@ -36,9 +35,7 @@ def _look(config: Config, state_dir: str) -> Survey:
     found = grant.take_inventory(config.gpu, state_dir, driver)
     if doubtful := found.in_doubt:
         found = grant.take_inventory(config.gpu, state_dir, driver, lambda gpu: gpu.index in doubtful)
-    held = Leases(state_dir).holders()
-    unheld = [gpu for gpu in found.gpus if gpu.uuid not in held and not (gpu.fault or gpu.mig_enabled)]
-    occupancy.look(occupancy.suspects(unheld, state_dir), state_dir, driver.nvml)
+    grant.look_for_occupants(found.gpus, state_dir, driver.nvml)
     leasable = [gpu.uuid for gpu in allocator.leasable_gpus(found.gpus, config.gpu.leasable)]
     return Survey(found.gpus, leasable, topology.links(found.gpus), driver.version, found.cuda_version)
 
