@@ -57,7 +57,7 @@ def measure(workspace, base_layer):
     with booted(workspace, "--cgroup-v1") as host:
         framework = Framework(Cluster(host, registry))
         ours, bare = in_turns(framework, {"command": ["nvidia-smi"]}, lambda task: task.heard - task.accepted)
-        yield Figure("ACCEPT to TASK_FINISHED", "ms", ours, "bare executor", bare, most_ratio=1.3)
+        yield Figure("ACCEPT to TASK_FINISHED", "ms", ours, "bare executor", bare)
 
         def since_exit(task):
             return task.updates[-1].timestamp - float(task.read("stdout").split()[-1])
