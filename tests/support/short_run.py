@@ -3,7 +3,7 @@
 _WHOLE_FOLDERS = {"unit", "release"}
 # These have the main job in each deployment, and the features that most changes touch.
 _FILES = {
-    "host": "accounting cdi config docker_backend images observer project queue_on_one_box queue_trust "
+    "host": "accounting cdi config docker_backend handover images observer project queue_on_one_box queue_trust "
     "resuming rootless run stopping supervision wrapper",
     "mesos": "command_executor executor frameworks launcher_dir odd_results own_rights own_rootfs queue results "
     "single_file soak submit task_processing walkthrough",
