@@ -97,6 +97,13 @@ class Execution:
             for process in (*self.main.running.values(), *self.finals.running.values()):
                 process.signal(number)
 
+    def pass_on(self, number: int) -> None:
+        """Sends a user's signal. As in Docker, SIGKILL and the stop signal also end the restarts."""
+        self.send_signal(number)
+        if self.stage is Stage.ACTIVE and number in (signal.SIGKILL, self._container.launched.stop_signal):
+            self.main.planner.end_restarts(time.monotonic())
+            self.main.advance()
+
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:
         """Begins a stop. A later call can only shorten the grace. `within` bounds all stages together."""
         self._grace = min(self._grace, grace)

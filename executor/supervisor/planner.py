@@ -45,6 +45,8 @@ class Planner:
         self._ready = {name: float("-inf") for name, unmet in self._unmet.items() if not unmet}
         self._running: set[str] = set()
         self._awaited = {name for name, spec in self._specs.items() if not spec.ephemeral}
+        self._last_was_ok: dict[str, bool] = {}
+        self._may_restart = True
 
     def _has_room(self) -> bool:
         return not self._max_concurrency or len(self._running) < self._max_concurrency
@@ -68,13 +70,26 @@ class Planner:
         )
 
     def ended(self, name: str, now: float, *, ok: bool, by_signal: bool = False) -> None:
-        spec = self._specs[name]
         self._running.remove(name)
         self._failures[name] += not ok and not (by_signal and self._rules.forgives_signals)
+        self._last_was_ok[name] = ok
+        self._settle(name, now)
+
+    def end_restarts(self, now: float) -> None:
+        """Lets no process run a second time. The last run of one that is waiting to do so is its result."""
+        self._may_restart = False
+        for name in [name for name in self._ready if self.runs[name]]:
+            del self._ready[name]
+            self._settle(name, now)
+
+    def _settle(self, name: str, now: float) -> None:
+        """Decides whether a process whose run has ended has succeeded, has failed, or is to run again."""
+        spec, ok = self._specs[name], self._last_was_ok[name]
         is_spent = 0 < spec.max_failures <= self._failures[name] or (
             0 < self._rules.max_runs <= self.runs[name]
         )
-        if (ok and not spec.daemon) or (is_spent and spec.ephemeral):
+        is_spent |= not self._may_restart
+        if (ok and not (spec.daemon and self._may_restart)) or (is_spent and spec.ephemeral):
             self.states[name] = ProcessState.SUCCEEDED
             self._awaited.discard(name)
             for follower in self._after[name]:

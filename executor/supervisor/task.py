@@ -306,7 +306,7 @@ class Task:
     def send_signal(self, number: int) -> bool:
         """Passes a signal on to the task's processes. Returns False if the container is not up."""
         if self._running:
-            self._running.execution.send_signal(number)
+            self._running.execution.pass_on(number)
         return self._running is not None
 
     def stop(self, grace: float, verdict: Outcome, within: float | None = None) -> None:

@@ -161,3 +161,15 @@ def test_a_payload_reads_as_auroras_own_classes_read_it(path):
         decoded["instanceId"],
     )
     assert len(task.job.task.processes) == len(decoded["task"]["executorConfig"]["data"]["task"]["processes"])
+
+
+@pytest.mark.parametrize("ok", [True, False])
+@pytest.mark.parametrize("is_between_runs", [True, False])
+def test_once_restarts_are_ended_the_last_run_is_the_result(ok, is_between_runs):
+    planner = Planner([spec("a", max_failures=0, daemon=True)], {"a": set()})
+    planner.start_next(0)
+    steps = [lambda: planner.end_restarts(1), lambda: planner.ended("a", 1, ok=ok)]
+    for step in reversed(steps) if is_between_runs else steps:
+        assert planner.succeeded is None
+        step()
+    assert planner.succeeded is ok and planner.start_next(100) is None
