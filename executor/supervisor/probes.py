@@ -9,6 +9,7 @@ from typing import Protocol
 from executor.backends.container import Container
 from executor.job.keys.program import argv_of
 from executor.job.keys.supervision import HealthCheck
+from executor.supervisor.streams import Relay
 from isolators.base import linux
 from isolators.base.child import Message, Send, TimeIsUp, WatchedChild
 from isolators.base.loop import Loop
@@ -79,14 +80,25 @@ def _no_answer(timeout: float) -> Answer:
 
 
 class _CommandProbe:
-    """Runs a check's command in the container, and kills the command at the check's timeout."""
+    """Runs a check's command in the container, and kills the command at the check's timeout.
+
+    The answer of a check that fails has the last of the command's output."""
 
     def __init__(
-        self, loop: Loop, container: Container, check: HealthCheck, on_answer: Callable[[Answer], None]
+        self,
+        loop: Loop,
+        container: Container,
+        check: HealthCheck,
+        masked: Callable[[str, slice], str],
+        on_answer: Callable[[Answer], None],
     ) -> None:
-        self._on_answer, self._is_over = on_answer, False
-        with open(os.devnull, "r+b") as null:
-            self._process = container.spawn(argv_of(check.command or ()), [null.fileno()] * 3, self._exited)
+        self._masked, self._on_answer, self._is_over = masked, on_answer, False
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        self._output = Relay(loop, reader, None)
+        with open(writer, "wb"), open(os.devnull, "rb") as null:
+            stdio = null.fileno(), writer, writer
+            self._process = container.spawn(argv_of(check.command or ()), stdio, self._exited)
         self._timer = loop.after(check.timeout, lambda: self._answer(_no_answer(check.timeout)))
 
     def _exited(self, code: int) -> None:
@@ -94,14 +106,19 @@ class _CommandProbe:
         self._answer(Answer(code == 0, text, code if code >= 0 else None))
 
     def _answer(self, answer: Answer) -> None:
-        if not self._is_over:
-            self.cancel()
-            self._on_answer(answer)
+        if self._is_over:
+            return
+        self._output.drain()
+        self.cancel()
+        if not answer.ok and (said := self._masked(*self._output.tail()).strip()):
+            answer = Answer(False, f"{answer.text}, after printing {said!r}", answer.value)
+        self._on_answer(answer)
 
     def cancel(self) -> None:
         if not self._is_over:
             self._is_over = True
             self._timer.cancel()
+            self._output.close()
             self._process.signal(signal.SIGKILL)
 
 
@@ -149,12 +166,13 @@ class Checker:
         container: Container,
         check: HealthCheck,
         question: Callable[[], Answer] | None,
+        masked: Callable[[str, slice], str],
         is_snoozed: Callable[[], bool],
         on_answer: Callable[[Answer], None],
     ) -> None:
         """With no `question` to ask over the network, the checker runs the check's command."""
         self._loop, self._container, self._check, self._question = loop, container, check, question
-        self._is_snoozed, self._on_answer = is_snoozed, on_answer
+        self._masked, self._is_snoozed, self._on_answer = masked, is_snoozed, on_answer
         self._probe: Probe | None = None
         self._timer = loop.after(check.delay, self._begin)
 
@@ -164,7 +182,7 @@ class Checker:
             return
         loop, container, check = self._loop, self._container, self._check
         if self._question is None:
-            self._probe = _CommandProbe(loop, container, check, self._answered)
+            self._probe = _CommandProbe(loop, container, check, self._masked, self._answered)
         else:
             unreachable_value = None if check.http else 0
             self._probe = ask(

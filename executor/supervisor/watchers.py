@@ -133,7 +133,10 @@ class Watchers:
     ) -> None:
         port = port_number(check.port, self._request.inner_ports) if check.port else None
         ask = partial(check_port, check, port, self._request.masked) if port else None
-        self._closers.append(Checker(self._loop, self._container, check, ask, is_snoozed, on_answer).close)
+        checker = Checker(
+            self._loop, self._container, check, ask, self._request.masked, is_snoozed, on_answer
+        )
+        self._closers.append(checker.close)
 
     def _is_snoozed(self) -> bool:
         with suppress(OSError):
@@ -167,7 +170,7 @@ class Watchers:
                 summary = f"the task failed its health check: {answer.text}"
                 self._stop(
                     self._request.kill_grace,
-                    Outcome(cause, 1, summary, "Look in its logs.", _UNHEALTHY, healthy=False),
+                    Outcome(cause, 1, summary, "Mend the task, or the check.", _UNHEALTHY, healthy=False),
                 )
 
         self._repeat(check, self._is_snoozed, on_answer)

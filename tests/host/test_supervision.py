@@ -309,3 +309,16 @@ def test_announcing_with_acls_and_rejoining_after_expiry(boot, rootfs, folder):
         assert second != first and not members()
     host.configure('[announcer]\nensemble = "127.0.0.1:1"\ntimeout = "300ms"')
     assert_refused(host.run(rootfs, "sleep 1000", folder / "job.toml"), "cannot reach ZooKeeper")
+
+
+@pytest.mark.parametrize(
+    ("end", "answer"), [("exit 3", "exited with status 3"), ("sleep 1000", "no answer came")]
+)
+def test_a_failed_check_says_what_its_command_printed_but_no_secret(
+    host, rootfs, runtime, folder, end, answer
+):
+    command = f"seq 50000; echo cannot log in with $KEY >&2; {end}"
+    check = {"command": command, "grace": 0, "failures": 1, "timeout": 60 if "exit" in end else 3}
+    job = put(folder, "job.json", json.dumps({"health_check": check, "secrets": {"KEY": "text:open-sesame"}}))
+    result = host.run(rootfs, "exec sleep 1000", job)
+    assert_refused(result, answer, "50000\\ncannot log in with ***", code=1)
