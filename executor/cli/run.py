@@ -69,10 +69,9 @@ def main(args: argparse.Namespace) -> int:
         job, config = docker_flags.applied(args, job, config)
     if job.instances > 1:
         log.warning("the job has %d instances, and only number %d runs here", job.instances, job.instance)
-    if args.tty and job.processes:
-        raise Invalid(
-            "a terminal is for a single command", "Use `gpuexec exec -it` once the task runs.", EXIT_USAGE
-        )
+    if (args.interactive or args.tty) and job.processes:
+        problem = "-i and -t are for a single command, and the job has `processes`"
+        raise Invalid(problem, "Leave them out, and use `gpuexec exec -it` once the task runs.", EXIT_USAGE)
     detach = None
     if args.detach and not args.dry_run:
         from executor.supervisor.detach import into_background

@@ -24,6 +24,7 @@ _KEPT_BYTES = 2 * _TAIL_BYTES
 # More than a pipe or a terminal holds, so that a writer who never stops cannot keep a drain going.
 _MOST_CHUNKS_DRAINED = 32
 _READER_SECONDS = 5.0
+_FIRST_KEY_PAUSE, _LONGEST_KEY_PAUSE = 0.02, 1.0
 
 Pipe = tuple[int, int]
 """A pipe's reading end and its writing end."""
@@ -111,6 +112,26 @@ class Relay:
                 self._on_close(self)
 
 
+class _EndOfInput:
+    """Tells a terminal's readers that the input has ended, by typing its end-of-file key until it is closed.
+
+    One key would not do. It ends only one read, it merely completes an unfinished line, and it is lost if a
+    line editor changes the terminal's mode before reading it."""
+
+    def __init__(self, loop: Loop, terminal: int) -> None:
+        self._loop, self._terminal = loop, terminal
+        self._type(_FIRST_KEY_PAUSE)
+
+    def _type(self, pause: float) -> None:
+        with suppress(OSError, termios.error):
+            if (key := termios.tcgetattr(self._terminal)[-1][termios.VEOF]) != b"\0":
+                os.write(self._terminal, key)
+        self._timer = self._loop.after(pause, lambda: self._type(min(2 * pause, _LONGEST_KEY_PAUSE)))
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+
 class Streams:
     """This process's standard streams, as the processes of a task share them."""
 
@@ -121,7 +142,7 @@ class Streams:
         self.outlets = Outlet(loop, 1), Outlet(loop, 1 if is_detached else 2)
         self._messages = Outlet(loop, 2) if is_detached else self.outlets[1]
         self._outputs: set[Relay] = set()
-        self._inputs: list[Relay | FileInput] = []
+        self._inputs: list[Relay | FileInput | _EndOfInput] = []
         self._terminal: int | None = None
         self._terminal_mode: list[object] | None = None
 
@@ -140,7 +161,9 @@ class Streams:
         return full is not None
 
     def input(self, *, as_pipe: bool = False) -> int:
-        """Returns a descriptor for a process's standard input, which the caller closes."""
+        """Returns a descriptor for a process's standard input, which the caller closes.
+
+        With `as_pipe` that is a pipe with no name, whatever this process's own input is."""
         # A command that is run again goes on from where its last run stopped reading.
         self._stop_feeding()
         if stat.S_ISREG(os.fstat(0).st_mode):
@@ -148,7 +171,7 @@ class Streams:
             with suppress(OSError):
                 self._inputs.append(file := FileInput(self._loop, 0))
                 return os.dup(file.reader)
-        elif not as_pipe:
+        elif not as_pipe or os.readlink("/proc/self/fd/0").startswith("pipe:"):
             return os.dup(0)
         reader, writer = os.pipe()
         self._feed(writer)
@@ -157,14 +180,23 @@ class Streams:
 
     def _feed(self, fd: int) -> None:
         outlet = Outlet(self._loop, fd, is_shared=False)
+        # Closing tells a pipe's reader of the end, but not a terminal's. The end of the caller's own terminal
+        # is a hang-up, which comes as a signal.
+        needs_key = os.isatty(fd) and not os.isatty(0)
+
+        def end() -> None:
+            outlet.close()
+            if needs_key and relay in self._inputs:
+                assert self._terminal is not None
+                self._inputs.append(_EndOfInput(self._loop, self._terminal))
 
         def finish(_: Relay) -> None:
             if outlet.is_lagging:
-                outlet.when_caught_up(outlet.close)
+                outlet.when_caught_up(end)
             else:
-                outlet.close()
+                end()
 
-        self._inputs.append(Relay(self._loop, os.dup(0), outlet, on_close=finish))
+        self._inputs.append(relay := Relay(self._loop, os.dup(0), outlet, on_close=finish))
 
     def _stop_feeding(self) -> None:
         while self._inputs:

@@ -1,6 +1,7 @@
 """A task takes standard input only with -i, and takes no more of a file than it reads."""
 
 import pytest
+from support import assert_refused
 from support.images import put
 
 LOOP = 'while read -r line; do gpuexec {} sh -c "$0" "$line"; done'
@@ -30,3 +31,18 @@ def test_a_command_that_is_run_again_reads_on_in_a_large_file(host, rootfs):
     flags = f"-i --restart on-failure:1 {rootfs}"
     said = host.sh(f"{{ gpuexec run {flags} sh -c 'read n; echo $n; [ $n = 2 ]'; wc -l; }} < lines")
     assert said.split() == ["1", "2", "99998"]
+
+
+def test_input_is_refused_for_a_job_of_several_processes(host, folder):
+    job = put(folder, "job.yaml", "processes: [{name: a, command: cat}]")
+    assert_refused(host.gpuexec("run", "-i", job, input="1\n"), "single command", "exec -it", code=2)
+
+
+@pytest.mark.parametrize("words", ["run --rm -it {}", "run -it --init=false {}", "exec -it entered"])
+def test_the_end_of_the_input_reaches_a_terminal(host, rootfs, words):
+    task, command = host.start(rootfs, "--name=entered"), f"gpuexec {words.format(rootfs)}"
+    counted = "sh -c 'echo bytes=$(wc -c),$(wc -c).'"
+    for source, count in ("seq 3", 6), ("printf unfinished", 10), ("true", 0), ("seq 20000", 108894):
+        assert f"bytes={count},0." in host.sh(f"{source} | {command} {counted}")
+    assert "got 42" in host.sh(f"echo 'echo got $((6 * 7))' > lines; {command} sh < lines")
+    task.communicate("\n")

@@ -1,6 +1,7 @@
 """Runs a command in a task on another machine through the user's own ssh, for `exec JOB.N` and `submit
 -it`."""
 
+import os
 import re
 import shlex
 import signal
@@ -78,7 +79,13 @@ def _flags(command: Command) -> list[str]:
 def _execute(address: Address, task_id: str, command: Command, settings: SubmitSettings, *more: str) -> int:
     """Runs `gpuexec exec` on another machine, with `more` flags, and returns the command's exit code."""
     host, flags = address.destination, [*more, *_flags(command)]
-    options = ["-tt" if command.tty else "-T", *address.options, *([] if command.interactive else ["-n"])]
+    # A terminal of ssh's would hide the end of a file or a pipe. gpuexec gives the command its own anyway.
+    is_piped = command.interactive and not os.isatty(0)
+    options = [
+        "-tt" if command.tty and not is_piped else "-T",
+        *address.options,
+        *([] if command.interactive else ["-n"]),
+    ]
     with ExitStack() as stack:
         if command.env:
             flags.append(
