@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from isolators.errors import EXIT_USAGE, Invalid
+
 MAX_PUBLISHED = 1024
 EXPOSED = "exposed"
 """The entry that stands for each port that the image exposes."""
@@ -56,7 +58,8 @@ def _ports_of(text: str) -> Iterator[Published]:
         outer = _numbers(given, text) if given[0].isdigit() else [given]
     if len(outer) != len(inner):
         raise ValueError(
-            f"{text!r} has {len(outer)} of the host's ports for {len(inner)}; give as many, or none"
+            f"{text!r} has more ports on one side than on the other; give as many on each, or only "
+            f"{match[3]} to have free host ports chosen"
         )
     for pair in zip(outer, inner, strict=True):
         yield Published(address, *pair, (match[4] or "tcp").lower())
@@ -70,6 +73,20 @@ def parse(entries: Iterable[str]) -> list[Published]:
         if len(found) > MAX_PUBLISHED:
             raise ValueError(f"a job can publish {MAX_PUBLISHED} ports at most; use the host's network")
     return list(found)
+
+
+def check_distinct(ports: Iterable[Published]) -> None:
+    """Refuses ports of which two need the same port of the host's."""
+    earlier: dict[tuple[int | str, str], list[Published]] = {}
+    for port in ports:
+        if port.outer is None:
+            continue
+        alike = earlier.setdefault((port.outer, port.protocol), [])
+        for other in alike:
+            if port.address == other.address or not (port.address and other.address):
+                problem = f"the host's port {port.outer} is published twice, as {other} and as {port}"
+                raise Invalid(problem, "Give each its own host port.", EXIT_USAGE)
+        alike.append(port)
 
 
 def inner_numbers(entries: Iterable[str], ports: Mapping[str, int]) -> dict[str, int]:

@@ -2,11 +2,12 @@
 
 import random
 import re
+import shutil
 import subprocess
 import time
 
 import pytest
-from support import assert_refused, eventually
+from support import assert_refused, eventually, need
 from support.sshd import start_sshd
 from support.team import Team, holding
 
@@ -171,17 +172,21 @@ def test_a_laptop_sends_its_project_and_fetches_its_results_through_ssh(team, fo
     (laptop / "project").mkdir()
     (laptop / "project/data").write_bytes(data := random.Random(1).randbytes(3 << 20))
 
-    def on_laptop(*argv):
+    def on_laptop(*argv, **options):
         # The laptop has its own /run, so the scheduler's socket is not there.
         script = 'mount -t tmpfs none /run/gpuexec; exec gpuexec "$@"'
         env = {"GPUEXEC_STATE_DIR": f"{laptop}/state", "GPUEXEC_CONFIG": f"{laptop}/config.toml"}
-        return team.host.call("unshare", "-m", "sh", "-ec", script, "sh", *argv, cwd=laptop, env=env)
+        return team.host.call(
+            "unshare", "-m", "sh", "-ec", script, "sh", *argv, cwd=laptop, env=env, **options
+        )
 
     flags = "-d", "--name=far", "--gpus=1", "--code=project", "--output=out"
     result = on_laptop("submit", *team.argv(f"{holding('far')}; cp data $GPUEXEC_OUTPUT; echo done", *flags))
     assert result.returncode == 0, result.stderr
     team.wait_for_starts(1)
     assert re.search(r"far +root +normal +running", on_laptop("queue").stdout)
+    counted = on_laptop("exec", "-it", "far", "sh", "-c", "[ -t 0 ] && echo lines=$(wc -l)", input="a\nb\n")
+    assert "lines=2" in counted.stdout, counted.stderr
     team.release("far")
     eventually(lambda: not team.cy.json("queue"), "the job to end")
     assert not (laptop / "out/data").exists()
@@ -192,3 +197,41 @@ def test_a_laptop_sends_its_project_and_fetches_its_results_through_ssh(team, fo
     result = on_laptop("queue")
     assert result.returncode == 125 and "cannot reach the scheduler on agent-a" in result.stderr
     assert_refused(on_laptop("queue", "--scheduler=ssh://-oProxyCommand=x"), "not a scheduler's", code=2)
+
+
+def test_a_jobs_host_ports_are_shown(team):
+    need(shutil.which("slirp4netns"), "slirp4netns")
+    script = f"httpd -h /etc -p 80; {holding('web')}"
+    job = team.detach(team.ann, "web", script, "-p=80", "-p=8080:81")
+    team.wait_for_starts(1)
+    fixed, free = team.ann.json("ps", job)[0]["published"]
+    assert fixed == "0.0.0.0:8080->81/tcp" and f"{fixed} {free}" in team.ann.output("gpuexec", "ps", job)
+    port = re.fullmatch(r"0\.0\.0\.0:(\d+)->80/tcp", free)[1]
+    assert "alice" in team.host.output("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/passwd")
+
+
+def test_a_job_waits_while_another_task_of_the_queue_has_its_host_port(team):
+    need(shutil.which("slirp4netns"), "slirp4netns")
+    jobs = [team.held(team.ann, f"on{n}", f"-p=127.0.0.{n}:8080:80") for n in (1, 2)]
+    jobs.append(team.held(team.ann, "udp", "-p=8080:80/udp"))
+    team.wait_for_starts(3)
+    jobs.append(team.held(team.bob, "all", "-p=8080:80", "--instances=2"))
+    team.wait_for_reason("all", "port 8080/tcp")
+    team.kill(), team.start()
+    team.wait_for_reason("all", "port 8080/tcp")
+    team.release("on1", "on2", "udp")
+    team.wait_for_starts(4)
+    team.wait_for_reason("all", "port 8080/tcp")
+    team.release("all")
+    assert team.succeed(*jobs)
+    assert [each["attempts"] for each in team.bob.json("ps", jobs[-1])] == [1, 1]
+    assert_refused(team.submit(team.ann, ":", "-p=8085:80", "-p=8085:81"), "published twice", code=2)
+
+
+def test_a_session_leaves_the_input_that_it_does_not_read_and_passes_its_end_on(team, rootfs):
+    for user in team.ann, team.host:
+        submit = f"gpuexec submit --image={rootfs}"
+        script = f"{{ {submit} -i -- sh -c 'read n; echo got $n'; cat; }}"
+        for line in f"seq 3 | {script}", f"seq 3 > {user.folder}/in; {script} < {user.folder}/in":
+            assert user.sh(line) == "got 1\n2\n3\n"
+        assert "lines=3" in user.sh(f"seq 3 | {submit} -it -- sh -c 'echo lines=$(wc -l)'")

@@ -72,6 +72,7 @@ def _instance_entry(job: SubmittedJob, instance: Instance) -> dict[str, Any]:
         "hostname": instance.agent and instance.agent.hostname,
         "address": instance.agent and instance.agent.host,
         "ports": instance.ports,
+        "published": instance.published,
         "gpus": instance.gpus,
         "healthy": instance.healthy,
         "params": values_of(job.keys.params, instance.number),

@@ -137,6 +137,7 @@ class NetworkIsolator:
         wanted += (Published("", number, number, protocol) for number in kept for protocol in ("tcp", "udp"))
         if len(wanted) > MAX_PUBLISHED:
             raise Invalid(f"a task's own network takes {MAX_PUBLISHED} ports at most", "Use the host's.")
+        publishing.check_distinct(wanted)
         programs.allow_more_files(len(wanted))
         # Fixed numbers go first, so that none of them is picked as a free one.
         return tuple(

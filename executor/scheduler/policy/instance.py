@@ -112,6 +112,8 @@ class Instance(Struct, omit_defaults=True):
     moves: int = 0
     misfires: int = 0
     ports: dict[str, int] = {}
+    published: list[str] = []
+    """The host's ports that lead to the latest attempt's, each written as in `0.0.0.0:8080->80/tcp`."""
     shared_gpu: str | None = None
     """Under Mesos, the resource that the latest attempt has its share of a GPU from."""
     healthy: bool | None = None

@@ -21,6 +21,8 @@ _UNITS = {
 }
 SOME_GPUS = "gpus:"
 """Starts the name of a resource that counts only some of a host's GPUs. Their UUIDs follow, with commas."""
+HOST_PORT = "port:"
+"""Starts the name of a resource that is one port of the scheduler's own host, as in `port:8080/tcp`."""
 HOST = "host"
 """The id of the scheduler's own host, where it stands in for an agent."""
 # How far off an agent's maintenance must be for a job that does not say how long it takes.
@@ -125,6 +127,10 @@ def shortfall(demand: Demand, count: int, rooms: Sequence[Room], noun: str) -> s
         most = max(room.free.get(name, 0) for room in rooms)
         most = math.floor(most) if name == "gpus" else most
         if value and not (rooms := [room for room in rooms if capacity(room.free, {name: value})]):
+            if name.startswith(HOST_PORT):
+                return (
+                    f"the task needs the host's port {name.removeprefix(HOST_PORT)}, which another task has"
+                )
             unit = _UNITS.get(name, "of the GPUs that suit it")
             unit = re.sub(r"^(\w+)s\b", r"\1", unit) if value == 1 else unit
             has = f"this host has {most:.15g}" if is_host else f"the largest {which} has {most:.15g}"

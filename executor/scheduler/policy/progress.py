@@ -116,7 +116,7 @@ class Progress:
         instance.attempt += 1
         instance.agent, instance.launched = agent, now
         instance.offsets, instance.has_run, instance.ending = None, False, None
-        instance.started, instance.gpus, instance.ports = None, [], {}
+        instance.started, instance.gpus, instance.ports, instance.published = None, [], {}, []
         instance.healthy = instance.trouble = instance.preempted_by = None
         self._enter(instance, State.LAUNCHING)
         return instance
@@ -152,6 +152,7 @@ class Progress:
                 if state is State.RUNNING:
                     instance.started = instance.started or now
                     instance.gpus = uuids.split(",") if (uuids := status.label("gpus")) else instance.gpus
+                    instance.published = ports.split(",") if (ports := status.label("published")) else []
                 instance.has_run |= state is State.RUNNING
                 instance.ending = None
                 self._enter(instance, state)

@@ -9,13 +9,14 @@ from executor.job.packing import as_file
 from executor.job.sweeps import size_of, values_of
 from executor.mesos.statuses import STDERR_FOLLOWS
 from executor.scheduler.policy.instance import LIVE, Fate, Instance, State
-from executor.scheduler.policy.placement import SOME_GPUS
+from executor.scheduler.policy.placement import HOST_PORT, SOME_GPUS
 from executor.scheduler.policy.progress import Progress
 from executor.scheduler.store.records import StoredJob
 from isolators.base import log
 from isolators.base.units import clock
 from isolators.errors import Cause, one_line
 
+_PUBLISHED_SHOWN = 4
 _ASK_THE_AGENT = (
     "Check the job's paths on the agent, and that gpuexec is installed there or --executor-image is given; "
     "the agent's log has more."
@@ -34,6 +35,18 @@ def _state(instance: Instance) -> str:
 
 def _pairs(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items()) or "-"
+
+
+def _unnamed_ports(instance: Instance) -> list[str]:
+    """Returns the first few of the published ports that are not among the instance's named `ports`."""
+    named = [f":{number}->" for number in instance.ports.values()]
+    others = [entry for entry in instance.published if not any(part in entry for part in named)]
+    return [*others[:_PUBLISHED_SHOWN], "..."] if len(others) > _PUBLISHED_SHOWN else others
+
+
+def _ports(instance: Instance) -> str:
+    named = [f"{name}={number}" for name, number in instance.ports.items()]
+    return " ".join([*named, *_unnamed_ports(instance)]) or "-"
 
 
 def _headline(message: str) -> str:
@@ -67,7 +80,7 @@ def row(job: Job, instance: Instance, now: float, why_waiting: str = "") -> list
         "ATTEMPT": str(instance.attempt),
         "TIME": clock(until - instance.launched) if instance.launched and until and agent else "-",
         "ADDRESS": agent.host if agent else "-",
-        "PORTS": _pairs(instance.ports if instance.state in LIVE else {}),
+        "PORTS": _ports(instance) if instance.state in LIVE else "-",
         "HEALTH": health(instance),
         "PARAMS": _pairs(values_of(job.params, instance.number)),
         "MESSAGE": _headline(ending.message) if ending and ending.exit_code else "-",
@@ -86,11 +99,12 @@ def whereabouts(job: Job, instance: Instance) -> str | None:
     if (
         instance.state is not State.RUNNING
         or not instance.agent
-        or not (instance.ports or instance.healthy is not None)
+        or not (instance.ports or instance.published or instance.healthy is not None)
     ):
         return None
     who = f"instance {instance.number}" if job.instances > 1 else "the task"
     ports = "".join(f", {name} at {instance.agent.host}:{port}" for name, port in instance.ports.items())
+    ports += "".join(f", {entry}" for entry in _unnamed_ports(instance))
     return f"{who} is {health(instance).strip('-') or 'running'} on {instance.agent.hostname}{ports}"
 
 
@@ -139,7 +153,11 @@ def describe(job: Job, stored: StoredJob, scheduler: str, *, sends_code: bool) -
         stored.deployment.taskfs,
     )
     placement = f"{job.placement}, as a gang" if job.gang else job.placement
-    needs = {name: value for name, value in stored.demand.needs.items() if not name.startswith(SOME_GPUS)}
+    needs = {
+        name: value
+        for name, value in stored.demand.needs.items()
+        if not name.startswith((SOME_GPUS, HOST_PORT))
+    }
     rows = [
         ("scheduler", scheduler if stored.destination else f"{scheduler}, on its own host"),
         *_cluster_rows(stored),
@@ -153,6 +171,7 @@ def describe(job: Job, stored: StoredJob, scheduler: str, *, sends_code: bool) -
         *([("code", "sent to the scheduler")] if sends_code else []),
         *(("command", shlex.join(argv_of(command))) for command in commands if command),
         *(("volume", str(volume)) for volume in job.volumes),
+        *(("publish", entry) for entry in job.publish),
         *(("env", name) for name in job.env),
         *(("secret", name) for name in job.secrets),
         *(("file", str(as_file(file).path)) for file in job.files),

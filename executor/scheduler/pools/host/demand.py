@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from executor.config import Config
+from executor.job import publishing
 from executor.job.model import Job
 from executor.scheduler.policy import attributes
 from executor.scheduler.policy.amounts import Amounts, rounded_down, rounded_up
-from executor.scheduler.policy.placement import HOST, SOME_GPUS, Demand, Room
+from executor.scheduler.policy.placement import HOST, HOST_PORT, SOME_GPUS, Demand, Room
 from executor.scheduler.pools.host.survey import Survey, as_if_mended, cpus
 from isolators.errors import Failure
 from isolators.gpu import allocator
@@ -20,6 +21,7 @@ from isolators.gpu.requirements import Host, Requirements
 
 # A task with no GPU needs one place, so that a long sweep of those does not start all at once.
 _PLACES_FOR_EACH_CPU, _LEAST_PLACES = 2, 16
+_PART_FOR_ONE_ADDRESS = 0.001
 
 
 def units_of(survey: Survey, gpus: list[Gpu]) -> list[Gpu]:
@@ -71,11 +73,33 @@ def _gpus(job: Job, survey: Survey, config: Config, variables: Mapping[str, str]
     return {"gpus": needed} | ({} if is_any else {SOME_GPUS + ",".join(uuids): needed})
 
 
+def _fixed_ports(job: Job) -> Amounts:
+    """Returns the host's ports that a job names by number.
+
+    Tasks can share a number on different addresses. So a port on one address is a resource of its own, and
+    takes only a small part of the number, which is enough to keep out a task that wants every address."""
+    publishing.check_distinct(ports := publishing.parse(job.publish))
+    needs: dict[str, float] = {}
+    for port in (port for port in ports if isinstance(port.outer, int)):
+        number = f"{port.outer}/{port.protocol}"
+        needs[HOST_PORT + number] = _PART_FOR_ONE_ADDRESS if port.address else 1
+        if port.address:
+            needs[f"{HOST_PORT}{port.address}:{number}"] = 1
+    return needs
+
+
+def ports_in(needs: Amounts) -> Amounts:
+    """Returns what the host has of each port that `needs` names."""
+    return {name: 1 for name in needs if name.startswith(HOST_PORT)}
+
+
 def whole_host(survey: Survey, demand: Demand) -> Room:
     """Returns the host as it would be with no task and no fault, with the resources that `demand` names."""
     some = {name: len(choices_of(demand.needs) or ()) for name in demand.needs if name.startswith(SOME_GPUS)}
     return Room(
-        HOST, {**besides_gpus(), "gpus": len(units_of(survey, survey.gpus)), **some}, attributes_of(survey)
+        HOST,
+        {**besides_gpus(), "gpus": len(units_of(survey, survey.gpus)), **some, **ports_in(demand.needs)},
+        attributes_of(survey),
     )
 
 
@@ -86,5 +110,6 @@ def demand_of(job: Job, survey: Survey, config: Config, variables: Mapping[str, 
     needs = dict(_gpus(job, survey, config, variables) if job.gpus else {"places": 1})
     needs |= {"cpus": job.cpus} if job.cpus else {}
     needs |= {"mem": job.memory / (1 << 20)} if job.memory else {}
+    needs |= _fixed_ports(job)
     constraints = [each for each in attributes.constraints_of(job) if not each.is_hint]
     return Demand(needs, constraints, gang=job.gang, deadline=float(job.deadline) if job.deadline else None)

@@ -66,6 +66,8 @@ class HostPool(Pool):
         self._shares, self._occupied = Counter[str](), set[str]()
         self._crowded = set[str]()
         self._some_gpus = set[str]()
+        self._ports: dict[str, Amounts] = {}
+        """The host's ports that are counted, by the id of each job that needs some."""
         self._surveyed_with = board.config.gpu
         threading.Thread(target=self._watch_leases, daemon=True).start()
 
@@ -121,7 +123,12 @@ class HostPool(Pool):
         }
 
     def machines(self, now: float) -> list[Machine]:
-        survey, total, state_dir = self.survey or Survey(), demand.besides_gpus(), self.board.state_dir
+        survey, state_dir = self.survey or Survey(), self.board.state_dir
+        self._ports = {job_id: ports for job_id, ports in self._ports.items() if job_id in self.jobs}
+        total: Amounts = {
+            **demand.besides_gpus(),
+            **{name: 1 for names in self._ports.values() for name in names},
+        }
         gpus = demand.units_of(survey, gpu_list.with_new_faults(survey.gpus, state_dir))
         self._promises.look(set(map(local_id_of, self._tasks)))
         taken, self._shares, free = set(self._promises.held), self._promises.shares.copy(), total
@@ -182,6 +189,8 @@ class HostPool(Pool):
 
     def adopt(self, job: ActiveJob) -> None:
         self._some_gpus.update(name for name in job.stored.demand.needs if name.startswith(SOME_GPUS))
+        if ports := demand.ports_in(job.stored.demand.needs):
+            self._ports[job.id] = ports
         for instance in job.progress.live.values():
             self._new_task(job, task_id_of(job.id, instance)).start()
 
