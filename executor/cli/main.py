@@ -144,6 +144,10 @@ def _parsed(arguments: list[str]) -> argparse.Namespace:
     parser = _parser([chosen] if chosen in _COMMANDS and chosen == ours[0] else _COMMANDS, [chosen])
     if chosen == "run":
         ours, command = _split_for_run(parser, arguments)
+    elif chosen == "submit":
+        from executor.cli.flags.run_words import with_switches_read
+
+        ours = with_switches_read(_verbs_of(parser)["submit"], ours)
     args = parser.parse_args(ours, argparse.Namespace(verbose=False, command=command))
     given = sorted(item for item in vars(args).items() if item[0].startswith("config_at_"))
     args.config = [path for _, paths in given for path in paths]

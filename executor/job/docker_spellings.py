@@ -4,7 +4,6 @@ import csv
 from collections.abc import Iterable
 from typing import Any
 
-from isolators.base import log
 from isolators.base.volumes import Volume
 
 _MOUNT_ALIASES = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
@@ -88,8 +87,6 @@ def network(name: str, publish: list[str]) -> dict[str, Any]:
             f"--network {name} is not host, private or none, and tasks share no other network; "
             "publish ports with -p, and use the host's address"
         )
-    if name == "host" and publish:
-        log.warning("with --network host, -p changes nothing: every port of the task's is open on the host")
     return {"network": _NETWORKS.get(name, name), "publish": [] if name == "host" else publish}
 
 

@@ -11,6 +11,7 @@ from executor import documents
 from executor.documents import env_file
 from executor.job.job_file import read_job, with_absolute_paths
 from executor.job.model import Job
+from isolators.base import log
 from isolators.base.units import Duration
 from isolators.errors import EXIT_USAGE, Invalid, brief
 
@@ -216,6 +217,12 @@ def with_flags(job: Job, args: argparse.Namespace, folder: str, environ: Mapping
     changes["volumes"] = volumes
     if given.get("network") == "host":
         changes["publish"] = ()
+        if job.publish or args.publish or getattr(args, "publish_all", False):
+            log.warning("with --network host, no port is published: each of the task's is open on the host")
     if args.command:
         changes |= {"processes": (), "order": ()}
-    return replace(job, **changes)
+    try:
+        return replace(job, **changes)
+    except ValueError as error:
+        remedy = "Leave out the flag, or change the job."
+        raise Invalid(f"a flag conflicts with the job: {brief(str(error))}", remedy, EXIT_USAGE) from error

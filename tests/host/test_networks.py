@@ -163,3 +163,15 @@ def test_without_root(boot, base_layer, folder, program, flags):
     assert_refused(user.run(image, ":", "-p", "81:80"), "from 1024 up")
     task.communicate("\n")
     assert page(host, 8080) is None
+
+
+def test_ports_that_the_hosts_network_makes_needless_get_one_warning(host, rootfs, folder):
+    (job := folder / "job.toml").write_text('publish = ["8000:8000"]')
+    for words, warnings in ((), 0), ((job,), 1), (("-p=80",), 1), (("-P",), 1), ((job, "-p=80"), 1):
+        assert (
+            host.run(rootfs, ":", *words, "--network=host").stderr.count("no port is published") == warnings
+        )
+
+
+def test_a_host_port_that_is_given_twice_is_the_jobs_own_fault(host, rootfs):
+    assert_refused(host.run(rootfs, ":", "-p", "8085:80", "-p", "8085:81"), "8085 is published twice", code=2)

@@ -1,10 +1,12 @@
 """Docker's command lines, as `run` reads them."""
 
+import json
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -160,7 +162,7 @@ def test_each_spelling_of_a_port(entry, ports):
         ("--ipc container:a", "--ipc host"),
         ("--network none -p 1:1", "can publish no port"),
         ("-p 70000:1", "outside 1 to 65535"),
-        ("-p 1-3:1", "as many"),
+        ("-p 1-3:1", "as many on each, or only 1 to have"),
         ("-p 1-2000", "1024 ports at most"),
         ("-p [::1]:1:1", "IPv6"),
         ("-v /a:/b:rshared", "shared mount"),
@@ -233,3 +235,55 @@ def test_privileged_needs_every_power_that_it_stands_for():
         with pytest.raises(Failure, match="`privileged` is not open"):
             policy.check_job(Job(privileged=True), True, config)
     policy.check_job(Job(privileged=True), True, documents.convert({"policy": opened}, Config, ""))
+
+
+PROCESSES = {"processes": [{"name": "a", "command": "true"}]}
+
+
+def job_of(command, keys, flags):
+    Path("job.json").write_text(json.dumps(keys))
+    return job_from(main._parsed([command, "job.json", *flags.split()]))
+
+
+@pytest.mark.parametrize("command", ["run", "submit"])
+@pytest.mark.parametrize(
+    ("keys", "flags", "phrase"),
+    [
+        ({"restart": "always"}, "--init=false", "neither"),
+        (PROCESSES, "--init=false", "neither"),
+        ({"init": False}, "--restart always", "neither"),
+        (PROCESSES, "--restart always", "single command"),
+        (PROCESSES, "--entrypoint sh", "either a command"),
+        ({"publish": ["80"]}, "--network none", "can publish no port"),
+        ({"network": "none"}, "-p 80", "can publish no port"),
+    ],
+)
+def test_a_flag_that_conflicts_with_the_job_file_is_bad_usage(command, keys, flags, phrase):
+    with pytest.raises(Failure, match=f"a flag conflicts with the job: .*{phrase}.*Leave out") as refusal:
+        job_of(command, keys, flags)
+    assert refusal.value.exit_code == 2
+
+
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_a_switch_takes_a_value(command):
+    job = job_of(command, {}, "--init=false --read-only=true --privileged=false -e=A=false")
+    assert (job.init, job.read_only, job.privileged, job.env) == (False, True, False, {"A": "false"})
+    with pytest.raises(Failure, match="--init is true or false"):
+        job_of(command, {}, "--init=perhaps")
+
+
+@pytest.mark.parametrize(
+    ("entries", "clash"),
+    [
+        ("85:80 85:81", True),
+        ("85:80 127.0.0.1:85:80", True),
+        ("84-86:4-6 85:81", True),
+        ("85:80 85:80", False),
+        ("85:80 85:81/udp", False),
+        ("127.0.0.1:85:80 127.0.0.2:85:81", False),
+        ("80 81", False),
+    ],
+)
+def test_a_host_port_leads_to_one_place(entries, clash):
+    with pytest.raises(Failure, match="port 85 is published twice") if clash else nullcontext():
+        publishing.check_distinct(publishing.parse(entries.split()))

@@ -76,6 +76,21 @@ class _Flags:
         return truth_of(name, value)
 
 
+def with_switches_read(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
+    """Returns `submit`'s words with each switch that has a value, such as --init=false, read as `run`
+    does."""
+    flags, read = _Flags(parser), list[str]()
+    for word in words:
+        name, equals, _ = word.partition("=")
+        action = parser._option_string_actions.get(name)
+        read += (
+            flags.read(word, [])
+            if equals and action and action.nargs == 0 and action.dest != "help"
+            else [word]
+        )
+    return read
+
+
 def split_words(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
     """Returns the words for the parser, with the image as --image, and the task's command."""
     flags, ours, rest, has_job = _Flags(parser), list[str](), list(words), False
