@@ -12,7 +12,7 @@ from isolators.base.cgroups.host_cgroups import is_forbidden
 from isolators.base.volumes import split_device
 from isolators.edits import Device, plain_path
 from isolators.errors import Failure, Invalid
-from isolators.gpu.inventory.kernel import character_majors
+from isolators.gpu.inventory.kernel import character_majors, drm_nodes, gpu_addresses
 
 _NVIDIA_MAJOR, _DRM_MAJOR = 195, 226
 # Every container has its own of these. The numbered terminals are the host's screen, which a systemd in the
@@ -45,10 +45,13 @@ def _described(path: str, found: os.stat_result) -> Device:
 def named_by(entry: str, granted: Collection[Device] = ()) -> Iterator[Device]:
     """Yields the devices that an entry names. A folder stands for its character devices alone.
 
-    A node that the task has been `granted` with its GPUs is left out, since the task has it already."""
+    A node that the task has been `granted` with its GPUs is left out, since the task has it already. A
+    folder also leaves out the DRM nodes of NVIDIA's other GPUs."""
     path, inner, access = parts(entry)
     inside = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in sorted(names)]
     gpu_majors, granted_at = _gpu_majors(), {device.path: device for device in granted}
+    withheld = {os.makedev(node.major, node.minor) for pci in gpu_addresses() for node in drm_nodes(pci)}
+    withheld -= {os.makedev(device.major, device.minor) for device in granted}
     for node in inside if os.path.isdir(path) else [path]:
         target = plain_path(f"{inner}/{node.removeprefix(path)}")
         # The grant has the node's true numbers, even where the host's node is missing or stale.
@@ -64,7 +67,9 @@ def named_by(entry: str, granted: Collection[Device] = ()) -> Iterator[Device]:
                 raise Invalid(
                     f"{path} is not {what}" if found else f"there is no {path}", "Correct the path."
                 )
-        elif not is_block and os.major(found.st_rdev) in gpu_majors:
+        elif node != path and found.st_rdev in withheld:
+            continue
+        elif not is_block and (os.major(found.st_rdev) in gpu_majors or found.st_rdev in withheld):
             raise Invalid(
                 f"{node} is the NVIDIA driver's, and comes only with a grant",
                 "This task's grant does not have it. Leave it out, or choose GPUs with --gpus device=N."

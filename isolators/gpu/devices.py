@@ -8,7 +8,6 @@ from contextlib import suppress
 from isolators.base import log, programs
 from isolators.base.cgroups.host_cgroups import can_open
 from isolators.base.rootfs import Root
-from isolators.base.storage import read_text
 from isolators.edits import Device
 from isolators.errors import Failure
 from isolators.gpu.capabilities import COMPUTE, GRAPHICS
@@ -140,11 +139,8 @@ class Nodes:
                 yield self._require("/dev/nvidia-modeset", _MAIN, _MODESET_MINOR, "-m")
             except Failure as failure:
                 log.warning("the task gets no display: %s", failure)
-        for folder in (f"{kernel.PCI_DEVICES}/{gpu.pci}/drm" for gpu in gpus if gpu.pci and not gpu.mig):
-            for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-                major, _, minor = read_text(f"{folder}/{name}/dev").strip().partition(":")
-                if minor and can_open(f"/dev/dri/{name}"):
-                    yield Device(f"/dev/dri/{name}", int(major), int(minor))
+        for pci in (gpu.pci for gpu in gpus if gpu.pci and not gpu.mig):
+            yield from (node for node in kernel.drm_nodes(pci) if can_open(node.path))
 
     def _fabric(self, imex_channels: Collection[int]) -> Iterator[Device]:
         if self._settings.nvswitch and (count := kernel.nvswitch_count()):

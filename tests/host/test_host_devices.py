@@ -45,3 +45,21 @@ def test_privileged_without_root(boot, base_layer, folder):
     user, image = boot().as_user(4000), docker_archive(folder / "image.tar", [base_layer])
     script = "mount -t tmpfs none /tmp && echo /dev/nvidia?"
     assert user.says(image, script, "--privileged", "--gpus=device=1") == ["/dev/nvidia1"]
+
+
+def test_dev_dri_has_no_node_of_another_nvidia_gpu(host, rootfs):
+    host.sh(
+        "mknod /dev/dri/renderD140 c 226 140; mkdir /dev/dri/by-path; ln -s ../renderD128 /dev/dri/by-path/a"
+    )
+    script, own = "find /dev/dri -type c | sort", ["/dev/dri/renderD129", "/dev/dri/renderD140"]
+    try:
+        assert host.says(rootfs, script, "--device=/dev/dri", "--gpus=device=1") == own
+        assert host.says(rootfs, script, "--device=/dev/dri") == own[1:]
+        assert host.says(rootfs, script, *(f"--device={node}" for node in own), "--gpus=device=1") == own
+        assert_refused(
+            host.run(rootfs, ":", "--device=/dev/dri/renderD128", "--gpus=device=1"), "only with a grant"
+        )
+        host.configure('filesystem.devices = ["/dev/dri"]')
+        assert host.says(rootfs, script, "--gpus=device=1") == own
+    finally:
+        host.sh("rm -r /dev/dri/renderD140 /dev/dri/by-path")

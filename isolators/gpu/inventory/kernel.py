@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -10,6 +10,7 @@ from typing import Literal
 from isolators.base.cgroups.host_cgroups import can_open, is_forbidden
 from isolators.base.child import Message, Send
 from isolators.base.storage import list_folder, read_text
+from isolators.edits import Device
 from isolators.errors import Failure
 from isolators.gpu.inventory.fan_out import fan_out
 from isolators.gpu.model import Gpu
@@ -98,6 +99,14 @@ def has_left_bus(pci: str) -> bool:
             return os.pread(config.fileno(), 4, _REVISION_AND_CLASS) == b"\xff" * 4
     except OSError:
         return False
+
+
+def drm_nodes(pci: str) -> Iterator[Device]:
+    """Yields a GPU's card and render nodes."""
+    for name in sorted(list_folder(folder := f"{PCI_DEVICES}/{pci}/drm")):
+        major, _, minor = read_text(f"{folder}/{name}/dev").strip().partition(":")
+        if minor:
+            yield Device(f"/dev/dri/{name}", int(major), int(minor))
 
 
 def is_on_bus(pci: str) -> bool:
