@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,10 @@ from executor import documents
 from executor.config import Config, ConfigFlags, config_documents, state_folder
 from executor.config.layers import Layer, Stack
 from isolators.base import log
+
+_PASSWORD = re.compile(r"(://[^:/@]*:)[^/\s]*(?=@)")
+# A proxy's address needs no scheme, and a login with no colon is a token.
+_PROXYS_PASSWORD = re.compile(r"^((?:\w+://)?(?:[^:@]*:)?).*(?=@)", re.DOTALL)
 
 
 class Setting(NamedTuple):
@@ -32,6 +37,15 @@ def _dotted(keys: tuple[str, ...]) -> str:
     return ".".join(key if key.replace("_", "").isalnum() else json.dumps(key) for key in keys)
 
 
+def _without_passwords(key: str, value: Any) -> Any:
+    """Returns a setting's value with `***` for the password of each address in it."""
+    if isinstance(value, list | tuple):
+        return [_without_passwords(key, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return (_PROXYS_PASSWORD if key == "images.proxy" else _PASSWORD).sub(r"\1***", value)
+
+
 def settings_in_force(flags: ConfigFlags, role: str | None) -> list[Setting]:
     """Lists every setting for a task of that Mesos role, then the roles with tables, and the state folder."""
     stack = Stack(Config, config_documents(flags))
@@ -45,7 +59,11 @@ def settings_in_force(flags: ConfigFlags, role: str | None) -> list[Setting]:
     if role and stack.layers(role) == stack.layers():
         log.warning("the config has no table for the role %s", role)
     settings = [
-        Setting(_dotted(keys), value, " + ".join(map(source, stack.origins(keys, role))))
+        Setting(
+            _dotted(keys),
+            _without_passwords(_dotted(keys), value),
+            " + ".join(map(source, stack.origins(keys, role))),
+        )
         for keys, value in _leaves(documents.plain(stack.resolve(role)))
     ]
     with_roles = dict.fromkeys(source(layer) for layer in stack.layers() if layer.has(["roles"]))
@@ -60,4 +78,8 @@ def changed_settings(before: Config, after: Config) -> dict[str, tuple[Any, Any]
     old, new = (dict(_leaves(documents.plain(config))) for config in (before, after))
     values = {_dotted(keys): (old.get(keys), new.get(keys)) for keys in old | new}
     # A table that is empty on one side shows through the keys that it has on the other.
-    return {key: pair for key, pair in values.items() if pair[0] != pair[1] and {} not in pair}
+    return {
+        key: (_without_passwords(key, was), _without_passwords(key, now))
+        for key, (was, now) in values.items()
+        if was != now and {} not in (was, now)
+    }

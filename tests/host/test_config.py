@@ -122,3 +122,18 @@ def test_a_diffs_mounts_and_capabilities_are_those_of_a_launch(host, rootfs, fol
     added = host.json("config", "diff", "/dev/null", config, job)["added"]
     launch = host.output("gpuexec", "run", "--dry-run", "--config", config, job)
     assert len(added) == 3 and all(fact["detail"] in launch for fact in added)
+
+
+def test_no_password_is_shown(host, folder):
+    job, empty = put(folder, "job.toml", 'command = "true"'), put(folder, "empty.toml", "")
+    for proxy, shown in (
+        ("http://sam:open-sesame@proxy.test:3128", "http://sam:***@proxy.test:3128"),
+        ("sam:open@/sesame@proxy.test", "sam:***@proxy.test"),
+        ("https://sesame@proxy.test", "https://***@proxy.test"),
+    ):
+        config = put(
+            folder, "c.toml", f'images.proxy = "{proxy}"\nsubmit.master = "zk://sam:sesame@zk.test/m"'
+        )
+        for words in ("--config", config, "show"), ("diff", empty, config, job, "--json"):
+            said = host.output("gpuexec", "config", *words)
+            assert shown in said and "zk://sam:***@zk.test/m" in said and "sesame" not in said
