@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 
 from executor import cleanup
@@ -15,7 +16,7 @@ from executor.job.flags import argument_type, duration
 from executor.launch import image_without_task
 from isolators.base import log
 from isolators.base.units import Size
-from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Invalid, one_line, step
+from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Failure, Invalid, one_line, step
 
 _AS_FOR_SUBMIT = {
     "--role": "ROLE",
@@ -77,16 +78,31 @@ def _pull_on_agents(args: argparse.Namespace, config: Config) -> int:
     return code
 
 
-def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+def _for_each(names: list[str], action: Callable[[str], None]) -> int:
+    """Acts on every image, even after one has failed, and returns the exit code of the first failure."""
+    code = 0
+    for name in names:
+        try:
+            action(name)
+        except Failure as failure:
+            log.error("%s", failure)
+            code = code or failure.exit_code
+    return code
+
+
+def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> int:
     if args.constraints or args.gpus or args.role:
         raise Invalid("agents are chosen, but no cluster is", "Add --master HOST:PORT.", EXIT_USAGE)
-    for reference in args.images:
+
+    def pull(reference: str) -> None:
         image = image_without_task.pull(reference, config.images, state_dir)
         if image.id:
             print(f"sha256:{image.id}")
         else:
             kind = "folder" if image.layers else "squashfs file"
             print(one_line(f"{reference} is a {kind}, which is used where it is"))
+
+    return _for_each(args.images, pull)
 
 
 def _export(args: argparse.Namespace, config: Config, state_dir: str) -> None:
@@ -114,8 +130,11 @@ def _ls(args: argparse.Namespace, config: Config, state_dir: str) -> None:
     print(f"gpuexec: the store holds {Size(size)} of {config.images.max_size}", file=sys.stderr)
 
 
-def _rm(args: argparse.Namespace, config: Config, state_dir: str) -> None:
-    upkeep.remove(state_dir, args.images, lambda reference: print(one_line(reference)))
+def _rm(args: argparse.Namespace, config: Config, state_dir: str) -> int:
+    def remove(name: str) -> None:
+        upkeep.remove(state_dir, [name], lambda reference: print(one_line(reference)))
+
+    return _for_each(args.images, remove)
 
 
 def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
@@ -129,5 +148,7 @@ def main(args: argparse.Namespace) -> int:
     if args.verb == "pull" and args.master is not None:
         return _pull_on_agents(args, config)
     cleanup.recover(state_dir := state_folder())
-    {"pull": _pull, "export": _export, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
+    if args.verb in ("pull", "rm"):
+        return {"pull": _pull, "rm": _rm}[args.verb](args, config, state_dir)
+    {"export": _export, "ls": _ls, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

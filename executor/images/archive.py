@@ -103,22 +103,23 @@ def _only(images: Iterable[object]) -> None:
         raise ImageError(f"it holds {count} images", "Save one image to an archive of its own.")
 
 
-def _is_for_this_host(members: Members, image: _SavedImage) -> bool:
-    return manifest.decode(_read(members, image.config), manifest.Platform, "the image's config").is_ours
+def _platform(members: Members, image: _SavedImage) -> manifest.Platform:
+    return manifest.decode(_read(members, image.config), manifest.Platform, "the image's config")
 
 
 def _saved(members: Members) -> ImageSource:
     images = manifest.decode(_read(members, "manifest.json"), list[_SavedImage], "manifest.json")
-    ours = [image for image in images if _is_for_this_host(members, image)]
+    ours = [image for image in images if _platform(members, image).is_ours]
     if not ours and members("index.json"):
         # With containerd's store, Docker names only the saving host's platform here, and all in the index.
         # The index also lists platforms that were never pulled, and so are not in the archive.
         with suppress(ImageError):
             return _oci_layout(members)
-    images = ours or images
-    _only(image.config for image in images)
-    manifest.check_layer_count(len(names := images[0].layers or []))
-    return image_source(_read(members, images[0].config), [_member(members, name) for name in names])
+    if images and not ours:
+        raise manifest.not_for_this_host(_platform(members, image) for image in images)
+    _only(image.config for image in ours)
+    manifest.check_layer_count(len(names := ours[0].layers or []))
+    return image_source(_read(members, ours[0].config), [_member(members, name) for name in names])
 
 
 def _oci_layout(members: Members) -> ImageSource:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -141,6 +141,11 @@ def best_for_this_host(entries: Sequence[Descriptor]) -> list[Descriptor]:
     return [entry for entry in ours if entry.platform.rank == best]
 
 
+def not_for_this_host(platforms: Iterable[Platform]) -> ImageError:
+    offered = ", ".join(sorted(set(map(str, platforms)))[:12])
+    return ImageError(f"the image is for {offered}", f"Use one for linux/{architecture()}.")
+
+
 def _is_artifact(media_type: str) -> bool:
     return media_type.startswith("application/") and not re.search("image|octet-stream|/json$", media_type)
 
@@ -159,7 +164,6 @@ def select(top: bytes, fetch: Callable[[str], bytes]) -> tuple[Descriptor, list[
         if not manifest.manifests:
             raise ImageError("the manifest names no image, or is of Docker's retired schema 1")
         if not (ours := best_for_this_host(manifest.manifests)):
-            offered = ", ".join(sorted({str(entry.platform) for entry in manifest.manifests})[:12])
-            raise ImageError(f"the image is for {offered}", f"Use one for linux/{architecture()}.")
+            raise not_for_this_host(entry.platform for entry in manifest.manifests)
         manifest = decode(verified(fetch(ours[0].digest), ours[0].digest), Manifest, "the manifest")
     raise ImageError(f"the image's indexes nest deeper than {_MAX_INDEX_DEPTH} levels")

@@ -49,3 +49,9 @@ def test_a_platform_that_is_listed_but_was_not_saved_is_refused_by_name(tmp_path
     monkeypatch.setattr(manifest, "architecture", lambda: "amd64")
     with pytest.raises(ImageError, match="is for linux/arm64"):
         archive.read_image(saved(tmp_path, ["arm64"], ["arm64"]))
+
+
+def test_an_archive_of_two_other_platforms_names_both(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "architecture", lambda: "riscv64")
+    with pytest.raises(ImageError, match=r"is for linux/amd64, linux/arm64.*linux/riscv64"):
+        archive.read_image(saved(tmp_path, ["arm64", "amd64"], ["arm64", "amd64"]))
