@@ -19,8 +19,9 @@ from isolators.errors import Failure, Invalid, step
 
 _NO_VOLUMES_IN = ("/proc", "/sys", "/dev", "/etc", "/usr/local/nvidia")
 _MOST_IMAGE_VOLUMES, _MAX_DEPTH = 100, 256
-# A task with no image can have a new mount point only in a few folders.
-_HOME_ON_THE_HOST = "/mnt/gpuexec-home"
+# This is the home where none can be made in /home. A task with no image can have a new mount point only in a
+# few folders, and nothing is made inside a volume.
+_SPARE_HOME = "/mnt/gpuexec-home"
 
 
 def _take_after(path: str, found: os.stat_result) -> None:
@@ -203,9 +204,10 @@ class TaskVolumes:
         found = self._rootfs.find(home)
         if not self._request.has_image:
             is_usable = found and found[0] != "/" and _may_write(found[1], self._owner)
-            return None if is_usable else _HOME_ON_THE_HOST
+            return None if is_usable else _SPARE_HOME
         if plain_path(home) == "/":
-            return f"/home/user{user.uid}"
+            usual = f"/home/user{user.uid}"
+            return _SPARE_HOME if any(is_within(usual, path) for path in self._covered()) else usual
         # Programs and volumes count on a home that has been named, so it is only ever made, and never moved.
         is_special = not home.startswith("/") or any(is_within(home, path) for path in _NO_VOLUMES_IN)
         return None if found or is_special else plain_path(home)

@@ -2,11 +2,14 @@
 
 import json
 import os
+import pty
 
 import pytest
 from support import assert_refused, eventually
 from support.host import STATE
 from support.images import docker_archive, entry, put, symlink, tar_of
+
+from executor.state.traces import RUNS
 
 
 @pytest.fixture(scope="module")
@@ -226,3 +229,62 @@ def test_the_clients_proxies_reach_the_task_and_their_password_reaches_no_record
 def test_a_current_folder_that_is_gone_is_named(host):
     result = host.call("sh", "-c", "mkdir gone; cd gone; rmdir ../gone; exec gpuexec run -- true")
     assert_refused(result, "the current folder has been removed")
+
+
+@pytest.mark.parametrize(
+    ("flags", "signal", "code"),
+    [
+        ("--restart=on-failure", "KILL", 137),
+        ("--restart=always", "TERM", 143),
+        ("--restart=always --stop-signal=USR1", "USR1", 138),
+    ],
+)
+def test_kill_with_sigkill_or_the_stop_signal_ends_the_restarts(host, rootfs, flags, signal, code):
+    [task] = run(host, "-d", "--gpus=all", *flags.split(), rootfs, "sh", "-c", "echo run; exec sleep 1000")
+    eventually(lambda: host.output("gpuexec", "logs", task) == "run\n")
+    host.output("gpuexec", "kill", "-s", "HUP", task)
+    eventually(lambda: host.output("gpuexec", "logs", task) == "run\nrun\n")
+    host.output("gpuexec", "kill", "-s", signal, task)
+    assert host.output("gpuexec", "wait", task) == f"{code}\n"
+    assert not any(gpu["holder"] for gpu in host.json("gpus")["gpus"])
+
+
+def test_sigkill_ends_a_job_whose_process_waits_to_run_again(host, rootfs, folder):
+    process = {"name": "a", "command": "echo run; exit 3", "max_failures": 0, "min_duration": "1h"}
+    job = put(folder, "job.json", json.dumps({"image": str(rootfs), "processes": [process]}))
+    [task] = run(host, "-d", job)
+    eventually(lambda: "status 3" in host.path(f"{STATE}/history/{task}/{RUNS}").read_text())
+    host.output("gpuexec", "kill", "-s", "KILL", task)
+    assert host.output("gpuexec", "wait", task) == "3\n"
+
+
+def test_in_a_terminal_ctrl_c_is_only_a_key_and_the_command_restarts(host, rootfs):
+    (ours, theirs), shown = pty.openpty(), b""
+    words = "-it", "--restart=always", "--name=keyed", rootfs, "sh", "-c", "echo ready; exec sleep 1000"
+    client = host.spawn("gpuexec", "run", *words, stdin=theirs, stdout=theirs)
+    for runs in 1, 2:
+        while shown.count(b"ready") < runs:
+            shown += os.read(ours, 1000)
+        os.write(ours, b"\x03")
+    host.output("gpuexec", "stop", "keyed")
+    client.communicate()
+    os.close(ours), os.close(theirs)
+
+
+def test_no_home_is_made_inside_a_mount(host, rootfs, folder):
+    (homes := folder / "homes").mkdir()
+    for mount in f"--volume={homes}:/home", "--tmpfs=/home":
+        assert host.says(rootfs, "touch ~/f && echo $HOME; ls /home", "-u", "4321", mount) == [
+            "/mnt/gpuexec-home"
+        ]
+        assert host.says(rootfs, "echo $HOME; ls /home", "-u", "alice", mount) == ["/home/alice"]
+
+
+def test_pull_and_rm_go_on_after_an_image_that_is_missing(host, base_layer, folder):
+    one, two = (docker_archive(folder / f"{n}.tar", [base_layer], {"User": n}) for n in ("1", "2"))
+    for verb in "pull", "rm":
+        result = host.gpuexec("image", verb, one, folder / "absent.tar", two)
+        assert result.returncode and "absent.tar" in result.stderr
+        assert len(result.stdout.splitlines()) == 2
+        stored = host.output("gpuexec", "image", "ls")
+        assert [str(image) in stored for image in (one, two)] == [verb == "pull"] * 2
