@@ -58,8 +58,8 @@ def _ports_of(text: str) -> Iterator[Published]:
         outer = _numbers(given, text) if given[0].isdigit() else [given]
     if len(outer) != len(inner):
         raise ValueError(
-            f"{text!r} has more ports on one side than on the other; give as many on each, or only "
-            f"{match[3]} to have free host ports chosen"
+            f"{text!r} needs as many host ports as task ports, since gpuexec does not choose from a range; "
+            f"to get any free host port, write only {match[3]}"
         )
     for pair in zip(outer, inner, strict=True):
         yield Published(address, *pair, (match[4] or "tcp").lower())

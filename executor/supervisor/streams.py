@@ -118,13 +118,18 @@ class _EndOfInput:
     One key would not do. It ends only one read, it merely completes an unfinished line, and it is lost if a
     line editor changes the terminal's mode before reading it."""
 
-    def __init__(self, loop: Loop, terminal: int) -> None:
-        self._loop, self._terminal = loop, terminal
+    def __init__(self, loop: Loop, terminal: int, *, is_mid_line: bool) -> None:
+        self._loop, self._terminal, self._is_mid_line = loop, terminal, is_mid_line
         self._type(_FIRST_KEY_PAUSE)
 
     def _type(self, pause: float) -> None:
         with suppress(OSError, termios.error):
-            if (key := termios.tcgetattr(self._terminal)[-1][termios.VEOF]) != b"\0":
+            _, _, _, modes, _, _, keys = termios.tcgetattr(self._terminal)
+            if self._is_mid_line and not modes & termios.ICANON:
+                # A line editor takes the key for the end only on an empty line.
+                os.write(self._terminal, b"\n")
+                self._is_mid_line = False
+            if (key := keys[termios.VEOF]) != b"\0":
                 os.write(self._terminal, key)
         self._timer = self._loop.after(pause, lambda: self._type(min(2 * pause, _LONGEST_KEY_PAUSE)))
 
@@ -188,7 +193,8 @@ class Streams:
             outlet.close()
             if needs_key and relay in self._inputs:
                 assert self._terminal is not None
-                self._inputs.append(_EndOfInput(self._loop, self._terminal))
+                is_mid_line = relay.tail()[0][-1:] not in ("", "\n", "\r")
+                self._inputs.append(_EndOfInput(self._loop, self._terminal, is_mid_line=is_mid_line))
 
         def finish(_: Relay) -> None:
             if outlet.is_lagging:

@@ -45,4 +45,5 @@ def test_the_end_of_the_input_reaches_a_terminal(host, rootfs, words):
     for source, count in ("seq 3", 6), ("printf unfinished", 10), ("true", 0), ("seq 20000", 108894):
         assert f"bytes={count},0." in host.sh(f"{source} | {command} {counted}")
     assert "got 42" in host.sh(f"echo 'echo got $((6 * 7))' > lines; {command} sh < lines")
+    assert "got 42" in host.sh(f"printf 'echo got $((6 * 7))' | {command} sh")
     task.communicate("\n")

@@ -1,7 +1,6 @@
 """Who gets the stop signal and the signals that are passed on, in every backend."""
 
 import json
-import signal
 from signal import SIGINT, SIGTERM, SIGUSR1
 
 import pytest
@@ -145,9 +144,8 @@ def test_sigkill_reaches_everything(start, host):
     task = start(processes=[daemon])
     task.order("-s", "KILL")
     eventually(lambda: "trainer " not in host.processes().values())
-    assert task.poll() is None
-    task.send_signal(signal.SIGTERM)
-    assert said(task) == (143, [])
+    # A trainer that SIGKILL had missed would have said that it got the stop signal.
+    assert said(task) == (137, [])
 
 
 @BOTH_SHELLS

@@ -162,7 +162,7 @@ def test_each_spelling_of_a_port(entry, ports):
         ("--ipc container:a", "--ipc host"),
         ("--network none -p 1:1", "can publish no port"),
         ("-p 70000:1", "outside 1 to 65535"),
-        ("-p 1-3:1", "as many on each, or only 1 to have"),
+        ("-p 1-3:1", "to get any free host port, write only 1"),
         ("-p 1-2000", "1024 ports at most"),
         ("-p [::1]:1:1", "IPv6"),
         ("-v /a:/b:rshared", "shared mount"),
