@@ -242,6 +242,13 @@ other_glibc() { # NAME SUITE
   unpack_debian ".lab/glibc-$1" "$2 main" libc6 libc-bin
 }
 
+# Unpacks Debian 13's pasta, with the glibc that it needs, and Debian 12's, which gpuexec must pass over.
+pasta_versions() {
+  [ -n "$(debian_mirror)" ] || { say "the tests of pasta need a Debian mirror among apt's sources"; return; }
+  unpack_debian .lab/pasta/trixie "trixie main" passt libc6
+  unpack_debian .lab/pasta/bookworm "bookworm main" passt
+}
+
 # Unpacks NVIDIA's own libcuda and MPS daemon, with the NVML and nvidia-smi of the same version.
 real_cuda() { # SERIES SUITE
   [ -d ".lab/cuda/$1" ] || [ "$(uname -m)" != x86_64 ] && return

@@ -161,11 +161,11 @@ class Container:
         if self.has_init:
             self.keeper.hold()
 
-    def when_cut_off(self, callback: Callable[[], None]) -> None:
-        """Calls back if the router of the task's own network dies. The launcher must have ended, so that the
-        router is the supervisor's child."""
+    def when_cut_off(self, callback: Callable[[str], None]) -> None:
+        """Calls back with its name if the router of the task's own network dies. The launcher must have
+        ended, so that the router is the supervisor's child."""
         if router := self.launched.router:
-            self._loop.on_exit(router, lambda _: callback())
+            self._loop.on_exit(router, lambda _: callback(self.launched.router_name))
 
     def _end_router(self, pid: int, pidfd: int) -> None:
         """Kills the router and waits briefly for it, so that the task's ports are free when its end is

@@ -45,6 +45,7 @@ class Launched(Message, kw_only=True):
     router: int | None = None
     """The pid of the process that connects the task's own network to the host's. It becomes the supervisor's
     child."""
+    router_name: str = ""
     forwards: tuple[Forward, ...] = ()
     docker_check: DockerCheck | None = None
     unenforced_limits: tuple[str, ...] = ()

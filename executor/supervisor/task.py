@@ -224,7 +224,7 @@ class Task:
         # The init and the router become this process's children only when the launcher has exited, and the
         # loop cannot reap them before that. The launcher is idle by now, so this wait is brief.
         launcher.child.close()
-        container.when_cut_off(lambda: self.stop(request.kill_grace, Outcome.of(_cut_off())))
+        container.when_cut_off(lambda router: self.stop(request.kill_grace, Outcome.of(_cut_off(router))))
 
         # Supervise, until the container has ended.
         watching, is_watched = processes.enter_context(ExitStack()), False
@@ -331,8 +331,8 @@ def _early_end(event: _Event) -> Outcome:
     return event.verdict if isinstance(event, _Stop) else event
 
 
-def _cut_off() -> Failure:
-    return Failure("the task lost its network, because slirp4netns ended", LOOK_IN_DMESG)
+def _cut_off(router: str) -> Failure:
+    return Failure(f"the task lost its network, because {router} ended", LOOK_IN_DMESG)
 
 
 def _outcome_of(error: Exception, doing: str) -> Outcome:

@@ -22,6 +22,7 @@ MS_SLAVE = 1 << 19
 
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
+_PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
 _IN_MODIFY = 0x2
@@ -158,6 +159,11 @@ def _prctl(option: int, value: int) -> None:
 
 def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def drop_from_bounding_set(capability: int) -> None:
+    """Keeps a capability from the programs that this process starts, unless it is inheritable."""
+    _prctl(_PR_CAPBSET_DROP, capability)
 
 
 def die_with_parent(parent: int) -> None:

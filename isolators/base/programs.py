@@ -57,10 +57,11 @@ def allow_more_files(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
 
 
-def _prepare(stdio: Sequence[int | None], keep: Collection[int], parent: int, enter: Enter) -> None:
+def _prepare(stdio: Sequence[int | None], keep: Collection[int], parent: int | None, enter: Enter) -> None:
     os.setsid()
     enter()
-    linux.die_with_parent(parent)
+    if parent is not None:
+        linux.die_with_parent(parent)
     null = os.open(os.devnull, os.O_RDWR)
     # The descriptors are copied first, in case one of them is itself 0, 1 or 2.
     for target, fd in enumerate([os.dup(null if fd is None else fd) for fd in stdio]):
@@ -78,12 +79,15 @@ def spawn(
     passed: Collection[int] = (),
     nofile: tuple[int, int] | None = None,
     open_fourth: Callable[[], int] | None = None,
+    *,
+    outlives_us: bool = False,
 ) -> int:
     """Starts a program that dies with this process, in a session of its own, after calling `enter`.
     `subprocess` would do the same, but takes longer to import than the runtime takes to run.
 
-    `open_fourth` is called in the child, and gives the program's descriptor 3."""
-    parent, (reader, writer) = os.getpid(), os.pipe()
+    `open_fourth` is called in the child, and gives the program's descriptor 3. With `outlives_us`, the caller
+    must arrange the program's end."""
+    parent, (reader, writer) = None if outlives_us else os.getpid(), os.pipe()
     with open(reader, "rb") as failure:
         try:
             if (pid := os.fork()) == 0:

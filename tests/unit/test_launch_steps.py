@@ -51,7 +51,7 @@ def test_the_steps_of_a_plain_task_import_nothing_that_only_other_tasks_need():
     modules = ", ".join(f"{steps.__name__}.{name}" for name in used(has_output=True))
     script = f"import sys, executor.launch.launcher, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    others = ("gpu_setup", "policy", "pins", "plugins", "resume", "router", "volume_folders")
+    others = ("gpu_setup", "policy", "pins", "plugins", "resume", "routers", "volume_folders")
     assert not set(loaded.split()) & {
         "isolators.gpu.isolator",
         *(f"executor.launch.{name}" for name in others),

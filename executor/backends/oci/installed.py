@@ -18,7 +18,7 @@ BUNDLED = "libexec/gpuexec"
 DEFAULT_RUNTIME, DEFAULT_INIT = "default-runtime", "default-init"
 
 _RUNTIMES = ("crun", "runc")
-_ROUTER = "slirp4netns"
+_ROUTERS = ("pasta", "slirp4netns")
 _INITS = ("catatonit", "tini-static", "docker-init")
 _INIT_FOLDERS = ("/usr/libexec/podman", "/usr/libexec/catatonit", "/usr/libexec/docker")
 
@@ -75,16 +75,10 @@ def find_loader() -> str:
     return os.path.realpath(interpreter or "/proc/self/exe")
 
 
-def find_router() -> str:
-    if found := next(_candidates(_ROUTER, _ROUTER, ()), None):
-        return found
-    raise Failure(
-        f"a network of the task's own needs {_ROUTER}, which was not found",
-        f"Install it (`apt-get install {_ROUTER}`) and build any bundle again. With --network host, "
-        "every port of the task's is open under its own number.",
-    )
+def find_router(name: str) -> str | None:
+    return next(_candidates(name, name, ()), None)
 
 
 def every_program() -> list[str]:
-    """Returns each of the usual runtimes and inits that this machine has, and the router."""
-    return [*_installed((*_RUNTIMES, _ROUTER)), *filter(_is_static, _installed(_INITS))]
+    """Returns each of the usual runtimes, inits and routers that this machine has."""
+    return [*_installed((*_RUNTIMES, *_ROUTERS)), *filter(_is_static, _installed(_INITS))]

@@ -14,7 +14,9 @@ from executor.job import host_names, publishing
 from executor.job.publishing import MAX_PUBLISHED, Published
 from executor.job.request import TaskRequest
 from executor.job.templates import port_number
-from executor.launch import router
+from executor.launch.routers import choice
+from executor.launch.routers.contract import Wiring
+from executor.launch.routers.subnet import free_subnet
 from executor.launch.steps import Launch
 from isolators.base import log, programs
 from isolators.base.storage import read_text
@@ -93,10 +95,12 @@ class NetworkIsolator:
                 "this host gives tasks no network", "The operator decides that with filesystem.network."
             )
         if self._is_private:
-            router.check_host()
             if image and publishing.EXPOSED in self._job.publish:
                 image.require_whole_config("publish the image's ports")
-            self.subnet, self._published = router.free_subnet(), self._forwards()
+            is_trusted = request.submitter is None and request.confinement is None
+            self._published = self._forwards()
+            self.wiring = Wiring(free_subnet(), self._published, is_trusted)
+            self.routers, _ = choice.choose(self.wiring)
 
     def release_ports(self) -> None:
         """Lets go of the reserved ports, for the router to take."""
@@ -162,13 +166,13 @@ class NetworkIsolator:
             if len(kept) > 1:
                 yield "\t".join(kept)
         if is_moved:
-            yield f"{self.subnet.address if self._is_private else '127.0.1.1'}\t{hostname}"
+            yield f"{self.wiring.subnet.address if self._is_private else '127.0.1.1'}\t{hostname}"
 
     def _resolver(self) -> Iterator[str]:
         """Yields the lines of the task's /etc/resolv.conf: the host's, with the job's settings in their
         place."""
         job = self._job
-        servers = job.dns or ([self.subnet.resolver] if self._is_private else [])
+        servers = job.dns or ([self.wiring.subnet.resolver] if self._is_private else [])
         own = {"nameserver": [[server] for server in servers]}
         if job.dns_search:
             own["search"] = [[domain for domain in job.dns_search if domain != "."]]
