@@ -74,3 +74,12 @@ def test_pasta_publishes_a_low_port_only_for_a_trusted_task(host):
     pasta, low = Pasta(str(routers.install_pasta(host))), (Forward("0.0.0.0", 80, 80),)
     assert pasta.objection(Wiring(Subnet("192.0.2"), low, is_trusted=True)) is None
     assert "root's ports" in pasta.objection(Wiring(Subnet("192.0.2"), low, is_trusted=False))
+
+
+def test_only_pasta_limits_the_tasks_send_buffer_and_the_hosts_is_left_alone(host, rootfs):
+    script = "cut -f3 /proc/sys/net/ipv4/tcp_wmem"
+    routers.install_pasta(host)
+    usual = host.sh(script).split()
+    assert host.says(rootfs, script, "--network=private") == [str(512 << 10)] != usual
+    routers.remove(host, "pasta")
+    assert host.says(rootfs, script, "--network=private") == usual == host.sh(script).split()

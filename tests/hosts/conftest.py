@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support.debian13 import Debian13, copy_checkout
 
+from isolators.base.cgroups import host_cgroups
+
 # The first half is what scripts/demo does on a new machine.
 INSTALL = """cd /srv/gpuexec; bash -c 'source scripts/setup.sh; python_environment ""' scripts/demo
 .venv/bin/pip -qq install -c constraints.txt pytest pytest-timeout hypothesis"""
@@ -57,4 +59,13 @@ def debian13(_boot_for_session):
 def debian13_vm(_boot_for_session, debian13):
     """The same under QEMU, for what needs cgroup controllers or Debian's kernel."""
     (machine := _boot_for_session(emulated=True)).sh(ON_PATH)
+    return machine
+
+
+@pytest.fixture(scope="session")
+def debian13_on_v1(_boot_for_session, debian13):
+    """The same as a container on cgroup v1, which it can have only from the machine."""
+    if host_cgroups.is_v2():
+        pytest.skip("this machine has only cgroup v2")
+    (machine := _boot_for_session(cgroup_v1=True)).sh(ON_PATH)
     return machine

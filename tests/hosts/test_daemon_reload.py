@@ -4,15 +4,20 @@ The engines need a systemd that sees the simulated GPUs, so a second one is boot
 """
 
 import pytest
+from support.debian13 import ALLOW_CGROUP_V1
 from support.images import put
 
-BOOT = """mkdir /run/own-proc /sys/fs/cgroup/booted; mount -t proc proc /run/own-proc
+PREPARE = """mkdir /run/own-proc; mount -t proc proc /run/own-proc
 for path in driver devices; do mount --bind /proc/$path /run/own-proc/$path; done
 mount --move /run/own-proc /proc; mount --bind -o ro /proc/sys /proc/sys
 for folder in docker containerd containers; do mkdir -p /var/lib/$folder; mount -t tmpfs tmpfs /var/lib/$folder; done
 mount -t tmpfs tmpfs /tmp; mount -t tmpfs tmpfs /var/log; mount --make-rshared /
 mkdir -p /run/systemd/system; cp test.service /run/systemd/system
-echo 0 > /sys/fs/cgroup/booted/cgroup.procs
+"""
+BOOT_ON_V1 = (
+    f"""{PREPARE}exec env -i container=other /usr/lib/systemd/systemd --unit=test.service {ALLOW_CGROUP_V1}"""
+)
+BOOT = f"""{PREPARE}mkdir /sys/fs/cgroup/booted; echo 0 > /sys/fs/cgroup/booted/cgroup.procs
 exec unshare -C sh -ec 'umount /sys/fs/cgroup; mount -t cgroup2 cgroup2 /sys/fs/cgroup
     exec env -i container=other /usr/lib/systemd/systemd --unit=test.service'"""
 SERVICE = """[Unit]
@@ -79,9 +84,19 @@ RUNTIMES = {
     ("engine", "runtime"), [(e, r) for e in ENGINES for r in RUNTIMES if "crun" not in e or "13" in r]
 )
 def test_a_running_container_keeps_its_gpu(debian13, engine, runtime):
+    check_reload(debian13, BOOT, *ENGINES[engine], runtime)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_on_cgroup_v1_the_docker_hook_needs_no_wrapper_for_that(debian13_on_v1, runtime):
+    set_up = "test -d /sys/fs/cgroup/devices; gpuexec gpus --install-docker-hook >&2; start_docker"
+    check_reload(debian13_on_v1, BOOT_ON_V1, set_up, ENGINES["docker --gpus"][1], runtime)
+
+
+def check_reload(debian13, boot, set_up, run, runtime):
     folder = debian13.sh("mktemp -dp /shared").strip()
-    here, (set_up, run) = debian13.shared / folder.removeprefix("/shared/"), ENGINES[engine]
-    put(here, "boot", BOOT), put(here, "test.service", SERVICE.format(folder=folder), 0o644)
+    here = debian13.shared / folder.removeprefix("/shared/")
+    put(here, "boot", boot), put(here, "test.service", SERVICE.format(folder=folder), 0o644)
     put(here, "script", SCRIPT.format(runtime=RUNTIMES[runtime], set_up=set_up, run=run, task=TASK))
     result = debian13.call(f"cd {folder}; gpuexec simulate --private-network -- unshare -pfm sh -e boot", 300)
     assert (here / "said").exists(), result.stderr

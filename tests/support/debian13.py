@@ -19,6 +19,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from executor.simulator.cgroup_tree import CgroupTree
+from isolators.base import linux
 from isolators.base.cgroups import host_cgroups
 from isolators.base.child import wait_readable
 from support import need, qemu
@@ -42,17 +44,19 @@ _FILES = {
     "etc/hostname": "debian13\n",
 }
 _SYSTEMD = "/usr/lib/systemd/systemd --unit=agent.service"
+ALLOW_CGROUP_V1 = "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1 systemd.unified_cgroup_hierarchy=0"
 # /proc/sys and /sys are read-only, which is how systemd knows to leave the machine's kernel alone.
 _CONTAINER = f"""cd "$1"; mkdir upper work root; cp -a "$2/var" var
 mount -t overlay -o "lowerdir=files:$2,upperdir=upper,workdir=work" overlay root; cd root
 mkdir shared srv/gpuexec srv/lab
 mount --bind "$1/var" var; mount --bind "$1/shared" shared; mount --bind "$3" srv/gpuexec; mount --bind -o ro "$4" srv/lab
 mount -t proc proc proc; mount --bind -o ro proc/sys proc/sys
-mount -t sysfs -o ro sysfs sys; mount -t cgroup2 cgroup2 sys/fs/cgroup
+mount -t sysfs -o ro sysfs sys
+if [ "$5" ]; then mount --rbind /sys/fs/cgroup sys/fs/cgroup; else mount -t cgroup2 cgroup2 sys/fs/cgroup; fi
 mount -t tmpfs -o mode=755 dev dev; cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty dev
 mkdir dev/pts; mount -t devpts -o newinstance,ptmxmode=666,gid=5 devpts dev/pts; ln -s pts/ptmx dev/ptmx
 pivot_root . mnt; umount -l mnt; mount --make-rshared /
-exec env -i container=other {_SYSTEMD}"""
+exec env -i container=other {_SYSTEMD} $5"""
 _GUEST = f"""share() {{ mkdir -p $2; mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,$3 $1 $2; }}
 share lab /lab ro,cache=loose; share files /files ro,cache=loose
 mkdir /own /root; mount -t tmpfs own /own; mkdir /own/upper /own/work
@@ -62,7 +66,7 @@ mkdir -p /root/srv/lab /root/var/lib/gpuexec; mount --bind /lab /root/srv/lab
 for folder in var/tmp var/lib/gpuexec; do mount -t tmpfs tmpfs /root/$folder; done
 exec switch_root /root {_SYSTEMD}
 """
-_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "autofs4", "algif_hash")
+_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "autofs4", "algif_hash", "tun")
 
 
 def copy_checkout(folder):
@@ -74,7 +78,8 @@ def copy_checkout(folder):
 
 
 class Debian13:
-    def __init__(self, folder, checkout, *, emulated=False):
+    def __init__(self, folder, checkout, *, emulated=False, cgroup_v1=False):
+        """With `cgroup_v1`, the container has the v1 hierarchies of the machine, which must have those."""
         need(ROOT.is_dir(), "Debian 13, for --hosts")
         self._folder, self._numbers = folder, itertools.count()
         (shared := folder / "shared").mkdir()
@@ -83,9 +88,15 @@ class Debian13:
             put(folder / "files", path, text, 0o644)
         with ExitStack() as stack:
             self._in, self._out = (self._fifo(stack, f"{shared}/channel.{end}") for end in ("in", "out"))
-            command = self._guest(checkout) if emulated else self._container(stack, checkout)
+            enter = None
+            if cgroup_v1:
+                command, enter = self._container_on_v1(stack, checkout)
+            else:
+                command = self._guest(checkout) if emulated else self._container(stack, checkout)
             with open(folder / "console", "w") as console:
-                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=console, stderr=console)
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, preexec_fn=enter
+                )
             stack.enter_context(process)
             stack.callback(process.kill)
             self._process = process
@@ -105,6 +116,25 @@ class Debian13:
         stack.callback(lambda: host_cgroups.destroy(cgroup, time.monotonic() + 30))
         enter = f'echo 0 > {cgroup}/cgroup.procs && exec unshare -Cimnpu --kill-child sh -ec "$@"'
         return ["sh", "-c", enter, "-", _CONTAINER, "-", self._folder, ROOT, checkout, LAB]
+
+    def _container_on_v1(self, stack, checkout):
+        """Returns the command, and what its process must call first."""
+        tree, places = CgroupTree(stack, force_v1=True), [self._folder, ROOT, checkout, LAB]
+
+        def enter():
+            linux.enter_private_mounts(), tree.enter()
+
+        return [
+            "unshare",
+            "-imnpu",
+            "--kill-child",
+            "sh",
+            "-ec",
+            _CONTAINER,
+            "-",
+            *places,
+            ALLOW_CGROUP_V1,
+        ], enter
 
     def _guest(self, checkout):
         shares = {"lab": LAB, "files": self._folder / "files", "checkout": checkout, "shared": self.shared}
