@@ -45,6 +45,7 @@ todays_hosts() {
   debian13_root
   debian13_wheels
   runtime_versions
+  pasta_versions
   unpack_debian .lab/debian13/kernel "trixie main" linux-image-amd64
   unpack_debian .lab/debian13/engines "trixie main" docker.io docker-cli containerd podman conmon netavark \
     golang-github-containers-common libgpgme11t64 libassuan9 libgpg-error0 libsubid5 libglib2.0-0t64 libatomic1 \

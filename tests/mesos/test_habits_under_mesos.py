@@ -1,7 +1,7 @@
 """Docker's flags in a job that comes through Mesos: what is offered, and what the operator allows."""
 
 import pytest
-from support import eventually
+from support import eventually, routers
 from support.cluster import MASTER
 from support.host import BIN
 
@@ -26,6 +26,21 @@ def test_two_instances_listen_on_one_port_behind_the_offered_ones(cluster, deplo
     pages = (host.output("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}") for port in ports)
     assert sorted(pages) == ["0\n", "1\n"]
     host.output("gpuexec", "stop", job)
+
+
+def test_an_executor_uses_the_agents_pasta_and_leaves_none(new_cluster):
+    host = new_cluster().host
+    # An executor has only the system's PATH.
+    host.output("ln", "-s", routers.install_pasta(host), "/usr/local/bin")
+    script = "echo served > index.html; httpd -p 80; echo ready; sleep 1000"
+    flags = "-d", "-m", "128m", "--taskfs", "driverless", "-p", "80"
+    job = host.output("gpuexec", "submit", "--master", MASTER, *flags, "--", "sh", "-c", script).strip()
+    eventually(lambda: "ready" in host.output("gpuexec", "logs", job), seconds=60)
+    [port] = (task["ports"]["tcp80"] for task in host.json("ps"))
+    assert list(routers.running(host).values()) == ["pasta"]
+    assert host.output("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}") == "served\n"
+    host.output("gpuexec", "stop", job)
+    eventually(lambda: not routers.running(host), "the router to end")
 
 
 def test_the_operators_network_maps_what_was_offered_and_nothing_else(cluster, framework):
