@@ -10,7 +10,9 @@ import ipaddress
 import os
 import select
 import signal
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from itertools import groupby
 from typing import ClassVar
 
 from executor.launch.routers.contract import START_SECONDS, Wiring
@@ -18,6 +20,7 @@ from executor.launch.routers.process import starting
 from executor.launch.routers.subnet import USE_THE_HOSTS
 from isolators.base import linux, programs, storage
 from isolators.base.child import wait_readable
+from isolators.edits import Forward
 from isolators.errors import Failure, brief
 
 _FLAGS = (
@@ -58,12 +61,21 @@ def _hosts_resolver() -> str:
     return "127.0.0.1"
 
 
+def _port_ranges(forwards: Iterable[Forward]) -> Iterator[str]:
+    """Yields the forwards as pasta spells them, with neighbours joined, since it may take only 255 rules."""
+    ordered = enumerate(sorted(forwards, key=lambda forward: (forward.address, forward.outer)))
+    for _, group in groupby(ordered, lambda at: (at[1].address, at[1].outer - at[0], at[1].inner - at[0])):
+        run = [forward for _, forward in group]
+        first, last = run[0], run[-1]
+        yield f"{first.address}/{first.outer}-{last.outer}:{first.inner}-{last.inner}"
+
+
 def _arguments(wiring: Wiring, init: int) -> list[str]:
     subnet = wiring.subnet
     words = [*_FLAGS, f"--address={subnet.address}", f"--gateway={subnet.gateway}"]
     words += [f"--dns-forward={subnet.resolver}", f"--dns-host={_hosts_resolver()}"]
     for protocol in ("tcp", "udp"):
-        ports = [f"{f.address}/{f.outer}:{f.inner}" for f in wiring.forwards if f.protocol == protocol]
+        ports = list(_port_ranges(forward for forward in wiring.forwards if forward.protocol == protocol))
         # With no such flag, pasta would publish every port that the task listens on.
         words += (f"--{protocol}-ports={port}" for port in ports or ["none"])
     if not os.path.samefile(users := f"/proc/{init}/ns/user", "/proc/self/ns/user"):
