@@ -175,6 +175,18 @@ def test_a_long_stream_arrives_whole_in_each_direction(new_host, caller, image):
     assert task.communicate()[0] == f"{size}\n"
 
 
+def test_a_client_that_has_closed_its_half_still_gets_the_answer(host, own_rootfs):
+    source, program = Path(__file__).parents[1] / "bench/traffic.c", own_rootfs / "bin/traffic"
+    subprocess.run(["gcc", "-static", "-w", source, "-o", program], check=True)
+    # The server says that it is ready once it listens.
+    task = host.start(own_rootfs, "-p", "8080:80", before="exec traffic serve 80")
+    try:
+        # pasta's splicing loses about one answer in fifty.
+        host.sh(f"for turn in $(seq 400); do {program} send 127.0.0.1 8080 $((turn % 20 + 1)); done")
+    finally:
+        task.terminate(), task.wait()
+
+
 def test_a_teams_job_cannot_send_from_a_port_that_only_root_may_use(new_host, own_rootfs, datagrams):
     new_host.sh(f"busybox ip addr add {ELSEWHERE}/32 dev lo; cp {datagrams} {own_rootfs}/bin")
     with new_host.network():

@@ -45,7 +45,7 @@ def test_debian_12s_pasta_is_passed_over(host, rootfs):
     pasta = routers.install_pasta(host, "bookworm")
     host.output(pasta, "--version")
     assert chosen(host, rootfs, "-p", "8000:80") == ("slirp4netns", "")
-    assert f"uses slirp4netns; {pasta} is from before November 2024" in finding(host)[1]
+    assert f"uses slirp4netns; {pasta} is too old" in finding(host)[1]
 
 
 def test_a_pasta_that_cannot_start_gives_way_with_a_warning(host, rootfs):

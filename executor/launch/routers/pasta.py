@@ -32,8 +32,10 @@ _FLAGS = (
     # Root would otherwise become nobody, who cannot enter the task's network.
     "--runas=0:0",
 )
-# A pasta from before this flag leads published ports to the task's loopback, where Docker's do not lead.
-_NEEDED_FLAG = "--host-lo-to-ns-lo"
+# pasta would join a connection from the host's loopback straight to the task's socket. That is faster, but
+# now and then loses the answer to a client that has closed its half. Older versions even join it to the
+# task's loopback, to which a published port must not lead.
+_NO_SPLICE = "--no-splice"
 # pasta drops what overflows its own buffers, and TCP then stalls or is reset. So the task's buffers, whose
 # least, first and greatest sizes these are, must stay smaller.
 _BUFFERS = {"tcp_wmem": b"4096 16384 524288", "tcp_rmem": b"4096 131072 6291456"}
@@ -72,7 +74,7 @@ def _port_ranges(forwards: Iterable[Forward]) -> Iterator[str]:
 
 def _arguments(wiring: Wiring, init: int) -> list[str]:
     subnet = wiring.subnet
-    words = [*_FLAGS, f"--address={subnet.address}", f"--gateway={subnet.gateway}"]
+    words = [*_FLAGS, _NO_SPLICE, f"--address={subnet.address}", f"--gateway={subnet.gateway}"]
     words += [f"--dns-forward={subnet.resolver}", f"--dns-host={_hosts_resolver()}"]
     for protocol in ("tcp", "udp"):
         ports = list(_port_ranges(forward for forward in wiring.forwards if forward.protocol == protocol))
@@ -125,7 +127,7 @@ def _await_pid(pid: int, errors: int) -> None:
 
 
 class Pasta:
-    """Runs pasta, which joins a connection from the host's loopback straight to the task's socket.
+    """Runs pasta, which cannot watch the lifeline, and so is killed by the kernel when that closes.
 
     pasta sends a task's datagram from the port that the task has chosen. So it is denied the right to low
     ports, unless a trusted task publishes such a port."""
@@ -144,8 +146,8 @@ class Pasta:
             return "cannot publish one port on two addresses"
         if not wiring.is_trusted and (_publishes_a_low_port(wiring) or _passes_on_low_ports()):
             return "would let this job send from root's ports"
-        if programs.run([self._program, _NEEDED_FLAG, "--version"], START_SECONDS).status != 0:
-            return "is from before November 2024, or does not run"
+        if programs.run([self._program, _NO_SPLICE, "--version"], START_SECONDS).status != 0:
+            return f"is too old to have {_NO_SPLICE}, or does not run"
         return None
 
     def start(self, wiring: Wiring, init: int, scratch: str, lifeline: int) -> int:
