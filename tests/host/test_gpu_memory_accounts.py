@@ -20,7 +20,7 @@ def host(host):
 
 def start(host, rootfs, *steps, flags=("--gpus", "device=0")):
     """Returns a task that has taken these steps, and now waits for a line before each further step."""
-    command = "gpuexec", "run", "--image", rootfs, *flags, "--", "allocate"
+    command = "gpuexec", "run", "-i", "--image", rootfs, *flags, "--", "allocate"
     task = host.spawn(*command, *steps, stdin=PIPE)
     for _ in range(steps.index("read")):
         assert task.stdout.readline().startswith(("allocated", "busy")), task.communicate()

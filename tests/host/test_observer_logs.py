@@ -93,7 +93,7 @@ def test_the_last_lines_come_to_a_reader_who_had_scrolled_up(page, host, observe
 
 
 def test_progress_bars_are_shown_as_a_terminal_would(page, host, observer, folder):
-    argv = "gpuexec", "run", "--name=bars", "--", sys.executable, put(folder, "bars.py", BARS)
+    argv = "gpuexec", "run", "-i", "--name=bars", "--", sys.executable, put(folder, "bars.py", BARS)
     with open(folder / "errors", "w") as errors:
         task = host.spawn(*argv, stdin=-1, stderr=errors)
     eventually(lambda: (folder / "errors").read_text().count("batch 1500/") == 2)

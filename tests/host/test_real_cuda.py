@@ -39,7 +39,9 @@ def host(host):
 
 def check_a_task_allocates_on_its_gpu_alone(host, starter, *root, allocate="allocate"):
     steps = "2g", "1g", "read", "free", "read", "device=1"
-    task = starter.spawn("gpuexec", "run", *root, "--gpus", "device=1", "--", allocate, *steps, stdin=PIPE)
+    task = starter.spawn(
+        "gpuexec", "run", "-i", *root, "--gpus", "device=1", "--", allocate, *steps, stdin=PIPE
+    )
     assert [task.stdout.readline() for _ in range(2)] == ["allocated 2048 MiB\n", "allocated 3072 MiB\n"]
     [(pid, mib)] = gpu_processes(host, 1).items()
     assert host.processes()[pid].startswith(f"{allocate} 2g") and mib - 3072 in CONTEXT_MIB

@@ -26,6 +26,7 @@ def test_the_task_is_below_the_agents_devices_cgroup_and_a_killed_executor_leave
 ):
     task = framework.launch({"image": str(image), "command": "echo ready; sleep 1000"}, gpus=1)
     task.wait_for_output("ready")
+    eventually(lambda: any(line.startswith("sleep 1000") for line in cluster.host.processes().values()))
     processes = cluster.host.processes()
     sleeper = next(pid for pid, line in processes.items() if line.startswith("sleep 1000"))
     assert ":devices:/mesos/" in cluster.host.sh(f"cat /proc/{sleeper}/cgroup") and loop_devices(image)
