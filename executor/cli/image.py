@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from executor import cleanup
 from executor.cli.flags.master_flags import choices_from, destination_from
@@ -17,6 +18,10 @@ from isolators.base import log
 from isolators.base.units import Size
 from isolators.errors import EXIT_LAUNCH_FAILED, EXIT_USAGE, Invalid, one_line, step
 
+if TYPE_CHECKING:
+    from executor.images.shared.collect import SharedImage
+
+_COLUMNS = "IMAGE", "ID", "SIZE", "LAST USED"
 _AS_FOR_SUBMIT = {
     "--role": "ROLE",
     "--credential": "FILE",
@@ -46,17 +51,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     export = add_verb(verbs, "export", "write an image as one squashfs file, which runs with no unpacking")
     export.add_argument("image", metavar="REF")
     export.add_argument("-o", "--output", required=True, metavar="FILE.sqsh")
-    add_json_flag(add_verb(verbs, "ls", "list the stored images"))
-    add_verb(verbs, "rm", "remove images that are not in use").add_argument(
-        "images", nargs="+", metavar="REF|ID"
-    )
+    add_json_flag(ls := add_verb(verbs, "ls", "list the stored images"))
+    rm = add_verb(verbs, "rm", "remove images that are not in use")
+    rm.add_argument("images", nargs="+", metavar="REF|ID")
     gc = add_verb(
         verbs, "gc", "remove unused layers, and the least recently used images that are over the limit"
     )
     gc.add_argument(
-        "--max-size", type=argument_type(Size.parse), metavar="SIZE", help="by default images.max_size"
+        "--max-size",
+        type=argument_type(Size.parse),
+        metavar="SIZE",
+        help="by default images.max_size; with --shared, no limit",
     )
     gc.add_argument("--all", action="store_true", help="remove every image that is not in use")
+    for verb in (ls, rm, gc):
+        verb.add_argument(
+            "--shared", action="store_true", help="in images.shared_store, and not on this host"
+        )
+    gc.add_argument(
+        "--verify", action="store_true", help="with --shared, read every image and remove damaged ones"
+    )
 
 
 def _pull_on_agents(args: argparse.Namespace, config: Config) -> int:
@@ -81,7 +95,7 @@ def _pull(args: argparse.Namespace, config: Config, state_dir: str) -> None:
     if args.constraints or args.gpus or args.role:
         raise Invalid("agents are chosen, but no cluster is", "Add --master HOST:PORT.", EXIT_USAGE)
     for reference in args.images:
-        image = image_without_task.pull(reference, config.images, state_dir)
+        image = image_without_task.pull(reference, config.images, state_dir, waits_for_publisher=True)
         if image.id:
             print(f"sha256:{image.id}")
         else:
@@ -100,9 +114,9 @@ def _export(args: argparse.Namespace, config: Config, state_dir: str) -> None:
         export(partial(image_without_task.mount, request), args.output)
 
 
-def _row(image: upkeep.ListedImage) -> tuple[object, ...]:
+def _row(name: str, size: object, image: "upkeep.ListedImage | SharedImage") -> tuple[object, ...]:
     used = "in use" if image.in_use else time.strftime("%Y-%m-%d %H:%M", time.localtime(image.last_used))
-    return image.reference, image.id.removeprefix("sha256:")[: upkeep.SHORT_ID], Size(image.size), used
+    return name, image.id.removeprefix("sha256:")[: upkeep.SHORT_ID], size, used
 
 
 def _ls(args: argparse.Namespace, config: Config, state_dir: str) -> None:
@@ -110,7 +124,10 @@ def _ls(args: argparse.Namespace, config: Config, state_dir: str) -> None:
     if args.json:
         print_json({"size": size, "max_size": config.images.max_size, "images": images})
         return
-    print_table(("IMAGE", "ID", "SIZE", "LAST USED"), map(_row, images))
+    print_table(
+        _COLUMNS,
+        (_row(each.reference, "shared" if each.shared else Size(each.size), each) for each in images),
+    )
     print(f"gpuexec: the store holds {Size(size)} of {config.images.max_size}", file=sys.stderr)
 
 
@@ -119,15 +136,45 @@ def _rm(args: argparse.Namespace, config: Config, state_dir: str) -> None:
 
 
 def _gc(args: argparse.Namespace, config: Config, state_dir: str) -> None:
+    if args.verify:
+        raise Invalid("only the shared store can be verified", "Add --shared.", EXIT_USAGE)
     max_size = config.images.max_size if args.max_size is None else args.max_size
     for reference in upkeep.collect_garbage(state_dir, max_size, removes_all=args.all):
         print(one_line(reference))
+
+
+def _ls_shared(args: argparse.Namespace, images: "list[SharedImage]") -> None:
+    size = sum(image.size for image in images)
+    if args.json:
+        print_json({"size": size, "images": images})
+        return
+    print_table(_COLUMNS, (_row(image.reference or "(damaged)", Size(image.size), image) for image in images))
+    print(f"gpuexec: the shared store holds {Size(size)}", file=sys.stderr)
+
+
+def _in_shared_store(args: argparse.Namespace, config: Config) -> None:
+    from executor.images.shared import collect
+
+    if args.verb == "ls":
+        _ls_shared(args, collect.listing(config.images))
+        return
+    if args.verb == "rm":
+        removed = collect.remove(config.images, args.images, upkeep.SHORT_ID)
+    else:
+        removed = collect.collect_garbage(
+            config.images, 0 if args.all else args.max_size, verifies=args.verify
+        )
+    for image in removed:
+        print(one_line(image.name))
 
 
 def main(args: argparse.Namespace) -> int:
     config = load_config(args.config)
     if args.verb == "pull" and args.master is not None:
         return _pull_on_agents(args, config)
+    if getattr(args, "shared", False):
+        _in_shared_store(args, config)
+        return 0
     cleanup.recover(state_dir := state_folder())
     {"pull": _pull, "export": _export, "ls": _ls, "rm": _rm, "gc": _gc}[args.verb](args, config, state_dir)
     return 0

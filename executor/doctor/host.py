@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from executor.backends.choice import backend_named
 from executor.backends.oci.installed import find_init, find_runtime
 from executor.config import Config
-from executor.doctor import fabric, restrictions, scheduler
+from executor.doctor import fabric, restrictions, scheduler, shared_store
 from executor.doctor.findings import Finding, attempt, fault
 from executor.integrations import bypasses, cdi, cdi_files
 from executor.job.model import Job
@@ -62,6 +62,7 @@ class Doctor:
         if starts_a_container and all(finding.status != "fault" for finding in containers):
             containers += attempt("launch", self._launch)
         findings += containers + attempt("launcher", self._launchers) + attempt("kept", self._kept)
+        findings += attempt("shared", lambda: shared_store.examine(self._config.images, self._state_dir))
         findings += attempt("scheduler", scheduler.teams_scheduler)
         return findings + attempt("rdma", lambda: fabric.rdma(self._config))
 

@@ -12,7 +12,7 @@ from executor.images import archive, manifest
 from executor.images.model import ImageConfig, ImageError
 from executor.images.reference import Reference
 from executor.images.registry.credentials import Credentials, host_login
-from executor.images.source import ImageSource
+from executor.images.source import ImageSource, LayerSource
 from executor.images.store import implied_folders
 from executor.images.store.collect import Collector, collecting
 from executor.images.store.image_store import ImageRecord, ImageStore
@@ -27,6 +27,7 @@ from isolators.errors import Failure, brief
 if TYPE_CHECKING:
     from executor.images.registry.repository import Repository
     from executor.images.request import ImageRequest
+    from executor.images.shared.access import SharedStore
 
 
 A = TypeVar("A")
@@ -38,8 +39,8 @@ _DOUBTS_KEPT = 20
 class Importer:
     """Stores one request's image, from an archive or a registry."""
 
-    def __init__(self, request: "ImageRequest") -> None:
-        self._request, self._settings = request, request.settings
+    def __init__(self, request: "ImageRequest", shared: "SharedStore | None" = None) -> None:
+        self._request, self._settings, self._shared = request, request.settings, shared
         self._store = ImageStore(request.state_dir)
         self._show_life: Callable[[], None] = lambda: None
         self._repositories: list[Repository] = []
@@ -90,10 +91,14 @@ class Importer:
             sum(layer.size for layer in needed if layer.origin and not self._store.layer(layer.diff_id))
         )
         source.hang_up()
-        add_layers(self._store, needed, self._settings, self._show_life, keep_fds, source.connections)
+        self._add_layers(needed, source, keep_fds)
         self._make_room(0)
         self._settle_doubts(source, keep_fds)
         return self._add_corrections([layer.diff_id for layer in source.layers])
+
+    def _add_layers(self, layers: Sequence[LayerSource], source: ImageSource, fds: Sequence[int]) -> None:
+        on_progress = self._shared.show_progress if self._shared else lambda: None
+        add_layers(self._store, layers, self._settings, self._show_life, fds, source.connections, on_progress)
 
     def _with_implied(self, diff_ids: Sequence[str]) -> list[tuple[str, set[str] | None]]:
         store = self._store
@@ -104,9 +109,7 @@ class Importer:
         doubts = implied_folders.in_doubt(self._with_implied([layer.diff_id for layer in source.layers]))
         doubted = (source.layers[index] for indices in doubts.values() for index in indices)
         layers = {layer.diff_id: layer._replace(needs_listing=True) for layer in doubted}
-        add_layers(
-            self._store, list(layers.values()), self._settings, self._show_life, keep_fds, source.connections
-        )
+        self._add_layers(list(layers.values()), source, keep_fds)
 
     def _add_corrections(self, diff_ids: list[str]) -> str | None:
         """Stores the layer that corrects the image's implied folders, if any need it. Returns its id."""
@@ -210,6 +213,13 @@ class Importer:
         data = self._from_first_that_works(reference, lambda at: at.config(digest), lambda _, found: found)
         return manifest.decode(data, manifest.ConfigFile, "the image's config").config or ImageConfig()
 
+    def _is_shared(self, source: ImageSource) -> bool:
+        """Says whether the shared store has the image. A host that has all its layers waits for no other."""
+        if self._shared is None or all(self._store.layer(layer.diff_id) for layer in source.layers):
+            return False
+        source.hang_up()
+        return self._shared.provides(source.id, sum(layer.size for layer in source.layers), self._show_life)
+
     def pull(self, reference: Reference, stored: ImageRecord | None) -> ImageRecord:
         """Pulls the image, unless `stored` is complete and is what the reference stands for now."""
 
@@ -217,11 +227,22 @@ class Importer:
             stamp = manifest.digest_of(top)
             if stored and stored.stamp == stamp and stored.is_complete:
                 return stored
-            log.info("pulling %s from %s", reference, repository.host)
-            corrections = self._add(source := repository.source(top), check_blob=repository.check_blob)
+            # The registry gives the manifest and the config only to someone who may have the image.
+            source, corrections = repository.source(top), None
+            if not (is_shared := self._is_shared(source)):
+                log.info("pulling %s from %s", reference, repository.host)
+                corrections = self._add(source, check_blob=repository.check_blob)
             puller = "job" if self._request.auth else "host"
+            credentials = puller if repository.used_credentials else None
             return self._store.remember(
-                str(reference), stamp, source, corrections, puller if repository.used_credentials else None
+                str(reference), stamp, source, corrections, credentials, is_shared=is_shared
             )
 
-        return self._from_first_that_works(reference, lambda at: at.manifest(reference.version), pull_from)
+        try:
+            return self._from_first_that_works(
+                reference, lambda at: at.manifest(reference.version), pull_from
+            )
+        except BaseException:
+            if self._shared:
+                self._shared.close()
+            raise

@@ -21,7 +21,10 @@ class ImageRequest(Struct, frozen=True, kw_only=True):
     """Where to read a local image, if not at its own path."""
     pull: PullPolicy | None = None
     repair: bool = False
-    """Whether an image whose stored record is incomplete is imported again, however long that takes."""
+    """Whether a stored image is imported again if its record is incomplete, however long that takes, and is
+    published if the shared store lacks it."""
+    waits_for_publisher: bool = False
+    """Whether to return only once an image that this request publishes is in the shared store."""
     auth: RegistryAuth | None = None
     host_credentials: bool = True
     trusted: bool = True

@@ -14,6 +14,7 @@ from isolators.errors import Failure, describe_os_error, step
 
 if TYPE_CHECKING:
     from executor.images.importer import Importer
+    from executor.images.shared.access import SharedStore
 
 
 def stored_name(reference: str) -> str:
@@ -50,11 +51,28 @@ class _Lookup:
     def importer(self) -> "Importer":
         from executor.images.importer import Importer
 
-        return Importer(self._request)
+        return Importer(self._request, self.shared)
+
+    @cached_property
+    def shared(self) -> "SharedStore | None":
+        """The shared store, if the request can use one. Only root can read it, and only for a registry's
+        image."""
+        request = self._request
+        if request.settings.shared_store is None or is_local_image(request.reference):
+            return None
+        from isolators.base import userns
+
+        if os.geteuid() != 0 or userns.is_inside():
+            return None
+        from executor.images.shared.access import SharedStore
+
+        return SharedStore(request, Reference.parse(self._name))
 
     def stored(self) -> ImageRecord | None:
         """Returns the name's record, if any, and from then on keeps its layers from garbage collection."""
         while record := self._store.record(self._name):
+            if record.is_shared and not (self.shared and self.shared.may_have(record)):
+                return None
             self._request.hold((image := self._store.image(record)).stored)
             # A newer pull and a collection may have come between the reading and the holding.
             if all(map(os.path.isdir, image.layers)):
@@ -107,10 +125,11 @@ def _local(request: ImageRequest) -> Image:
     return lookup.use(record, path)
 
 
-def _remote(request: ImageRequest) -> Image:
-    reference, policy = Reference.parse(request.reference), request.pull or request.settings.pull
-    lookup = _Lookup(request, name := str(reference))
-    record, newest = lookup.stored(), None
+def _permitted_record(
+    request: ImageRequest, reference: Reference, lookup: _Lookup
+) -> tuple[ImageRecord, bool]:
+    """Returns the record of an image that the job may use, and whether this call has pulled it."""
+    policy, record, newest = request.pull or request.settings.pull, lookup.stored(), None
     if record is None and policy == "never":
         raise Failure(
             f"{reference} is not here, and the pull policy is never", "Run `gpuexec image pull` first."
@@ -118,14 +137,28 @@ def _remote(request: ImageRequest) -> Image:
     if record and policy == "always" and not reference.is_pinned:
         newest = lookup.importer.digest(reference, reference.version)
     if record is None or not lookup.serves(record, newest):
-        with lookup.importer.turn(name):
+        with lookup.importer.turn(str(reference)):
             if (record := lookup.stored()) is None or not lookup.serves(record, newest):
-                return lookup.use(lookup.importer.pull(reference, record))
+                return lookup.importer.pull(reference, record), True
     may_use = record.credentials is None or (record.credentials == "host" and request.host_credentials)
     if not (request.trusted or may_use or newest):
         # Only a job that could pull this very image gets it.
         lookup.importer.digest(reference, record.stamp)
-    return lookup.use(record)
+    return record, False
+
+
+def _remote(request: ImageRequest) -> Image:
+    lookup = _Lookup(request, str(reference := Reference.parse(request.reference)))
+    # A shared file that cannot be opened is no longer taken for stored, so the next round pulls the image.
+    while True:
+        record, is_pulled = _permitted_record(request, reference, lookup)
+        image = lookup.use(record)
+        if not record.is_shared:
+            if (is_pulled or request.repair) and lookup.shared:
+                lookup.shared.offer(record)
+            return image
+        if lookup.shared and (mounted := lookup.shared.open(record)):
+            return mounted
 
 
 def resolve_image(request: ImageRequest) -> Image:

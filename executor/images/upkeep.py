@@ -26,6 +26,8 @@ class ListedImage(Struct, frozen=True):
     layers: int
     last_used: float
     in_use: bool
+    shared: bool
+    """Whether the image's files are in the shared store, so that it takes no room here."""
 
 
 class Listing(NamedTuple):
@@ -47,6 +49,7 @@ def listing(state_dir: str) -> Listing:
             layers=len(image.record.diff_ids),
             last_used=image.last_used,
             in_use=image.folder in store.in_use,
+            shared=image.record.is_shared,
         )
         for image in reversed(store.images)
     ]

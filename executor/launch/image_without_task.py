@@ -34,11 +34,17 @@ def requesting(
         )
 
 
-def pull(reference: str, settings: ImageSettings, state_dir: str) -> Image:
-    """Brings an image into the store, or up to date. Without root, this process enters a user namespace."""
+def pull(
+    reference: str, settings: ImageSettings, state_dir: str, *, waits_for_publisher: bool = False
+) -> Image:
+    """Brings an image into the store, or up to date. Without root, this process enters a user namespace.
+
+    With a shared store, the image is found or published there. Publishing goes on after the return, unless
+    `waits_for_publisher` is set."""
     if os.geteuid() != 0:
         userns.enter()
     with requesting(reference, settings, state_dir, "`gpuexec image pull`") as request:
+        request = replace(request, waits_for_publisher=waits_for_publisher)
         # With no scratch folder a squashfs file is only looked at, and not mounted.
         return resolve_image(replace(request, pull="always", repair=True, scratch=None))
 

@@ -15,12 +15,8 @@ _DEVICES = "devices"
 
 
 def _join(cgroup: str) -> None:
-    with (
-        step("reach the loop devices"),
-        host_cgroups.opened(_DEVICES, cgroup) as path,
-        open(f"{path}/cgroup.procs", "w") as file,
-    ):
-        file.write("0")
+    with step("reach the loop devices"):
+        host_cgroups.join(_DEVICES, cgroup)
 
 
 @contextmanager

@@ -162,6 +162,10 @@ def check_host_path(
             raise Invalid(
                 f"the path {path} would expose the executor's own folder {folder}", "Use a narrower path."
             )
+    # The shared store may hang, so it is not looked at. It is used only if its path has no link in it.
+    store = config.images.shared_store
+    if store and (is_within(real, store.rstrip("/")) or is_within(store, real)):
+        raise Invalid(f"the path {path} would expose the shared store {store}", "Use a narrower path.")
     listed = [
         entry.removesuffix(":ro")
         for entry in config.policy.host_paths

@@ -71,7 +71,7 @@ def _driver_root(configured: str | None, view: HostView) -> str | None:
 
 
 def _translated(config: Config, view: HostView) -> Config:
-    gpu, files = config.gpu, config.filesystem
+    gpu, files, store = config.gpu, config.filesystem, config.images.shared_store
     paths = (entry.partition(":") for entry in config.policy.host_paths)
     return replace(
         config,
@@ -80,6 +80,7 @@ def _translated(config: Config, view: HostView) -> Config:
             driver_root=_driver_root(gpu.driver_root, view),
             driver_volume=gpu.driver_volume and view.reach(gpu.driver_volume),
         ),
+        images=replace(config.images, shared_store=store and view.reach(store, follows_links=False)),
         filesystem=replace(files, volumes=tuple(v.at(view.reach(v.host_path)) for v in files.volumes)),
         policy=replace(
             config.policy, host_paths=tuple(view.reach(path) + colon + mode for path, colon, mode in paths)

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import msgspec
 
@@ -58,6 +59,7 @@ class Executor:
             self._shut_down("the executor got a signal")
 
     def run(self) -> int:
+        before_exit = ExitStack()
         with (
             self._loop.handling_signals((signal.SIGTERM, signal.SIGINT, signal.SIGWINCH), self._on_signal),
             log.shown_by(self._streams.show),
@@ -72,9 +74,10 @@ class Executor:
                 self._loop.run()
             finally:
                 for each in self._tasks:
-                    each.task.discard()
+                    each.discard(before_exit)
         # The output may be a pipe to the agent's container logger, which must not hold up the exit.
         self._streams.close(is_patient=False)
+        before_exit.close()
         return self._exit_code
 
     def _on_event(self, event: wire.ExecutorEvent) -> None:

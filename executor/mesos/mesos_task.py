@@ -1,7 +1,10 @@
 """One task as its framework sees it: the core's events become status updates."""
 
+import fcntl
+import os
 import signal
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -9,6 +12,7 @@ from executor.backends.launched import Launched
 from executor.job.request import Outcome
 from executor.mesos import statuses, wire
 from executor.mesos.task_info import ParsedTask
+from executor.state import records
 from executor.supervisor.streams import Streams
 from executor.supervisor.task import Task
 from isolators.base.loop import Loop
@@ -120,6 +124,17 @@ class MesosTask:
         return statuses.terminal(
             self.info.task_id, outcome, had_started=had_started, succeeded=self.succeeded
         )
+
+    def discard(self, before_exit: ExitStack) -> None:
+        """Removes the task's files. If the executor's exit would kill the publisher of the task's image, this
+        adds a wait for that publisher to `before_exit`. A publisher ends once its work stands still."""
+        request = self._parsed.request
+        if self._parsed.config.images.shared_store:
+            with suppress(OSError):
+                if record := records.read(request.state_dir, request.id):
+                    lock = os.open(f"{record.scratch}/{records.PUBLISHER_LOCK}", os.O_RDONLY)
+                    before_exit.callback(fcntl.flock, lock, fcntl.LOCK_EX)
+        self.task.discard()
 
     def report_end(self) -> None:
         if self.outcome and not self._has_reported_end:

@@ -135,6 +135,8 @@ def executor_tree(runtime: RuntimeSettings) -> Tree:
     if certificates := next(filter(os.path.isfile, CA_BUNDLES), None):
         tree[ssl.get_default_verify_paths().openssl_cafile] = Path(certificates)
     tree |= {f"/bin/{name}": Path("/bin", name) for name in _TOOLS}
+    if mksquashfs := programs.find_program("mksquashfs"):
+        tree["/usr/local/bin/mksquashfs"] = Path(mksquashfs)
     tree |= shared_libraries([path for path in tree.values() if isinstance(path, Path) and _is_elf(path)])
     tree |= {
         "/etc/passwd": b"root:x:0:0:root:/root:/bin/sh\n",

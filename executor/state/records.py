@@ -16,6 +16,8 @@ from isolators.base.cgroups.task_cgroups import TaskCgroups
 
 VOLUMES_FOLDER = "volumes"
 """The folder, in a task's scratch folder, of the volumes that end with the task. It counts as its disk."""
+PUBLISHER_LOCK = "publisher"
+"""A file in a task's scratch folder, locked by an image's publisher that the executor's exit would kill."""
 
 
 class TaskRecord(storage.Record):

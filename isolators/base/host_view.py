@@ -21,20 +21,21 @@ class HostView(NamedTuple):
     def has_mounted(self, path: str) -> bool:
         return any(is_within(os.path.normpath(path), os.path.normpath(here)) for here in self.mounts)
 
-    def reach(self, path: str) -> str:
+    def reach(self, path: str, *, follows_links: bool = True) -> str:
         """Returns the path by which this process reaches the host's `path`.
 
-        A path that is in a volume already, or that no volume leads to, comes back as it is."""
-        return path if self.has_mounted(path) else self.elsewhere(path) or path
+        A path that is in a volume already, or that no volume leads to, comes back as it is. Without
+        `follows_links` no file is looked at, which suits a filesystem that may hang."""
+        return path if self.has_mounted(path) else self.elsewhere(path, follows_links=follows_links) or path
 
-    def elsewhere(self, path: str) -> str | None:
+    def elsewhere(self, path: str, *, follows_links: bool = True) -> str | None:
         """Returns the host's `path` as seen through the widest volume that holds it, or None if none does."""
         sources = {os.path.normpath(there): here for here, there in self.mounts.items() if there}
         if not (covering := [there for there in sources if is_within(os.path.normpath(path), there)]):
             return None
         there = min(covering, key=len)
         inside = os.path.relpath(path, there)
-        if there == "/":
+        if there == "/" and follows_links:
             # An absolute link on the host means the host's file, and not ours.
             with Root(sources[there]) as root:
                 inside = found[0].lstrip("/") if (found := root.find(path)) else inside

@@ -22,6 +22,7 @@ MS_SLAVE = 1 << 19
 
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
 _IN_MODIFY = 0x2
@@ -158,6 +159,11 @@ def _prctl(option: int, value: int) -> None:
 
 def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def name_process(name: str) -> None:
+    """Sets the name that `ps` and `pgrep` show for this process. The kernel keeps 15 bytes of it."""
+    _checked(_libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0), "prctl")
 
 
 def die_with_parent(parent: int) -> None:

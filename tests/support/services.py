@@ -42,7 +42,7 @@ class Registry:
     def __init__(self, host, port, auth=None, tls=None):
         need(shutil.which("docker-registry") and shutil.which("skopeo"), "docker-registry and skopeo")
         self._host, self.port, self.address = host, port, f"127.0.0.1:{port}"
-        self.storage, self._log = host.folder / "registry", host.folder / f"registry-{port}.log"
+        self.storage, self.log = host.folder / "registry", host.folder / f"registry-{port}.log"
         config = {
             "version": "0.1",
             "log": {"level": "error"},
@@ -55,7 +55,7 @@ class Registry:
         (path := host.folder / f"registry-{port}.yml").write_text(
             json.dumps(config | ({"auth": auth} if auth else {}))
         )
-        with open(self._log, "w") as log:
+        with open(self.log, "w") as log:
             self._server = host.spawn("docker-registry", "serve", path, stdout=log, stderr=log)
         wait_for_port(host, port, self._server)
 
@@ -81,7 +81,7 @@ class Registry:
     def blob_downloads(self):
         return sum(
             '"GET /v2/' in line and "/blobs/sha256" in line and "gpuexec" in line
-            for line in self._log.read_text().splitlines()
+            for line in self.log.read_text().splitlines()
         )
 
 

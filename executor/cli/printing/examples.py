@@ -46,7 +46,7 @@ EXAMPLES = {
     ],
     "gpuexec image ls": ["gpuexec image ls --json"],
     "gpuexec image rm": ["gpuexec image rm ubuntu:24.04"],
-    "gpuexec image gc": ["gpuexec image gc"],
+    "gpuexec image gc": ["gpuexec image gc", "gpuexec image gc --shared --max-size 2t"],
     "gpuexec config": ["gpuexec config show", "gpuexec config diff old.toml new.toml train.toml"],
     "gpuexec config check": ["gpuexec config check", "gpuexec config check --job train.toml"],
     "gpuexec config show": ["gpuexec config show --role research"],

@@ -5,6 +5,8 @@ images/layers/DIGEST/diff/        the files
                     implied       the folders that it has no entry for, if there are any
 images/names/HASH/image.json      what a reference last resolved to
                   used            its time puts the images in the order of their last use
+                  checked         which file of the shared store has passed its check on this host
+                  unpublished     why this host could not publish the image there
                   unanswered      when its registry last failed, slowly, to complete an old record
 images/used                       its time is the latest of those
 """
@@ -52,11 +54,15 @@ class ImageRecord(storage.Record):
     It is None if the image needs no such layer. Only a record that the first release wrote lacks the key."""
     folders_in_doubt: list[str] = []  # noqa: RUF012
     """Folders whose owner or mode may be wrong, because it is not known whether a layer only implies them."""
+    is_shared: bool = False
+    """Whether the image's files are in the shared store, and not in layers here.
+
+    Such a record leaves `corrections` unset, so an earlier release takes it for one whose layers are gone."""
 
     @property
     def has_whole_config(self) -> bool:
         """False for a record of the first release, which dropped the ports, volumes and health check."""
-        return self.corrections is not UNSET
+        return self.is_shared or self.corrections is not UNSET
 
     @property
     def is_complete(self) -> bool:
@@ -64,6 +70,8 @@ class ImageRecord(storage.Record):
 
     @property
     def layer_ids(self) -> list[str]:
+        if self.is_shared:
+            return []
         if isinstance(self.corrections, str):
             return [*self.diff_ids, self.corrections]
         return self.diff_ids
@@ -106,6 +114,8 @@ class ImageStore:
         source: "ImageSource",
         corrections: str | None,
         credentials: str | None = None,
+        *,
+        is_shared: bool = False,
     ) -> ImageRecord:
         record = ImageRecord(
             reference=reference,
@@ -115,7 +125,8 @@ class ImageStore:
             diff_ids=[layer.diff_id for layer in source.layers],
             stored=time.time(),
             credentials=credentials,
-            corrections=corrections,
+            corrections=UNSET if is_shared else corrections,
+            is_shared=is_shared,
         )
         self.save(record)
         return record

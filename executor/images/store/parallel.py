@@ -118,12 +118,16 @@ def add_layers(
     on_life: Callable[[], None],
     keep_fds: Sequence[int] = (),
     connections: int | None = None,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> None:
-    """Stores the layers, each in a child. Together they open no more than `connections` connections."""
+    """Stores the layers, each in a child. Together they open no more than `connections` connections.
+
+    `on_life` is called while the children live, and `on_progress` only while their bytes move."""
     # The largest start first, so that none of them runs alone at the end.
     waiting = sorted(layers, key=lambda layer: layer.size)
     running: dict[int, _Running] = {}
     heard: dict[int, float] = {}
+    positions: dict[str, int] = {}
 
     def close_all() -> None:
         for each in running.values():
@@ -160,6 +164,9 @@ def add_layers(
                     raise Failure(f"the unpacking of {layer.diff_id[7:19]} was killed", remedy) from error
                 for report in reports:
                     show(layer, report.position)
+                    if report.position != positions.get(layer.diff_id, 0):
+                        positions[layer.diff_id] = report.position
+                        on_progress()
                     if report.done:
                         running.pop(fd).child.close()
                         break

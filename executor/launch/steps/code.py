@@ -6,6 +6,8 @@ import shutil
 import stat
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from executor import cleanup
 from executor.images.model import Image
 from executor.job import project
@@ -86,7 +88,8 @@ def _pull(launch: Launch, reference: str) -> Image:
         ImageRequest(
             reference=reference,
             state_dir=state_dir,
-            settings=launch.config.images,
+            # The code is copied from an unpacked layer, which the shared store would not give.
+            settings=replace(launch.config.images, shared_store=None),
             hold=records.gc_protector(state_dir, launch.record.id),
             pull="missing",
             auth=job.registry_auth if own == Reference.parse(reference).registry else None,

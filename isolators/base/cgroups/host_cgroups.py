@@ -65,6 +65,39 @@ def opened(hierarchy: str, cgroup: str) -> Iterator[str]:
         os.close(fd)
 
 
+def join(hierarchy: str, cgroup: str) -> None:
+    with opened(hierarchy, cgroup) as path, open(f"{path}/cgroup.procs", "w") as file:
+        file.write("0")
+
+
+def leave_devices_cgroup() -> None:
+    """Moves this process to the top of the v1 devices hierarchy, if there is one."""
+    if own_cgroups().get("devices", "/") != "/":
+        join("devices", "/")
+
+
+def leave_container() -> bool:
+    """Moves this process to the top of every hierarchy, as far as it can.
+
+    Returns whether the process will now outlive the Mesos container or the service that it was in."""
+    try:
+        own, inits = own_cgroups(), own_cgroups(1)
+    except OSError:
+        return False
+    # A PID 1 that is in the same container is the container's own, and all the others die with it.
+    is_free = not any(path != "/" and is_within(own[name], path) for name, path in inits.items())
+    # The real top of v2 lacks this file. Any other top is a cgroup namespace's, which cannot be left.
+    if is_v2() and os.path.exists(f"{TOP}/cgroup.type"):
+        return False
+    for hierarchy in (name for name, path in own.items() if path != "/"):
+        try:
+            join(hierarchy, "/")
+        except OSError:
+            # Beside v1, the unified hierarchy is not what a container is destroyed by.
+            is_free = is_free and hierarchy == UNIFIED and not is_v2()
+    return is_free
+
+
 def mount_v1(hierarchy: str) -> str:
     """Mounts a v1 hierarchy under the names that a booted host gives it, and returns the mount's path."""
     os.mkdir(top := f"{TOP}/{hierarchy.removeprefix('name=')}")
