@@ -1,7 +1,6 @@
 """Checks that this host can run the shared store's images, and publish its own there."""
 
 import fcntl
-import glob
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +8,6 @@ from functools import partial
 from executor.config.images import ImageSettings
 from executor.doctor.findings import Finding
 from executor.images.shared import folder, writing
-from executor.images.shared.publisher import UNPUBLISHED
 from executor.images.shared.watched import Tick, watched
 from executor.images.store.image_store import ImageRecord, ImageStore
 from isolators.base import storage
@@ -63,10 +61,15 @@ def _examine(store: str, send: Send, _: Tick) -> None:
 
 
 def _unpublished(state_dir: str) -> Iterator[Finding]:
-    for note in sorted(glob.glob(f"{glob.escape(ImageStore(state_dir).folder)}/names/*/{UNPUBLISHED}")):
-        record = storage.read_record(f"{os.path.dirname(note)}/image.json", ImageRecord)
-        if record and not record.is_shared:
-            detail = f"this host could not publish {record.reference}: {storage.read_text(note).strip()}"
+    store = ImageStore(state_dir)
+    for name in storage.list_folder(names := f"{store.folder}/names"):
+        record = storage.read_record(f"{names}/{name}/image.json", ImageRecord)
+        if (
+            record
+            and not record.is_shared
+            and (why := storage.read_text(store.unpublished_note(record.reference)))
+        ):
+            detail = f"this host could not publish {record.reference}: {why.strip()}"
             yield Finding(_CHECK, "warning", detail, f"`gpuexec image pull {record.reference}` tries again.")
 
 

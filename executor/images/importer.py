@@ -39,10 +39,11 @@ _DOUBTS_KEPT = 20
 class Importer:
     """Stores one request's image, from an archive or a registry."""
 
-    def __init__(self, request: "ImageRequest", shared: "SharedStore | None" = None) -> None:
-        self._request, self._settings, self._shared = request, request.settings, shared
+    def __init__(self, request: "ImageRequest") -> None:
+        self._request, self._settings = request, request.settings
         self._store = ImageStore(request.state_dir)
         self._show_life: Callable[[], None] = lambda: None
+        self._show_progress: Callable[[], None] = lambda: None
         self._repositories: list[Repository] = []
 
     @contextmanager
@@ -97,8 +98,9 @@ class Importer:
         return self._add_corrections([layer.diff_id for layer in source.layers])
 
     def _add_layers(self, layers: Sequence[LayerSource], source: ImageSource, fds: Sequence[int]) -> None:
-        on_progress = self._shared.show_progress if self._shared else lambda: None
-        add_layers(self._store, layers, self._settings, self._show_life, fds, source.connections, on_progress)
+        add_layers(
+            self._store, layers, self._settings, self._show_life, fds, source.connections, self._show_progress
+        )
 
     def _with_implied(self, diff_ids: Sequence[str]) -> list[tuple[str, set[str] | None]]:
         store = self._store
@@ -213,15 +215,21 @@ class Importer:
         data = self._from_first_that_works(reference, lambda at: at.config(digest), lambda _, found: found)
         return manifest.decode(data, manifest.ConfigFile, "the image's config").config or ImageConfig()
 
-    def _is_shared(self, source: ImageSource) -> bool:
+    def _is_in(self, shared: "SharedStore", source: ImageSource) -> bool:
         """Says whether the shared store has the image. A host that has all its layers waits for no other."""
-        if self._shared is None or all(self._store.layer(layer.diff_id) for layer in source.layers):
+        if all(self._store.layer(layer.diff_id) for layer in source.layers):
             return False
         source.hang_up()
-        return self._shared.provides(source.id, sum(layer.size for layer in source.layers), self._show_life)
+        return shared.provides(source.id, sum(layer.size for layer in source.layers), self._show_life)
 
-    def pull(self, reference: Reference, stored: ImageRecord | None) -> ImageRecord:
-        """Pulls the image, unless `stored` is complete and is what the reference stands for now."""
+    def pull(
+        self, reference: Reference, stored: ImageRecord | None, shared: "SharedStore | None"
+    ) -> ImageRecord:
+        """Pulls the image, unless `stored` is complete and is what the reference stands for now.
+
+        An image that the shared store has is only recorded."""
+        if shared:
+            self._show_progress = shared.show_progress
 
         def pull_from(repository: "Repository", top: bytes) -> ImageRecord:
             stamp = manifest.digest_of(top)
@@ -229,7 +237,8 @@ class Importer:
                 return stored
             # The registry gives the manifest and the config only to someone who may have the image.
             source, corrections = repository.source(top), None
-            if not (is_shared := self._is_shared(source)):
+            is_shared = shared is not None and self._is_in(shared, source)
+            if not is_shared:
                 log.info("pulling %s from %s", reference, repository.host)
                 corrections = self._add(source, check_blob=repository.check_blob)
             puller = "job" if self._request.auth else "host"
@@ -243,6 +252,6 @@ class Importer:
                 reference, lambda at: at.manifest(reference.version), pull_from
             )
         except BaseException:
-            if self._shared:
-                self._shared.close()
+            if shared:
+                shared.close()
             raise

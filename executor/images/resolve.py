@@ -51,7 +51,7 @@ class _Lookup:
     def importer(self) -> "Importer":
         from executor.images.importer import Importer
 
-        return Importer(self._request, self.shared)
+        return Importer(self._request)
 
     @cached_property
     def shared(self) -> "SharedStore | None":
@@ -139,7 +139,7 @@ def _permitted_record(
     if record is None or not lookup.serves(record, newest):
         with lookup.importer.turn(str(reference)):
             if (record := lookup.stored()) is None or not lookup.serves(record, newest):
-                return lookup.importer.pull(reference, record), True
+                return lookup.importer.pull(reference, record, lookup.shared), True
     may_use = record.credentials is None or (record.credentials == "host" and request.host_credentials)
     if not (request.trusted or may_use or newest):
         # Only a job that could pull this very image gets it.

@@ -8,7 +8,7 @@ from support import images
 from bench import chart
 
 PARTS = (
-    *("launch", "opening", "mesos", "results", "pull", "ranges", "squashfs"),
+    *("launch", "opening", "mesos", "results", "pull", "ranges", "squashfs", "shared"),
     *("scaling", "placement", "scheduler", "observer", "network"),
 )
 # It installs several GB first.

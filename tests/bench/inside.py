@@ -42,6 +42,25 @@ def first_launches(runs, image, first, warm):
     return list(zip(*[round_() for _ in range(runs + 1)][1:], strict=True))
 
 
+def second_hosts(runs, file, state, pullers_state, argv):
+    """Times a host's first launch from the shared store, its next one, and a launch on a host that has the layers.
+
+    Before each round the host forgets the image, and the page cache forgets the file."""
+
+    def run(folder, *words):
+        env = os.environ | {"GPUEXEC_STATE_DIR": folder}
+        time.sleep(0.2)
+        return timed(lambda: subprocess.run(words, check=True, stdout=subprocess.DEVNULL, env=env))
+
+    def round_():
+        run(state, "gpuexec", "image", "gc", "--all")
+        with open(file, "rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return [run(folder, *argv) for folder in (state, state, pullers_state)]
+
+    return list(zip(*[round_() for _ in range(runs + 1)][1:], strict=True))
+
+
 def first_lines(runs, argv):
     """The time until the command has printed a line. The first run only warms up."""
 

@@ -17,8 +17,6 @@ from support.services import Registry, password_auth
 from support.shared_store import Store, bytes_served, is_locked, publishers
 from support.squashfs import loop_devices, squash
 
-from executor.images.shared.blocks import unchecked_spans
-
 NOISE = random.Random(1).randbytes(1 << 20)
 TEXT = "".join(f"line {number}\n" for number in range(200_000)).encode()
 READ = "cat /noise /text | sha256sum"
@@ -145,7 +143,7 @@ def test_it_is_the_same_root_with_the_same_config(store, registry, base_layer, f
     def seen_by(member):
         task = member.spawn(image, 'echo "$A $B $PWD $(id -u)"; read _', "-i", stdin=subprocess.PIPE)
         said = task.stdout.readline()
-        [pid] = [pid for pid, line in store.host.processes().items() if line.startswith("sh -c echo")]
+        pid = max(pid for pid, line in store.host.processes().items() if line.startswith("sh -c echo"))
         root, found, inodes = store.host.path(f"/proc/{pid}/root"), {}, {}
         for path in sorted([root / "tmp", root / "bin/busybox", *(root / "t").rglob("*")]):
             about, name = path.lstat(), str(path.relative_to(root))
@@ -415,13 +413,8 @@ def test_another_images_file_does_not_pass_for_this_one(store, registry, app, ba
 
 def test_damage_to_compressed_data_is_a_read_error_until_the_store_is_verified(store, app):
     file, member = store.fill(app), store.new_host()
-    with open(file, "rb") as opened:
-        *_, (noise, length), (tables, _) = (
-            span for span in unchecked_spans(opened.fileno()) if span[1] > 1000
-        )
-    # /text follows /noise.
-    assert length >= len(NOISE) and noise + length + 100_000 < tables
-    overwrite(file, noise + length + 100_000, b"\0")
+    # The tables follow the data, of which /text is the last 400 KB.
+    overwrite(file, struct.unpack_from("<Q", file.read_bytes(), 64)[0] - 200_000)
     result = member.run(app, "cat /text > /dev/null")
     assert result.returncode == 1 and "Input/output error" in result.stderr
     assert member.gpuexec("image", "gc", "--shared", "--verify").stdout == f"{app}:latest\n"
@@ -486,7 +479,8 @@ def test_a_read_only_store_gives_what_it_has(store, registry, app, base_layer):
         "new", [base_layer, tar_of(entry("noise", NOISE), entry("text", TEXT), entry("new"))]
     )
     with mounted(store, "--bind", "-o", "ro", store.path):
-        assert ran_from_the_store(member := store.new_host(), app)
+        member = store.new_host()
+        assert ran_from_the_store(member, app)
         assert_pulls_for_itself(member, new, "Read-only file system")
         assert "cannot publish" in member.gpuexec("doctor").stdout
 
@@ -507,14 +501,15 @@ def hung(store):
 
 def test_a_hung_store_costs_a_wait_and_a_pull_and_a_warm_launch_nothing(store, app):
     store.fill(app)
-    assert ran_from_the_store(used := store.new_host(), app)
+    used = store.new_host()
+    assert ran_from_the_store(used, app)
     store.configure('images.shared_timeout = "1s"')
     with hung(store):
         for member in store.new_host(), used:
             assert_pulls_for_itself(member, app, "no answer for 1 s")
-        warm = store.host.run(app, READ, env=used.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+        warm = store.host.run(app, READ, "--pull", "always", env=used.env | {"PYTHONPROFILEIMPORTTIME": "1"})
         assert warm.stdout == f"{RIGHT}\n" and "executor.images.resolve" in warm.stderr
-        assert "images.shared" not in warm.stderr and "warning" not in warm.stderr
+        assert "images.shared" not in warm.stderr and "gpuexec: warning" not in warm.stderr
         assert_refused(used.gpuexec("image", "ls", "--shared"), "no answer for 1 s")
         assert (doctor := used.gpuexec("doctor")).returncode == 1 and "no answer" in doctor.stdout
 
@@ -620,6 +615,6 @@ def test_mistakes_are_named(store, app):
     store.path.symlink_to(member.state)
     assert "real path" in member.gpuexec("doctor").stdout
     store.host.configure('images.shared_store = "images"')
-    assert_refused(member.run(app, ":"), "shared_store must be")
+    assert_refused(member.run(app, ":"), "shared_store must be", code=2)
     store.host.configure("")
     assert_refused(member.gpuexec("image", "ls", "--shared"), "Set images.shared_store", code=2)

@@ -84,6 +84,8 @@ class SharedStore:
     def _look(self, key: str, waits: bool, send: Send, tick: Tick) -> None:
         folder.check_store(self._path)
         path = folder.image_folder(self._path, key)
+        # Listing the folder first also makes NFS forget that the image was absent a moment ago.
+        number = claims.latest(path)
         try:
             with seal.opened(path) as fd:
                 self._check(fd, key, tick)
@@ -92,7 +94,7 @@ class SharedStore:
             log.warning("%s/%s %s, so it is not used", path, folder.IMAGE, damage.problem)
         except FileNotFoundError:
             pass
-        if claims.look(path, number := claims.latest(path))[0]:
+        if claims.look(path, number)[0]:
             if not waits:
                 return send(_Present())
             log.info("waiting for another host to publish %s", self._reference)
@@ -148,8 +150,9 @@ class SharedStore:
         if (key := self._key(record.id)) != self._claimed:
             self.close()
         with self._optional():
-            if self._publisher is None and not self._has_failed:
-                self._find_or_claim(key, 0, lambda: None, waits=False)
+            may_claim = self._publisher is None and not self._has_failed
+            if may_claim and self._find_or_claim(key, 0, lambda: None, waits=False):
+                storage.remove_file(self._store.unpublished_note(record.reference))
             if self._publisher:
                 image = self._store.image(record)
                 self._publisher.publish(image.layers, image.stored)

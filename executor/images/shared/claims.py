@@ -69,10 +69,11 @@ class Claim:
 
     def __init__(self, image_folder: str, number: int) -> None:
         """Takes the claim with this number. Raises FileExistsError if another process has been quicker."""
-        self.folder, self.partial = image_folder, f"{image_folder}/{folder.PARTIAL}{number}"
+        self.folder, self.partial = image_folder, f"{image_folder}/{folder.PARTIAL}{storage.random_name()}"
         self._count, self._counted = 0, 0.0
         with suppress(FileExistsError):
             os.mkdir(image_folder, 0o700)
+        left_by_earlier_holders = folder.names_in(image_folder, folder.PARTIAL)
         # The file is locked before it has its name, so it never looks like a dead process's.
         draft = f"{image_folder}/{folder.CLAIM}{storage.random_name()}.new"
         self._fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -85,8 +86,8 @@ class Claim:
             raise
         finally:
             storage.remove_file(draft)
-        for earlier in range(number):
-            storage.remove_file(f"{image_folder}/{folder.PARTIAL}{earlier}")
+        for name in left_by_earlier_holders:
+            storage.remove_file(f"{image_folder}/{name}")
 
     def __enter__(self) -> "Claim":
         return self

@@ -44,8 +44,7 @@ def _described(path: str) -> SharedImage:
         last_used = os.stat(f"{path}/{folder.USED}").st_mtime
     with suppress(seal.Damaged), seal.opened(path) as fd:
         reference = seal.read(fd, key).reference
-    # A launch that meets this lock takes the image for absent, but looks again before it pulls. A host that
-    # may only read the store cannot ask for the lock.
+    # A host that may only read the store cannot ask for this lock, and so shows no image as in use.
     with suppress(OSError), open(os.open(file, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as opened:
         in_use = not folder.try_lock(opened.fileno(), fcntl.LOCK_EX)
     return SharedImage(reference, f"sha256:{key[:64]}", file, found.st_size, last_used, in_use)

@@ -3,7 +3,7 @@
 STORE/ID-HASH/image.sqsh     an image. Whoever runs it holds a shared lock, and whoever removes it the other.
               used           its time is the image's last use on any host
               claim.N        the Nth claim to publish the image
-              partial.N      what that claim's holder is writing
+              partial.NAME   what a claim's holder is writing
               damaged.NAME   a withdrawn image.sqsh, which stays until no task runs it
 """
 

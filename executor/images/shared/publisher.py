@@ -26,9 +26,6 @@ from isolators.base.child import Child, Message, Send, close_all_but, wait_reada
 from isolators.base.units import Size
 from isolators.errors import LOOK_IN_DMESG, Failure, as_failure
 
-UNPUBLISHED = "unpublished"
-"""The file, beside an image's record in the state folder, that says why the image could not be published."""
-
 # What a publisher and its launch say to each other. Anything else that a publisher says is a failure's text.
 _CLAIMED, _LOST, _DONE, _PROGRESS, _PULLED = b"claimed", b"lost", b"done", b"progress", b"pulled"
 _LAYERS = "layers"
@@ -115,7 +112,7 @@ def _work(task: Assignment, scratch: str, launch: socket.socket, send: Send) -> 
 
 
 def _watch(task: Assignment, request: ImageRequest, scratch: str, launch: socket.socket) -> None:
-    note = f"{ImageStore(request.state_dir).name_folder(task.reference)}/{UNPUBLISHED}"
+    note = ImageStore(request.state_dir).unpublished_note(task.reference)
     patience = patience_with_a_process(request.settings.timeout)
     storage.remove_file(note)
     try:

@@ -5,7 +5,6 @@ every byte that a task reads has still been checked by one or the other. The che
 only root can write these files.
 """
 
-import fcntl
 import os
 import stat
 import struct
@@ -16,6 +15,8 @@ from contextlib import contextmanager
 import msgspec
 
 from executor.images.shared import folder
+from executor.images.shared.blocks import unchecked_spans
+from isolators.base import storage
 from isolators.errors import Failure
 
 # The length and the checksum of the seal's JSON, which comes just before.
@@ -62,8 +63,6 @@ def _checksum(fd: int, spans: Sequence[tuple[int, int]], on_progress: Callable[[
 
 
 def append(fd: int, key: str, reference: str, on_progress: Callable[[], None]) -> None:
-    from executor.images.shared.blocks import unchecked_spans
-
     size, spans = os.fstat(fd).st_size, unchecked_spans(fd)
     whole, of_spans = _checksum(fd, [(0, size)], on_progress), _checksum(fd, spans, on_progress)
     data = msgspec.json.encode(Seal(key, reference, size, whole, spans, of_spans))
@@ -96,14 +95,13 @@ def check(fd: int, key: str, on_progress: Callable[[], None], *, whole: bool = F
 def opened(image_folder: str) -> Iterator[int]:
     """Opens a published file, which no host can remove until this descriptor and its copies are closed.
 
-    Raises FileNotFoundError if there is no file, or if it is being removed."""
+    Raises FileNotFoundError if there is no file."""
     path = f"{image_folder}/{folder.IMAGE}"
     if not stat.S_ISREG((found := os.lstat(path)).st_mode) or not folder.is_only_roots(found):
         raise Damaged("is not a file that only root can write")
     with open(path, "rb", buffering=0) as file:
+        storage.take_lock(fd := file.fileno(), path, shared=True, patience=storage.BRIEF_LOCK_SECONDS)
         # A removal may have come between the opening and the locking.
-        if not folder.try_lock(fd := file.fileno(), fcntl.LOCK_SH) or not os.path.samestat(
-            os.fstat(fd), os.stat(path)
-        ):
+        if not os.path.samestat(os.fstat(fd), os.stat(path)):
             raise FileNotFoundError(path)
         yield fd

@@ -65,7 +65,8 @@ def _squash(root: str, path: str, fd: int, on_progress: Callable[[], None]) -> N
 def publish(
     claim: Claim, reference: str, layers: Sequence[str], scratch: str, on_progress: Callable[[], None]
 ) -> None:
-    """Publishes the image. The caller has a mount namespace of its own, and is about to exit."""
+    """Publishes the image. The caller enters a mount namespace of its own, and must exit afterwards."""
+    linux.enter_private_mounts()
     root = _merged(layers, scratch)
     with open(os.open(claim.partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "rb") as file:
         _squash(root, claim.partial, file.fileno(), on_progress)

@@ -99,6 +99,9 @@ class ImageStore:
     def name_folder(self, reference: str) -> str:
         return f"{self.folder}/names/{short_digest(reference)}"
 
+    def unpublished_note(self, reference: str) -> str:
+        return f"{self.name_folder(reference)}/unpublished"
+
     def layer(self, diff_id: str) -> LayerRecord | None:
         return storage.read_record(f"{self.layer_folder(diff_id)}/layer.json", LayerRecord)
 

@@ -82,10 +82,13 @@ def leave_container() -> bool:
     Returns whether the process will now outlive the Mesos container or the service that it was in."""
     try:
         own, inits = own_cgroups(), own_cgroups(1)
+        # A container's own root filesystem is removed with it.
+        is_free = os.path.samefile("/", "/proc/1/root")
     except OSError:
         return False
     # A PID 1 that is in the same container is the container's own, and all the others die with it.
-    is_free = not any(path != "/" and is_within(own[name], path) for name, path in inits.items())
+    if any(path != "/" and is_within(own[name], path) for name, path in inits.items()):
+        is_free = False
     # The real top of v2 lacks this file. Any other top is a cgroup namespace's, which cannot be left.
     if is_v2() and os.path.exists(f"{TOP}/cgroup.type"):
         return False
