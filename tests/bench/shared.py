@@ -10,6 +10,7 @@ from support.shared_store import Store, bytes_served
 
 from bench.common import Figure, booted, inside
 from bench.pull import LAYERS, layer
+from executor.images.shared import seal
 from isolators.base import storage
 
 HOSTS, RUNS = 8, 15
@@ -56,6 +57,12 @@ def measure(workspace, base_layer):
         store.settle()
 
         [file], task = store.files(), ("gpuexec", "run", "--image", image, "--gpus", "1", "--", "nvidia-smi")
+        with open(file, "rb") as opened:
+            sealed = seal.read(opened.fileno(), file.parent.name)
+        checked = sum(length for _, length in sealed.spans)
+        yield Figure(
+            "checked before a host's first mount", "MB", checked / 1e6, "the file", sealed.size / 1e6
+        )
         second = store.new_host()
         states = second.state, puller.state
         ours, again, warm = (

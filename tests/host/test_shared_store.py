@@ -1,5 +1,6 @@
 """An image is pulled by one host, published in the shared store, and run there by the others."""
 
+import itertools
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import threading
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +18,9 @@ from support.images import entry, hard_link, put, symlink, tar_of
 from support.services import Registry, password_auth
 from support.shared_store import Store, bytes_served, is_locked, publishers
 from support.squashfs import loop_devices, squash
+from support.team import Team
+
+from executor.images.shared.blocks import unchecked_spans
 
 NOISE = random.Random(1).randbytes(1 << 20)
 TEXT = "".join(f"line {number}\n" for number in range(200_000)).encode()
@@ -618,3 +623,53 @@ def test_mistakes_are_named(store, app):
     assert_refused(member.run(app, ":"), "shared_store must be", code=2)
     store.host.configure("")
     assert_refused(member.gpuexec("image", "ls", "--shared"), "Set images.shared_store", code=2)
+
+
+def test_all_that_a_launch_does_not_check_has_a_checksum_of_its_own(own_rootfs, folder):
+    for number in range(700):
+        put(
+            own_rootfs,
+            f"many/{number:0100}",
+            NOISE[number : number + 100_000] if number % 2 else TEXT[number:][:100_000],
+        )
+    put(own_rootfs, "mixed", TEXT + NOISE + bytes(1 << 20) + TEXT[:1000])
+    os.link(own_rootfs / "mixed", own_rootfs / "twin"), os.mkfifo(own_rootfs / "pipe")
+    for name in "pipe", "bin/sh", "many":
+        os.setxattr(own_rootfs / name, "trusted.note", b"x", follow_symlinks=False)
+    file = squash(own_rootfs, folder / "a.sqsh", "-Xcompression-level", "1", "-p", "null c 666 0 0 1 3")
+    with open(file, "rb") as opened:
+        spans, data = unchecked_spans(opened.fileno()), opened.read()
+    assert spans[0][0] == 0 and sum(spans[-1]) == len(data)
+    for span, (end, _) in itertools.pairwise(spans):
+        rest = data[sum(span) : end]
+        while rest:
+            (stream := zlib.decompressobj()).decompress(rest)
+            assert stream.eof
+            rest = stream.unused_data
+    assert sum(length for _, length in spans) < 351 * 100_000 + len(NOISE) + 500_000
+
+
+def test_a_team_job_runs_from_the_store_as_its_submitter(boot, rootfs, base_layer, folder):
+    team = Team(host := boot(), rootfs)
+    (store := Store(host, folder)).fill(image := Registry(host, 5000).push_layers("app", [base_layer]))
+    result = team.ann.gpuexec("submit", "--image", image, "--", "id", "-u")
+    assert result.stdout == "2001\n", result.stderr
+    assert [each["shared"] for each in host.json("image", "ls")["images"]] == [True] and len(
+        store.files()
+    ) == 1
+
+
+def test_of_an_image_for_several_platforms_this_hosts_is_published(store, registry, base_layer, folder):
+    entries, kind = [], "application/vnd.oci.image.index.v1+json"
+    for architecture in "s390x", images.architecture():
+        images.oci_layout(layout := folder / "layout", [base_layer, tar_of(entry("hello", architecture))])
+        [listed] = json.loads((layout / "index.json").read_text())["manifests"]
+        entries.append(listed | {"platform": {"os": "linux", "architecture": architecture}})
+    index = json.dumps({"schemaVersion": 2, "mediaType": kind, "manifests": entries}).encode()
+    put(layout, f"blobs/sha256/{images.digest(index)[7:]}", index)
+    top = {"mediaType": kind, "digest": images.digest(index), "size": len(index)}
+    put(layout, "index.json", json.dumps({"schemaVersion": 2, "manifests": [top]}))
+    store.fill(image := registry.push(f"oci:{layout}", "multi", "--all"))
+    member, pinned = store.new_host(), f"{image}@{entries[1]['digest']}"
+    assert member.says(image, "cat /hello") == member.says(pinned, "cat /hello") == [images.architecture()]
+    assert not member.has_layers
