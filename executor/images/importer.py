@@ -1,4 +1,8 @@
-"""Brings an image into the store. A launch imports this module only if the stored image will not do."""
+"""Brings an image into the store. A launch imports this module only if the stored image will not do.
+
+The code that reads archives and layers is imported late, because an image in the shared store needs none of
+it.
+"""
 
 import io
 import os
@@ -8,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
-from executor.images import archive, manifest
+from executor.images import manifest
 from executor.images.model import ImageConfig, ImageError
 from executor.images.reference import Reference
 from executor.images.registry.credentials import Credentials, host_login
@@ -18,8 +22,6 @@ from executor.images.store.collect import Collector, collecting
 from executor.images.store.image_store import ImageRecord, ImageStore
 from executor.images.store.parallel import add_layers, take_layer
 from executor.images.store.turn import Turn
-from executor.images.store.unpack import Unpacked
-from executor.images.streams import CHUNK, decompressed
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import Failure, brief
@@ -98,6 +100,9 @@ class Importer:
         return self._add_corrections([layer.diff_id for layer in source.layers])
 
     def _add_layers(self, layers: Sequence[LayerSource], source: ImageSource, fds: Sequence[int]) -> None:
+        # Imported once here, this need not be imported by each layer's child.
+        import executor.images.store.verify  # noqa: F401
+
         add_layers(
             self._store, layers, self._settings, self._show_life, fds, source.connections, self._show_progress
         )
@@ -119,6 +124,7 @@ class Importer:
         layers = [(folder, implied or ()) for folder, implied in self._with_implied(diff_ids)]
         if not (folders := implied_folders.corrections(layers)):
             return None
+        from executor.images.store.unpack import Unpacked
 
         def fill(target: str) -> Unpacked:
             implied_folders.write(folders, target)
@@ -133,6 +139,8 @@ class Importer:
         return layer_id
 
     def _open_archive(self, path: str) -> int:
+        from executor.images.streams import CHUNK, decompressed
+
         with open(path, "rb") as file:
             assert isinstance(file, io.BufferedReader)
             if (inner := decompressed(file)) is file:
@@ -150,6 +158,8 @@ class Importer:
     @contextmanager
     def _local_source(self, path: str) -> Iterator[tuple[ImageSource, list[int]]]:
         """Gives a local image, and the descriptors that a child needs in order to read its layers."""
+        from executor.images import archive
+
         if os.path.isdir(path):
             yield archive.read_image(archive.folder_members(path)), []
             return

@@ -1,19 +1,36 @@
-"""The shared store, with the 2 GB image of the part `pull`. Each host is a state folder of one simulated host."""
+"""The shared store, with an image of 2 GB in 8 gzip layers. Each host is a state folder of one simulated host."""
 
+import itertools
 import os
 import shutil
 import time
+from pathlib import Path
 from statistics import median
 
+from support import images
 from support.services import Registry
 from support.shared_store import Store, bytes_served
 
 from bench.common import Figure, booted, inside
-from bench.pull import LAYERS, layer
+from bench.pull import LAYER_BYTES, LAYERS
 from executor.images.shared import seal
 from isolators.base import storage
 
 HOSTS, RUNS = 8, 15
+
+
+def _layers():
+    """The machine's own libraries. Each copy of one starts differently, or mksquashfs would keep it only once."""
+    paths = sorted(Path("/usr/lib").glob("*-linux-gnu/**/*"))
+    files = {p.stat().st_ino: p for p in paths if p.is_file() and not p.is_symlink()}
+    numbered = enumerate(itertools.cycle(files.values()))
+    for _ in range(LAYERS):
+        entries, room = [], LAYER_BYTES
+        while room > 0:
+            number, path = next(numbered)
+            entries.append(images.entry(f"opt/{number}", (b"%d" % number + path.read_bytes())[:room]))
+            room -= len(entries[-1][1])
+        yield images.tar_of(*entries)
 
 
 def _at_once(members, image):
@@ -31,7 +48,7 @@ def _at_once(members, image):
 def measure(workspace, base_layer):
     with booted(workspace) as host:
         registry = Registry(host, 5000)
-        image = registry.push_layers("big", [base_layer, *map(layer, range(LAYERS))])
+        image = registry.push_layers("big", [base_layer, *_layers()])
         for layout in host.folder.glob("layout-*"):
             shutil.rmtree(layout)
         store = Store(host, host.folder)
