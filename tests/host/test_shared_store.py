@@ -346,7 +346,6 @@ def test_a_launch_that_is_killed_during_its_pull_passes_the_claim_on(store, app)
         gate.set()
 
 
-@pytest.mark.slow
 def test_a_pull_that_lives_but_stands_still_is_passed(store, app, folder):
     gate = threading.Event()
     store.configure(PATIENT_FOR_5S)
@@ -359,7 +358,6 @@ def test_a_pull_that_lives_but_stands_still_is_passed(store, app, folder):
         assert first.communicate()[0] == f"{RIGHT}\n"
 
 
-@pytest.mark.slow
 def test_a_publisher_that_moves_is_waited_for_beyond_the_timeout(store, app, folder):
     store.configure(PATIENT_FOR_5S)
     store.new_host(PATH=gated(folder, before="for _ in $(seq 9); do sleep 1; done")).says(app, ":")
@@ -367,7 +365,6 @@ def test_a_publisher_that_moves_is_waited_for_beyond_the_timeout(store, app, fol
     assert (result.stdout, result.stderr, second.has_layers) == (f"{RIGHT}\n", "", False)
 
 
-@pytest.mark.slow
 def test_of_two_publishers_at_once_the_first_whole_file_stays(store, app, folder):
     # The first host has all the patience, so its publisher is still there when the second has passed it.
     store.new_host(PATH=gated(folder, after=pause(folder))).says(app, ":")
@@ -519,7 +516,6 @@ def test_a_hung_store_costs_a_wait_and_a_pull_and_a_warm_launch_nothing(store, a
         assert (doctor := used.gpuexec("doctor")).returncode == 1 and "no answer" in doctor.stdout
 
 
-@pytest.mark.slow
 def test_a_publisher_that_stands_still_ends_itself(store, app, folder):
     store.configure(PATIENT_FOR_5S)
     (member := store.new_host(PATH=gated(folder, before=pause(folder)))).says(app, ":")
