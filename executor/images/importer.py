@@ -1,4 +1,8 @@
-"""Brings an image into the store. A launch imports this module only if the stored image will not do."""
+"""Brings an image into the store. A launch imports this module only if the stored image will not do.
+
+The code that reads archives and layers is imported late, because an image in the shared store needs none of
+it.
+"""
 
 import io
 import os
@@ -8,18 +12,16 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
-from executor.images import archive, manifest
+from executor.images import manifest
 from executor.images.model import ImageConfig, ImageError
 from executor.images.reference import Reference
 from executor.images.registry.credentials import Credentials, host_login
-from executor.images.source import ImageSource
+from executor.images.source import ImageSource, LayerSource
 from executor.images.store import implied_folders
 from executor.images.store.collect import Collector, collecting
 from executor.images.store.image_store import ImageRecord, ImageStore
 from executor.images.store.parallel import add_layers, take_layer
 from executor.images.store.turn import Turn
-from executor.images.store.unpack import Unpacked
-from executor.images.streams import CHUNK, decompressed
 from isolators.base import log, storage
 from isolators.base.units import Size
 from isolators.errors import Failure, brief
@@ -27,6 +29,7 @@ from isolators.errors import Failure, brief
 if TYPE_CHECKING:
     from executor.images.registry.repository import Repository
     from executor.images.request import ImageRequest
+    from executor.images.shared.access import SharedStore
 
 
 A = TypeVar("A")
@@ -44,6 +47,7 @@ class Importer:
         self._request, self._settings = request, request.settings
         self._store = ImageStore(request.state_dir)
         self._show_life: Callable[[], None] = lambda: None
+        self._show_progress: Callable[[], None] = lambda: None
         self._repositories: list[Repository] = []
 
     @contextmanager
@@ -100,10 +104,18 @@ class Importer:
             sum(layer.size for layer in needed if layer.origin and not self._store.layer(layer.diff_id))
         )
         source.hang_up()
-        add_layers(self._store, needed, self._settings, self._show_life, keep_fds, source.connections)
+        self._add_layers(needed, source, keep_fds)
         self._make_room(0)
         self._settle_doubts(source, keep_fds)
         return self._add_corrections([layer.diff_id for layer in source.layers])
+
+    def _add_layers(self, layers: Sequence[LayerSource], source: ImageSource, fds: Sequence[int]) -> None:
+        # Imported once here, this need not be imported by each layer's child.
+        import executor.images.store.verify  # noqa: F401
+
+        add_layers(
+            self._store, layers, self._settings, self._show_life, fds, source.connections, self._show_progress
+        )
 
     def _with_implied(self, diff_ids: Sequence[str]) -> list[tuple[str, set[str] | None]]:
         store = self._store
@@ -114,9 +126,7 @@ class Importer:
         doubts = implied_folders.in_doubt(self._with_implied([layer.diff_id for layer in source.layers]))
         doubted = (source.layers[index] for indices in doubts.values() for index in indices)
         layers = {layer.diff_id: layer._replace(needs_listing=True) for layer in doubted}
-        add_layers(
-            self._store, list(layers.values()), self._settings, self._show_life, keep_fds, source.connections
-        )
+        self._add_layers(list(layers.values()), source, keep_fds)
 
     def _add_corrections(self, diff_ids: list[str]) -> str | None:
         """Stores the layer that corrects the image's implied folders, if any need it. Returns its id."""
@@ -124,6 +134,7 @@ class Importer:
         layers = [(folder, implied or ()) for folder, implied in self._with_implied(diff_ids)]
         if not (folders := implied_folders.corrections(layers)):
             return None
+        from executor.images.store.unpack import Unpacked
 
         def fill(target: str) -> Unpacked:
             implied_folders.write(folders, target)
@@ -138,6 +149,8 @@ class Importer:
         return layer_id
 
     def _open_archive(self, path: str) -> int:
+        from executor.images.streams import CHUNK, decompressed
+
         with open(path, "rb") as file:
             assert isinstance(file, io.BufferedReader)
             if (inner := decompressed(file)) is file:
@@ -155,6 +168,8 @@ class Importer:
     @contextmanager
     def _local_source(self, path: str) -> Iterator[tuple[ImageSource, list[int]]]:
         """Gives a local image, and the descriptors that a child needs in order to read its layers."""
+        from executor.images import archive
+
         if os.path.isdir(path):
             yield archive.read_image(archive.folder_members(path)), []
             return
@@ -220,18 +235,43 @@ class Importer:
         data = self._from_first_that_works(reference, lambda at: at.config(digest), lambda _, found: found)
         return manifest.decode(data, manifest.ConfigFile, "the image's config").config or ImageConfig()
 
-    def pull(self, reference: Reference, stored: ImageRecord | None) -> ImageRecord:
-        """Pulls the image, unless `stored` is complete and is what the reference stands for now."""
+    def _is_in(self, shared: "SharedStore", source: ImageSource) -> bool:
+        """Says whether the shared store has the image. A host that has all its layers waits for no other."""
+        if all(self._store.layer(layer.diff_id) for layer in source.layers):
+            return False
+        source.hang_up()
+        return shared.provides(source.id, sum(layer.size for layer in source.layers), self._show_life)
+
+    def pull(
+        self, reference: Reference, stored: ImageRecord | None, shared: "SharedStore | None"
+    ) -> ImageRecord:
+        """Pulls the image, unless `stored` is complete and is what the reference stands for now.
+
+        An image that the shared store has is only recorded."""
+        if shared:
+            self._show_progress = shared.show_progress
 
         def pull_from(repository: "Repository", top: bytes) -> ImageRecord:
             stamp = manifest.digest_of(top)
             if stored and stored.stamp == stamp and stored.is_complete:
                 return stored
-            log.info("pulling %s from %s", reference, repository.host)
-            corrections = self._add(source := repository.source(top), check_blob=repository.check_blob)
+            # The registry gives the manifest and the config only to someone who may have the image.
+            source, corrections = repository.source(top), None
+            is_shared = shared is not None and self._is_in(shared, source)
+            if not is_shared:
+                log.info("pulling %s from %s", reference, repository.host)
+                corrections = self._add(source, check_blob=repository.check_blob)
             puller = "job" if self._request.auth else "host"
+            credentials = puller if repository.used_credentials else None
             return self._store.remember(
-                str(reference), stamp, source, corrections, puller if repository.used_credentials else None
+                str(reference), stamp, source, corrections, credentials, is_shared=is_shared
             )
 
-        return self._from_first_that_works(reference, lambda at: at.manifest(reference.version), pull_from)
+        try:
+            return self._from_first_that_works(
+                reference, lambda at: at.manifest(reference.version), pull_from
+            )
+        except BaseException:
+            if shared:
+                shared.close()
+            raise

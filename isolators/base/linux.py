@@ -22,6 +22,7 @@ MS_SLAVE = 1 << 19
 
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
@@ -164,6 +165,11 @@ def become_subreaper() -> None:
 def drop_from_bounding_set(capability: int) -> None:
     """Keeps a capability from the programs that this process starts, unless it is inheritable."""
     _prctl(_PR_CAPBSET_DROP, capability)
+
+
+def name_process(name: str) -> None:
+    """Sets the name that `ps` and `pgrep` show for this process. The kernel keeps 15 bytes of it."""
+    _checked(_libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0), "prctl")
 
 
 def die_with_parent(parent: int) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 from support import images
-from support.plain_tasks import in_both_roots, output
+from support.plain_tasks import MESOS_EXECUTOR, in_both_roots, output
 
 CHOWN, NET_RAW = 1 << 0, 1 << 13
 KNOWN_TO_MESOS = 38
@@ -15,6 +15,17 @@ def _isolator(plain_cluster):
     older = images.put(plain_cluster.folder, "cap_last_cap", f"{KNOWN_TO_MESOS - 1}\n", 0o444)
     plain_cluster.host.output("mount", "--bind", older, "/proc/sys/kernel/cap_last_cap")
     plain_cluster.restart_agent(isolation=f"{plain_cluster.isolation},linux/capabilities")
+
+
+@pytest.fixture
+def _way_to_run_it(image):
+    if image is None and not MESOS_EXECUTOR.exists():
+        pytest.skip(
+            "gpuexec lacks CAP_SYS_ADMIN here and hands the task to Mesos's own executor, which is not built"
+        )
+
+
+pytestmark = pytest.mark.usefixtures("_way_to_run_it")
 
 
 def start(framework, image, **sets):

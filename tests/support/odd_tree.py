@@ -135,6 +135,9 @@ def command(seed):
 def assert_only_whole_files(path, expected):
     """For a copy that was cut short. A folder gets its mode last, and a FIFO just after its name."""
     for key, facts in description_of(path)["entries"].items():
+        # No call replaces an entry with a new link, so that takes two, and a kill can come between them.
+        if ".gpuexec-partial-" in key:
+            continue
         assert key in expected["entries"], key
         assert facts == expected["entries"][key] or not facts[0].startswith(("0o100", "0o101", "0o120")), key
 
