@@ -113,19 +113,29 @@ def spawn(
     return pid
 
 
-def run(argv: Sequence[str], limit: float, stdio: Stdio | None = None, cwd: str = "/") -> Completed:
+def run(
+    argv: Sequence[str],
+    limit: float,
+    stdio: Stdio | None = None,
+    cwd: str = "/",
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Completed:
     """Runs a program for at most `limit` seconds, and returns how it ended and the end of its output.
 
-    With `stdio` the program gets those three descriptors, and no output is collected."""
+    With `stdio` the program gets those three descriptors, and no output is collected. `meanwhile` is called
+    once the program has started."""
     with open(os.memfd_create("output"), "rb") as output:
         pid = spawn(argv, stdio or (None, output.fileno(), output.fileno()), lambda: os.chdir(cwd))
         pidfd, status = os.pidfd_open(pid), None
-        if wait_readable(pidfd, limit):
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        else:
-            os.killpg(pid, signal.SIGKILL)
-            end_process(pid)
-        os.close(pidfd)
+        try:
+            meanwhile()
+        finally:
+            if wait_readable(pidfd, limit):
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            else:
+                os.killpg(pid, signal.SIGKILL)
+                end_process(pid)
+            os.close(pidfd)
         output.seek(max(os.fstat(output.fileno()).st_size - _OUTPUT_SHOWN, 0))
         text = output.read(_OUTPUT_SHOWN).decode(errors="replace").strip()
     return Completed(argv, status, text, limit)

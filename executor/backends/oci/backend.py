@@ -1,6 +1,7 @@
 """Drives crun or runc. Neither stays resident: the container's init becomes the supervisor's child."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _PATIENCE = 120.0
 _LOG = "runtime.log"
+_PREPARING = "prepare the task's filesystem"
 
 
 class OciBackend(WithCgroups):
@@ -67,10 +69,16 @@ class OciBackend(WithCgroups):
 
         return Container(loop, launched, launcher_pid, record, launched.cgroups)
 
-    def _call(self, verb: str, *arguments: str, stdio: programs.Stdio | None = None) -> None:
+    def _call(
+        self,
+        verb: str,
+        *arguments: str,
+        stdio: programs.Stdio | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
         # The log's path is relative to the bundle: crun takes what comes before a colon for a kind of log.
         command = [*self.command, "--log", _LOG, verb, *arguments, self._record.id]
-        result = programs.run(command, _PATIENCE, stdio, cwd=self._bundle)
+        result = programs.run(command, _PATIENCE, stdio, cwd=self._bundle, meanwhile=meanwhile)
         if result.status != 0:
             name, errors = os.path.basename(self.command[0]), runtime_errors(f"{self._bundle}/{_LOG}")
             raise Failure(f"{name} cannot {verb} the container: {errors or result}", ASK_DOCTOR)
@@ -111,17 +119,28 @@ class OciBackend(WithCgroups):
         # stay, because crun 0.17 gives every process the init's.
         return User(groups=user.groups)
 
-    def _create(self, *flags: str, stdio: programs.Stdio) -> None:
+    def _create(
+        self, *flags: str, stdio: programs.Stdio, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
         self._call(
-            "create", "--bundle", self._bundle, "--pid-file", f"{self._bundle}/pid", *flags, stdio=stdio
+            "create",
+            "--bundle",
+            self._bundle,
+            "--pid-file",
+            f"{self._bundle}/pid",
+            *flags,
+            stdio=stdio,
+            meanwhile=meanwhile,
         )
 
-    def _create_with_init(self, root: str, edits: Edits, process: Process, lifeline: int) -> None:
+    def _create_with_init(
+        self, root: str, edits: Edits, process: Process, lifeline: int, meanwhile: Callable[[], None]
+    ) -> None:
         with open(f"{self._bundle}/config.json", "wb") as file:
             file.write(encoded(self._spec(root, edits, init_spec(self._init_user(process.user)))))
         # The runtime gives the init's streams to its user, and must not do that to the host's /dev/null.
         stdin = self._init_input() or os.memfd_create("unused")
-        self._create("--preserve-fds", "1", stdio=(stdin, *self._streams[1:], lifeline))
+        self._create("--preserve-fds", "1", stdio=(stdin, *self._streams[1:], lifeline), meanwhile=meanwhile)
 
     def _create_with_command(self, root: str, edits: Edits, process: Process) -> None:
         """Makes a container whose PID 1 will be the task's command, once the supervisor starts it."""
@@ -159,9 +178,15 @@ class OciBackend(WithCgroups):
         return failure
 
     def start(self, container: ContainerConfig, edits: Edits, process: Process, lifeline: int) -> Launched:
-        with step("prepare the task's filesystem"):
+        links: dict[str, str] = {}
+
+        def make_links() -> None:
+            with step(_PREPARING):
+                overlay.make_links(container.rootfs, links)
+
+        with step(_PREPARING):
             if container.has_image:
-                overlay.prepare(container.rootfs, edits, process.cwd)
+                links = overlay.prepare(container.rootfs, edits, process.cwd)
                 root = container.rootfs.path
             else:
                 root, edits = host.prepare(edits, process.cwd, self._bundle, rootless=self.in_user_namespace)
@@ -174,8 +199,10 @@ class OciBackend(WithCgroups):
                 linux.detach("/proc/sys")
         os.umask(0o022)
         if self.keepers:
-            self._create_with_init(root, edits, process, lifeline)
+            self._create_with_init(root, edits, process, lifeline, make_links)
         else:
+            # The runtime looks for the command at once, and that may be one of the links.
+            make_links()
             try:
                 self._create_with_command(root, edits, process)
             except Failure as failure:

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from isolators.base import linux
@@ -86,8 +86,26 @@ def _add_dockers_files(rootfs: Root) -> None:
             os.symlink("/proc/mounts", at.name, dir_fd=at.folder_fd)
 
 
-def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
-    """Writes the edits' files and makes their mount points, all without following a link out."""
+def _in_the_way(path: str, error: OSError) -> Exception:
+    if error.errno not in (errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
+        return error
+    return Invalid(f"cannot make {path} in the image: {error.strerror}", "Remove what is in its way.")
+
+
+def make_links(rootfs: Root, links: Mapping[str, str]) -> None:
+    try:
+        rootfs.link(links)
+    except OSError as error:
+        raise _in_the_way("a link's folder", error) from None
+
+
+def prepare(rootfs: Root, edits: Edits, workdir: str) -> dict[str, str]:
+    """Writes the edits' files and makes their mount points, all without following a link out.
+
+    It returns the links that no mount and no working folder leads through, for `make_links`. A driver has
+    over a hundred, and they can be made while the runtime makes the container."""
+    paths = (path.split("/") for path in (workdir, *(mount.container_path for mount in edits.mounts)))
+    needed = {"/".join(names[:end]) for names in paths for end in range(2, len(names) + 1)}
     try:
         for path in KERNEL_FOLDERS:
             if (found := rootfs.find(path, follow=False)) and not stat.S_ISDIR(found[1].st_mode):
@@ -95,7 +113,7 @@ def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
         _add_dockers_files(rootfs)
         for path, content in edits.files.items():
             rootfs.write(path, content)
-        rootfs.link(edits.links)
+        make_links(rootfs, {path: target for path, target in edits.links.items() if path in needed})
         for mount in edits.mounts:
             if not is_inside_a_mount(path := mount.container_path, edits):
                 is_folder = mount.host_path is None or os.path.isdir(mount.host_path)
@@ -108,8 +126,5 @@ def prepare(rootfs: Root, edits: Edits, workdir: str) -> None:
         if not is_inside_a_mount(path := workdir, edits):
             rootfs.make_folder(path)
     except OSError as error:
-        if error.errno not in (errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
-            raise
-        raise Invalid(
-            f"cannot make {path} in the image: {error.strerror}", "Remove what is in its way."
-        ) from error
+        raise _in_the_way(path, error) from None
+    return {path: target for path, target in edits.links.items() if path not in needed}
