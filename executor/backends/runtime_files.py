@@ -13,7 +13,7 @@ from isolators.errors import not_text
 
 _RUNTIMES_OWN_FILES = 64
 _ANSWER_SECONDS = 60.0
-_MESSAGE = re.compile(r'"msg"\s*:\s*("(?:[^"\\]|\\.)*")')
+_MESSAGE = r'"msg"\s*:\s*("(?:[^"\\]|\\.)*")'
 
 
 def is_crun(program: str) -> bool:
@@ -55,7 +55,7 @@ def runtime_errors(log_path: str) -> str:
     """Returns the last messages in a runtime's log. They are only for people to read, since runtimes word
     them as they like. An entry may take one line or several."""
     messages = []
-    for quoted in _MESSAGE.findall(storage.read_text(log_path)):
+    for quoted in re.findall(_MESSAGE, storage.read_text(log_path)):
         with suppress(msgspec.DecodeError):
             messages.append(msgspec.json.decode(quoted).strip())
     return "; ".join(messages[-3:])

@@ -6,6 +6,7 @@ next thing that happens to the task. stages.py has the stages of the task's proc
 
 import os
 import signal
+from _thread import start_new_thread
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -220,7 +221,10 @@ class Task:
         )
         record.cgroups.expect_moves(launcher.child.pid)
         # The root's last unmount flushes its filesystem, which must not hold up the GPUs or the report.
-        self._after_report.callback(os.close, os.open(f"/proc/{launcher.child.pid}/ns/mnt", os.O_RDONLY))
+        # A thread waits for it while the task's folder is removed, and the process's exit waits for the
+        # thread.
+        mounts = os.open(f"/proc/{launcher.child.pid}/ns/mnt", os.O_RDONLY)
+        self._after_report.callback(start_new_thread, os.close, (mounts,))
         processes.callback(task.halt)
         connections.callback(task.close_folders)
         self._after_report.callback(task.meter.cgroups.close)

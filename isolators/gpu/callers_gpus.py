@@ -13,7 +13,7 @@ _NVIDIA, _CUDA = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 # `void` means that nothing is to be injected; engines set it in containers that already have GPUs.
 _NO_STATEMENT = ("", "all", "void")
 # Slurm writes NoDevFiles for a job with no GPU. As in CUDA, such an entry ends the list.
-_END_OF_LIST = re.compile(r"|none|nodevfiles|-[0-9]+")
+_END_OF_LIST = r"|none|nodevfiles|-[0-9]+"
 _SHOWN = 200
 # Slurm keeps the step numbers from here up for a job's batch script, its interactive shell and the like.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -45,7 +45,7 @@ def matching(name: str, gpus: Sequence[Gpu]) -> list[Gpu]:
 def _listed(setting: str, value: str, gpus: Sequence[Gpu], *, is_cudas: bool) -> list[str]:
     names = (name.strip() for name in value.split(","))
     uuids, named = [], []
-    for name in takewhile(lambda name: not _END_OF_LIST.fullmatch(name.lower()), names):
+    for name in takewhile(lambda name: not re.fullmatch(_END_OF_LIST, name.lower()), names):
         if len(found := matching(name, gpus)) != 1:
             problem = "fits several GPUs" if found else "is no GPU that this process can open"
             raise Failure(

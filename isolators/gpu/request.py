@@ -3,7 +3,7 @@
 import re
 
 _MAX_COUNT = 1024
-GPU_ID = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-z/-]{1,90}", re.IGNORECASE)
+GPU_ID = r"(?i)[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-z/-]{1,90}"
 
 
 def _fields(text: str) -> dict[str, list[str]]:
@@ -72,7 +72,7 @@ class GpuRequest:
             raise _unreadable(value)
         if ids == ("all",) or not ids:
             return cls(_count((*ids, *counts, "1")[0]), (), capabilities)
-        if not all(map(GPU_ID.fullmatch, ids)):
+        if not all(re.fullmatch(GPU_ID, each) for each in ids):
             raise _unreadable(value)
         return cls(len(ids), ids, capabilities)
 

@@ -1,5 +1,6 @@
 """The [gpu] table of the operator's config."""
 
+import re
 from typing import Literal
 
 from isolators.base.units import Duration
@@ -57,7 +58,7 @@ class GpuSettings(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         for name in () if self.leasable == "all" else self.leasable:
-            if not GPU_ID.fullmatch(name):
+            if not re.fullmatch(GPU_ID, name):
                 raise ValueError(f"leasable takes `all` or a list of indices and UUIDs, not {name!r}")
         for key in ("driver_volume", "driver_root", "mps_folder"):
             if (path := getattr(self, key)) is not None and not path.startswith("/"):

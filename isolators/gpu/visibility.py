@@ -8,10 +8,10 @@ from isolators.errors import Invalid
 from isolators.gpu.model import Gpu
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
-_NO_GPU = re.compile(r"|-[0-9]+|none|nodevfiles")
+_NO_GPU = r"|-[0-9]+|none|nodevfiles"
 _SHOWN = 200
 # CUDA reads a position as C's strtoul does, so it ignores whatever follows the digits.
-_POSITION = re.compile(r"\+?0*([0-9]{1,4})(?![0-9])")
+_POSITION = r"\+?0*([0-9]{1,4})(?![0-9])"
 
 
 def _is_granted(name: str, gpus: Sequence[Gpu]) -> bool:
@@ -21,7 +21,7 @@ def _is_granted(name: str, gpus: Sequence[Gpu]) -> bool:
 
 
 def _fitting(entry: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
-    if position := _POSITION.match(entry):
+    if position := re.match(_POSITION, entry):
         return gpus[int(position[1]) :][:1]
     return [gpu for gpu in gpus if gpu.has_uuid_like(entry)]
 
@@ -36,12 +36,12 @@ def _checked(entries: list[str], gpus: Sequence[Gpu]) -> str:
     for entry in entries:
         if not (fitting := _fitting(entry, gpus)):
             break
-        is_position = bool(_POSITION.match(entry))
+        is_position = bool(re.match(_POSITION, entry))
         if len(fitting) > 1:
             problem, remedy = "is the start of several of the task's UUIDs", "Give more of the UUID."
         elif not is_position and not entry.startswith(("GPU-", "MIG-")):
             problem, remedy = "does not start with capitals", "Write GPU- or MIG-."
-        elif is_position != bool(_POSITION.match(entries[0])):
+        elif is_position != bool(re.match(_POSITION, entries[0])):
             problem, remedy = "mixes UUIDs with positions", "Use only one kind."
         elif fitting[0] in seen:
             raise Invalid(
@@ -69,7 +69,7 @@ def cuda_visible_devices(gpus: Sequence[Gpu], asked: str | None, *, as_uuids: bo
         return whole
     entries = [entry.strip() for entry in asked.split(",")]
     names_the_hosts = set(entries) <= {gpu.label for gpu in gpus}
-    if all(_is_granted(entry, gpus) for entry in entries) or _NO_GPU.fullmatch(entries[0].lower()):
+    if all(_is_granted(entry, gpus) for entry in entries) or re.fullmatch(_NO_GPU, entries[0].lower()):
         return _checked(entries, gpus)
     is_cut_short = _is_granted(entries[0], gpus)
     if names_the_hosts or (not is_cut_short and entries[0].upper().startswith(("GPU-", "MIG-"))):

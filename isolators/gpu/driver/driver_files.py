@@ -49,11 +49,11 @@ _DATA_FOLDERS = (
 # Where the data files are in a volume that someone else has made, or that an outer gpuexec has mounted.
 _VOLUME_DATA_FOLDERS = ("/share", "/etc", "", "/data/etc", "/data/usr/share")
 # These ship with the driver but are numbered apart from it.
-_UNVERSIONED = re.compile(r"libnvidia-((api|nvvm70)\.so\.[0-9.]+|egl-[a-z0-9]+\.so\.[0-9]+\.[0-9.]+)")
+_UNVERSIONED = r"libnvidia-((api|nvvm70)\.so\.[0-9.]+|egl-[a-z0-9]+\.so\.[0-9]+\.[0-9.]+)"
 # This is NVVM's name up to driver 495. Later drivers give it their own version, and then this is a leftover.
 _OLD_NVVM = "libnvidia-nvvm.so.4.0.0"
 # Old drivers gave the vendor-neutral loaders their own version. The image's copies must be the ones used.
-_NEUTRAL = re.compile(r"lib(GL|EGL|GLX|GLdispatch|OpenGL|OpenCL|GLESv1_CM|GLESv2|glx|nvidia-wfb)\.so")
+_NEUTRAL = r"lib(GL|EGL|GLX|GLdispatch|OpenGL|OpenCL|GLESv1_CM|GLESv2|glx|nvidia-wfb)\.so"
 _EXTRA_LINKS = {"libGLX_nvidia": "libGLX_indirect.so.0", "libnvidia-allocator": "gbm/nvidia-drm_gbm.so"}
 
 
@@ -146,8 +146,8 @@ class Scanner:
             for name in sorted(
                 name for name in self._names(folder) if "libnvidia-" in name or suffix in name
             ):
-                is_versioned = name.endswith(suffix) and not _NEUTRAL.match(name)
-                if is_versioned or _UNVERSIONED.fullmatch(name) or name == _OLD_NVVM:
+                is_versioned = name.endswith(suffix) and not re.match(_NEUTRAL, name)
+                if is_versioned or re.fullmatch(_UNVERSIONED, name) or name == _OLD_NVVM:
                     library = self._library(f"{folder}/{name}")
                     if library:
                         found.setdefault(library.path, library)

@@ -66,10 +66,10 @@ class FreePaths:
 
     def for_link(self, path: str) -> str | None:
         """Returns the path with its folder's links resolved, or None if no link may be made there."""
-        folder, name = os.path.split(path)
-        if (real := self._folder(folder)) is None:
+        folder, _, name = path.rpartition("/")
+        if (real := self._folder(folder or "/")) is None:
             return None
-        place = os.path.join(real, name)
+        place = f"{real.rstrip('/')}/{name}"
         return None if place in self._mount_points else place
 
     def for_file(self, path: str) -> str | None:
