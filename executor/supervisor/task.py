@@ -6,7 +6,6 @@ next thing that happens to the task. stages.py has the stages of the task's proc
 
 import os
 import signal
-from _thread import start_new_thread
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -179,9 +178,8 @@ class Task:
         connections.callback(launcher.close_sockets)
         processes.callback(launcher.child.cancel)
         self._awaited_children.append(launcher.child)
-        record.cgroups.expect_moves(registration.guard.pid)
         from executor.backends.process_tree import needing_init
-        from executor.supervisor import control, handover, running, watchers
+        from executor.supervisor import control, handover, quick_moves, running, watchers
 
         if request.job.gpus:
             import executor.supervisor.gpu_watch
@@ -194,6 +192,9 @@ class Task:
         connections.callback(server.close)
         registration.note_start()
         self._handover = handover.Handover(loop, request, record, self._wake)
+        moves = quick_moves.QuickMoves(loop, record.cgroups, registration.guard.pid)
+        processes.callback(moves.stop)
+        moves.expect()
         launched = yield
         if not isinstance(launched, Launched):
             return _early_end(launched)
@@ -219,12 +220,9 @@ class Task:
             on_idle=registration.note_idle,
             stop=self.stop,
         )
-        record.cgroups.expect_moves(launcher.child.pid)
+        moves.expect()
         # The root's last unmount flushes its filesystem, which must not hold up the GPUs or the report.
-        # A thread waits for it while the task's folder is removed, and the process's exit waits for the
-        # thread.
-        mounts = os.open(f"/proc/{launcher.child.pid}/ns/mnt", os.O_RDONLY)
-        self._after_report.callback(start_new_thread, os.close, (mounts,))
+        self._after_report.callback(os.close, os.open(f"/proc/{launcher.child.pid}/ns/mnt", os.O_RDONLY))
         processes.callback(task.halt)
         connections.callback(task.close_folders)
         self._after_report.callback(task.meter.cgroups.close)
@@ -258,6 +256,7 @@ class Task:
                     registration.note_stopping()
             elif event is _Progress.PROCESS_STARTED and task.is_active and not is_watched:
                 is_watched = True
+                moves.stop()
                 registration.note_running()
                 self._listener.task_running(launched)
                 watch = watchers.Watchers(

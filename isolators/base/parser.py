@@ -7,9 +7,6 @@ from typing import Any, NoReturn
 
 from isolators.errors import EXIT_USAGE, Invalid
 
-# gpuexec speaks only English. Looking for a translation of each of argparse's phrases would take 2 ms.
-vars(argparse)["_"] = str
-
 
 class Parser(argparse.ArgumentParser):
     """An argument parser that reports bad usage as gpuexec reports any other error."""

@@ -5,10 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
-from typing import Any, NoReturn
-
-_NEW_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+from typing import NoReturn
 
 
 def begin() -> None:
@@ -22,25 +19,18 @@ def begin() -> None:
 def starting_up() -> Iterator[None]:
     """Speeds up the block in which a program imports most of its code. That makes no garbage to collect."""
     gc.disable()
-    # Two modules would double the time that msgspec takes to import. It wants typing_extensions only for
-    # older Pythons, and uuid, which it imports, asks platform only for the system's name.
-    stand_ins: dict[str, Any] = {
-        "typing_extensions": None,
-        "platform": SimpleNamespace(system=lambda: "Linux"),
-    }
-    hidden = stand_ins.keys() - sys.modules.keys()
-    sys.modules.update({name: stand_ins[name] for name in hidden})
+    # If typing_extensions is installed, msgspec imports it for older Pythons' sake, and takes twice as long.
+    if is_hidden := "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
     try:
         import msgspec  # noqa: F401
     finally:
-        for name in hidden:
-            del sys.modules[name]
+        if is_hidden:
+            del sys.modules["typing_extensions"]
     try:
         yield
     finally:
         gc.freeze()
-        # More is imported later, so the collector is made to wait until there is something to collect.
-        gc.set_threshold(_NEW_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
 
 

@@ -49,16 +49,20 @@ def docker_with_the_toolkit(host, archive):
 
 
 def warm_launches(workspace, base_layer):
-    """The release has a host of its own, so that each version has its own defaults."""
+    """Each has a host of its own, with its own defaults and none of the others' daemons."""
     scenario = {"gpus": 8, **real_nvml("550")}
-    with booted(workspace, **scenario) as host, booted(workspace, **scenario) as other:
+    with (
+        booted(workspace, **scenario) as host,
+        booted(workspace, **scenario) as other,
+        booted(workspace, **scenario) as dockers,
+    ):
         archive = images.docker_archive(workspace / "image.tar", [base_layer])
         run = "run", "--image", archive, "--gpus", "1", "--", *TASK
         lines = {
             "ours": (host, ("gpuexec", *run)),
             "the last release": (other, (os.environ["RELEASED"], *run)),
         }
-        lines |= {name: (host, line) for name, line in docker_with_the_toolkit(host, archive).items()}
+        lines |= {name: (dockers, line) for name, line in docker_with_the_toolkit(dockers, archive).items()}
         times = defaultdict(list)
         for _ in range(ROUNDS):
             for name, (where, line) in lines.items():

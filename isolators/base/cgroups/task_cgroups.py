@@ -86,20 +86,14 @@ class TaskCgroups(Struct, frozen=True):
         """The OCI cgroupsPath, for a runtime that runs after `expose`."""
         return f"/{_V2_LEAF if UNIFIED in self.parents else self.name}"
 
-    def expect_moves(self, child: int) -> None:
-        """Speeds up the runtime's moves into cgroups, by moving a child to where it already is.
-
-        The first move into any cgroup waits for an RCU grace period, some 15 ms, and moves soon after it do
-        not."""
+    def open_callers_members(self) -> int | None:
+        """Opens the file that moves a process into one of the caller's own cgroups, if that is allowed."""
         for hierarchy, cgroup in own_cgroups().items():
             if hierarchy in self.parents:
-                with (
-                    suppress(OSError),
-                    opened(hierarchy, cgroup) as at,
-                    open(f"{at}/cgroup.procs", "w") as file,
-                ):
-                    file.write(str(child))
-                return
+                with suppress(OSError), opened(hierarchy, cgroup) as at:
+                    return os.open(f"{at}/cgroup.procs", os.O_WRONLY)
+                break
+        return None
 
     def expose(self) -> dict[str, str]:
         """Replaces /sys/fs/cgroup in a private mount namespace. Returns where the task should see each

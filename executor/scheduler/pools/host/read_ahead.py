@@ -8,7 +8,7 @@ _STEPS = (
     *("backend", "policy", "image", "command", "root", "user", "sandbox", "environment", "volumes"),
     *("output", "gpus", "edits", "mount_points", "start", "note_writes"),
 )
-_SUPERVISOR = "control", "handover", "running", "watchers", "gpu_watch"
+_SUPERVISOR = "control", "handover", "quick_moves", "running", "watchers", "gpu_watch"
 _MODULES = (
     "executor.documents.toml_text",
     "executor.backends.oci.backend",
