@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-import tenacity
+from typing import TYPE_CHECKING, TypeVar
 
 from isolators.base import log
 from isolators.errors import Failure
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
 
 T = TypeVar("T")
 
 _BRIEF_SECONDS = 15.0
 _QUIET_SECONDS = 2.0
-_BACKOFF = tenacity.wait_exponential(0.2, 5) + tenacity.wait_random(0, 0.2)
 
 
 class Transient(Failure):
@@ -35,7 +35,7 @@ class GivenUp(Failure):
     """A fault that might have passed, and has not in time."""
 
 
-def _fault_of(state: tenacity.RetryCallState) -> Transient:
+def _fault_of(state: "RetryCallState") -> Transient:
     fault = state.outcome.exception() if state.outcome else None
     assert isinstance(fault, Transient)
     return fault
@@ -47,24 +47,18 @@ class _Outage:
     An outage is timed from its first fault, since an attempt can itself take long to fail."""
 
     def __init__(self, retry_for: float, is_quiet: bool) -> None:
-        self._retry_for, self._has_warned = retry_for, is_quiet
-        self._began: float | None = None
+        self._retry_for, self._has_warned, self._began = retry_for, is_quiet, time.monotonic()
 
     def _seconds(self) -> float:
-        self._began = self._began or time.monotonic()
         return time.monotonic() - self._began
 
     def _limit(self, fault: Transient) -> float:
         return min(self._retry_for, _BRIEF_SECONDS) if fault.is_doubtful else self._retry_for
 
-    def is_too_long(self, state: tenacity.RetryCallState) -> bool:
-        return self._seconds() >= self._limit(_fault_of(state))
+    def _pause(self, fault: Transient, backoff: float) -> float:
+        return fault.retry_after or max(0, min(backoff, self._limit(fault) - self._seconds()))
 
-    def pause(self, state: tenacity.RetryCallState) -> float:
-        fault = _fault_of(state)
-        return fault.retry_after or max(0, min(_BACKOFF(state), self._limit(fault) - self._seconds()))
-
-    def report(self, state: tenacity.RetryCallState) -> None:
+    def _report(self, state: "RetryCallState") -> None:
         fault, pause = _fault_of(state), state.next_action.sleep if state.next_action else 0
         if self._seconds() + pause > _QUIET_SECONDS and not self._has_warned:
             self._has_warned = True
@@ -72,19 +66,35 @@ class _Outage:
         else:
             log.info("%s; trying again in %.1f s", fault.problem, pause)
 
+    def wait_out(self, first: Transient, action: Callable[[], T]) -> T:
+        """Repeats an action that has already failed once."""
+        # This import would add a twentieth to a launch that only asks the registry for a manifest.
+        import tenacity
+
+        backoff = tenacity.wait_exponential(0.2, 5) + tenacity.wait_random(0, 0.2)
+        for attempt in tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Transient),
+            stop=lambda state: self._seconds() >= self._limit(_fault_of(state)),
+            wait=lambda state: self._pause(_fault_of(state), backoff(state)),
+            before_sleep=self._report,
+            reraise=True,
+        ):
+            with attempt:
+                if attempt.retry_state.attempt_number == 1:
+                    raise first
+                result = action()
+        return result
+
 
 def retrying(action: Callable[[], T], retry_for: float, *, is_quiet: bool = False) -> T:
     """Repeats an action while it raises Transient, for up to `retry_for` seconds.
 
     It then raises GivenUp, which is not Transient, so that an outer step does not wait all over again."""
-    outage = _Outage(retry_for, is_quiet)
     try:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Transient),
-            stop=outage.is_too_long,
-            wait=outage.pause,
-            before_sleep=outage.report,
-            reraise=True,
-        )(action)
+        return action()
+    except Transient as fault:
+        first = fault
+    try:
+        return _Outage(retry_for, is_quiet).wait_out(first, action)
     except Transient as fault:
         raise GivenUp(fault.problem, fault.remedy) from fault
