@@ -6,6 +6,7 @@ it.
 
 import io
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
@@ -38,6 +39,9 @@ T = TypeVar("T")
 _DOUBTS_KEPT = 20
 # An early download may take this much of the free space. It unpacks to two or three times its size.
 _EARLY_SHARE = 0.2
+# An early download removes no image that was used this recently, because a job further ahead in the queue may
+# need it. The prefetch of such a job counts as a use, and is repeated well within this time.
+_EARLY_SPARES_SECONDS = 3600.0
 
 
 class Importer:
@@ -67,6 +71,8 @@ class Importer:
             if Collector(state_dir, ()).size + incoming <= limit:
                 return
         with collecting(state_dir) as collector:
+            if self._request.is_early:
+                collector.spare_those_used_since(time.time() - _EARLY_SPARES_SECONDS)
             collector.shrink_to(limit - incoming)
         for reference in collector.removed:
             log.info("removed %s to keep within images.max_size", reference)

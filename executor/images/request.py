@@ -26,7 +26,7 @@ class ImageRequest(Struct, frozen=True, kw_only=True):
     waits_for_publisher: bool = False
     """Whether to return only once an image that this request publishes is in the shared store."""
     is_early: bool = False
-    """Whether no task needs the image yet, so that it is fetched only if the disk has plenty of room."""
+    """Whether no task needs the image yet, so that it is fetched only if there is plenty of room."""
     auth: RegistryAuth | None = None
     host_credentials: bool = True
     trusted: bool = True

@@ -128,3 +128,29 @@ def test_an_image_that_would_crowd_the_disk_is_left_to_its_own_launch(boot, root
     assert image not in host.output("gpuexec", "image", "ls")
     team.release("first")
     assert team.succeed(job)
+
+
+@pytest.mark.slow
+def test_a_prefetch_makes_room_but_not_from_the_images_of_jobs_ahead(boot, rootfs, base_layer):
+    host = boot(gpus=1)
+    registry, team = Registry(host, 5000), Team(host, rootfs)
+
+    def push(name):
+        own = images.tar_of(images.entry("weights", random.Random(name).randbytes(20 << 20)))
+        return registry.push_layers(f"team/{name}:1", [base_layer, own])
+
+    names = first, stale, second, third = [push(name) for name in ("first", "stale", "second", "third")]
+    host.output("gpuexec", "image", "pull", first, stale)
+    host.sh(f"touch -d '2 hours ago' {STATE}/images/names/*")
+    team.configure(f"images.max_size = {host.json('image', 'ls')['size'] + (10 << 20)}")
+    team.held(team.ann, "hog", "--gpus=1")
+    submit = "gpuexec", "submit", "-d", "--gpus=1"
+    jobs = [
+        team.ann.output(*submit, f"--image={image}", f"--pull={pull}", "--", "true").strip()
+        for image, pull in ((first, "never"), (second, "missing"), (third, "missing"))
+    ]
+    eventually(lambda: "images.max_size" in team.log.read_text(), "the last prefetch to give up")
+    stored = host.output("gpuexec", "image", "ls")
+    assert [name in stored for name in names] == [True, False, True, False]
+    team.release("hog")
+    assert team.succeed(*jobs)

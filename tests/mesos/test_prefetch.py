@@ -140,3 +140,15 @@ def test_only_as_many_images_as_the_config_says_are_fetched_ahead_and_none_for_a
     assert [name in stored(team) for name in names] == [False, True, True, False]
     team.release("hog")
     assert team.succeed(*jobs) and team.started() == ["hog", "held", "first", "first", "second", "third"]
+
+
+def test_an_image_that_was_removed_is_fetched_again_for_the_next_job_that_waits(team, new_image):
+    image = new_image("again")
+    for round_ in range(2):
+        team.held(team.bob, f"hog{round_}", "--gpus=4")
+        team.wait_for_starts(1 + 2 * round_)
+        job = submit(team, team.bob, image)
+        eventually(lambda: image in stored(team), "the prefetch")
+        team.release(f"hog{round_}")
+        assert team.succeed(job)
+        eventually(lambda: team.host.gpuexec("image", "rm", image).returncode == 0, "its removal")

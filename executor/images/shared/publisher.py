@@ -55,9 +55,8 @@ def _say(launch: socket.socket, words: bytes) -> None:
 
 def _take_claim(task: Assignment) -> claims.Claim | None:
     if (room := os.statvfs(task.store)).f_blocks and room.f_bfree * room.f_frsize < task.size:
-        raise Failure(
-            f"it has no room for another {Size(task.size)}", "Make room with `gpuexec image gc --shared`."
-        )
+        remedy = "Make room with `gpuexec image gc --shared --max-size SIZE`."
+        raise Failure(f"it has no room for another {Size(task.size)}", remedy)
     # The folder vanishes if another host is removing the image just now.
     with suppress(FileExistsError, FileNotFoundError):
         return claims.Claim(folder.image_folder(task.store, task.key), task.number)

@@ -34,7 +34,11 @@ def _write(mount: Callable[[], tuple[Image, str]], program: str, path: str, send
     result = programs.run([program, rootfs.path, path, *_OPTIONS.split()], _LONGEST_SECONDS)
     if result.status != 0:
         words = "; ".join(result.output.splitlines()[-3:]) or "it has come to a stop"
-        raise Failure(f"mksquashfs cannot write the image: {words}", "Check that its disk has room.")
+        remedy = (
+            "If a write failed, check that the disk has room. If a read failed, the image is damaged; "
+            "`gpuexec image gc --shared --verify` removes such images from a shared store."
+        )
+        raise Failure(f"mksquashfs cannot export the image: {words}", remedy)
     send(_Written())
 
 

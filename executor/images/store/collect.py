@@ -75,6 +75,9 @@ class Collector:
             storage.remove_file(cached)
         self.remove_orphans()
 
+    def spare_those_used_since(self, moment: float) -> None:
+        self.in_use = {*self.in_use, *(image.folder for image in self.images if image.last_used >= moment)}
+
     def shrink_to(self, max_bytes: int, keep: Callable[[StoredImage], bool] = lambda _: True) -> None:
         """Removes images that are not in use, least recently used first, until the store fits.
 

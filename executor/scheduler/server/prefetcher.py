@@ -36,8 +36,9 @@ _ARCHIVES = ".tar", ".tgz", ".tar.gz", ".tar.zst"
 def _fetching(job: Job) -> Job:
     """Returns a job that names only what a host must fetch or unpack for `job`.
 
-    An executor that knows nothing of prefetches runs this job, so it replaces the image's entry point."""
-    image = job.image if job.image and job.pull != "never" else None
+    An executor that knows nothing of prefetches runs this job, so it replaces the image's entry point. An
+    image that may not be pulled is named too: looking it up keeps later prefetches from removing it."""
+    image = job.image
     if image and is_local_image(image) and not image.endswith(_ARCHIVES):
         image = None
     code = Code(image=job.project.image) if job.project and job.project.image else None
@@ -89,11 +90,10 @@ class Prefetcher:
         return bool(job.progress.waiting) or prefetch.agent_id in agents
 
     def _start(self, served: ActiveJob, machine: Machine, key: str) -> bool:
-        """Adds a prefetch to the queue, unless the agent has the image or has no room. Says whether it
-        has."""
+        """Adds a prefetch to the queue, unless the agent has no room. Says whether it has.
+
+        An agent that has run the image gets one too, because it may have removed the image since."""
         stored, job, agent_id = served.stored, self._needs_of(served.id)[0], machine.room.agent_id
-        if stored.demand.image in machine.images and not job.code and job.pull != "always":
-            return False
         job, demand = self._pool.as_prefetch(job, machine)
         if not placement.room_for(demand, machine.with_room(machine.idle)):
             return False
@@ -119,6 +119,7 @@ class Prefetcher:
 
     def tend(self) -> None:
         if (decided := self._line.decided) is None or not self._pool.jobs:
+            self._begun.clear()
             return
         situation, now, busy = decided.situation, time.monotonic(), set[str]()
         wanted = likely_places(situation, decided.decision, self._key_of, self._board.config.queue.prefetch)
@@ -133,7 +134,9 @@ class Prefetcher:
                 self._begun.pop(place, None)
                 errand.progress.stop()
                 self._board.touch(errand)
-        self._begun = {place: at for place, at in self._begun.items() if now < at + _REPEAT_SECONDS}
+        # Once no job wants a key, the next one that does gets a prefetch of its own.
+        keys, since = {key for _, key in wanted}, now - _REPEAT_SECONDS
+        self._begun = {place: at for place, at in self._begun.items() if place[1] in keys and at > since}
         machines = {each.room.agent_id: each for each in situation.machines}
         for (agent_id, key), job in wanted.items():
             is_due = len(busy) < _MOST_AT_ONCE and agent_id not in busy and (agent_id, key) not in self._begun
