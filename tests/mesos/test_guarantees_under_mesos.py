@@ -1,5 +1,7 @@
 """Secrets and limits, as a framework meets them."""
 
+import re
+
 import pytest
 from support.host import STATE
 
@@ -24,9 +26,8 @@ def test_no_part_of_a_secret_reaches_a_status_or_a_log(cluster, framework, job):
     task = framework.launch(job | {"secrets": {"TOKEN": f"text:{SECRET}"}}, taskfs="driverless")
     said = task.until("TASK_FAILED").message
     assert "***" in said and "000" in said
-    assert not set(said.partition("ends:" if "ends:" in said else "gave")[2].partition("Look")[0]) & set(
-        SECRET
-    )
+    quoted = re.search("(?:ends:|gave)(.*?)(?:Look|Mend|$)", said, re.DOTALL)[1]
+    assert "***" in quoted and not set(quoted) & set(SECRET)
     assert cluster.host.call("grep", "-rlD", "skip", "QWER", STATE).stdout == ""
     assert "QWER" not in task.read("gpuexec.log")
 
