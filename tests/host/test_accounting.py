@@ -74,6 +74,7 @@ def test_the_hours_match_a_known_run(host, rootfs, end):
     assert host.json("ps", end)[0]["usage"] == entry["usage"]
 
 
+@pytest.mark.slow
 def test_a_task_with_no_gpu_has_its_cpu_and_memory_and_outlives_history(host, rootfs, runtime):
     host.configure(runtime + "history = 0")
     name, env = f"=cpu({runtime.split()[-1]})", {"SUDO_USER": "ana"}

@@ -83,6 +83,7 @@ def test_podman_runs_a_gpu_container_under_a_lease(run_in_podman, rootfs):
     assert holders(host) == [None] * 3
 
 
+@pytest.mark.slow
 def test_a_stale_spec_is_noticed_and_keeps_its_volume(run_in_podman):
     host, command = run_in_podman
     put(host.path("/etc/cdi"), "other.json", '{"cdiVersion": "0.5.0", "kind": "a.example/b"}')

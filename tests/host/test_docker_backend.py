@@ -88,6 +88,7 @@ def test_binds_are_as_restricted_as_the_edits_say_and_disk_is_limited(docker, ho
     assert (result.returncode, "its disk limit is 2 MiB" in result.stderr) == (137, True)
 
 
+@pytest.mark.slow
 def test_a_stalled_daemon_holds_up_nothing_but_the_lease(docker, host, rootfs):
     host.configure('runtime.docker_timeout = "3s"')
     task = host.start(rootfs, *DOCKER, "--gpus", "all", "--name", "first", after="read _; echo done; exit 3")

@@ -72,6 +72,7 @@ def test_a_spare_that_is_dead_or_older_than_the_installation_is_not_used(team, c
 
 
 @pytest.mark.parametrize("end", ["its job is withdrawn", "the scheduler is killed"])
+@pytest.mark.slow
 def test_a_spare_does_not_stay(team, end):
     job, _ = with_one_waiting(team)
     team.kill() if "scheduler" in end else team.bob.output("gpuexec", "kill", job)
@@ -99,6 +100,7 @@ def test_the_next_job_starts_while_the_last_ones_results_are_listed_and_they_all
 @pytest.mark.parametrize(
     ("flags", "end"), [((), "true"), (["--retries=1"], "[ -e /w/once ] || ! touch /w/once")]
 )
+@pytest.mark.slow
 def test_a_follower_and_a_retry_keep_their_turn_before_a_later_job(team, flags, end):
     first = team.detach(team.ann, "first", f"{holding('first')}; {MANY_RESULTS}; {end}", "--gpus=1", *flags)
     follower = [] if flags else [team.quick(team.ann, "follower", "--gpus=1", f"--after={first}")]
@@ -108,6 +110,7 @@ def test_a_follower_and_a_retry_keep_their_turn_before_a_later_job(team, flags, 
     assert team.started() == ["first", "first" if flags else "follower", "later"]
 
 
+@pytest.mark.slow
 def test_jobs_that_publish_one_port_follow_each_other(team):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         flags = "--gpus=1", f"--publish={probe.getsockname()[1]}:80"
@@ -117,6 +120,7 @@ def test_jobs_that_publish_one_port_follow_each_other(team):
     assert team.succeed(first, *rest)
 
 
+@pytest.mark.slow
 def test_an_image_that_would_crowd_the_disk_is_left_to_its_own_launch(boot, rootfs, base_layer):
     host = boot(gpus=1)
     host.sh(f"mkdir -p {STATE}; mount -t tmpfs -o size=120m,mode=755 none {STATE}")

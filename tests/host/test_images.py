@@ -81,6 +81,7 @@ def random_layer(rng, number):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_the_result_equals_dockers(docker_host, docker, base_layer, folder, seed):
     rng = random.Random(seed)
     archive = images.docker_archive(folder / "i.tar", [base_layer, *(random_layer(rng, n) for n in range(5))])
@@ -118,6 +119,7 @@ def test_an_image_made_by_docker_behaves_as_in_docker(
     )
 
 
+@pytest.mark.slow
 def test_docker_runs_the_executors_own_image(docker, agent_images):
     docker("load", "-i", agent_images / "gpuexec.tar")
     assert "a Mesos agent starts" in docker(
@@ -246,6 +248,7 @@ def test_the_plainest_variant_is_taken_and_an_artifact_is_named(host, base_layer
     assert_refused(host.run(folder, ":"), "not an image, but an artifact", "helm")
 
 
+@pytest.mark.slow
 def test_an_image_with_no_shell_and_its_stop_signal(host, runtime, base_layer, folder):
     bare = tar_of(entry("echo", Path(shutil.which("busybox")).read_bytes(), mode=0o755))
     image = images.docker_archive(folder / "bare.tar", [bare], {"Entrypoint": ["/echo", "alone"]})

@@ -93,6 +93,7 @@ def test_a_low_job_gives_way_to_a_run_that_waits(team):
     assert run.wait(60) == 0 and team.succeed(low) and team.started() == ["low", "run", "low"]
 
 
+@pytest.mark.slow
 def test_a_session_outlasts_a_restart_of_the_scheduler_but_not_its_command(team):
     team.configure('queue.session_timeout = "3s"')
     argv = team.argv("echo shell >>/w/order; cat", "-i", "--gpus=4")
@@ -114,6 +115,7 @@ def test_a_session_says_what_ended_it(team):
     assert result.returncode == 137 and "reached its deadline" in result.stderr
 
 
+@pytest.mark.slow
 def test_no_grace_outlasts_a_deadline_or_holds_the_queue_up(team):
     stubborn = "trap '' TERM; echo up >>/w/order; sleep 1000"
     result = team.submit(team.ann, stubborn, "--priority=low", "--kill-grace=1h")
@@ -139,6 +141,7 @@ def test_a_success_stays_counted_and_results_that_have_not_come_stay(team):
     assert (out / "model").read_text() == "model\n"
 
 
+@pytest.mark.slow
 def test_a_broken_config_stops_no_kill_and_doctor_finds_a_dead_scheduler(team):
     job = team.held(team.ann, "held")
     team.configure("queue.gpus_per_usr = 1")
@@ -150,6 +153,7 @@ def test_a_broken_config_stops_no_kill_and_doctor_finds_a_dead_scheduler(team):
     assert result.returncode == 1 and re.search("fault +scheduler", result.stdout)
 
 
+@pytest.mark.slow
 def test_a_detached_submit_says_why_its_task_is_slow_to_start(team):
     flags = "-d", "--name=twin", f"--resume={team.shared}"
     assert team.submit(team.ann, holding("twin"), *flags).returncode == 0

@@ -117,6 +117,7 @@ def test_what_a_killed_launch_has_left_is_no_obstacle(found, store):
     assert (store / "a/0").stat().st_uid == 1000 and not (store / "a/.0.new").exists()
 
 
+@pytest.mark.slow
 def test_a_second_task_waits_with_no_gpu_and_then_goes_on(host, runtime, rootfs, store):
     flags = "--resume", store, "--name=a"
     # The first does what it can to be rid of the hold.
@@ -131,6 +132,7 @@ def test_a_second_task_waits_with_no_gpu_and_then_goes_on(host, runtime, rootfs,
     assert (second.communicate()[0], second.returncode) == ("last\n", 0)
 
 
+@pytest.mark.slow
 def test_the_supervisor_holds_the_folder_if_the_holder_is_killed(host, rootfs, attempt, found, store):
     first = host.start(rootfs, "--resume", store, "--name=a")
     [holder] = pids(host, "gpuexec-lock-keeper")

@@ -59,6 +59,7 @@ def saved_after(number, trainers=1):
 
 
 @EVERYWHERE
+@pytest.mark.slow
 def test_the_stop_signal_reaches_each_orphan_once_and_no_worker(start):
     """A daemon, and behind two shells a trainer whose first thread has exited."""
     task = start(command="(setsid trainer &); sh -c 'trainer threaded; echo no'; echo no", ready=2)
@@ -149,6 +150,7 @@ def test_sigkill_reaches_everything(start, host):
 
 
 @BOTH_SHELLS
+@pytest.mark.slow
 def test_a_warning_comes_ahead_of_the_deadline(start):
     task = start("--deadline=1h", "--warn-signal=USR1@59m58s", command="trainer; echo next")
     assert said(task) == (0, ["next", *saved_after(SIGUSR1)])

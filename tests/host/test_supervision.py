@@ -314,6 +314,7 @@ def test_announcing_with_acls_and_rejoining_after_expiry(boot, rootfs, folder):
 @pytest.mark.parametrize(
     ("end", "answer"), [("exit 3", "exited with status 3"), ("sleep 1000", "no answer came")]
 )
+@pytest.mark.slow
 def test_a_failed_check_says_what_its_command_printed_but_no_secret(
     host, rootfs, runtime, folder, end, answer
 ):

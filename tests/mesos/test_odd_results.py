@@ -9,7 +9,7 @@ import pytest
 from support import eventually, odd_tree
 from support.cluster import MASTER
 
-SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 15))]
+SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 15))]
 
 
 def kill_during_the_copy(process, out, dice, kill_fetcher):

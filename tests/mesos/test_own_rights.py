@@ -52,6 +52,7 @@ def test_exec_starts_only_where_its_user_can(team, closed):
     assert_never_ran(result, "user 2001 cannot enter")
 
 
+@pytest.mark.slow
 def test_no_mount_point_is_made_on_the_host_or_covers_the_containers_own(team, closed, rootfs):
     bobs, anns = f"--volume={team.bob.folder}:/bob", team.ann.folder
     shutil.copytree(rootfs, anns / "image", symlinks=True)

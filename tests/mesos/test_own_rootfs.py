@@ -24,6 +24,7 @@ def through_the_api(framework, **keys):
 
 
 @pytest.mark.parametrize("driver_root", ["/", "/host"])
+@pytest.mark.slow
 def test_one_config_serves_the_host_and_both_deployments(cluster, framework, folder, rootfs, driver_root):
     put(folder, "real/for-all/a", "a\n"), put(folder, "real/open/b", "b\n"), put(folder, "closed/c")
     link(folder, "linked", folder / "real")

@@ -31,6 +31,7 @@ def test_priority_comes_first_then_the_user_who_has_had_the_least_and_then_age(t
 
 
 @pytest.mark.parametrize("size", [["--gpus=4"], ["--gpus=2", "--instances=2", "--gang"]], ids=["one", "gang"])
+@pytest.mark.slow
 def test_room_is_kept_for_a_large_job_but_for_what_ends_in_time(team, size):
     team.held(team.ann, "long", "--gpus=1", "--deadline=1h")
     team.wait_for_starts(1)
@@ -76,6 +77,7 @@ def test_a_job_runs_after_a_success_and_ends_with_the_reason_after_a_failure(tea
     assert sorted(team.started()) == ["bad", "eval", "train"]
 
 
+@pytest.mark.slow
 def test_each_user_keeps_within_the_limits(team):
     team.configure(
         'queue = {gpus_per_user = 2, waiting_per_user = 1, default_deadline = "1h", longest_deadline = "2h"}'
@@ -117,6 +119,7 @@ def test_nothing_is_lost_or_run_twice_when_the_scheduler_is_killed(team):
     assert {path.stat().st_uid for path in results} == {2001}
 
 
+@pytest.mark.slow
 def test_root_can_stop_any_job_and_its_user_is_told(team):
     follower = team.ann.spawn("gpuexec", "submit", *team.argv(holding("mine"), "--name=mine", "--gpus=1"))
     team.wait_for_starts(1)
@@ -129,6 +132,7 @@ def test_root_can_stop_any_job_and_its_user_is_told(team):
     assert follower.wait(60) == 143 and "stopped by 2003, as root" in follower.stderr.read()
 
 
+@pytest.mark.slow
 def test_usage_has_each_users_labels_and_shows_a_user_only_their_own(team):
     for user, label in (team.ann, "nlp"), (team.bob, "vision"):
         assert team.submit(user, "sleep 0.2", "--gpus=2", f"--label=team={label}").returncode == 0

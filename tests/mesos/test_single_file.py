@@ -113,6 +113,7 @@ def test_the_single_file_runs_a_gpu_task_inside_an_image(cluster, launch, job_im
     assert not list(task.sandbox.glob(".gpuexec/executor-*"))
 
 
+@pytest.mark.slow
 def test_an_image_that_gets_no_driver_is_told_both_cures(cluster, launch, job_image):
     image = job_image("musl", asks_for_driver=False)
     message = launch(image, {"command": ["nvidia-smi"]}).until("TASK_FAILED").message
@@ -155,6 +156,7 @@ def is_top(cluster, pid):
 
 
 @pytest.mark.parametrize("kind", ["image", "single-file"])
+@pytest.mark.slow
 def test_the_hosts_config_and_plugins_work_in_a_bundle(launch, job_image, folder, kind):
     config = f'[runtime]\nprogram = "{shutil.which("runc")}"\ninit = "tini-static"\n[isolators.greeter]'
     image, command = (
@@ -172,6 +174,7 @@ def test_a_runtime_that_the_bundle_lacks(launch, folder):
     assert "/opt/youki). This bundle holds catatonit, crun" in task.until("TASK_FAILED").message
 
 
+@pytest.mark.slow
 def test_marathons_app_runs_in_the_image_that_it_put_on_the_executor(
     framework, bundles, agent_images, base_layer, folder
 ):

@@ -20,7 +20,6 @@ def test_every_rule_holds_through_one_crash_of_each_kind(folder):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_rule_holds_through_stalls_and_a_reboot(folder):
     need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")
@@ -29,7 +28,6 @@ def test_every_rule_holds_through_stalls_and_a_reboot(folder):
     assert len(result.reports) == 30 and result.struck["reader"] and result.struck["registry"]
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_executors_in_their_own_image_follow_each_change_of_driver(folder):
     need(all(map(shutil.which, ("mesos-agent", "crun", "runc", "busybox"))), "Mesos, crun, runc and busybox")

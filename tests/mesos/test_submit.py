@@ -36,6 +36,7 @@ def test_a_local_image_and_volumes_are_mounted_by_mesos(cluster, deployment, bas
     assert (folder / "result").read_text() == "error=0 devices=1\n"
 
 
+@pytest.mark.slow
 def test_an_executor_image_bundled_with_runc(cluster, agent_images, folder):
     (config := folder / "config.toml").write_text('[runtime]\nprogram = "runc"\ninit = "tini-static"')
     subprocess.run(
@@ -99,6 +100,7 @@ def test_it_waits_for_busy_gpus_and_says_why(cluster):
         ("--instances 4 --gang --gpus 1 -- true", 125, "room for 4 at once; the agents have room for 3"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_message(cluster, argv, code, phrase):
     assert_refused(cluster.submit(*argv.split()), phrase, code=code)
     cluster.wait_until_no_framework()

@@ -6,7 +6,7 @@ _FILES = {
     "host": "accounting cdi config docker_backend handover images observer project queue_on_one_box queue_trust "
     "resuming rootless run stopping supervision wrapper",
     "mesos": "command_executor executor frameworks launcher_dir odd_results own_rights own_rootfs queue results "
-    "single_file soak submit task_processing walkthrough",
+    "single_file submit task_processing walkthrough",
 }
 
 
