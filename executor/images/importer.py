@@ -208,11 +208,12 @@ class Importer:
             self._settle_doubts(source, fds)
         return self.completed_with(record, source.config)
 
-    def _from_first_that_works(
-        self, reference: Reference, ask: Callable[["Repository"], A], finish: Callable[["Repository", A], T]
-    ) -> T:
-        from executor.images.registry.mirrors import from_first_that_works
-        from executor.images.registry.repository import Repository
+    def _repositories_of(self, reference: Reference) -> list["Repository"]:
+        """Returns the image's mirrors, and then its registry."""
+        from executor.images.registry import tls
+
+        with tls.loading_system_cas():
+            from executor.images.registry.repository import Repository
 
         def credentials(host: str) -> Credentials | None:
             # A job's own password is for the registry that it named, not for a mirror.
@@ -220,14 +221,19 @@ class Importer:
                 return Credentials(auth.username, auth.password)
             return host_login(host, reference.repository) if self._request.host_credentials else None
 
+        own = self._settings.registries.get(reference.registry)
+        places = *(own.mirrors if own else ()), reference.registry
+        found = [Repository(place, reference, self._settings, credentials) for place in places]
+        found[-1].transport.is_known_to_exist = bool(own or self._store.record(str(reference)))
+        return found
+
+    def _from_first_that_works(
+        self, reference: Reference, ask: Callable[["Repository"], A], finish: Callable[["Repository", A], T]
+    ) -> T:
         # The repositories are kept between requests, with their tokens and connections.
-        if not self._repositories:
-            own = self._settings.registries.get(reference.registry)
-            for place in (*(own.mirrors if own else ()), reference.registry):
-                self._repositories.append(Repository(place, reference, self._settings, credentials))
-            self._repositories[-1].transport.is_known_to_exist = bool(
-                own or self._store.record(str(reference))
-            )
+        self._repositories = self._repositories or self._repositories_of(reference)
+        from executor.images.registry.mirrors import from_first_that_works
+
         return from_first_that_works(self._repositories, ask, finish)
 
     def digest(self, reference: Reference, version: str) -> str:
