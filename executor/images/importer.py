@@ -209,7 +209,9 @@ class Importer:
         return self.completed_with(record, source.config)
 
     def _repositories_of(self, reference: Reference) -> list["Repository"]:
-        """Returns the image's mirrors, and then its registry."""
+        """Returns a client for each host that may have the image, in the order to try them.
+
+        The mirrors that the config lists come first, and the registry that the reference names is last."""
         from executor.images.registry import tls
 
         with tls.loading_system_cas():

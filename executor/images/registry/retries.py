@@ -67,7 +67,10 @@ class _Outage:
             log.info("%s; trying again in %.1f s", fault.problem, pause)
 
     def wait_out(self, first: Transient, action: Callable[[], T]) -> T:
-        """Repeats an action that has already failed once."""
+        """Pauses and repeats `action` until it succeeds, or raises its last fault once the time is up.
+
+        `first` is the fault that `action` has just raised. It is raised again as the first attempt, so that
+        it gets the same pause and report as a later fault."""
         # This import would add a twentieth to a launch that only asks the registry for a manifest.
         import tenacity
 

@@ -76,6 +76,7 @@ class Collector:
         self.remove_orphans()
 
     def spare_those_used_since(self, moment: float) -> None:
+        """Counts the images that were used at or after this Unix time as in use, so that none is removed."""
         self.in_use = {*self.in_use, *(image.folder for image in self.images if image.last_used >= moment)}
 
     def shrink_to(self, max_bytes: int, keep: Callable[[StoredImage], bool] = lambda _: True) -> None:

@@ -90,7 +90,7 @@ class Prefetcher:
         return bool(job.progress.waiting) or prefetch.agent_id in agents
 
     def _start(self, served: ActiveJob, machine: Machine, key: str) -> bool:
-        """Adds a prefetch to the queue, unless the agent has no room. Says whether it has.
+        """Queues a prefetch for the job `served`. Returns False instead if the agent has no room for one.
 
         An agent that has run the image gets one too, because it may have removed the image since."""
         stored, job, agent_id = served.stored, self._needs_of(served.id)[0], machine.room.agent_id
